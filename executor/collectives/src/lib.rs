@@ -1,0 +1,1 @@
+//! The sidecar, its gRPC protocol and its client.
