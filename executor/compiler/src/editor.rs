@@ -92,7 +92,7 @@ impl<'a, 'p> Editor<'a, 'p> {
             self.uses[value.index()] -= 1;
             let Some(maker) = self.makers[value.index()].filter(|&maker| !self.removed[maker]) else { continue };
             let node = &mut self.graph.nodes[maker];
-            if node.outputs.iter().all(|output| self.uses[output.index()] == 0) {
+            if !node.op.is_joint() && node.outputs.iter().all(|output| self.uses[output.index()] == 0) {
                 self.removed[maker] = true;
                 released.extend(node.operands());
                 if !node.op.is("Reshape") && !node.op.is_fused("Dims") {

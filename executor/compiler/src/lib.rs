@@ -8,13 +8,15 @@ mod lower;
 mod passes;
 mod place;
 mod schedule;
+mod shard;
 mod signature;
 mod sizes;
 mod verify;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use millrace_ir::{Graph, Order, Plan, Program, Result, Target};
+use millrace_ir::{Graph, Order, Plan, Program, Result, Target, ensure};
+use millrace_ops::collective::is_rank;
 
 use crate::constants::Constants;
 pub use crate::explain::{ExplainedStep, ExplainedTransfer, Explanation, explain};
@@ -25,7 +27,7 @@ use crate::place::Policy;
 pub const BUILD: &str = env!("MILLRACE_COMPILER_BUILD");
 
 /// The settings that affect compiling.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub struct Options {
     pub order: Order,
     /// By node name, for [`Order::Priority`].
@@ -34,6 +36,16 @@ pub struct Options {
     pub typical_dims: BTreeMap<String, usize>,
     /// Operator types, as the program spells them, that are kept off a GPU.
     pub cpu_ops: BTreeSet<String>,
+    /// The plan is for this one of the `ranks` devices that run each request together.
+    pub rank: u32,
+    pub ranks: u32,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let (order, priorities, typical_dims, cpu_ops) = Default::default();
+        Self { order, priorities, typical_dims, cpu_ops, rank: 0, ranks: 1 }
+    }
 }
 
 pub fn compile(program: &Program, options: &Options, target: &dyn Target) -> Result<Plan> {
@@ -48,11 +60,25 @@ pub fn compile_unoptimised(program: &Program, options: &Options, target: &dyn Ta
 fn compile_with(program: &Program, options: &Options, target: &dyn Target, passes: Option<&[Pass]>) -> Result<Plan> {
     let policy = Policy { target, cpu_ops: &options.cpu_ops };
     let needs = signature::needs(&program.graph)?;
-    let mut constants = Constants::new(&program.literals)?;
+    let Options { rank, ranks, order, .. } = *options;
+    ensure!(rank < ranks, "there is no rank {rank} among {ranks}");
+    let infer = |mut graph, lenient| {
+        let (mut constants, inputs) = (Constants::new(&program.literals)?, signature::input_facts(&program.inputs));
+        infer::infer(&mut graph, &inputs, &mut constants, policy, passes.is_some(), lenient)?;
+        verify_in_tests(&graph, "inference").map(|()| (graph, constants))
+    };
     let mut graph = program.graph.clone();
-    infer::infer(&mut graph, &signature::input_facts(&program.inputs), &mut constants, policy, passes.is_some())?;
-    let outputs = signature::outputs(program, &graph)?;
-    verify_in_tests(&graph, "inference")?;
+    let mut common_outputs = None;
+    if ranks > 1 {
+        shard::agreement::fix(&mut graph, ranks)?;
+        // What holds for any rank decides whether the program is valid, and what its signature is.
+        if shard::has(&graph, is_rank) {
+            common_outputs = Some(signature::outputs(program, &infer(graph.clone(), false)?.0)?);
+        }
+    }
+    shard::specialise(&mut graph, rank);
+    let (mut graph, mut constants) = infer(graph, common_outputs.is_some())?;
+    let outputs = common_outputs.map_or_else(|| signature::outputs(program, &graph), Ok)?;
 
     let mut context = Context { constants: &mut constants, policy };
     for pass in passes.unwrap_or_default() {
@@ -66,7 +92,8 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, passe
     place::place(&mut root, &named, policy);
     lower::schedule(&mut root, &named, options);
     let target = target.name().to_owned();
-    Ok(Plan { target, order: options.order, inputs: program.inputs.clone(), outputs, needs, constants, root })
+    let (inputs, unsharded) = (program.inputs.clone(), Vec::new());
+    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, needs, constants, root })
 }
 
 fn verify_in_tests(graph: &Graph, pass: &str) -> Result<()> {

@@ -16,7 +16,7 @@ pub use dtype::DType;
 pub use error::{Error, ErrorKind, Result};
 pub use fact::{Fact, Shape, known_sizes, shape_of, show_shape};
 pub use graph::{ConstId, Graph, Node, Origin, Value, ValueId};
-pub use op::{Attribute, FUSED_DOMAIN, Formula, Op, Term};
+pub use op::{Attribute, FUSED_DOMAIN, Formula, NEEDED_BY, Op, Term};
 pub use plan::{Block, Buffer, Constant, Order, Plan, Region, Source, Step, StepKind};
 pub use program::{Axis, DeclaredOutput, Literal, Program, TensorSpec};
 pub use target::{Device, Speeds, Target};

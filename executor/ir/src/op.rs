@@ -10,6 +10,10 @@ use crate::{Dim, Tensor, Text};
 /// The domain of operators that only the compiler makes. Programs cannot use it.
 pub const FUSED_DOMAIN: &str = "millrace.fused";
 
+/// The attribute that makes a node or step *joint*: all ranks run it, in one order, for any of the outputs of its block
+/// that this lists (C15).
+pub const NEEDED_BY: &str = "$needed_by";
+
 /// An operator in the newest opset's spelling.
 ///
 /// Attributes whose names start with `$` are Millrace's own: the importer and the passes add them, and programs cannot.
@@ -51,6 +55,11 @@ impl Op {
 
     pub fn is_fused(&self, name: &str) -> bool {
         self.domain == FUSED_DOMAIN && self.name == name
+    }
+
+    /// Whether it has [`NEEDED_BY`].
+    pub fn is_joint(&self) -> bool {
+        self.attributes.contains_key(NEEDED_BY)
     }
 
     pub fn int(&self, name: &str) -> Option<i64> {

@@ -19,6 +19,11 @@ pub enum Order {
 pub struct Plan {
     pub target: String,
     pub order: Order,
+    /// This plan is for one of the `ranks` devices that run each request together.
+    pub rank: u32,
+    pub ranks: u32,
+    /// What every rank holds or computes whole although the compiler was to shard it, and why.
+    pub unsharded: Vec<String>,
     pub inputs: Vec<TensorSpec>,
     pub outputs: Vec<TensorSpec>,
     /// For each output, the positions of the inputs that the program as written needs for it.
@@ -160,6 +165,13 @@ impl Block {
             }
         }
         bases
+    }
+
+    /// By step, the joint step that must run before it although it may read nothing of that one (C15).
+    pub fn joint_predecessors(&self) -> Vec<Option<usize>> {
+        let mut last = None;
+        let steps = self.steps.iter().enumerate();
+        steps.map(|(index, step)| if step.op.is_joint() { last.replace(index) } else { None }).collect()
     }
 
     /// The device that runs a compute step.

@@ -1,6 +1,6 @@
 //! Reads attributes into an operator's typed struct, and refuses those that nobody reads.
 
-use millrace_ir::{Attribute, DType, Dim, Error, Formula, Op, Result, Tensor, Text, bail};
+use millrace_ir::{Attribute, DType, Dim, Error, Formula, NEEDED_BY, Op, Result, Tensor, Text, bail};
 
 pub struct Attributes<'a> {
     op: &'a Op,
@@ -11,7 +11,7 @@ pub struct Attributes<'a> {
 
 impl<'a> Attributes<'a> {
     pub fn new(op: &'a Op, results: usize) -> Self {
-        Self { op, results, read: Vec::new(), delegated: false }
+        Self { op, results, read: vec![NEEDED_BY], delegated: false }
     }
 
     pub fn op(&self) -> &'a Op {

@@ -6,6 +6,7 @@ pub mod activation;
 mod attributes;
 pub mod broadcast;
 pub mod cast;
+pub mod collective;
 pub mod control;
 pub mod convolution;
 pub mod fused;

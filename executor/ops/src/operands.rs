@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use millrace_ir::{DType, Dim, Error, Fact, Result, Tensor, View, bail, ensure};
 
+use crate::collective::Group;
 use crate::number::{Number, converted};
 use crate::{Inferred, Stop};
 
@@ -217,6 +218,11 @@ pub trait Blocks {
     /// Counts memory that the operator keeps from turn to turn, until it returns.
     fn hold(&self, _bytes: usize) -> Result<()> {
         Ok(())
+    }
+
+    /// The request's other ranks, if it has any.
+    fn group(&self) -> Option<&dyn Group> {
+        None
     }
 }
 

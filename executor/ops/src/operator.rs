@@ -35,6 +35,15 @@ pub enum Role {
     Measure,
     /// Gives other results each time, so it is never folded or merged with a twin.
     Random,
+    /// Other ranks wait for it, so it is never folded or merged with a twin, and runs even if its results are empty.
+    Collective,
+}
+
+impl Role {
+    /// Whether the operands alone decide the results.
+    pub fn is_pure(self) -> bool {
+        !matches!(self, Self::Random | Self::Collective)
+    }
 }
 
 /// `types`, `shapes` and `eval` are called in that order, each only if the one before succeeded on the same operands.
@@ -74,15 +83,16 @@ pub trait Operator: Send + Sync {
 pub struct Instance {
     operator: Box<dyn Operator>,
     results: usize,
+    is_joint: bool,
 }
 
 impl Instance {
-    pub(crate) fn new(operator: Box<dyn Operator>, results: usize) -> Self {
-        Self { operator, results }
+    pub(crate) fn new(operator: Box<dyn Operator>, results: usize, is_joint: bool) -> Self {
+        Self { operator, results, is_joint }
     }
 
     pub fn role(&self) -> Role {
-        self.operator.role()
+        if self.is_joint { Role::Collective } else { self.operator.role() }
     }
 
     pub fn row_axes(&self, operands: &Facts<'_>) -> usize {
@@ -125,7 +135,8 @@ impl Instance {
 
     /// Evaluates into outputs that carry the types and sizes that inference gave.
     pub fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        if results.iter().all(Output::is_known_empty) { Ok(()) } else { self.operator.eval(operands, results) }
+        let is_idle = results.iter().all(Output::is_known_empty) && self.role() != Role::Collective;
+        if is_idle { Ok(()) } else { self.operator.eval(operands, results) }
     }
 
     /// Checks, infers and evaluates. A result above `limit` bytes is an error.

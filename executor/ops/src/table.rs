@@ -32,6 +32,8 @@ impl Definition {
 const FAMILIES: &[(&str, &[Definition])] = &[
     ("", crate::activation::TABLE),
     ("", crate::cast::TABLE),
+    (crate::collective::DOMAIN, crate::collective::TABLE),
+    (crate::collective::MICROSOFT_DOMAIN, crate::collective::MICROSOFT_TABLE),
     ("", crate::control::TABLE),
     ("", crate::convolution::TABLE),
     ("", crate::generate::TABLE),
@@ -91,7 +93,7 @@ pub fn build(op: &Op, operands: usize, results: usize) -> Result<Instance> {
     let mut attributes = Attributes::new(op, results);
     let operator = (definition.build)(&mut attributes)?;
     attributes.finish()?;
-    Ok(Instance::new(operator, results))
+    Ok(Instance::new(operator, results, op.is_joint()))
 }
 
 /// Builds an operator with one result and evaluates it plainly, for operators and tests defined in terms of others.

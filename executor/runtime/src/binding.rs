@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use millrace_ir::{Block, Data, Result, StepKind, Tensor, ValueId, View, element_count, known_sizes, shape_of};
+use millrace_ir::{
+    Block, Data, NEEDED_BY, Result, StepKind, Tensor, ValueId, View, element_count, known_sizes, shape_of,
+};
 use millrace_ops::{Facts, Operand};
 
 use crate::model::Site;
@@ -118,13 +120,14 @@ pub(crate) fn result_shapes<'a>(
     Ok(shapes)
 }
 
-// E8
+// E8, C15
 fn needed_steps(block: &Block, fetches: &[usize]) -> Vec<Timing> {
     let mut needed = vec![false; block.values.len()];
     fetches.iter().for_each(|&fetch| needed[block.outputs[fetch].index()] = true);
     let mut timings = vec![Timing::Never; block.steps.len()];
     for (step, timing) in block.steps.iter().zip(&mut timings).rev() {
-        if step.outputs.iter().any(|output| needed[output.index()]) {
+        let is_fetched = |outputs: &[i64]| fetches.iter().any(|&fetch| outputs.binary_search(&(fetch as i64)).is_ok());
+        if step.outputs.iter().any(|output| needed[output.index()]) || step.op.ints(NEEDED_BY).is_some_and(is_fetched) {
             *timing = Timing::Late;
             step.operands().for_each(|operand| needed[operand.index()] = true);
         }

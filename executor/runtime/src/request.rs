@@ -6,17 +6,29 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use millrace_ir::{Axis, Error, ErrorKind, Plan, Result, Tensor, TensorSpec, show_shape};
+use millrace_ops::collective::Group;
 
 /// Ends a request between two steps, or two turns of a loop. Clones control the same request.
 #[derive(Clone, Debug, Default)]
 pub struct Control {
     deadline: Option<Instant>,
     cancelled: Arc<AtomicBool>,
+    group: Option<Arc<dyn Group>>,
 }
 
 impl Control {
     pub fn new(deadline: Option<Instant>) -> Self {
-        Self { deadline, cancelled: Arc::default() }
+        Self { deadline, cancelled: Arc::default(), group: None }
+    }
+
+    /// Gives a request for a plan of several ranks the means to reach the others.
+    #[must_use]
+    pub fn with_group(self, group: Arc<dyn Group>) -> Self {
+        Self { group: Some(group), ..self }
+    }
+
+    pub fn group(&self) -> Option<&dyn Group> {
+        self.group.as_deref()
     }
 
     pub fn cancel(&self) {

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use millrace_ir::{DType, Data, Error, ErrorKind, Fact, Result, StepKind, Tensor, ValueId, View, byte_size};
+use millrace_ops::collective::Group;
 use millrace_ops::{Blocks, Inputs, Output};
 
 use crate::arena::Arena;
@@ -312,6 +313,10 @@ impl Blocks for Nested<'_, '_> {
     fn check_wanted(&self) -> Result<()> {
         self.run.workspace.borrow_mut().pause()?;
         self.control.check()
+    }
+
+    fn group(&self) -> Option<&dyn Group> {
+        self.control.group()
     }
 
     fn hold(&self, bytes: usize) -> Result<()> {

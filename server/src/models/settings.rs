@@ -123,6 +123,8 @@ impl Settings {
             priorities: self.priorities.clone(),
             typical_dims: self.typical_dims.clone(),
             cpu_ops: self.cpu_ops.iter().cloned().collect(),
+            rank: 0,
+            ranks: self.ranks,
         }
     }
 }

@@ -26,7 +26,7 @@ impl Inference<'_, '_> {
         self.pass_constants_in(node, own);
         inputs.extend(node.inputs[own..].iter().flatten().map(|&capture| self.graph.fact(capture).clone()));
 
-        let mode = Mode { nested: true, ..self.mode };
+        let mode = Mode { lenient: true, ..self.mode };
         let outside = |fact: &Fact| {
             let known = |dim: &Dim| dim.known().map_or(Dim::Unknown, Dim::Known);
             Fact { dtype: fact.dtype, shape: fact.shape.as_ref().map(|shape| shape.iter().map(known).collect()) }
@@ -62,6 +62,7 @@ impl Inference<'_, '_> {
         let captures = capture_count(node);
         let fits = |block: &Graph| block.inputs.len() == captures && block.outputs.len() >= node.outputs.len();
         let plain_if = node.op.is("If")
+            && !node.op.is_joint()
             && node.inputs.len() == captures + 1
             && node.blocks.len() == 2
             && node.blocks.iter().all(fits);

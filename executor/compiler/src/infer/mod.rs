@@ -22,10 +22,11 @@ pub fn infer(
     constants: &mut Constants<'_>,
     policy: Policy<'_>,
     optimise: bool,
+    lenient: bool,
 ) -> Result<()> {
     adopt_literals(graph, constants);
     let fuses_fp16 = spelling::fuses_fp16(policy.target);
-    Inference::run(graph, inputs, constants, Mode { policy, optimise, fuses_fp16, nested: false })
+    Inference::run(graph, inputs, constants, Mode { policy, optimise, fuses_fp16, lenient })
 }
 
 fn adopt_literals(graph: &mut Graph, constants: &Constants<'_>) {
@@ -39,8 +40,9 @@ struct Mode<'a> {
     optimise: bool,
     /// Whether FP16 nodes are spelled for fusing, as FP32 ones are.
     fuses_fp16: bool,
-    /// A nested block may never run, so shapes that cannot fit there fail a request and not the upload.
-    nested: bool,
+    /// Whether shapes that cannot fit fail a request and not the upload: a nested block may never run, and one rank's
+    /// fault is not the program's.
+    lenient: bool,
 }
 
 /// An operator, its operands, its number of results, and whether `cpu_ops` names it.
@@ -141,7 +143,7 @@ impl<'a, 'p> Inference<'a, 'p> {
         let dtypes: Vec<_> = node.inputs.iter().map(|input| input.map(|id| self.graph.fact(id).dtype)).collect();
         let types = operator.types(&Types::new(&dtypes, &blocks))?;
         let (mut shapes, fits) = match self.shapes(&node, &operator, &blocks) {
-            Err(_) if self.mode.nested => (None, false),
+            Err(_) if self.mode.lenient => (None, false),
             shapes => (shapes?.map(Vec::into_iter), true),
         };
         for (output, dtype) in node.outputs.iter().zip(types) {
@@ -175,7 +177,7 @@ impl<'a, 'p> Inference<'a, 'p> {
 
     /// Whether the node is gone: folded, dropped, or queued again as others. It may also be changed in place.
     fn simplify(&mut self, node: &mut Node, operator: &Instance) -> bool {
-        if !node.blocks.is_empty() || operator.role() == Role::Random {
+        if !node.blocks.is_empty() || !operator.role().is_pure() {
             return self.drop_if_idle(node, operator.role());
         }
         let constants =
@@ -190,7 +192,7 @@ impl<'a, 'p> Inference<'a, 'p> {
     }
 
     fn finish(&mut self, node: Node, role: Role) {
-        if self.mode.optimise && role != Role::Random && node.blocks.is_empty() {
+        if self.mode.optimise && role.is_pure() && node.blocks.is_empty() {
             let is_on_cpu = self.mode.policy.keeps_on_cpu(&node.origins);
             let key = (node.op.clone(), node.inputs.clone(), node.outputs.len(), is_on_cpu);
             let twin = *self.finished.entry(key).or_insert(self.graph.nodes.len());

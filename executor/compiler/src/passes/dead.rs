@@ -9,7 +9,7 @@ pub fn remove(graph: &mut Graph, _: &mut Context<'_, '_>) {
     graph.outputs.iter().for_each(|output| needed[output.index()] = true);
     let mut kept = Vec::with_capacity(graph.nodes.len());
     for mut node in std::mem::take(&mut graph.nodes).into_iter().rev() {
-        if !node.outputs.iter().any(|output| needed[output.index()]) {
+        if !node.op.is_joint() && !node.outputs.iter().any(|output| needed[output.index()]) {
             continue;
         }
         // Without their optional results, these have tuned kernels.

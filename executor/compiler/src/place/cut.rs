@@ -134,9 +134,10 @@ impl Cutter<'_> {
 
 fn link_regions(block: &mut Block) {
     let makers = makers(block);
-    for step in &block.steps {
+    for (step, joint) in block.steps.iter().zip(block.joint_predecessors()) {
         let Some(region) = step.region else { continue };
-        let read = step.operands().filter_map(|operand| block.steps[makers[operand.index()]?].region);
+        let before = step.operands().filter_map(|operand| makers[operand.index()]).chain(joint);
+        let read = before.filter_map(|earlier| block.steps[earlier].region);
         block.regions[region as usize].needs.extend(read.filter(|&other| other != region));
     }
     let mut latest = [None; 2];

@@ -53,8 +53,8 @@ impl Merger {
         let makers = makers(block);
         let mut phases: Vec<Option<usize>> = Vec::with_capacity(block.steps.len());
         let (mut edges, mut sets) = (Vec::new(), Sets::new(block.steps.len()));
-        for (index, step) in block.steps.iter().enumerate() {
-            let before = step.operands().filter_map(|operand| makers[operand.index()]);
+        for (index, (step, joint)) in block.steps.iter().zip(block.joint_predecessors()).enumerate() {
+            let before = step.operands().filter_map(|operand| makers[operand.index()]).chain(joint);
             let before: Vec<_> = before.filter(|&maker| phases[maker].is_some()).collect();
             let mut phase = before.iter().filter_map(|&maker| phases[maker]).max();
             if step.kind == StepKind::Compute {

@@ -50,8 +50,10 @@ impl<'a> Dag<'a> {
         block.outputs.iter().for_each(|output| is_output[bases[output.index()].index()] = true);
 
         let mut readers = vec![Vec::new(); block.values.len()];
-        for (node, (_, step)) in steps.iter().enumerate() {
-            let before = distinct(step.operands().filter_map(|operand| makers[operand.index()]));
+        let predecessors = block.joint_predecessors();
+        for (node, &(index, step)) in steps.iter().enumerate() {
+            let joint = predecessors[index].map(|step| topological[step]);
+            let before = distinct(step.operands().filter_map(|operand| makers[operand.index()]).chain(joint));
             let dies = |&value: &usize| !is_output[value] && makers[value].is_some_and(|maker| !nodes[maker].is_free);
             let reads = distinct(data_read(step, &bases).filter(dies));
             before.iter().for_each(|&maker| nodes[maker].after.push(node));

@@ -63,7 +63,11 @@ impl Source {
                 }
             }
             let outputs: Vec<_> = words[0].split(',').collect();
-            self.push("ops", json!({"op": words[2], "inputs": inputs, "outputs": outputs, "attributes": attributes}));
+            let (domain, op) = words[2].rsplit_once('.').unwrap_or(("", words[2]));
+            self.push(
+                "ops",
+                json!({"op": op, "domain": domain, "inputs": inputs, "outputs": outputs, "attributes": attributes}),
+            );
         }
         self
     }

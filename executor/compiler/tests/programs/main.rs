@@ -2,7 +2,9 @@
 
 mod batches;
 mod blocks;
+mod collectives;
 mod devices;
+mod group;
 mod harness;
 mod limits;
 mod mock_device;

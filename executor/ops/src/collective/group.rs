@@ -1,0 +1,67 @@
+//! What a collective operator asks of whatever joins the ranks.
+
+use std::fmt::Debug;
+
+use millrace_ir::{Result, View};
+
+use super::Reduction;
+
+/// The other ranks, as one request on one rank sees them.
+pub trait Group: Debug + Send + Sync {
+    /// Does this rank's part of a collective, and returns once `result` is written.
+    ///
+    /// Ranks call this in one order, even with empty operands, and once a turn inside a loop. It must fail on all of
+    /// them if they differ in `collective`, or in the operand's type or shape (C5), or if one ends without calling.
+    ///
+    /// The operand is flat here: the operator has laid its shares one after another, whatever the axis, and its shape
+    /// serves only for agreement. `result` has the operand's type and is aligned for it.
+    fn exchange(&self, collective: Collective, operand: View<'_>, result: &mut [u8]) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Collective {
+    /// Names the operator within its program, alike on every rank (C1, C15).
+    pub instance: u32,
+    pub kind: Kind,
+}
+
+/// An `axis` is only for ranks to agree on. Reductions are those of [`Reduction::apply`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// The reduction of the operands, with the same bits on every rank.
+    AllReduce { reduction: Reduction },
+    /// The operands, one after another in rank order.
+    AllGather { axis: usize },
+    /// This rank's equal share of the reduction.
+    ReduceScatter { reduction: Reduction, axis: usize },
+    /// This rank's share of each operand, in rank order.
+    AllToAll { axis: usize },
+    /// The root's operand.
+    Broadcast { root: usize },
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce { .. } => "AllReduce",
+            Self::AllGather { .. } => "AllGather",
+            Self::ReduceScatter { .. } => "ReduceScatter",
+            Self::AllToAll { .. } => "AllToAll",
+            Self::Broadcast { .. } => "Broadcast",
+        }
+    }
+
+    pub fn reduction(self) -> Option<Reduction> {
+        match self {
+            Self::AllReduce { reduction } | Self::ReduceScatter { reduction, .. } => Some(reduction),
+            _ => None,
+        }
+    }
+
+    pub fn axis(self) -> Option<usize> {
+        match self {
+            Self::AllGather { axis } | Self::ReduceScatter { axis, .. } | Self::AllToAll { axis } => Some(axis),
+            _ => None,
+        }
+    }
+}
