@@ -20,7 +20,7 @@ use millrace_ops::collective::is_rank;
 
 use crate::constants::Constants;
 pub use crate::explain::{ExplainedStep, ExplainedTransfer, Explanation, explain};
-use crate::passes::{Context, PASSES, Pass};
+use crate::passes::{Context, FUSION, Pass, RECOGNITION};
 use crate::place::Policy;
 
 /// Differs between any two builds that could compile a program differently.
@@ -49,22 +49,22 @@ impl Default for Options {
 }
 
 pub fn compile(program: &Program, options: &Options, target: &dyn Target) -> Result<Plan> {
-    compile_with(program, options, target, Some(PASSES))
+    compile_with(program, options, target, true)
 }
 
 /// A plan that runs every node as it was written, against which tests compare optimised ones.
 pub fn compile_unoptimised(program: &Program, options: &Options, target: &dyn Target) -> Result<Plan> {
-    compile_with(program, options, target, None)
+    compile_with(program, options, target, false)
 }
 
-fn compile_with(program: &Program, options: &Options, target: &dyn Target, passes: Option<&[Pass]>) -> Result<Plan> {
+fn compile_with(program: &Program, options: &Options, target: &dyn Target, optimise: bool) -> Result<Plan> {
     let policy = Policy { target, cpu_ops: &options.cpu_ops };
     let needs = signature::needs(&program.graph)?;
     let Options { rank, ranks, order, .. } = *options;
     ensure!(rank < ranks, "there is no rank {rank} among {ranks}");
     let infer = |mut graph, lenient| {
         let (mut constants, inputs) = (Constants::new(&program.literals)?, signature::input_facts(&program.inputs));
-        infer::infer(&mut graph, &inputs, &mut constants, policy, passes.is_some(), lenient)?;
+        infer::infer(&mut graph, &inputs, &mut constants, policy, optimise, lenient)?;
         verify_in_tests(&graph, "inference").map(|()| (graph, constants))
     };
     let mut graph = program.graph.clone();
@@ -81,9 +81,14 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, passe
     let outputs = common_outputs.map_or_else(|| signature::outputs(program, &graph), Ok)?;
 
     let mut context = Context { constants: &mut constants, policy };
-    for pass in passes.unwrap_or_default() {
-        pass.apply(&mut graph, &mut context);
-        verify_in_tests(&graph, pass.name)?;
+    let mut unsharded = Vec::new();
+    if optimise {
+        apply(RECOGNITION, &mut graph, &mut context)?;
+        if ranks > 1 && !shard::is_spelled_out(&program.graph) {
+            unsharded = shard::shard(&mut graph, &mut context, rank, ranks)?;
+            verify_in_tests(&graph, "sharding")?;
+        }
+        apply(FUSION, &mut graph, &mut context)?;
     }
 
     let mut root = lower::lower(graph, &constants)?;
@@ -92,8 +97,14 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, passe
     place::place(&mut root, &named, policy);
     lower::schedule(&mut root, &named, options);
     let target = target.name().to_owned();
-    let (inputs, unsharded) = (program.inputs.clone(), Vec::new());
-    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, needs, constants, root })
+    Ok(Plan { target, order, rank, ranks, unsharded, inputs: program.inputs.clone(), outputs, needs, constants, root })
+}
+
+fn apply(passes: &[Pass], graph: &mut Graph, context: &mut Context<'_, '_>) -> Result<()> {
+    passes.iter().try_for_each(|pass| {
+        pass.apply(graph, context);
+        verify_in_tests(graph, pass.name)
+    })
 }
 
 fn verify_in_tests(graph: &Graph, pass: &str) -> Result<()> {

@@ -88,12 +88,14 @@ impl WeightLayout {
         }
         let mut held: Vec<Option<Tensor>> = vec![None; plan.constants.len()];
         for (index, constant) in plan.constants.iter().enumerate() {
-            if readers[index] == 0 && sections[index].is_empty() {
+            // Literals come first, and an aligned copy of each would be the whole model, of which a rank keeps a part.
+            let is_held = readers[index] > 0 && !matches!(constant.source, Source::Literal { .. });
+            if !is_held && sections[index].is_empty() {
                 continue;
             }
             // A table that is stored as it is goes from file to file, with no aligned copy between.
-            if let (Source::Literal { index: literal, .. }, 0, [Section { packing: None, bytes, .. }]) =
-                (&constant.source, readers[index], &sections[index][..])
+            if let (Source::Literal { index: literal, .. }, [Section { packing: None, bytes, .. }]) =
+                (&constant.source, &sections[index][..])
                 && let Some(raw) = program.literals.get(*literal as usize).and_then(|literal| literal.bytes())
                 && raw.len() == bytes.len()
                 && constant.dtype != millrace_ir::DType::Bool
@@ -101,7 +103,7 @@ impl WeightLayout {
                 into[bytes.clone()].copy_from_slice(raw);
                 continue;
             }
-            let tensor = make(constant, program, &held)?;
+            let tensor = make(constant, plan, program, &held)?;
             for input in ingredients(constant) {
                 readers[input] -= 1;
                 held[input].take_if(|_| readers[input] == 0);
@@ -113,7 +115,7 @@ impl WeightLayout {
                     None => into.copy_from_slice(tensor.view().bytes()),
                 }
             }
-            held[index] = (readers[index] > 0).then_some(tensor);
+            held[index] = is_held.then_some(tensor);
         }
         Ok(())
     }
@@ -141,14 +143,17 @@ fn ingredients(constant: &Constant) -> impl Iterator<Item = usize> {
     inputs.iter().flatten().map(|input| input.index())
 }
 
-fn make(constant: &Constant, program: &Program, held: &[Option<Tensor>]) -> Result<Tensor> {
+fn make(constant: &Constant, plan: &Plan, program: &Program, held: &[Option<Tensor>]) -> Result<Tensor> {
     let foreign = || Error::internal("the plan was compiled from another program");
     let tensor = match &constant.source {
         Source::Inline(tensor) => tensor.clone(),
         Source::Literal { index, .. } => program.literals.get(*index as usize).ok_or_else(foreign)?.to_tensor()?,
         Source::Derived { op, inputs, outputs, output } => {
-            let operands: Vec<_> =
-                inputs.iter().map(|input| held[(*input)?.index()].as_ref().map(Tensor::view)).collect();
+            let ingredient = |id: ConstId| {
+                held[id.index()].clone().map_or_else(|| make(&plan.constants[id.index()], plan, program, held), Ok)
+            };
+            let tensors = inputs.iter().map(|input| input.map(ingredient).transpose()).collect::<Result<Vec<_>>>()?;
+            let operands: Vec<_> = tensors.iter().map(|tensor| tensor.as_ref().map(Tensor::view)).collect();
             let results = millrace_ops::build(op, operands.len(), *outputs as usize)?.evaluate(&operands, usize::MAX);
             results
                 .map_err(|error| error.within(format_args!("{} of constants", op.name)))?

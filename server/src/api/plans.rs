@@ -62,7 +62,10 @@ pub struct PlanQuery {
 pub struct Plan {
     target: Device,
     order: StepOrder,
+    /// The rest describes one of them.
     ranks: u32,
+    /// What every rank holds or computes whole although the compiler was to shard it, and why.
+    unsharded: Vec<String>,
     /// In running order.
     steps: Vec<Step>,
     regions: Vec<Region>,
@@ -139,19 +142,20 @@ pub async fn get_plan(
             millrace_ir::ErrorKind::Internal => error.into(),
             _ => Error::invalid(error.message),
         })?;
-        Ok(Json(describe(explanation, target, order)))
+        Ok(Json(describe(&plan, explanation, target, order)))
     })
     .await
 }
 
-fn describe(explanation: Explanation, target: Device, order: StepOrder) -> Plan {
+fn describe(plan: &millrace_ir::Plan, explanation: Explanation, target: Device, order: StepOrder) -> Plan {
     let step =
         |ExplainedStep { op, nodes, merged, device, region }| Step { op, nodes, device: device.into(), region, merged };
     let transfer = |ExplainedTransfer { value, from, to }| Transfer { value, from: from.into(), to: to.into() };
     Plan {
         target,
         order,
-        ranks: 1,
+        ranks: plan.ranks,
+        unsharded: plan.unsharded.clone(),
         steps: explanation.steps.into_iter().map(step).collect(),
         regions: explanation.regions.into_iter().map(|device| Region { device: device.into() }).collect(),
         transfers: explanation.transfers.into_iter().map(transfer).collect(),

@@ -3,7 +3,7 @@
 mod activations;
 mod attention;
 mod chains;
-mod dead;
+pub mod dead;
 mod epilogues;
 mod layout;
 mod linear;
@@ -33,13 +33,17 @@ impl Pass {
     }
 }
 
-pub const PASSES: &[Pass] = &[
+/// These come before sharding, which needs to know what nodes compute.
+pub const RECOGNITION: &[Pass] = &[
     Pass { name: "removing dead nodes", run: dead::remove },
     Pass { name: "joining transposes", run: transposes::join },
     Pass { name: "recognising normalisations", run: normalization::recognise },
     Pass { name: "recognising activations", run: activations::recognise },
     Pass { name: "recognising attention", run: attention::recognise },
     Pass { name: "recognising linear layers", run: linear::recognise },
+];
+
+pub const FUSION: &[Pass] = &[
     Pass { name: "moving channels last", run: layout::channels_last },
     Pass { name: "removing unused layouts", run: dead::remove },
     Pass { name: "cancelling layout changes", run: transposes::join },

@@ -11,3 +11,5 @@ mod mock_device;
 mod patterns;
 mod random_graphs;
 mod semantics;
+mod sharding;
+mod transformers;

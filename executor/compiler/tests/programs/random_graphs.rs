@@ -50,7 +50,7 @@ const PIECES: &[&str] = &[
     "$t = Greater x 0; $i = NonZero $t; $s = Shape $i; $f = Cast $s to=FP32; $m = ReduceMax $f; $y = Div $a $m",
 ];
 
-fn random_program(rng: &mut Rng) -> Source {
+pub fn random_program(rng: &mut Rng) -> Source {
     let (mut values, mut ops) = (vec!["x".to_owned()], String::new());
     let mut inner = Vec::new();
     for index in 0..rng.usize(1..12) {
