@@ -4,6 +4,7 @@ mod api;
 mod cache;
 mod cli;
 mod connections;
+mod console;
 mod devices;
 mod error;
 mod host;

@@ -1,12 +1,12 @@
 //! What `/metrics` reports. Labels come only from stored models, never from a request.
 
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use prometheus_client::encoding::EncodeLabelSet;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
-use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
@@ -68,6 +68,8 @@ impl Metrics {
         registry.register("plan_cache_hits", "Plans read back from the store", metrics.plan_cache_hits.clone());
         registry.register("evictions", "Idle models unloaded to make room", metrics.evictions.clone());
         registry.register("resident_bytes", "Memory that counts against the limit", resident);
+        let started = ConstGauge::new(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+        registry.register("start_time_seconds", "When this server started, since 1970", started);
         metrics
     }
 

@@ -10,6 +10,8 @@ use crate::{Options, schedule, sizes};
 pub struct Explanation {
     /// In running order, without transfers, views and arithmetic on shapes.
     pub steps: Vec<ExplainedStep>,
+    /// For each of them, the step results that are needed while it runs, its own included.
+    pub live_bytes: Vec<u64>,
     /// The device of each region.
     pub regions: Vec<Device>,
     /// Copies between regions, without those of inputs and outputs.
@@ -60,11 +62,13 @@ pub fn explain(plan: &Plan, options: &Options, order: Order, dims: &BTreeMap<Str
     let steps: Vec<_> = computing.map(|step| describe(block, step)).collect();
     let results = block.steps.iter().filter(|step| step.kind.has_buffers()).flat_map(|step| &step.outputs);
     let arena = block.lay_out(|value| bytes[value.index()].try_into().unwrap_or(usize::MAX));
+    let loads = block.steps.iter().zip(schedule::live_bytes(block, &bytes));
     let mut used = HashSet::new();
     collect_constants(block, &mut used);
     Ok(Explanation {
         regions: block.regions.iter().filter(|_| !steps.is_empty()).map(|region| region.device).collect(),
         steps,
+        live_bytes: loads.filter(|(step, _)| step.kind == StepKind::Compute).map(|(_, load)| load).collect(),
         transfers: transfers(block),
         peak_live_bytes: schedule::peak_live_bytes(block, &bytes),
         arena_bytes: arena.map_or(u64::MAX, |(_, [host, gpu])| host.saturating_add(gpu) as u64),

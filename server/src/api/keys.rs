@@ -66,6 +66,27 @@ pub struct KeyPath {
     id: String,
 }
 
+#[derive(Serialize, ToSchema)]
+pub struct Rights {
+    role: Role,
+    /// Patterns for the models that it may use.
+    models: Vec<String>,
+}
+
+/// Ask what the request's key may do
+///
+/// On a server with no keys, everybody is an `admin` of every model.
+#[utoipa::path(
+    get, path = "/v1/whoami", tag = "keys",
+    responses(
+        (status = 200, description = "Its role and models", body = Rights),
+        (status = "default", description = "An error", body = Error),
+    )
+)]
+pub async fn whoami(caller: Calling) -> Json<Rights> {
+    Json(Rights { role: caller.role, models: caller.models.clone() })
+}
+
 /// Make a key
 #[utoipa::path(
     post, path = "/v1/keys", tag = "keys", request_body = KeyRequest,

@@ -55,6 +55,7 @@ fn routes() -> OpenApiRouter<Arc<Service>> {
         .routes(routes!(operations::server_ready))
         .routes(routes!(get_spec));
     let infer = OpenApiRouter::default()
+        .routes(routes!(keys::whoami))
         .routes(routes!(models::list_models))
         .routes(routes!(models::get_model))
         .routes(routes!(models::get_version))
@@ -100,6 +101,7 @@ impl Api {
             CatchPanicLayer::custom(|_| Error::panicked("this request").into_response()),
             middleware::from_fn_with_state(gate, access::admit),
         ));
+        router = router.merge(crate::console::routes());
         if let Some(cors) = sites.cors() {
             router = router.layer(cors);
         }

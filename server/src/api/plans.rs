@@ -85,6 +85,8 @@ struct Step {
     region: usize,
     /// Whether a batch runs the step once for all its requests.
     merged: bool,
+    /// The bytes of step results that are needed while it runs, its own included.
+    live_bytes: u64,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -148,15 +150,21 @@ pub async fn get_plan(
 }
 
 fn describe(plan: &millrace_ir::Plan, explanation: Explanation, target: Device, order: StepOrder) -> Plan {
-    let step =
-        |ExplainedStep { op, nodes, merged, device, region }| Step { op, nodes, device: device.into(), region, merged };
+    let step = |(ExplainedStep { op, nodes, merged, device, region }, live_bytes)| Step {
+        op,
+        nodes,
+        device: device.into(),
+        region,
+        merged,
+        live_bytes,
+    };
     let transfer = |ExplainedTransfer { value, from, to }| Transfer { value, from: from.into(), to: to.into() };
     Plan {
         target,
         order,
         ranks: plan.ranks,
         unsharded: plan.unsharded.clone(),
-        steps: explanation.steps.into_iter().map(step).collect(),
+        steps: explanation.steps.into_iter().zip(explanation.live_bytes).map(step).collect(),
         regions: explanation.regions.into_iter().map(|device| Region { device: device.into() }).collect(),
         transfers: explanation.transfers.into_iter().map(transfer).collect(),
         memory: Memory {

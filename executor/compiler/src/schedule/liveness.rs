@@ -18,6 +18,13 @@ pub fn peak_live_bytes(block: &Block, sizes: &[u64]) -> u64 {
     peak(&lifetimes(block, sizes)).try_into().unwrap_or(u64::MAX)
 }
 
+/// The bytes of step results that are needed during each step.
+pub fn live_bytes(block: &Block, sizes: &[u64]) -> Vec<u64> {
+    let mut loads = loads(&lifetimes(block, sizes));
+    loads.resize(block.steps.len(), 0);
+    loads.into_iter().map(|load| load.try_into().unwrap_or(u64::MAX)).collect()
+}
+
 /// The values whose memory a step needs. A view needs all its operands, since a computed shape is data too.
 pub(super) fn data_read<'a>(step: &'a Step, bases: &'a [ValueId]) -> impl Iterator<Item = usize> + 'a {
     let reads_data = step.kind.has_buffers() || step.kind == StepKind::View;

@@ -22,7 +22,7 @@ use millrace_ir::{Block, Order, Step, StepKind};
 
 pub use buffers::assign_buffers;
 use dag::{Dag, Progress};
-pub use liveness::peak_live_bytes;
+pub use liveness::{live_bytes, peak_live_bytes};
 
 /// Wide enough that no sum of sizes overflows.
 type Bytes = u128;
