@@ -11,6 +11,7 @@ use crate::error::{Code, Error, Result};
 use crate::keys::Caller;
 use crate::memory::Charge;
 use crate::models::Version;
+use crate::protocol::Ranking;
 use crate::scheduler::{Finished, Outcome, Place, Task};
 use crate::sequences::{SequenceStep, Turn, Zeros};
 use crate::service::Service;
@@ -23,12 +24,23 @@ pub struct Inference {
     pub inputs: Vec<(String, Tensor)>,
     /// Empty means all.
     pub outputs: Vec<String>,
+    pub rankings: Vec<Ranking>,
     pub timeout: Option<Duration>,
     /// 1 is first, and 0 is last.
     pub priority: u64,
     pub sequence: Option<SequenceStep>,
     /// What the transport holds for it on the ledger.
     pub input_bytes: usize,
+}
+
+impl Inference {
+    /// With `classes` above 0, the answer has the output's best classes in its place.
+    pub fn ask_for(&mut self, output: String, classes: Option<u64>) {
+        if let Some(classes @ 1..) = classes {
+            self.rankings.push(Ranking { output: self.outputs.len(), classes: classes as usize });
+        }
+        self.outputs.push(output);
+    }
 }
 
 pub struct Answer {
@@ -59,9 +71,12 @@ impl Service {
         &self,
         caller: &Caller,
         version: &mut Arc<Version>,
-        inference: Inference,
+        mut inference: Inference,
         encode: impl FnOnce(Answer) -> F,
     ) -> Result<T> {
+        version.check_not_unloaded()?;
+        let rows = if version.has_batch_axis { version.signature.fit_batch(&mut inference.inputs)? } else { 1 };
+        let rankings = std::mem::take(&mut inference.rankings);
         let timeout = inference.timeout.unwrap_or(self.limits.request_timeout).min(LONGEST_TIMEOUT);
         let arrived = Instant::now();
         let terms = Terms {
@@ -79,6 +94,10 @@ impl Service {
             ))),
             Ok(answered) => answered,
         }?;
+        version.line.counters.computed(rows, answer.queued, answer.ran);
+        if !rankings.is_empty() {
+            Box::pin(self.classify(&mut answer, rankings)).await?;
+        }
         let Some((turn, state)) = sequence else { return encode(answer).await };
         let charge = answer.charge.split(state.iter().map(Tensor::size_bytes).sum());
         let tied = self.cpu.ledger.tie(charge.bytes());

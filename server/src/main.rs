@@ -13,6 +13,7 @@ mod keys;
 mod memory;
 mod metrics;
 mod models;
+mod protocol;
 mod scheduler;
 mod sequences;
 mod service;

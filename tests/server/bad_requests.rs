@@ -38,7 +38,7 @@ fn a_request_that_does_not_fit_the_model_names_its_fault() {
         ("/inputs/0/data", json!([1, "two"]), &["x", "two"]),
         ("/inputs/0/data", json!(null), &["x", "data"]),
         ("/outputs/1/name", json!("nope"), &["nope"]),
-        ("/outputs/1", json!({"name": "picked", "parameters": {"classification": 2}}), &["classification"]),
+        ("/outputs/1", json!({"name": "picked", "parameters": {"classification": -1}}), &["classification"]),
         ("/parameters/timeout", json!(-1), &["timeout"]),
     ];
     for (place, value, naming) in cases {

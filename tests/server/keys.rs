@@ -42,7 +42,7 @@ fn least_role(method: &str, path: &str) -> Option<&'static str> {
         _ if path.starts_with("/v1/keys") || path == "/metrics" => Some("admin"),
         _ if path.ends_with("/program") || path.contains("/files/") => Some("deploy"),
         ("GET", _) => Some("infer"),
-        _ if path.ends_with("/infer") => Some("infer"),
+        _ if path.ends_with("/infer") || path == "/v2/repository/index" => Some("infer"),
         _ => Some("deploy"),
     }
 }
@@ -75,7 +75,7 @@ fn every_route_in_the_spec_needs_its_role_and_its_model() {
                 let status = key.call(&server, method, &path, "").status;
                 assert!(status != 401 && (status == 403) == (rank < least), "{method} {path}: {rank} got {status}");
             }
-            if template.contains("/models/") {
+            if template.contains("/models/{") {
                 outsider.call(&server, method, &path, "").assert_refused(403, "forbidden", &["other-*"]);
             }
         }

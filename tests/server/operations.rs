@@ -23,6 +23,24 @@ fn the_committed_spec_is_the_served_one() {
 }
 
 #[test]
+fn the_api_browser_needs_no_key_and_no_other_site() {
+    let server = Server::start(&["--admin-key", "the-admin-key-of-the-tests"]);
+    let get = |path: &str, headers| server.call_as_stranger("GET", path, headers, "");
+    let page = get("/docs", &[]);
+    assert!(page.header("content-security-policy").unwrap().starts_with("default-src 'none'; script-src 'self';"));
+    let text = page.text();
+    let files: Vec<&str> = text.split('"').filter(|link| link.starts_with("docs/")).collect();
+    assert!(files.len() == 3 && !text.contains("//"), "{text}");
+    for file in files {
+        let plain = get(&format!("/{file}"), &[]);
+        assert!(plain.status == 200 && plain.text().to_lowercase().contains("swagger"), "{file}");
+    }
+    let packed = get("/docs/swagger-ui-bundle.js", &[("accept-encoding", "gzip, br")]);
+    assert!(packed.header("content-encoding") == Some("gzip") && packed.body.len() < 500_000);
+    server.post("/docs", &[], "").assert_refused(405, "method_not_allowed", &["POST"]);
+}
+
+#[test]
 fn a_plan_is_explained_at_any_size_without_compiling_again() {
     let server = Server::start(&[]);
     server.upload_with("m", Dense::new(64, 1).onnx(), json!({"order": "program", "typical_dims": {"rows": 10}}));

@@ -6,9 +6,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, MatchedPath, RawPathParams, Request, State};
-use axum::http::Method;
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
+use axum::http::{HeaderMap, Method, Uri};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use utoipa::openapi::OpenApi;
@@ -58,7 +58,7 @@ pub fn needing(role: Option<Role>, mut routes: OpenApiRouter<Arc<Service>>) -> O
 }
 
 pub struct Gate {
-    service: Arc<Service>,
+    pub service: Arc<Service>,
     admin_key: Option<AdminKey>,
     /// By path, as the spec writes it.
     rules: HashMap<String, Vec<(Method, Option<Role>)>>,
@@ -78,6 +78,17 @@ impl Gate {
         Self { service, admin_key, rules: rules.collect() }
     }
 
+    pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Arc<Caller>> {
+        self.service.authenticate(self.admin_key.as_ref(), header(headers, AUTHORIZATION)).await
+    }
+
+    /// For the log.
+    pub fn note_caller(&self, caller: Arc<Caller>, response: &mut Response) {
+        if self.admin_key.is_some() {
+            response.extensions_mut().insert(caller);
+        }
+    }
+
     fn rule(&self, request: &Parts) -> Rule {
         // With no route, all that any key can get is the 404.
         let Some(path) = request.extensions.get::<MatchedPath>() else { return Rule::Needs(Role::Infer) };
@@ -95,13 +106,9 @@ pub async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) 
     let role = match gate.rule(&head) {
         Rule::Open => return Ok(next.run(Request::from_parts(head, body)).await),
         Rule::Needs(role) => role,
-        Rule::NoSuchMethod => {
-            let (path, method) = (head.uri.path(), &head.method);
-            let message = format!("{path} does not take {method}; the Allow header lists what it takes");
-            return Err(Code::MethodNotAllowed.error(message));
-        }
+        Rule::NoSuchMethod => return Err(no_such_method(&head.method, &head.uri)),
     };
-    let caller = gate.service.authenticate(gate.admin_key.as_ref(), header(&head.headers, AUTHORIZATION)).await?;
+    let caller = gate.authenticate(&head.headers).await?;
     let mut response = match authorise(&caller, role, &mut head).await {
         Ok(()) => {
             head.extensions.insert(caller.clone());
@@ -109,27 +116,20 @@ pub async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) 
         }
         Err(refusal) => refusal.into_response(),
     };
-    if gate.admin_key.is_some() {
-        // For the log.
-        response.extensions_mut().insert(caller);
-    }
+    gate.note_caller(caller, &mut response);
     Ok(response)
 }
 
+pub fn no_such_method(method: &Method, uri: &Uri) -> Error {
+    Code::MethodNotAllowed.error(format!("{} does not take {method}; the Allow header lists what it takes", uri.path()))
+}
+
 async fn authorise(caller: &Caller, role: Role, request: &mut Parts) -> Result<()> {
-    if caller.role < role {
-        let (needed, held) = (role.name(), caller.role.name());
-        return Err(Code::Forbidden.error(format!("this needs a key with the role {needed}, and this one has {held}")));
-    }
+    caller.check_role(role)?;
     if caller.may_use_every_model() || request.extensions.get::<MatchedPath>().is_none() {
         return Ok(());
     }
     let parameters = RawPathParams::from_request_parts(request, &()).await;
     let parameters = parameters.map_err(|rejection| Error::invalid(rejection.body_text()))?;
-    match parameters.iter().find(|&(parameter, model)| parameter == MODEL && !caller.may_use(model)) {
-        Some((_, model)) => {
-            Err(Code::Forbidden.error(format!("this key may not use model {model:?}, only {:?}", caller.models)))
-        }
-        None => Ok(()),
-    }
+    parameters.iter().filter(|&(parameter, _)| parameter == MODEL).try_for_each(|(_, model)| caller.check_model(model))
 }

@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 use utoipa::IntoParams;
 
 use crate::error::{Code, Error, Result};
-use crate::models::{Route, Version, Which};
+use crate::models::{Version, Which};
 use crate::service::Service;
 
 const MAX_JSON_BYTES: usize = 64 << 10;
@@ -32,7 +32,7 @@ pub struct InPath<T>(pub T);
 #[from_request(via(axum::extract::Query), rejection(Error))]
 pub struct InQuery<T>(pub T);
 
-/// A small JSON object, whatever its Content-Type, since `curl -d` calls it a form.
+/// A small JSON object, whatever its Content-Type, since `curl -d` calls it a form. No body is `{}`.
 pub struct InJson<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for InJson<T> {
@@ -47,7 +47,8 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for InJson<T> {
                 return Err(Code::TooLarge.error("the body is larger than 64 KiB"));
             }
         }
-        let object: Map<String, Value> = serde_json::from_slice(&json).map_err(|error| invalid(&error))?;
+        let json: &[u8] = if json.is_empty() { b"{}" } else { &json };
+        let object: Map<String, Value> = serde_json::from_slice(json).map_err(|error| invalid(&error))?;
         serde_path_to_error::deserialize(object).map(Self).map_err(|error| invalid(&error))
     }
 }
@@ -68,6 +69,7 @@ impl From<QueryRejection> for Error {
 #[into_params(parameter_in = Path)]
 pub struct ModelPath {
     /// The model's name.
+    #[param(example = "digits")]
     pub name: String,
 }
 
@@ -75,16 +77,22 @@ pub struct ModelPath {
 #[into_params(parameter_in = Path)]
 pub struct VersionPath {
     /// The model's name.
+    #[param(example = "digits")]
     name: String,
     /// A number, or `latest`.
-    #[param(value_type = String)]
+    #[param(value_type = String, example = "latest")]
     version: Option<String>,
 }
 
-impl VersionPath {
-    async fn extract(parts: &mut Parts) -> Result<(String, Option<Which>)> {
-        let Path(Self { name, version }) = Path::from_request_parts(parts, &()).await?;
-        Ok((name, version.map(|version| version.parse()).transpose()?))
+/// The model that the path names, and the version if it names one.
+pub struct Named(pub String, pub Option<Which>);
+
+impl<S: Send + Sync> FromRequestParts<S> for Named {
+    type Rejection = Error;
+
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+        let Path(VersionPath { name, version }) = Path::from_request_parts(parts, state).await?;
+        Ok(Self(name, version.map(|version| version.parse()).transpose()?))
     }
 }
 
@@ -95,10 +103,11 @@ impl FromRequestParts<Arc<Service>> for Served {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self> {
-        let (name, which) = VersionPath::extract(parts).await?;
-        // Only work is shared out. A description that changed from call to call would be of no use.
-        let pick = if parts.method == Method::POST { Route::draw } else { Route::heaviest };
-        service.catalog.find(&name, |model| model.serving(which, pick)).await.map(Self)
+        let Named(name, which) = Named::from_request_parts(parts, service).await?;
+        Ok(Self(match parts.method {
+            Method::POST => service.catalog.running(&name, which).await?,
+            _ => service.catalog.describing(&name, which).await?,
+        }))
     }
 }
 
@@ -109,7 +118,7 @@ impl FromRequestParts<Arc<Service>> for Stored {
     type Rejection = Error;
 
     async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self> {
-        let (name, which) = VersionPath::extract(parts).await?;
+        let Named(name, which) = Named::from_request_parts(parts, service).await?;
         service.catalog.catch_up().await;
         service.catalog.get(&name, which.unwrap_or(Which::Latest)).map(Self)
     }

@@ -9,17 +9,18 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::extract::{InJson, InPath};
 use super::{Calling, State};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::keys::{Key, Role};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
+#[schema(examples(json!({"name": "search app", "role": "infer", "models": ["team-a-*"]})))]
 pub struct KeyRequest {
     /// A label for people. It need not be unique.
     name: String,
     role: Role,
     /// Patterns for the models that the key may use, in which `*` stands for any text. By default `["*"]`.
-    #[schema(example = json!(["team-a-*"]))]
+    #[schema(example = json!(["team-a-*"]), nullable = false)]
     models: Option<Vec<String>>,
 }
 
@@ -78,10 +79,7 @@ pub struct Rights {
 /// On a server with no keys, everybody is an `admin` of every model.
 #[utoipa::path(
     get, path = "/v1/whoami", tag = "keys",
-    responses(
-        (status = 200, description = "Its role and models", body = Rights),
-        (status = "default", description = "An error", body = Error),
-    )
+    responses((status = 200, description = "Its role and models", body = Rights))
 )]
 pub async fn whoami(caller: Calling) -> Json<Rights> {
     Json(Rights { role: caller.role, models: caller.models.clone() })
@@ -90,10 +88,7 @@ pub async fn whoami(caller: Calling) -> Json<Rights> {
 /// Make a key
 #[utoipa::path(
     post, path = "/v1/keys", tag = "keys", request_body = KeyRequest,
-    responses(
-        (status = 201, description = "The key", body = NewKey),
-        (status = "default", description = "An error", body = Error),
-    )
+    responses((status = 201, description = "The key", body = NewKey))
 )]
 pub async fn create_key(
     service: State,
@@ -108,10 +103,7 @@ pub async fn create_key(
 /// List keys
 #[utoipa::path(
     get, path = "/v1/keys", tag = "keys",
-    responses(
-        (status = 200, description = "Those within the caller's models", body = KeyList),
-        (status = "default", description = "An error", body = Error),
-    )
+    responses((status = 200, description = "Those within the caller's models", body = KeyList))
 )]
 pub async fn list_keys(service: State, caller: Calling) -> Json<KeyList> {
     service.catalog.catch_up().await;
@@ -123,7 +115,7 @@ pub async fn list_keys(service: State, caller: Calling) -> Json<KeyList> {
 /// It stops working at once on this server, and within 2 s on other replicas.
 #[utoipa::path(
     delete, path = "/v1/keys/{id}", tag = "keys", params(KeyPath),
-    responses((status = 204, description = "Revoked"), (status = "default", description = "An error", body = Error))
+    responses((status = 204, description = "Revoked"))
 )]
 pub async fn revoke_key(service: State, caller: Calling, InPath(path): InPath<KeyPath>) -> Result<StatusCode> {
     service.revoke_key(&caller, &path.id).await.map(|()| StatusCode::NO_CONTENT)

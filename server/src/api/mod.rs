@@ -1,8 +1,11 @@
-//! The HTTP API. Each route is registered together with its description, which makes `/openapi.json`.
+//! The HTTP API, and gRPC beside it. Each route is registered together with its description, which makes
+//! `/openapi.json`.
 
 mod access;
 mod body;
+mod docs;
 mod extract;
+mod grpc;
 mod guard;
 mod infer;
 mod keys;
@@ -10,14 +13,15 @@ mod metadata;
 mod models;
 mod operations;
 mod plans;
+mod repository;
 mod request_log;
+mod spec;
 mod upload;
 
-use std::convert::Infallible;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use axum::extract::Request;
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json, Router, middleware};
@@ -28,6 +32,7 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use self::access::Gate;
+pub use self::grpc::is_stream;
 pub use self::guard::{Origin, Sites};
 use self::request_log::Exchange;
 use crate::error::{Code, Error};
@@ -37,23 +42,11 @@ use crate::service::Service;
 type State = axum::extract::State<Arc<Service>>;
 type Calling = Extension<Arc<Caller>>;
 
-#[derive(OpenApi)]
-#[openapi(
-    info(title = "Millrace"),
-    tags(
-        (name = "models", description = "Upload, inspect and delete models"),
-        (name = "inference", description = "The Open Inference Protocol (KServe v2), with binary tensors"),
-        (name = "keys", description = "Make and revoke keys"),
-        (name = "operations", description = "Health, metrics and what this server supports"),
-    )
-)]
-struct Spec;
-
 fn routes() -> OpenApiRouter<Arc<Service>> {
     let open = OpenApiRouter::default()
         .routes(routes!(operations::server_live))
         .routes(routes!(operations::server_ready))
-        .routes(routes!(get_spec));
+        .routes(routes!(spec::get_spec));
     let infer = OpenApiRouter::default()
         .routes(routes!(keys::whoami))
         .routes(routes!(models::list_models))
@@ -64,12 +57,20 @@ fn routes() -> OpenApiRouter<Arc<Service>> {
         .routes(routes!(metadata::version_metadata))
         .routes(routes!(metadata::model_ready))
         .routes(routes!(metadata::version_ready))
+        .routes(routes!(metadata::model_config))
+        .routes(routes!(metadata::version_config))
+        .routes(routes!(repository::repository_index))
+        .routes(routes!(repository::all_statistics))
+        .routes(routes!(repository::model_statistics))
+        .routes(routes!(repository::version_statistics))
         .routes(routes!(infer::infer))
         .routes(routes!(infer::infer_version))
         .routes(routes!(operations::server_metadata))
         .routes(routes!(operations::list_operators));
     let deploy = OpenApiRouter::default()
         .routes(routes!(upload::upload_version))
+        .routes(routes!(repository::load_model))
+        .routes(routes!(repository::unload_model))
         .routes(routes!(models::set_traffic))
         .routes(routes!(models::delete_model))
         .routes(routes!(models::delete_version))
@@ -81,15 +82,15 @@ fn routes() -> OpenApiRouter<Arc<Service>> {
         .routes(routes!(operations::metrics));
 
     let groups = [(None, open), (Some(Role::Infer), infer), (Some(Role::Deploy), deploy), (Some(Role::Admin), admin)];
-    let all = OpenApiRouter::with_openapi(access::with_key_scheme(Spec::openapi()));
+    let all = OpenApiRouter::with_openapi(access::with_key_scheme(spec::Spec::openapi()));
     groups.into_iter().fold(all, |all, (role, group)| all.merge(access::needing(role, group)))
 }
 
-/// Answers requests. Clones share everything.
-#[derive(Clone)]
+/// Answers requests.
 pub struct Api {
     router: Router,
-    sites: Arc<Sites>,
+    sites: Sites,
+    gate: Arc<Gate>,
 }
 
 impl Api {
@@ -99,35 +100,26 @@ impl Api {
         let gate = Arc::new(Gate::new(service.clone(), admin_key, &spec));
         let mut router = router.fallback(no_such_route).layer((
             CatchPanicLayer::custom(|_| Error::panicked("this request").into_response()),
-            middleware::from_fn_with_state(gate, access::admit),
+            middleware::from_fn_with_state(gate.clone(), access::admit),
         ));
-        router = router.merge(crate::console::routes());
+        router = router.merge(crate::console::routes()).merge(docs::routes());
         if let Some(cors) = sites.cors() {
             router = router.layer(cors);
         }
-        Self { router: router.with_state(service), sites: Arc::new(sites) }
+        Self { router: router.with_state(service), sites, gate }
     }
 
-    pub async fn answer(mut self, request: Request) -> Response {
+    pub async fn answer(&self, request: Request) -> Response {
         let exchange = Exchange::begin(&request);
-        let request = body::linger(request);
-        let response: Result<Response, Infallible> = match guard::check(&request, &self.sites) {
-            Ok(()) => self.router.call(request).await,
-            Err(refusal) => Ok(refusal.into_response()),
-        };
-        exchange.end(response.into_response())
+        let (is_grpc, request) = (grpc::is_call(&request), body::linger(request));
+        exchange.end(match guard::check(&request, &self.sites) {
+            // Boxed, so that HTTP requests do not carry its state.
+            Ok(()) if is_grpc => Box::pin(grpc::answer(&self.gate, request)).await,
+            Ok(()) => self.router.clone().call(request).await.into_response(),
+            Err(refusal) if is_grpc => grpc::refusal(refusal),
+            Err(refusal) => refusal.into_response(),
+        })
     }
-}
-
-/// Get this description
-#[utoipa::path(
-    get, path = "/openapi.json", tag = "operations",
-    responses((status = 200, description = "OpenAPI 3.1", body = Object))
-)]
-async fn get_spec() -> impl IntoResponse {
-    static SPEC: LazyLock<String> =
-        LazyLock::new(|| routes().get_openapi().to_pretty_json().expect("the spec is plain data") + "\n");
-    ([(CONTENT_TYPE, "application/json")], SPEC.as_str())
 }
 
 async fn no_such_route(uri: Uri) -> Error {

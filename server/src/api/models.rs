@@ -21,6 +21,7 @@ const DEFAULT_PAGE: usize = 100;
 const LARGEST_PAGE: usize = 1000;
 
 #[derive(Serialize, ToSchema)]
+#[schema(examples(json!({"name": "digits", "versions": [1, 2], "weights": {"1": 90, "2": 10}})))]
 pub struct Model {
     name: String,
     /// Oldest first.
@@ -49,11 +50,19 @@ pub struct Traffic {
 pub struct ModelList {
     models: Vec<Model>,
     /// The `after` of the next page, or null on the last.
+    #[schema(required)]
     next: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
 #[schema(as = Version)]
+#[schema(examples(json!({
+    "name": "digits", "version": 1, "size_bytes": 1413, "created_at": "2026-01-31T09:30:00.000Z",
+    "digest": "sha256:f696557a9d36e9457d092647b1ee7fbb5038ed533dfe8464d5d017aa8df9d10d",
+    "inputs": [{"name": "pixels", "datatype": "FP32", "shape": ["batch", 5, 3]}],
+    "outputs": [{"name": "digit", "datatype": "INT64", "shape": ["batch"]}],
+    "settings": {"max_batch_requests": 32, "order": "auto"}, "files": [],
+})))]
 pub struct VersionInfo {
     name: String,
     version: u64,
@@ -114,10 +123,7 @@ pub struct Page {
 /// List models by name
 #[utoipa::path(
     get, path = "/v1/models", tag = "models", params(Page),
-    responses(
-        (status = 200, description = "One page", body = ModelList),
-        (status = "default", description = "An error", body = Error),
-    )
+    responses((status = 200, description = "One page", body = ModelList))
 )]
 pub async fn list_models(service: State, caller: Calling, InQuery(page): InQuery<Page>) -> Result<Json<ModelList>> {
     let limit = page.limit.unwrap_or(DEFAULT_PAGE).min(LARGEST_PAGE);
@@ -134,10 +140,7 @@ pub async fn list_models(service: State, caller: Calling, InQuery(page): InQuery
 /// Get a model
 #[utoipa::path(
     get, path = "/v1/models/{name}", tag = "models", params(ModelPath),
-    responses(
-        (status = 200, description = "The model", body = Model),
-        (status = "default", description = "An error", body = Error),
-    )
+    responses((status = 200, description = "The model", body = Model))
 )]
 pub async fn get_model(service: State, InPath(path): InPath<ModelPath>) -> Result<Json<Model>> {
     service.catalog.catch_up().await;
@@ -147,7 +150,7 @@ pub async fn get_model(service: State, InPath(path): InPath<ModelPath>) -> Resul
 /// Delete a model with all its versions
 #[utoipa::path(
     delete, path = "/v1/models/{name}", tag = "models", params(ModelPath),
-    responses((status = 204, description = "Deleted"), (status = "default", description = "An error", body = Error))
+    responses((status = 204, description = "Deleted"))
 )]
 pub async fn delete_model(service: State, InPath(path): InPath<ModelPath>) -> Result<StatusCode> {
     check_model_name(&path.name)?;
@@ -159,10 +162,7 @@ pub async fn delete_model(service: State, InPath(path): InPath<ModelPath>) -> Re
 /// The reply comes once this server has loaded those versions and routes to them.
 #[utoipa::path(
     put, path = "/v1/models/{name}/traffic", tag = "models", params(ModelPath), request_body = Traffic,
-    responses(
-        (status = 200, description = "The model", body = Model),
-        (status = "default", description = "An error", body = Error),
-    )
+    responses((status = 200, description = "The model", body = Model))
 )]
 pub async fn set_traffic(
     service: State,
@@ -182,10 +182,7 @@ pub async fn set_traffic(
 /// Get a version
 #[utoipa::path(
     get, path = "/v1/models/{name}/versions/{version}", tag = "models", params(VersionPath),
-    responses(
-        (status = 200, description = "The version", body = VersionInfo),
-        (status = "default", description = "An error", body = Error),
-    )
+    responses((status = 200, description = "The version", body = VersionInfo))
 )]
 pub async fn get_version(Stored(version): Stored) -> Json<VersionInfo> {
     Json(VersionInfo::of(&version))
@@ -196,7 +193,7 @@ pub async fn get_version(Stored(version): Stored) -> Json<VersionInfo> {
 /// Requests that it has accepted are still answered. While traffic weights name it, the reply is 409.
 #[utoipa::path(
     delete, path = "/v1/models/{name}/versions/{version}", tag = "models", params(VersionPath),
-    responses((status = 204, description = "Deleted"), (status = "default", description = "An error", body = Error))
+    responses((status = 204, description = "Deleted"))
 )]
 pub async fn delete_version(service: State, Stored(version): Stored) -> Result<StatusCode> {
     service.delete(version.model.clone(), Some(version.number)).await.map(|()| StatusCode::NO_CONTENT)
@@ -205,10 +202,7 @@ pub async fn delete_version(service: State, Stored(version): Stored) -> Result<S
 /// Download a version's program
 #[utoipa::path(
     get, path = "/v1/models/{name}/versions/{version}/program", tag = "models", params(VersionPath),
-    responses(
-        (status = 200, description = "As uploaded", body = Binary, content_type = "application/octet-stream"),
-        (status = "default", description = "An error", body = Error),
-    )
+    responses((status = 200, description = "As uploaded", body = Binary, content_type = "application/octet-stream"))
 )]
 pub async fn download_program(service: State, Stored(version): Stored) -> Result<Response> {
     download(&service, &version.content.program).await
@@ -224,10 +218,7 @@ pub struct FilePath {
 /// Download one of a version's files
 #[utoipa::path(
     get, path = "/v1/models/{name}/versions/{version}/files/{file}", tag = "models", params(VersionPath, FilePath),
-    responses(
-        (status = 200, description = "As uploaded", body = Binary, content_type = "application/octet-stream"),
-        (status = "default", description = "An error", body = Error),
-    )
+    responses((status = 200, description = "As uploaded", body = Binary, content_type = "application/octet-stream"))
 )]
 pub async fn download_file(
     service: State,

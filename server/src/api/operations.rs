@@ -1,20 +1,16 @@
 //! Routes about the server itself.
 
 use axum::Json;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::HeaderMap;
+use axum::http::header::{ACCEPT, CONTENT_TYPE};
 use axum::response::IntoResponse;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::extract::header;
 use super::{Calling, State};
-use crate::error::{Error, Result};
-
-#[derive(Serialize, ToSchema)]
-pub struct ServerMetadata {
-    name: &'static str,
-    version: &'static str,
-    extensions: Vec<&'static str>,
-}
+use crate::error::Result;
+use crate::protocol::{self, messages::ServerMetadata};
 
 #[derive(Serialize, ToSchema)]
 pub struct Health {
@@ -40,8 +36,7 @@ struct Operator {
     get, path = "/v2", tag = "operations", responses((status = 200, description = "The server", body = ServerMetadata))
 )]
 pub async fn server_metadata() -> Json<ServerMetadata> {
-    let extensions = vec!["binary_tensor_data", "parameters"];
-    Json(ServerMetadata { name: "millrace", version: env!("CARGO_PKG_VERSION"), extensions })
+    Json(protocol::server_metadata())
 }
 
 /// Ask whether the server is running
@@ -57,10 +52,7 @@ pub async fn server_live() -> Json<Health> {
 /// It does whatever the state of single models or of the store, until all its GPUs have failed.
 #[utoipa::path(
     get, path = "/v2/health/ready", tag = "operations",
-    responses(
-        (status = 200, description = "It does", body = Health),
-        (status = "default", description = "Why it does not", body = Error),
-    )
+    responses((status = 200, description = "It does", body = Health))
 )]
 pub async fn server_ready(service: State) -> Result<Json<Health>> {
     service.devices.check_ready()?;
@@ -94,13 +86,17 @@ pub async fn list_operators() -> Json<OperatorList> {
 #[utoipa::path(
     get, path = "/metrics", tag = "operations",
     responses(
-        (status = 200, description = "For Prometheus", body = String, content_type = "application/openmetrics-text"),
+        (status = 200, description = "For Prometheus", content((String = "text/plain"), (String = "application/openmetrics-text"))),
     )
 )]
-pub async fn metrics(service: State, caller: Calling) -> impl IntoResponse {
+pub async fn metrics(service: State, caller: Calling, headers: HeaderMap) -> impl IntoResponse {
     for gpu in service.devices.gpus() {
         service.metrics.set_gpu_resident_bytes(gpu.label(), gpu.resident_bytes());
     }
     let text = service.metrics.render(|model| caller.may_use(model));
-    ([(CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text)
+    let kind = match header(&headers, ACCEPT) {
+        Some("text/plain") => "text/plain; charset=utf-8",
+        _ => "application/openmetrics-text; version=1.0.0; charset=utf-8",
+    };
+    ([(CONTENT_TYPE, kind)], text)
 }

@@ -53,8 +53,8 @@ pub struct PlanQuery {
     /// By default the version's own.
     #[param(inline)]
     order: Option<StepOrder>,
-    /// Sizes for the memory figures, over the version's `typical_dims`.
-    #[param(example = "batch:1,sequence:128")]
+    /// Sizes for the memory figures, over the version's `typical_dims`: `NAME:SIZE`, with commas between.
+    #[param(example = "batch:8")]
     dims: Option<String>,
 }
 
@@ -115,10 +115,7 @@ struct Memory {
 /// Get a version's plan
 #[utoipa::path(
     get, path = "/v1/models/{name}/versions/{version}/plan", tag = "models", params(VersionPath, PlanQuery),
-    responses(
-        (status = 200, description = "Its steps and memory", body = Plan),
-        (status = "default", description = "An error", body = Error),
-    )
+    responses((status = 200, description = "Its steps and memory", body = Plan))
 )]
 pub async fn get_plan(
     service: State,

@@ -82,6 +82,16 @@ impl Drop for Exchange {
     }
 }
 
+/// A stream's requests have no exchange of their own.
+pub fn log_streamed_failure(error: &Error) {
+    let message = clip(&error.message);
+    match error.code {
+        Code::Internal => tracing::error!(error = message, "a request in a stream failed"),
+        Code::Overloaded => tracing::debug!(error = message, "a request in a stream failed"),
+        _ => tracing::info!(error = message, "a request in a stream failed"),
+    }
+}
+
 fn is_sane(id: &[u8]) -> bool {
     (1..=MAX_ID_BYTES).contains(&id.len())
         && id.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:/+=@".contains(byte))

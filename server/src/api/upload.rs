@@ -18,12 +18,10 @@ use super::body::{Chunks, SizeLimit};
 use super::extract::{InPath, ModelPath, header};
 use super::models::{Binary, VersionInfo};
 use crate::cache::LocalBlobs;
-use crate::error::{Code, Error, Result};
-use crate::models::{Settings, Spool, Upload, Which, check_file_name, check_model_name};
+use crate::error::{Error, Result};
+use crate::models::{Settings, Spool, Upload, Which, check_file_count, check_file_name, check_model_name};
 use crate::service::Service;
 
-/// Each file is mapped while the program compiles, and a process may hold only so many mappings.
-const MAX_FILES: usize = 10_000;
 /// The most of a form that is held in memory: one text part, or what lies between two parts.
 const MAX_HELD_BYTES: usize = 8 << 20;
 
@@ -32,12 +30,15 @@ const MAX_HELD_BYTES: usize = 8 << 20;
 #[expect(dead_code, reason = "it only describes a body")]
 struct UploadForm {
     /// An ONNX file or a JSON program.
-    #[schema(value_type = Option<String>, format = Binary)]
+    #[schema(value_type = Option<String>, format = Binary, nullable = false)]
     program: Option<Vec<u8>>,
     /// The files that go with the program, such as external data, each under its file name.
+    #[schema(nullable = false)]
     file: Option<Vec<Binary>>,
+    #[schema(nullable = false)]
     settings: Option<Settings>,
     /// In place of `program` and `file`: the version whose program and files to use.
+    #[schema(nullable = false)]
     from: Option<String>,
 }
 
@@ -51,7 +52,6 @@ struct UploadForm {
     responses(
         (status = 201, description = "A new version", body = VersionInfo),
         (status = 200, description = "The newest version, which equals the upload", body = VersionInfo),
-        (status = "default", description = "An error", body = Error),
     )
 )]
 pub async fn upload_version(
@@ -131,9 +131,7 @@ impl Form {
                 if self.files.contains_key(&name) {
                     return Err(Error::invalid(format!("the form has two files named {name:?}")));
                 }
-                if self.files.len() == MAX_FILES {
-                    return Err(Code::TooLarge.error(format!("a version may have at most {MAX_FILES} files")));
-                }
+                check_file_count(self.files.len())?;
                 let blob = self.spool(service, part).await?;
                 self.files.insert(name, blob);
             }

@@ -46,6 +46,20 @@ impl Loaded {
         resident.last_used = Instant::now();
         Some(resident.model.clone())
     }
+
+    /// Unlike [`Self::resident`], this does not count as a use.
+    pub fn is_resident(&self) -> bool {
+        self.resident.lock().is_some()
+    }
+
+    /// Lets the model go, even if runs still hold it.
+    pub fn release(&self) {
+        if let Some(on_gpus) = &self.on_gpus {
+            on_gpus.program.release_weights();
+        }
+        // Bound to a name so that it is freed after the lock is.
+        let _released = self.resident.lock().take();
+    }
 }
 
 impl Evictable for Loaded {

@@ -14,16 +14,22 @@ use axum::http::header::CONNECTION;
 use axum::http::{HeaderValue, Request, Version};
 use hyper::body::Incoming;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use super::socket::Socket;
-use super::{Connections, TICK, body};
+use super::{Connections, TICK, Tether, body};
+use crate::api;
 
-/// When the server stops, a busy client has this long to be told in a reply, and not by a close that races its request.
-const DRAIN_GRACE: Duration = Duration::from_millis(250);
+/// What an HTTP/2 client may send ahead: on one stream, and in all.
+const STREAM_WINDOW: u32 = 2 << 20;
+const CONNECTION_WINDOW: u32 = 8 << 20;
+const MAX_FRAME_BYTES: u32 = 256 << 10;
+/// A gRPC client sends all its calls over one connection.
+const MAX_STREAMS: u32 = 1024;
+const LONGEST_PING_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Default)]
 pub struct Activity {
@@ -42,10 +48,10 @@ impl Activity {
 }
 
 /// A request that is being worked on.
-struct Work(Arc<Activity>);
+pub struct Work(Arc<Activity>);
 
 impl Work {
-    fn begin(activity: &Arc<Activity>) -> Self {
+    pub(super) fn begin(activity: &Arc<Activity>) -> Self {
         activity.working.fetch_add(1, Relaxed);
         Self(activity.clone())
     }
@@ -62,11 +68,15 @@ pub async fn serve(all: &Arc<Connections>, stream: TcpStream) {
     // A connection that refuses this is already broken, as its first read will show.
     let _ = stream.set_nodelay(true);
     let activity = Arc::new(Activity::default());
-    let service = service_fn(|request: Request<Incoming>| {
+    let service = service_fn(|mut request: Request<Incoming>| {
+        let tether = api::is_stream(&request).then(|| Tether::new(all, &activity));
+        if let Some(tether) = &tether {
+            request.extensions_mut().insert(tether.clone());
+        }
         let (all, work) = (all.clone(), Work::begin(&activity));
         async move {
             let is_http1 = request.version() < Version::HTTP_2;
-            let mut response = all.api.clone().answer(request.map(|incoming| body::timed(incoming, &all))).await;
+            let mut response = all.api.answer(request.map(|incoming| body::timed(incoming, &all, tether))).await;
             if is_http1 && all.draining_since.get().is_some() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
@@ -74,7 +84,16 @@ pub async fn serve(all: &Arc<Connections>, stream: TcpStream) {
             Ok::<_, Infallible>(response)
         }
     });
-    let builder = Builder::new(TokioExecutor::new());
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder
+        .http2()
+        .initial_stream_window_size(STREAM_WINDOW)
+        .initial_connection_window_size(CONNECTION_WINDOW)
+        .max_frame_size(MAX_FRAME_BYTES)
+        .max_concurrent_streams(MAX_STREAMS)
+        .timer(TokioTimer::new())
+        // Finds the dead peer of a silent stream. An idle connection is closed before its first ping.
+        .keep_alive_interval(all.idle_timeout.saturating_add(TICK).saturating_mul(4).min(LONGEST_PING_INTERVAL));
     let socket = TokioIo::new(Socket { stream, activity: activity.clone() });
     let mut connection = pin!(builder.serve_connection(socket, service));
 
@@ -93,7 +112,7 @@ pub async fn serve(all: &Arc<Connections>, stream: TcpStream) {
         if has_stalled && is_closing {
             return;
         }
-        if !is_closing && (has_stalled || all.draining_since.get().is_some_and(|since| since.elapsed() > DRAIN_GRACE)) {
+        if !is_closing && (has_stalled || all.is_past_grace()) {
             is_closing = true;
             connection.as_mut().graceful_shutdown();
         }

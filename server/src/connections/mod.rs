@@ -3,6 +3,7 @@
 mod body;
 mod connection;
 mod socket;
+mod tether;
 
 use std::io;
 use std::net::SocketAddr;
@@ -13,6 +14,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+pub use self::tether::Tether;
 use crate::api::Api;
 use crate::host;
 
@@ -22,6 +24,8 @@ const MAX_CONNECTIONS: u64 = 1 << 20;
 const RESERVED_FILES: u64 = 256;
 /// How long a client may stall while others wait for its place, or while the server is stopping.
 const SHORT_PATIENCE: Duration = Duration::from_secs(5);
+/// When the server stops, a busy client has this long to be told in a reply, and not by a close that races its request.
+const DRAIN_GRACE: Duration = Duration::from_millis(250);
 /// How often a connection is looked at. Counting these keeps clocks and timers off a request's path.
 const TICK: Duration = Duration::from_millis(500);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
@@ -109,6 +113,10 @@ impl Connections {
     pub async fn drain(&self) {
         self.draining_since.get_or_init(Instant::now);
         drop(self.places.acquire_many(self.capacity).await);
+    }
+
+    fn is_past_grace(&self) -> bool {
+        self.draining_since.get().is_some_and(|since| since.elapsed() > DRAIN_GRACE)
     }
 
     fn is_crowded(&self) -> bool {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::error::{Code, Result};
+
 /// `infer` reads metadata and runs. `deploy` also uploads, downloads, deletes and routes. `admin` also manages keys
 /// and reads metrics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, ToSchema)]
@@ -47,6 +49,23 @@ impl Caller {
 
     pub fn may_use(&self, model: &str) -> bool {
         self.models.iter().any(|pattern| matches(pattern, model))
+    }
+
+    pub fn check_role(&self, role: Role) -> Result<()> {
+        if self.role < role {
+            let (needed, held) = (role.name(), self.role.name());
+            return Err(
+                Code::Forbidden.error(format!("this needs a key with the role {needed}, and this one has {held}"))
+            );
+        }
+        Ok(())
+    }
+
+    pub fn check_model(&self, model: &str) -> Result<()> {
+        if !self.may_use(model) {
+            return Err(Code::Forbidden.error(format!("this key may not use model {model:?}, only {:?}", self.models)));
+        }
+        Ok(())
     }
 
     /// Whether the patterns reach no model that this caller cannot. Only a `*` matches a `*`, so that is enough.

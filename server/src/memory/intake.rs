@@ -44,10 +44,14 @@ impl Intake {
         self.charge.bytes()
     }
 
+    pub fn check_could_fit(&self, bytes: usize) -> Result<()> {
+        self.doorway.ledger.check_could_fit(bytes, WHAT)
+    }
+
     /// Waits for room.
     pub async fn grow(&mut self, bytes: usize) -> Result<()> {
         let total = self.charge.bytes().saturating_add(bytes);
-        self.doorway.ledger.check_could_fit(total, WHAT)?;
+        self.check_could_fit(total)?;
         let held = self.share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
         let wanted = total.saturating_sub(SMALL_BYTES).div_ceil(PERMIT_BYTES).saturating_sub(held);
         if wanted > 0 && self.past_the_share.is_none() {

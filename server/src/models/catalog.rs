@@ -59,7 +59,7 @@ impl Model {
     }
 
     /// The version that serves a request. `pick` chooses among those that share the traffic.
-    pub fn serving(&self, which: Option<Which>, pick: fn(&Route) -> &Arc<Version>) -> Result<&Arc<Version>> {
+    fn serving(&self, which: Option<Which>, pick: fn(&Route) -> &Arc<Version>) -> Result<&Arc<Version>> {
         match which {
             None => Ok(pick(self.route())),
             Some(Which::Latest) if self.weights.is_empty() => Ok(self.route().newest()),
@@ -112,13 +112,28 @@ impl Catalog {
     }
 
     /// Asks the store before giving up, since another replica may have taken the upload a moment ago.
-    pub async fn find(&self, model: &str, choose: impl Fn(&Model) -> Result<&Arc<Version>>) -> Result<Arc<Version>> {
+    async fn find(&self, model: &str, choose: impl Fn(&Model) -> Result<&Arc<Version>>) -> Result<Arc<Version>> {
         let look = || self.read(model, |model| choose(model).cloned());
         if let Ok(version) = look() {
             return Ok(version);
         }
         self.catch_up().await;
         look()
+    }
+
+    /// The version that is to run a request: the one named, or one drawn by the traffic weights.
+    pub async fn running(&self, model: &str, which: Option<Which>) -> Result<Arc<Version>> {
+        self.find(model, |model| model.serving(which, Route::draw)).await
+    }
+
+    /// Only work is shared out. A description that changed from call to call would be of no use.
+    pub async fn describing(&self, model: &str, which: Option<Which>) -> Result<Arc<Version>> {
+        self.find(model, |model| model.serving(which, Route::heaviest)).await
+    }
+
+    /// Undoes an unload.
+    pub fn resume(&self, model: &str) {
+        self.versions(model).iter().flatten().for_each(|version| version.resume());
     }
 
     pub fn model(&self, model: &str) -> Result<Model> {
@@ -134,6 +149,11 @@ impl Catalog {
         let models = self.models.read();
         let later = models.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
         later.filter(|(name, _)| shows(name)).take(limit).map(|(_, model)| model.clone()).collect()
+    }
+
+    /// Of the models that are to be shown, by name and number.
+    pub fn all_versions(&self, shows: impl Fn(&str) -> bool) -> Versions {
+        self.page("", usize::MAX, shows).into_iter().flat_map(|model| model.versions).collect()
     }
 
     /// Those that take the requests which name no version.

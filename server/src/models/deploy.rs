@@ -60,6 +60,7 @@ impl Service {
         }
 
         self.take_up_change(&new.model).await;
+        self.catalog.resume(&new.model);
         let version = match self.catalog.get(&new.model, Which::Number(published.version)) {
             Ok(version) => {
                 version.load(&self.loader).await?;

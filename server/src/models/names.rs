@@ -2,7 +2,10 @@
 
 use std::str::FromStr;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
+
+/// Each file is mapped while the program compiles, and a process may hold only so many mappings.
+const MAX_FILES: usize = 10_000;
 
 pub fn check_model_name(name: &str) -> Result<()> {
     let is_valid = name.len() <= 128
@@ -15,6 +18,14 @@ pub fn check_model_name(name: &str) -> Result<()> {
     }
     if name == "stats" {
         return Err(Error::invalid("the model name \"stats\" is reserved by the inference protocol"));
+    }
+    Ok(())
+}
+
+/// Whether a version that has this many files may have another.
+pub fn check_file_count(count: usize) -> Result<()> {
+    if count >= MAX_FILES {
+        return Err(Code::TooLarge.error(format!("a version may have at most {MAX_FILES} files")));
     }
     Ok(())
 }

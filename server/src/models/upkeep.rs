@@ -35,6 +35,7 @@ async fn load_live_versions(service: Arc<Service>) {
             let size: u64 = version.content.blobs().map(|blob| blob.size_bytes).sum();
             let fits = service.metrics.resident_bytes.get() as u64 + size <= service.limits.memory_bytes;
             if fits
+                && version.check_not_unloaded().is_ok()
                 && version.load_outcome().is_none()
                 && let Err(error) = version.load(&service.loader).await
             {

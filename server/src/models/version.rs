@@ -1,10 +1,13 @@
 //! A stored version, as this server holds it.
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use millrace_store::{Content, VersionRecord};
+use tokio::sync::OnceCell;
 
 use super::{Settings, Signature};
 use crate::cache::{Loaded, Loader, LocalBlobs, Recipe};
@@ -18,9 +21,14 @@ pub struct Version {
     pub content: Content,
     pub settings: Settings,
     pub signature: Signature,
+    /// As [`Signature::has_batch_axis`].
+    pub has_batch_axis: bool,
     pub created_at: SystemTime,
     pub metrics: VersionMetrics,
     pub line: Arc<Line>,
+    /// The text of its files of class labels, once a request has needed them.
+    pub labels: OnceCell<Vec<Arc<str>>>,
+    is_unloaded: AtomicBool,
     /// Holds a failure only if trying again could not help.
     loaded: OnceLock<Result<Arc<Loaded>>>,
 }
@@ -30,15 +38,20 @@ impl Version {
     pub fn new(model: &str, record: VersionRecord, metrics: &Metrics) -> Result<Self> {
         let settings = Settings::parse(record.settings.as_bytes())?;
         let metrics = metrics.for_version(model, record.version);
+        let signature: Signature =
+            serde_json::from_str(&record.signature).map_err(|error| Error::invalid(error.to_string()))?;
         Ok(Self {
             line: Line::new(model, &settings, metrics.queue_duration.clone(), metrics.batch_size.clone()),
             settings,
-            signature: serde_json::from_str(&record.signature).map_err(|error| Error::invalid(error.to_string()))?,
+            has_batch_axis: signature.has_batch_axis(),
+            signature,
             model: model.into(),
             number: record.version,
             content: record.content,
             created_at: record.created_at,
             metrics,
+            labels: OnceCell::new(),
+            is_unloaded: AtomicBool::new(false),
             loaded: OnceLock::new(),
         })
     }
@@ -51,6 +64,32 @@ impl Version {
     /// Whether a request would run with no load first.
     pub fn is_resident(&self) -> bool {
         matches!(self.load_outcome(), Some(Ok(loaded)) if loaded.resident().is_some())
+    }
+
+    /// Frees its weights, once no run holds them, and refuses requests until [`Self::resume`].
+    pub fn unload(&self) {
+        self.is_unloaded.store(true, Relaxed);
+        if let Some(Ok(loaded)) = self.load_outcome() {
+            loaded.release();
+        }
+    }
+
+    pub(super) fn resume(&self) {
+        self.is_unloaded.store(false, Relaxed);
+    }
+
+    pub fn check_not_unloaded(&self) -> Result<()> {
+        if self.is_unloaded.load(Relaxed) {
+            let route = format!("POST /v2/repository/models/{}/load", self.model);
+            return Err(Code::Unavailable.error(format!("{self} is unloaded on this server; {route} loads it")));
+        }
+        Ok(())
+    }
+
+    /// Counts an inference request, under its HTTP status whatever the transport.
+    pub fn answered<T>(&self, outcome: &Result<T>, took: Duration) {
+        self.metrics.answered(outcome.as_ref().map_or_else(|error| error.code.status(), |_| 200), took);
+        self.line.counters.answered(outcome.is_ok(), took);
     }
 
     pub async fn load(self: &Arc<Self>, loader: &Arc<Loader>) -> Result<Arc<Loaded>> {

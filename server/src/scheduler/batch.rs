@@ -26,6 +26,7 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
     let (line, model, weights_bytes) = (place.0.clone(), model.clone(), *weights_bytes);
     let (started, is_shared) = (Instant::now(), jobs.len() > 1);
     line.batch_size.observe(jobs.len() as f64);
+    line.counters.run_began(jobs.len());
     let least_input = jobs.iter().map(|job| job.task.input_bytes).min().unwrap_or(0);
     let limit = device.ledger.limit().saturating_sub(weights_bytes + least_input);
     let (mut requests, mut waiters, mut reserved) = (Vec::new(), Vec::new(), None);
@@ -60,6 +61,7 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
     let is_sound =
         catch_unwind(AssertUnwindSafe(|| model.run(line.precision, &mut desk.workspace, &requests, &mut answer)))
             .is_ok();
+    line.counters.run_ended(requests.len(), started.elapsed());
     if is_sound {
         device.desks.put_back(desk);
     }

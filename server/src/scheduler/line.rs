@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use prometheus_client::metrics::histogram::Histogram;
 
 use crate::models::{Precision, Settings};
+use crate::protocol::Counters;
 
 pub struct Line {
     pub(super) model: Arc<str>,
@@ -18,6 +19,7 @@ pub struct Line {
     pub(super) runs_alone: AtomicBool,
     pub(super) queue_duration: Histogram,
     pub(super) batch_size: Histogram,
+    pub counters: Counters,
 }
 
 impl Line {
@@ -31,6 +33,7 @@ impl Line {
             runs_alone: AtomicBool::new(false),
             queue_duration,
             batch_size,
+            counters: Counters::new(settings.max_batch_requests as usize),
         })
     }
 

@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::memory::{Charge, Ledger, Tied};
 use crate::models::Version;
 
-const IDLE_LIFE: Duration = Duration::from_secs(60);
+pub const IDLE_LIFE: Duration = Duration::from_secs(60);
 /// What a sequence costs beyond its tensors, so that empty ones meet the limit too.
 const OVERHEAD_BYTES: usize = 1024;
 

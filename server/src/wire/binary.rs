@@ -3,10 +3,13 @@
 use bytes::{Buf, Bytes};
 use millrace_ir::{DType, Tensor, Text};
 
+use super::{Admit, Layout};
 use crate::error::{Code, Error, Result};
 
-/// `count` is the number of elements in `shape`.
-pub fn decode(dtype: DType, shape: Vec<usize>, count: usize, mut raw: Bytes) -> Result<Tensor> {
+pub fn decode(Layout { dtype, shape, count }: Layout, mut raw: Bytes, admit: &mut Admit<'_>) -> Result<Tensor> {
+    // Elements can take more room in memory than on the wire. A shape that outruns its data is refused below.
+    let stays_in_place = dtype != DType::Text && raw.as_ptr().addr().is_multiple_of(dtype.size());
+    admit(if stays_in_place { 0 } else { count.min(raw.len()) * dtype.size() })?;
     if dtype != DType::Text {
         return Tensor::from_bytes(dtype, shape, raw).map_err(|error| Error::invalid(error.message));
     }

@@ -1,12 +1,15 @@
 //! The Open Inference Protocol's HTTP bodies: JSON, followed by any binary tensors.
 
-mod binary;
+pub mod binary;
 mod bounded;
 mod coding;
 mod json_data;
+mod layout;
 mod reply;
 mod request;
 
+pub use bounded::Pairs;
 pub use coding::Coding;
+pub use layout::{Datatype, Layout};
 pub use reply::{InferResponse, ReplyForm};
-pub use request::{Admit, InferRequest, decode};
+pub use request::{Admit, InferRequest, RequestParameters, decode};

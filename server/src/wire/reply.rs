@@ -5,18 +5,23 @@ use millrace_ir::Tensor;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::binary;
 use super::json_data::JsonData;
+use super::{Datatype, binary};
 use crate::error::{Error, Result};
 
 /// About what a number takes in JSON.
 const JSON_BYTES_PER_ELEMENT: usize = 12;
 
 #[derive(Serialize, ToSchema)]
+#[schema(examples(json!({
+    "model_name": "digits", "model_version": "1",
+    "outputs": [{"name": "digit", "datatype": "INT64", "shape": [1], "data": [7]}],
+})))]
 pub struct InferResponse<'a> {
     model_name: &'a str,
     model_version: String,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
     id: Option<&'a str>,
     outputs: Vec<ResponseOutput<'a>>,
 }
@@ -24,14 +29,16 @@ pub struct InferResponse<'a> {
 #[derive(Serialize, ToSchema)]
 struct ResponseOutput<'a> {
     name: &'a str,
+    #[schema(value_type = Datatype)]
     datatype: &'a str,
     shape: &'a [usize],
     /// Only on a binary output.
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(nullable = false)]
     parameters: Option<BinaryParameters>,
     /// The elements, flat and in row-major order. Left out of a binary output.
     #[serde(skip_serializing_if = "Option::is_none")]
-    #[schema(value_type = Option<Vec<serde_json::Value>>)]
+    #[schema(value_type = Option<Vec<serde_json::Value>>, nullable = false)]
     data: Option<JsonData<'a>>,
 }
 

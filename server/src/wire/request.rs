@@ -5,12 +5,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use millrace_ir::{DType, MAX_RANK, Tensor, element_count};
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use super::bounded::AtMost;
-use super::{ReplyForm, binary, json_data};
+use super::layout::dtype_named;
+use super::{Datatype, Layout, ReplyForm, binary, json_data};
 use crate::error::{Error, Result};
 use crate::inference::Inference;
 use crate::models::{Dimension, Signature};
@@ -23,52 +23,75 @@ pub type Admit<'a> = dyn FnMut(usize) -> Result<()> + 'a;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(expecting = "an object with \"inputs\"")]
+#[schema(examples(json!({"inputs": [
+    {"name": "pixels", "datatype": "FP32", "shape": [1, 5, 3], "data": [1, 1, 1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0, 1, 0]},
+]})))]
 pub struct InferRequest<'a> {
     /// Echoed in the reply.
+    #[schema(nullable = false)]
     id: Option<String>,
+    #[schema(nullable = false)]
     parameters: Option<RequestParameters>,
     #[serde(borrow)]
     #[schema(value_type = Vec<RequestInput>)]
     inputs: AtMost<RequestInput<'a>, MAX_TENSORS>,
     /// Only what these need is run. Leave it out for all outputs.
-    #[schema(value_type = Option<Vec<RequestOutput>>)]
+    #[schema(value_type = Option<Vec<RequestOutput>>, nullable = false)]
     outputs: Option<AtMost<RequestOutput, MAX_TENSORS>>,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
-struct RequestParameters {
+pub struct RequestParameters {
     /// Microseconds of queue and run time; 0 means the server's default.
-    timeout: Option<u64>,
+    #[schema(nullable = false)]
+    pub timeout: Option<u64>,
     /// Send outputs as binary, unless they say otherwise.
-    binary_data_output: Option<bool>,
+    #[schema(nullable = false)]
+    pub binary_data_output: Option<bool>,
     /// Among a model's requests, 1 goes first, and 0 or none goes last.
-    priority: Option<u64>,
+    #[schema(nullable = false)]
+    pub priority: Option<u64>,
     /// Names the sequence whose state this request uses. 0 and "" mean none.
-    sequence_id: Option<SequenceId>,
+    #[schema(nullable = false)]
+    pub sequence_id: Option<SequenceId>,
     /// Begin the sequence, with its state at zero.
-    sequence_start: Option<bool>,
+    #[schema(nullable = false)]
+    pub sequence_start: Option<bool>,
     /// Drop the sequence's state after this request.
-    sequence_end: Option<bool>,
+    #[schema(nullable = false)]
+    pub sequence_end: Option<bool>,
+}
+
+impl RequestParameters {
+    /// With no inputs or outputs yet.
+    pub fn into_inference(self) -> Result<Inference> {
+        let timeout = self.timeout.filter(|&micros| micros > 0).map(Duration::from_micros);
+        let [starts, ends] = [self.sequence_start, self.sequence_end].map(Option::unwrap_or_default);
+        let sequence = self.sequence_id.map_or(Ok(None), |id| SequenceStep::new(id, starts, ends))?;
+        Ok(Inference { timeout, priority: self.priority.unwrap_or(0), sequence, ..Inference::default() })
+    }
 }
 
 #[derive(Deserialize, ToSchema)]
 #[serde(expecting = "an object with \"name\", \"datatype\", \"shape\" and \"data\"")]
 struct RequestInput<'a> {
     name: String,
-    #[schema(example = "FP32")]
+    #[schema(value_type = Datatype)]
     datatype: String,
     #[schema(value_type = Vec<i64>)]
     shape: AtMost<i64, MAX_RANK>,
+    #[schema(nullable = false)]
     parameters: Option<InputParameters>,
     /// The elements in row-major order, flat or nested.
     #[serde(borrow)]
-    #[schema(value_type = Option<Vec<serde_json::Value>>)]
+    #[schema(value_type = Option<Vec<serde_json::Value>>, nullable = false)]
     data: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize, ToSchema)]
 struct InputParameters {
     /// In place of `data`: how many of the bytes after the JSON are this tensor's.
+    #[schema(nullable = false)]
     binary_data_size: Option<usize>,
 }
 
@@ -76,15 +99,18 @@ struct InputParameters {
 #[serde(expecting = "an object with \"name\"")]
 struct RequestOutput {
     name: String,
+    #[schema(nullable = false)]
     parameters: Option<OutputParameters>,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
 struct OutputParameters {
     /// Send this output as binary.
+    #[schema(nullable = false)]
     binary_data: Option<bool>,
-    #[schema(ignore, value_type = Option<u32>)]
-    classification: Option<IgnoredAny>,
+    /// In place of the output, send its highest elements along the last axis: so many, each as `VALUE:INDEX`.
+    #[schema(nullable = false)]
+    classification: Option<u64>,
 }
 
 /// `json_len` is the Inference-Header-Content-Length header.
@@ -140,39 +166,26 @@ fn convert(request: InferRequest<'_>, mut tensors: Bytes, admit: &mut Admit<'_>)
 
     let parameters = request.parameters.unwrap_or_default();
     let binary_by_default = parameters.binary_data_output.unwrap_or(false);
-    let (mut outputs, mut binary) = (Vec::new(), Vec::new());
+    let (mut inference, mut binary) = (Inference { inputs, ..parameters.into_inference()? }, Vec::new());
     for RequestOutput { name, parameters } in request.outputs.into_iter().flat_map(|outputs| outputs.0) {
         let parameters = parameters.unwrap_or_default();
-        if parameters.classification.is_some() {
-            return Err(Error::invalid(format!("output {name:?}: the classification parameter is not supported")));
-        }
         binary.push(parameters.binary_data.unwrap_or(binary_by_default));
-        outputs.push(name);
+        inference.ask_for(name, parameters.classification);
     }
-    let timeout = parameters.timeout.filter(|&micros| micros > 0).map(Duration::from_micros);
-    let [starts, ends] = [parameters.sequence_start, parameters.sequence_end].map(Option::unwrap_or_default);
-    let sequence = parameters.sequence_id.map_or(Ok(None), |id| SequenceStep::new(id, starts, ends))?;
-    let priority = parameters.priority.unwrap_or(0);
-    let inference = Inference { inputs, outputs, timeout, priority, sequence, ..Inference::default() };
     Ok((inference, ReplyForm { id: request.id, binary, binary_by_default }))
 }
 
 impl RequestInput<'_> {
     /// Takes its bytes off the front of `tensors` if it is binary.
     fn tensor(&self, tensors: &mut Bytes, admit: &mut Admit<'_>) -> Result<Tensor> {
-        let (dtype, shape) = (datatype(&self.datatype)?, self.sizes()?);
-        let count = element_count(&shape).map_err(|error| Error::invalid(error.message))?;
-        let binary_size = self.parameters.as_ref().and_then(|parameters| parameters.binary_data_size);
-
-        // Elements can take more room in memory than on the wire. A shape that outruns its data is refused later.
-        let sent =
-            binary_size.map_or_else(|| self.data.map_or(0, |data| data.get().len()), |size| size.min(tensors.len()));
-        let is_aligned = tensors.as_ptr().addr().is_multiple_of(dtype.size());
-        let stays_in_body = binary_size.is_some() && dtype != DType::Text && is_aligned;
-        admit(if stays_in_body { 0 } else { count.min(sent) * dtype.size() })?;
-        match (self.data, binary_size) {
-            (Some(data), None) => json_data::decode(dtype, shape, count, data),
-            (None, Some(size)) if size <= tensors.len() => binary::decode(dtype, shape, count, tensors.split_to(size)),
+        let layout = Layout::new(&self.datatype, &self.shape.0)?;
+        match (self.data, self.parameters.as_ref().and_then(|parameters| parameters.binary_data_size)) {
+            (Some(data), None) => {
+                // A shape that outruns its data is refused later.
+                admit(layout.count.min(data.get().len()) * layout.dtype.size())?;
+                json_data::decode(layout.dtype, layout.shape, layout.count, data)
+            }
+            (None, Some(size)) if size <= tensors.len() => binary::decode(layout, tensors.split_to(size), admit),
             (None, Some(size)) => Err(Error::invalid(format!(
                 "binary_data_size is {size}, but the body has only {} bytes left for it",
                 tensors.len()
@@ -181,19 +194,6 @@ impl RequestInput<'_> {
             (None, None) => Err(Error::invalid("it has neither data nor binary_data_size")),
         }
     }
-
-    fn sizes(&self) -> Result<Vec<usize>> {
-        let shape = &self.shape.0;
-        let negative = |_| Error::invalid(format!("shape {shape:?} has a negative size; give the real one"));
-        shape.iter().map(|&size| usize::try_from(size).map_err(negative)).collect()
-    }
-}
-
-fn datatype(name: &str) -> Result<DType> {
-    DType::from_name(name).ok_or_else(|| {
-        let known: Vec<&str> = DType::all().map(DType::name).collect();
-        Error::invalid(format!("{name:?} is not a datatype; use one of {}", known.join(", ")))
-    })
 }
 
 /// A body with no JSON is the model's only input, and its length gives the one size that may vary.
@@ -204,7 +204,7 @@ fn raw_input(body: Bytes, signature: &Signature) -> Result<(String, Tensor)> {
     let mut shape: Vec<usize> = axes.iter().map(|axis| axis.fixed_size().unwrap_or(1)).collect();
     let mut free = (0..axes.len()).filter(|&axis| axes[axis].fixed_size().is_none());
 
-    let tensor = match datatype(&input.datatype)? {
+    let tensor = match dtype_named(&input.datatype)? {
         DType::Text => Tensor::from_texts(shape, vec![body]),
         dtype => {
             match (free.next(), free.next()) {

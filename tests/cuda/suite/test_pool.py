@@ -76,6 +76,17 @@ class Pool(Comparison):
             trial, _ = compiled
             self.assertEqual([call["source"] for call in gpu.calls("nvrtcCompileProgram")], [trial])
 
+    def test_unloading_a_model_takes_its_weights_off_the_gpu(self) -> None:
+        gpu, g = self.gpu(), Graph()
+        weights = g.weights(64, 1000)
+        pair = self.pair(gpu, g.program(g("MatMul", g.input("x", ["n", 64]), weights)))
+        pair.check({"x": g.weights(1, 64)})
+        before = gpu.metric("millrace_resident_bytes", "cuda")
+        gpu.request("POST", f"/v2/repository/models/{pair.on_gpu}/unload").json()
+        eventually(lambda: gpu.metric("millrace_resident_bytes", "cuda") <= before - weights.nbytes)
+        gpu.request("POST", f"/v2/repository/models/{pair.on_gpu}/load").json()
+        pair.check({"x": g.weights(1, 64)})
+
     @needs_standin
     def test_deleting_a_model_frees_its_weights(self) -> None:
         gpu, g = self.gpu(), Graph()

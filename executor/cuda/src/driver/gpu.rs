@@ -52,6 +52,11 @@ impl Weights {
         *place = Some((resident.clone(), Instant::now()));
         Ok(resident)
     }
+
+    pub fn release(&self) {
+        // Bound to a name so that they are freed after the lock is.
+        let _released = self.0.lock().take();
+    }
 }
 
 impl Gpu {

@@ -89,4 +89,9 @@ impl Program {
         }
         Ok(Self { serial: next_serial(), kernels, copies })
     }
+
+    /// Takes the weights off every GPU, once no run holds them. The next run sends them again.
+    pub fn release_weights(&self) {
+        self.copies.iter().flatten().for_each(|copy| copy.weights.release());
+    }
 }

@@ -1,0 +1,119 @@
+//! Reading the messages of a call. Each is a flag for compression, a 32-bit length, and its bytes.
+
+use std::sync::Arc;
+
+use axum::body::{Body, BodyDataStream};
+use axum::http::HeaderMap;
+use bytes::Bytes;
+use futures_util::StreamExt;
+
+use crate::api::body::{self, SizeLimit};
+use crate::api::extract::header;
+use crate::connections::Tether;
+use crate::error::{Code, Error, Result};
+use crate::memory::{Doorway, Intake};
+use crate::service::Service;
+use crate::wire::Coding;
+
+const PREFIX_BYTES: usize = 5;
+
+pub struct Messages {
+    chunks: BodyDataStream,
+    /// What is left of the last chunk.
+    unread: Bytes,
+    coding: Option<Coding>,
+    doorway: Arc<Doorway>,
+    /// Only a stream has one.
+    pub tether: Option<Tether>,
+}
+
+impl Messages {
+    pub fn new(body: Body, headers: &HeaderMap, tether: Option<Tether>, service: &Service) -> Result<Self> {
+        let name = header(headers, "grpc-encoding").unwrap_or_default();
+        let unknown = |_| Code::MethodNotAllowed.error(format!("grpc-encoding {name:?} is not gzip or deflate"));
+        let coding = Coding::from_content_encoding(name).map_err(unknown)?;
+        Ok(Self {
+            chunks: body.into_data_stream(),
+            unread: Bytes::new(),
+            coding,
+            doorway: service.doorway.clone(),
+            tether,
+        })
+    }
+
+    /// The message of a call that has exactly one.
+    pub async fn only(mut self, limit: SizeLimit) -> Result<(Bytes, Intake)> {
+        let message = self.next(limit).await?.ok_or_else(|| Error::invalid("the call has no message"))?;
+        if self.has_more().await? {
+            return Err(Error::invalid("the call has more than one message"));
+        }
+        Ok(message)
+    }
+
+    /// A message, expanded, with its memory. None once the client has sent all.
+    pub async fn next(&mut self, limit: SizeLimit) -> Result<Option<(Bytes, Intake)>> {
+        if !self.awaits_message().await? {
+            return Ok(None);
+        }
+        let (mut prefix, mut filled) = ([0; PREFIX_BYTES], 0);
+        while filled < PREFIX_BYTES {
+            let piece = self.take(PREFIX_BYTES - filled).await?;
+            prefix[filled..][..piece.len()].copy_from_slice(&piece);
+            filled += piece.len();
+        }
+        let [flag, len @ ..] = prefix;
+        let coding = match (flag, self.coding) {
+            (0, _) => None,
+            (1, Some(coding)) => Some(coding),
+            _ => {
+                return Err(Error::invalid(format!(
+                    "a message starts with {flag}, which grpc-encoding does not explain"
+                )));
+            }
+        };
+        let len = u32::from_be_bytes(len) as usize;
+        if len as u64 > limit.bytes {
+            return Err(limit.exceeded());
+        }
+
+        // Raw inputs come last, so ending on a boundary aligns the last of them, and it needs no copy.
+        let padding = body::padding_to_align(len);
+        let (mut buffer, mut intake) = (body::buffer(padding, len as u64), self.doorway.enter());
+        intake.check_could_fit(len)?;
+        while buffer.len() < padding + len {
+            let piece = self.take(padding + len - buffer.len()).await?;
+            intake.grow(piece.len()).await?;
+            buffer.extend_from_slice(&piece);
+        }
+        if let Some(coding) = coding {
+            (buffer, intake) = body::expand(coding, buffer, padding, limit, intake).await?;
+        }
+        Ok(Some((Bytes::from(buffer).slice(padding..), intake)))
+    }
+
+    /// Between its messages a stream may be silent for as long as it likes, until the server needs it gone.
+    async fn awaits_message(&mut self) -> Result<bool> {
+        let Some(tether) = self.tether.clone() else { return self.has_more().await };
+        let _resting = tether.rest();
+        let has_more = if tether.is_draining() { None } else { self.has_more().await.ok() };
+        has_more.ok_or_else(|| {
+            Code::Unavailable.error("the server is stopping, or has too many connections; open the stream again")
+        })
+    }
+
+    async fn has_more(&mut self) -> Result<bool> {
+        while self.unread.is_empty() {
+            let Some(chunk) = self.chunks.next().await else { return Ok(false) };
+            self.unread = chunk.map_err(body::cut_short)?;
+        }
+        Ok(true)
+    }
+
+    /// At least one byte.
+    async fn take(&mut self, most: usize) -> Result<Bytes> {
+        if !self.has_more().await? {
+            return Err(Error::invalid("the call ends in the middle of a message"));
+        }
+        Ok(self.unread.split_to(most.min(self.unread.len())))
+    }
+}

@@ -1,0 +1,138 @@
+//! One inference, alone in its call or from a stream.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::response::Response;
+use bytes::Bytes;
+use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint};
+
+use super::frames::Messages;
+use super::{decode, footprint, permitted, reply, tensors};
+use crate::api::body::{self, SizeLimit};
+use crate::error::Result;
+use crate::inference::{Answer, Inference};
+use crate::keys::Caller;
+use crate::memory::Intake;
+use crate::models::Version;
+use crate::protocol::messages::infer_parameter::ParameterChoice;
+use crate::protocol::messages::{InferParameter, InferTensor, ModelInferRequest, ModelInferResponse};
+use crate::service::Service;
+use crate::wire::{self, Admit};
+
+/// Field numbers of `ModelInferResponse` and `ModelStreamInferResponse`.
+const RAW_OUTPUT_CONTENTS: u32 = 6;
+const INFER_RESPONSE: u32 = 2;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Unary,
+    Streamed,
+}
+
+/// A message that could be decoded, whether or not its tensors are sound.
+pub struct Call {
+    pub id: String,
+    model: String,
+    version: String,
+    inference: Result<Inference>,
+    intake: Intake,
+    arrived: Instant,
+}
+
+pub async fn unary(service: &Service, caller: &Caller, messages: Messages) -> Result<Response> {
+    let (message, intake) = messages.only(SizeLimit::of_requests(service)).await?;
+    let call = Call::read(message, intake).await?;
+    let version = call.find_version(service, caller).await?;
+    call.run(service, caller, version, Kind::Unary).await.map(reply::of_parts)
+}
+
+impl Call {
+    pub async fn read(message: Bytes, intake: Intake) -> Result<Self> {
+        let (arrived, is_heavy) = (Instant::now(), message.len() > body::INLINE_BYTES);
+        let read = move |admit: &mut Admit<'_>| {
+            let passing = footprint::of_inference(&message)?;
+            admit(passing)?;
+            let mut request: ModelInferRequest = decode(message)?;
+            let names = [&mut request.id, &mut request.model_name, &mut request.model_version].map(std::mem::take);
+            Ok((names, tensors::inference(request, admit), passing))
+        };
+        let (([id, model, version], inference, passing), mut intake) = body::decode(is_heavy, intake, read).await?;
+        intake.shrink(passing);
+        Ok(Self { id, model, version, inference, intake, arrived })
+    }
+
+    pub async fn find_version(&self, service: &Service, caller: &Caller) -> Result<Arc<Version>> {
+        service.catalog.running(&self.model, permitted(caller, &self.model, &self.version)?).await
+    }
+
+    /// Gives the parts of the reply's message.
+    pub async fn run(
+        self,
+        service: &Service,
+        caller: &Caller,
+        mut version: Arc<Version>,
+        kind: Kind,
+    ) -> Result<Vec<Bytes>> {
+        let Self { id, inference, intake, arrived, .. } = self;
+        let answered = async {
+            let inference = Inference { input_bytes: intake.bytes(), ..inference? };
+            let encode = |answer| {
+                drop(intake);
+                encode(answer, id, kind)
+            };
+            service.infer(caller, &mut version, inference, encode).await
+        };
+        let outcome = answered.await;
+        version.answered(&outcome, arrived.elapsed());
+        outcome
+    }
+}
+
+async fn encode(mut answer: Answer, id: String, kind: Kind) -> Result<Vec<Bytes>> {
+    // Numbers are sent as they lie.
+    let texts = answer.outputs.iter().filter(|(_, tensor)| tensor.bytes().is_none());
+    let to_write = texts.map(|(_, tensor)| tensor.size_bytes()).sum();
+    answer.charge.grow(to_write, "the reply").await?;
+    let write = move || write(answer, id, kind);
+    if to_write > body::INLINE_BYTES { tokio::task::spawn_blocking(write).await? } else { write() }
+}
+
+fn write(Answer { version, outputs, mut charge, .. }: Answer, id: String, kind: Kind) -> Result<Vec<Bytes>> {
+    let (mut described, mut parts) = (Vec::with_capacity(outputs.len()), vec![Bytes::new()]);
+    for (name, tensor) in outputs {
+        let raw = wire::binary::encode(&tensor)?;
+        parts.extend([field_start(RAW_OUTPUT_CONTENTS, raw.len()), body::unsent(raw, &mut charge)]);
+        let shape = tensor.shape().iter().map(|&size| size as i64).collect();
+        described.push(InferTensor { name, datatype: tensor.dtype().name().into(), shape, contents: None });
+    }
+    let head = ModelInferResponse {
+        model_name: version.model.clone(),
+        model_version: version.number.to_string(),
+        outputs: described,
+        ..empty_response(id, kind)
+    };
+    parts[0] = head.encode_to_vec().into();
+    if kind == Kind::Streamed {
+        parts.insert(0, field_start(INFER_RESPONSE, parts.iter().map(Bytes::len).sum()));
+    }
+    reply::frame(parts)
+}
+
+pub fn empty_response(id: String, kind: Kind) -> ModelInferResponse {
+    let mut parameters = BTreeMap::new();
+    if kind == Kind::Streamed {
+        let yes = InferParameter { parameter_choice: Some(ParameterChoice::BoolParam(true)) };
+        parameters.insert("triton_final_response".into(), yes);
+    }
+    ModelInferResponse { id, parameters, ..Default::default() }
+}
+
+fn field_start(tag: u32, len: usize) -> Bytes {
+    let mut start = Vec::new();
+    encode_key(tag, WireType::LengthDelimited, &mut start);
+    encode_varint(len as u64, &mut start);
+    start.into()
+}

@@ -1,0 +1,166 @@
+//! The OpenAPI description. Each route describes its own success; the errors follow from its form, and are added here.
+
+use std::sync::LazyLock;
+
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
+use serde_json::{Value, json};
+use utoipa::OpenApi;
+
+use crate::error::{Code, Error};
+
+#[derive(OpenApi)]
+#[openapi(
+    info(title = "Millrace"),
+    components(schemas(Error)),
+    tags(
+        (name = "models", description = "Upload, inspect and delete models"),
+        (name = "inference", description = "The Open Inference Protocol (KServe v2), with binary tensors"),
+        (name = "triton", description = "Triton's extensions: repository, configuration and statistics"),
+        (name = "keys", description = "Make and revoke keys"),
+        (name = "operations", description = "Health, metrics and what this server supports"),
+    )
+)]
+pub struct Spec;
+
+/// What an operation's errors depend on.
+struct Form<'a> {
+    path: &'a str,
+    method: &'a str,
+    needs_key: bool,
+    has_parameters: bool,
+    has_body: bool,
+}
+
+impl Form<'_> {
+    fn runs_a_model(&self) -> bool {
+        self.path.ends_with("/infer") || self.path.ends_with("/profile")
+    }
+}
+
+struct Failure {
+    name: &'static str,
+    /// One of the codes that have this status.
+    code: Code,
+    description: &'static str,
+    example: &'static str,
+    befalls: fn(&Form) -> bool,
+}
+
+const FAILURES: [Failure; 9] = [
+    Failure {
+        name: "BadRequest",
+        code: Code::InvalidRequest,
+        description: "The request or the program is wrong, or the inputs made an operator fail",
+        example: "input 'pixels' is INT64, but the model takes FP32",
+        befalls: |form| form.has_parameters || form.has_body,
+    },
+    Failure {
+        name: "Unauthenticated",
+        code: Code::Unauthenticated,
+        description: "The key is missing, wrong or revoked",
+        example: "this server needs a key; send Authorization: Bearer KEY",
+        befalls: |form| form.needs_key,
+    },
+    Failure {
+        name: "Forbidden",
+        code: Code::Forbidden,
+        description: "The key lacks the role or the model, or the request is from another site",
+        example: "this needs a key with the role deploy, and this one has infer",
+        befalls: |_| true,
+    },
+    Failure {
+        name: "NotFound",
+        code: Code::NotFound,
+        description: "What the path names does not exist",
+        example: "model \"digits\" has no version 3",
+        befalls: |form| form.path.contains('{'),
+    },
+    Failure {
+        name: "Conflict",
+        code: Code::Conflict,
+        description: "The change does not fit what is stored",
+        example: "traffic weights name version 2",
+        befalls: |form| {
+            matches!(
+                (form.method, form.path.rsplit('/').next()),
+                ("delete", Some("{version}")) | ("post", Some("versions"))
+            )
+        },
+    },
+    Failure {
+        name: "TooLarge",
+        code: Code::TooLarge,
+        description: "A body, a run or a model is over a limit",
+        example: "the body is larger than --max-request-bytes, which is 256.0 MiB",
+        befalls: |form| form.has_body || form.path.ends_with("/plan"),
+    },
+    Failure {
+        name: "Overloaded",
+        code: Code::Overloaded,
+        description: "The queue or the memory is full",
+        example: "model \"digits\" version 1 already has 1024 requests waiting, which is its max_queue",
+        befalls: |form| {
+            form.runs_a_model() || ["/versions", "/load", "/plan"].iter().any(|end| form.path.ends_with(end))
+        },
+    },
+    Failure {
+        name: "Unavailable",
+        code: Code::Unavailable,
+        description: "The store, a device or a peer has failed, or the model is not ready",
+        example: "model \"digits\" version 1 is unloaded on this server",
+        befalls: |form| form.needs_key || form.path.ends_with("/ready"),
+    },
+    Failure {
+        name: "DeadlineExceeded",
+        code: Code::DeadlineExceeded,
+        description: "The timeout passed, and the work was stopped",
+        example: "no answer within 1m",
+        befalls: |form| form.runs_a_model(),
+    },
+];
+
+/// Get this description
+#[utoipa::path(
+    get, path = "/openapi.json", tag = "operations",
+    responses((status = 200, description = "OpenAPI 3.1", body = Object))
+)]
+pub async fn get_spec() -> impl IntoResponse {
+    static SPEC: LazyLock<String> = LazyLock::new(|| format!("{:#}\n", complete(json!(super::routes().get_openapi()))));
+    ([(CONTENT_TYPE, "application/json")], SPEC.as_str())
+}
+
+fn complete(mut spec: Value) -> Value {
+    let refer = |name: &str| json!({"$ref": format!("#/components/responses/{name}")});
+    for (path, item) in spec["paths"].as_object_mut().into_iter().flatten() {
+        for (method, operation) in item.as_object_mut().into_iter().flatten() {
+            let [has_parameters, has_body] = ["parameters", "requestBody"].map(|key| operation.get(key).is_some());
+            let form = Form { path, method, needs_key: operation["security"] != json!([]), has_parameters, has_body };
+            for Failure { name, code, .. } in FAILURES.iter().filter(|failure| (failure.befalls)(&form)) {
+                operation["responses"][code.status().to_string()] = refer(name);
+            }
+            operation["responses"]["default"] = refer("OtherError");
+            // utoipa takes a body that may be left out for one that may be null.
+            if let Some(schema) = operation.pointer_mut("/requestBody/content/application~1json/schema")
+                && schema.pointer("/oneOf/1/type") == Some(&json!("null"))
+            {
+                *schema = schema["oneOf"][0].take();
+            }
+        }
+    }
+
+    let responses = &mut spec["components"]["responses"];
+    for Failure { name, code, description, example, .. } in FAILURES {
+        responses[name] = error_response(description, &code.error(example));
+    }
+    responses["OtherError"] = error_response("Any other error", &Error::panicked("this request"));
+    let seconds = json!({"description": "Seconds to wait", "schema": {"type": "integer"}});
+    responses["Overloaded"]["headers"] = json!({"Retry-After": seconds});
+    spec.sort_all_objects();
+    spec
+}
+
+fn error_response(description: &str, example: &Error) -> Value {
+    let content = json!({"schema": {"$ref": "#/components/schemas/Error"}, "example": example});
+    json!({"description": description, "content": {"application/json": content}})
+}

@@ -1,0 +1,141 @@
+//! Turns an output into its highest elements along the last axis, each as `VALUE:INDEX` or `VALUE:INDEX:LABEL`.
+
+use std::cmp::Ordering;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use half::{bf16, f16};
+use millrace_ir::{DType, Element, Tensor, Text};
+
+use crate::error::{Error, Result};
+use crate::inference::Answer;
+use crate::models::Version;
+use crate::service::Service;
+
+/// How the name of a version's file ends if it has a label on each line.
+const LABELS: &str = "labels.txt";
+const MAX_LABELS_BYTES: u64 = 8 << 20;
+/// About what an entry takes before its label.
+const ENTRY_BYTES: usize = size_of::<Text>() + 64;
+
+/// A request for an output's best classes.
+pub struct Ranking {
+    /// Its place among the outputs that the request names.
+    pub output: usize,
+    pub classes: usize,
+}
+
+impl Service {
+    pub async fn classify(&self, answer: &mut Answer, rankings: Vec<Ranking>) -> Result<()> {
+        let version = answer.version.clone();
+        let files = version.labels.get_or_try_init(|| self.read_labels(&version)).await?;
+        for Ranking { output, classes } in rankings {
+            let (name, scores) = answer.outputs[output].clone();
+            let width = scores.shape().last().copied().unwrap_or(1);
+            let labels = files.iter().find(|text| text.lines().count() == width).cloned().unwrap_or_default();
+            let entries = scores.view().len() / width.max(1) * classes.min(width);
+            let longest = labels.lines().map(str::len).max().unwrap_or(0);
+            let bytes = entries
+                .saturating_mul(ENTRY_BYTES + longest)
+                .saturating_add(width.min(scores.view().len()) * size_of::<usize>());
+            answer.charge.grow(bytes, "the classes").await?;
+            let ranked = tokio::task::spawn_blocking(move || rank(&scores, classes, &labels)).await?;
+            answer.outputs[output].1 = ranked.map_err(|error| error.within(format_args!("output {name:?}")))?;
+        }
+        Ok(())
+    }
+
+    async fn read_labels(&self, version: &Version) -> Result<Vec<Arc<str>>> {
+        let (mut files, mut left) = (Vec::new(), MAX_LABELS_BYTES);
+        for (name, blob) in &version.content.files {
+            if name.ends_with(LABELS) && blob.size_bytes <= left {
+                left -= blob.size_bytes;
+                let (mut reader, mut bytes) = (self.store.read_blob(blob), Vec::new());
+                while let Some(chunk) = reader.next_chunk().await? {
+                    bytes.extend_from_slice(&chunk);
+                }
+                files.push(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim_end().into());
+            }
+        }
+        Ok(files)
+    }
+}
+
+fn rank(scores: &Tensor, classes: usize, labels: &str) -> Result<Tensor> {
+    let (width, rows) = scores.shape().split_last().unwrap_or((&1, &[]));
+    let top = Top { scores, width: *width, classes: classes.min(*width), labels: labels.lines().collect() };
+    let entries = match scores.dtype() {
+        DType::U8 => top.entries::<u8>(),
+        DType::U16 => top.entries::<u16>(),
+        DType::U32 => top.entries::<u32>(),
+        DType::U64 => top.entries::<u64>(),
+        DType::I8 => top.entries::<i8>(),
+        DType::I16 => top.entries::<i16>(),
+        DType::I32 => top.entries::<i32>(),
+        DType::I64 => top.entries::<i64>(),
+        DType::F16 => top.entries::<f16>(),
+        DType::BF16 => top.entries::<bf16>(),
+        DType::F32 => top.entries::<f32>(),
+        DType::F64 => top.entries::<f64>(),
+        other => return Err(Error::invalid(format!("classification ranks numbers, and this is {other}"))),
+    };
+    Ok(Tensor::from_texts([rows, &[top.classes]].concat(), entries)?)
+}
+
+struct Top<'a> {
+    scores: &'a Tensor,
+    width: usize,
+    classes: usize,
+    labels: Vec<&'a str>,
+}
+
+impl Top<'_> {
+    fn entries<T: Element + PartialOrd + Display>(&self) -> Vec<Text> {
+        let is_number = |score: &T| score.partial_cmp(score).is_some();
+        let (mut entries, mut order) = (Vec::new(), Vec::new());
+        for row in self.scores.data::<T>().chunks(self.width.max(1)) {
+            // Highest first, NaN last, and of equals the earlier.
+            let compare = |&a: &usize, &b: &usize| -> Ordering {
+                let by_score = row[b].partial_cmp(&row[a]);
+                by_score.unwrap_or_else(|| is_number(&row[b]).cmp(&is_number(&row[a]))).then(a.cmp(&b))
+            };
+            order.clear();
+            order.extend(0..row.len());
+            if self.classes < row.len() {
+                order.select_nth_unstable_by(self.classes, compare);
+                order.truncate(self.classes);
+            }
+            order.sort_unstable_by(compare);
+            // Integers ignore the precision.
+            entries.extend(order.iter().map(|&index| match self.labels.get(index) {
+                Some(label) => Text::from(format!("{:.6}:{index}:{label}", row[index])),
+                None => Text::from(format!("{:.6}:{index}", row[index])),
+            }));
+        }
+        entries
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_axis_is_ranked() {
+        let floats = Tensor::from_vec(vec![2, 3], vec![f32::NAN, -1.0, 0.5, 2.0, 2.0, f32::INFINITY]);
+        let cases = [
+            (floats.clone(), 2, "", &[2, 2][..], &["0.500000:2", "-1.000000:1", "inf:2", "2.000000:0"][..]),
+            (floats, 1, "a\r\nb\nc: d", &[2, 1], &["0.500000:2:c: d", "inf:2:c: d"]),
+            (Tensor::vector(vec![1, u64::MAX]), 9, "", &[2], &["18446744073709551615:1", "1:0"]),
+            (Tensor::scalar(f16::from_f32(1.5)), 3, "", &[1], &["1.500000:0"]),
+            (Tensor::from_vec(vec![4, 0], Vec::<i8>::new()), 1, "", &[4, 0], &[]),
+            (Tensor::from_vec(vec![0, 4], Vec::<i8>::new()), 1, "", &[0, 1], &[]),
+        ];
+        for (scores, classes, labels, shape, entries) in cases {
+            let ranked = rank(&scores, classes, labels).unwrap();
+            assert_eq!(ranked.shape(), shape);
+            assert_eq!(ranked.data::<Text>(), entries);
+        }
+        assert!(rank(&Tensor::from_bools(vec![1], [true]), 1, "").unwrap_err().message.contains("BOOL"));
+    }
+}

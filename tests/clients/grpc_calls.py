@@ -1,0 +1,43 @@
+"""gRPC calls made of Triton's messages, without its client's checks."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import grpc
+from client import PATIENCE, Array
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+from tritonclient.utils import np_to_triton_dtype
+from tritons import WithTriton
+
+SERVICE = "/inference.GRPCInferenceService"
+
+
+def request(model: str, x: Array, id: str = "", **parameters: int | bool) -> Any:
+    tensor = {"name": "x", "datatype": np_to_triton_dtype(x.dtype), "shape": x.shape}
+    typed = {
+        name: {"bool_param" if isinstance(value, bool) else "int64_param": value} for name, value in parameters.items()
+    }
+    return service_pb2.ModelInferRequest(
+        model_name=model, id=id, inputs=[tensor], raw_input_contents=[x.tobytes()], parameters=typed
+    )
+
+
+class WithChannel(WithTriton):
+    def channel(self, *options: tuple[str, Any]) -> Any:
+        return self.enterContext(
+            grpc.insecure_channel(self.server.address, [*options, ("grpc.max_receive_message_length", -1)])
+        )
+
+    def stub(self, *options: tuple[str, Any]) -> Any:
+        return service_pb2_grpc.GRPCInferenceServiceStub(self.channel(*options))
+
+    def send_bytes(self, path: str, message: bytes) -> Any:
+        return self.channel().unary_unary(path)(message, timeout=PATIENCE)
+
+    @contextlib.contextmanager
+    def fails(self, code: str, naming: str) -> Iterator[None]:
+        with self.assertRaises(grpc.RpcError) as caught:
+            yield
+        self.assertEqual(caught.exception.code().name, code, caught.exception.details())
+        self.assertIn(naming, caught.exception.details())

@@ -1,0 +1,112 @@
+"""Streams of inferences: their order, their failures and their ends."""
+
+import queue
+import signal
+import time
+from typing import Any
+
+import numpy as np
+import tritonclient.grpc
+from client import PATIENCE
+from grpc_calls import WithChannel, request
+from served import ADMIN_KEY, STATE, bearer, call, counter, echo, floats, running_sum, times
+
+
+def value(reply: Any, dtype: type = np.float32) -> Any:
+    assert not reply.error_message, reply.error_message
+    return np.frombuffer(reply.infer_response.raw_output_contents[0], dtype)[0]
+
+
+class Streams(WithChannel):
+    def open(self, **metadata: str) -> tuple[queue.Queue[Any], Any]:
+        """A queue for the requests, where None closes the client's side, and the replies."""
+        requests: queue.Queue[Any] = queue.Queue()
+        replies = self.stub().ModelStreamInfer(iter(requests.get, None), PATIENCE, list(metadata.items()))
+        self.addCleanup(requests.put, None)
+        return requests, replies
+
+    def test_replies_keep_their_order_past_a_bad_request_and_a_half_close(self) -> None:
+        model = self.server.upload(counter(), max_batch_requests=1)
+        turns = [5000, 1, None, 300, 2] * 4
+        requests = [request(model, floats(1) if x is None else np.array(x), str(at)) for at, x in enumerate(turns)]
+        replies = list(self.stub().ModelStreamInfer(iter([*requests, request("absent", floats(1), "last")]), PATIENCE))
+        self.assertEqual([reply.infer_response.id for reply in replies], [*map(str, range(len(turns))), "last"])
+        self.assertEqual([None if reply.error_message else value(reply, np.int64) for reply in replies], [*turns, None])
+        self.assertIn("the model takes INT64", replies[2].error_message)
+        self.assertTrue(replies[0].infer_response.parameters["triton_final_response"].bool_param)
+
+    def test_a_client_may_ask_for_a_failure_to_end_the_stream(self) -> None:
+        requests, replies = self.open(triton_grpc_error="true")
+        for model in self.server.upload(times(2)), "absent":
+            requests.put(request(model, floats(1)))
+        self.assertEqual(value(next(replies)), 2)
+        with self.fails("NOT_FOUND", "absent"):
+            next(replies)
+
+    def test_sequences_sent_without_waiting_run_in_order(self) -> None:
+        model, triton = self.server.upload(running_sum(), state=STATE), self.connect(tritonclient.grpc)
+        sums: list[Any] = []
+        triton.client.start_stream(lambda result, error: sums.append(error or result.as_numpy("y")[0]))
+        steps = range(1, 401)
+        for step in steps:
+            for name, x in (7, step), ("seven", -step):
+                ends = {"sequence_start": step == steps[0], "sequence_end": step == steps[-1]}
+                inputs = [triton.input("x", floats(x))]
+                triton.client.async_stream_infer(
+                    model, inputs, sequence_id=name, enable_empty_final_response=True, **ends
+                )
+        triton.client.stop_stream()
+        self.assertEqual((sums[::2], sums[1::2]), (list(np.cumsum(steps)), list(-np.cumsum(steps))))
+
+    def test_a_silent_stream_outlasts_the_idle_timeout(self) -> None:
+        self.server = self.start("--idle-timeout", "500ms")
+        model, (requests, replies) = self.server.upload(times(2)), self.open()
+        for pause in 3, 0:
+            requests.put(request(model, floats(1)))
+            self.assertEqual(value(next(replies)), 2)
+            time.sleep(pause)
+
+    def test_a_stream_that_is_left_frees_its_memory_and_stops_its_run(self) -> None:
+        self.server = self.start("--threads", "1", "--memory-limit", "1GiB")
+        endless, large, (requests, replies) = self.server.upload(counter()), self.server.upload(echo()), self.open()
+        requests.put(request(endless, np.array(1 << 60)))
+        for _ in range(8):
+            requests.put(request(large, np.ones(1 << 20, np.float32)))
+        self.eventually(lambda: self.server.metric("millrace_requests_total", large) == 8)
+        self.assertGreater(self.server.metric("millrace_resident_bytes"), 32 << 20)
+        replies.cancel()
+        self.eventually(lambda: self.server.metric("millrace_resident_bytes") < 1 << 20)
+        self.eventually(lambda: self.server.metric("millrace_queue_duration_seconds_count", endless) == 1)
+
+    def test_a_revoked_key_ends_its_stream(self) -> None:
+        self.server, admin = self.start("--admin-key", ADMIN_KEY), bearer(ADMIN_KEY)
+        call(self.server, "POST", "/v1/models/m/versions", times(2), admin).json()
+        key = call(self.server, "POST", "/v1/keys", {"name": "k", "role": "infer", "models": ["m"]}, admin).json()
+        requests, replies = self.open(**bearer(key["key"]))
+        for model in "other", "m":
+            requests.put(request(model, floats(1)))
+        self.assertIn("may not use", next(replies).error_message)
+        self.assertEqual(value(next(replies)), 2)
+        call(self.server, "DELETE", f"/v1/keys/{key['id']}", headers=admin)
+        requests.put(request("m", floats(1)))
+        with self.fails("UNAUTHENTICATED", "revoked"):
+            next(replies)
+
+    def test_stopping_answers_what_was_accepted_and_then_ends_the_streams(self) -> None:
+        model = self.server.upload(counter(), max_batch_requests=1)
+        (_, silent), (requests, replies) = self.open(), self.open()
+        slow = request(model, np.array(1 << 60), timeout=3_000_000)
+        requests.put(slow)
+        unary = self.stub().ModelInfer.future(slow)
+        silent.initial_metadata()
+        self.eventually(lambda: self.server.metric("millrace_batch_size_count") == 2 or unary.done())
+        assert self.server.process
+        self.server.process.send_signal(signal.SIGTERM)
+
+        self.assertIn("no answer within 3s", next(replies).error_message)
+        with self.fails("DEADLINE_EXCEEDED", "no answer within 3s"):
+            unary.result()
+        for stream in silent, replies:
+            with self.fails("UNAVAILABLE", "the server is stopping"):
+                next(stream)
+        self.assertEqual(self.server.process.wait(PATIENCE), 0)
