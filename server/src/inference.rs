@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_ir::Tensor;
+use millrace_ir::{Plan, Tensor};
 use millrace_runtime::Request;
 
 use crate::cache::Loaded;
@@ -141,7 +141,7 @@ impl Service {
                 }
             };
             inputs.extend(pairs.iter().map(|pair| pair.input.clone()).zip(state));
-            shown = fetch_state_too(version, &mut outputs);
+            shown = fetch_state_too(version, &loaded.plan, &mut outputs)?;
         }
 
         drop(waiting);
@@ -149,7 +149,8 @@ impl Service {
         let names: Vec<String> = request.output_names().map(String::from).collect();
         let Finished { outputs, charge, queued, ran } = self.run(version, &loaded, place, request, terms).await?;
         let mut outputs: Vec<_> = names.into_iter().zip(outputs).collect();
-        let state = pairs.iter().filter_map(|pair| outputs.iter().find(|(name, _)| *name == pair.output));
+        let state = pairs.iter().map(|pair| loaded.plan.carrier(&pair.output));
+        let state = state.filter_map(|carrier| outputs.iter().find(|(name, _)| *name == carrier));
         let sequence = turn.map(|turn| (turn, state.map(|(_, tensor)| tensor.clone()).collect()));
         outputs.truncate(shown);
         Ok((Answer { version: version.clone(), outputs, charge, queued, ran }, sequence))
@@ -207,17 +208,20 @@ impl Service {
 }
 
 /// Adds the state's outputs after those that the client is to see, and says how many those are.
-fn fetch_state_too(version: &Version, outputs: &mut Vec<String>) -> usize {
+fn fetch_state_too(version: &Version, plan: &Plan, outputs: &mut Vec<String>) -> Result<usize> {
+    if let Some(name) = outputs.iter().find(|name| plan.carriers.contains(name)) {
+        return Err(Error::invalid(format!("the model has no output {name:?}")));
+    }
     if outputs.is_empty() {
         outputs.extend(version.signature.outputs.iter().map(|output| output.name.clone()));
     }
     let shown = outputs.len();
-    for pair in &version.settings.state {
-        if !outputs.contains(&pair.output) {
-            outputs.push(pair.output.clone());
+    for carrier in version.settings.state.iter().map(|pair| plan.carrier(&pair.output)) {
+        if !outputs.contains(&carrier) {
+            outputs.push(carrier);
         }
     }
-    shown
+    Ok(shown)
 }
 
 fn queue_is_full(version: &Version) -> Error {

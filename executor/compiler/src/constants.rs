@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use millrace_ir::{
-    Block, ConstId, Constant, DType, Fact, Literal, Op, Result, Source, Tensor, byte_size, known_sizes, shape_of,
+    Block, ConstId, Constant, DType, Fact, Graph, Literal, Op, Result, Source, Tensor, Value, ValueId, byte_size,
+    known_sizes, shape_of,
 };
 use millrace_ops::number::converted;
 use millrace_ops::{Facts, Instance, Operand, Role, Types};
@@ -89,6 +90,12 @@ impl<'a> Constants<'a> {
     pub fn scalar(&self, id: ConstId) -> Option<f64> {
         let tensor = self.get(id).inline().filter(|tensor| tensor.dtype().is_number() && tensor.view().len() == 1)?;
         Some(converted::<f64>(tensor.view())[0])
+    }
+
+    /// Adds a value that is this list of integers.
+    pub fn vector(&mut self, graph: &mut Graph, elements: Vec<i64>) -> ValueId {
+        let constant = self.inline(Tensor::vector(elements));
+        graph.add_value(Value { fact: self.fact(constant), constant: Some(constant), ..Value::default() })
     }
 
     pub fn inline(&mut self, tensor: Tensor) -> ConstId {

@@ -1,5 +1,6 @@
 //! Turns a graph into a plan, one file a pass.
 
+mod caches;
 mod constants;
 mod editor;
 mod explain;
@@ -36,6 +37,8 @@ pub struct Options {
     pub typical_dims: BTreeMap<String, usize>,
     /// Operator types, as the program spells them, that are kept off a GPU.
     pub cpu_ops: BTreeSet<String>,
+    /// Inputs, each with the output that the server will feed back to it.
+    pub state: Vec<(String, String)>,
     /// The plan is for this one of the `ranks` devices that run each request together.
     pub rank: u32,
     pub ranks: u32,
@@ -43,8 +46,8 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let (order, priorities, typical_dims, cpu_ops) = Default::default();
-        Self { order, priorities, typical_dims, cpu_ops, rank: 0, ranks: 1 }
+        let (order, priorities, typical_dims, cpu_ops, state) = Default::default();
+        Self { order, priorities, typical_dims, cpu_ops, state, rank: 0, ranks: 1 }
     }
 }
 
@@ -59,6 +62,11 @@ pub fn compile_unoptimised(program: &Program, options: &Options, target: &dyn Ta
 
 fn compile_with(program: &Program, options: &Options, target: &dyn Target, optimise: bool) -> Result<Plan> {
     let policy = Policy { target, cpu_ops: &options.cpu_ops };
+    // State on a GPU or on other ranks travels with each request, so it gains nothing from staying in place.
+    let stays = optimise && options.ranks == 1 && target.name() == "cpu";
+    let written_outputs = program.outputs.len();
+    let program = &*caches::make_growable(program, if stays { &options.state } else { &[] });
+    let carriers = program.outputs[written_outputs..].iter().map(|output| output.name.clone()).collect();
     let needs = signature::needs(&program.graph)?;
     let Options { rank, ranks, order, .. } = *options;
     ensure!(rank < ranks, "there is no rank {rank} among {ranks}");
@@ -97,7 +105,8 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     place::place(&mut root, &named, policy);
     lower::schedule(&mut root, &named, options);
     let target = target.name().to_owned();
-    Ok(Plan { target, order, rank, ranks, unsharded, inputs: program.inputs.clone(), outputs, needs, constants, root })
+    let inputs = program.inputs.clone();
+    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, carriers, needs, constants, root })
 }
 
 fn apply(passes: &[Pass], graph: &mut Graph, context: &mut Context<'_, '_>) -> Result<()> {

@@ -75,7 +75,7 @@ fn kind_of(graph: &Graph, node: &Node, role: Role, from_shapes: &[bool]) -> Step
     }
 }
 
-fn row_axes(graph: &Graph, node: &Node, operator: &Instance, constants: &Constants<'_>) -> usize {
+pub fn row_axes(graph: &Graph, node: &Node, operator: &Instance, constants: &Constants<'_>) -> usize {
     let values = || node.operands().chain(node.outputs.iter().copied()).map(|id| graph.value(id));
     if values().any(|value| value.fact.shape.is_none() || value.fact.dtype == DType::Text) {
         return 0;

@@ -160,7 +160,8 @@ impl Program {
 
     /// Applies a program of one operand to any number of elements.
     pub fn run_in_place(&self, isa: Isa, values: &mut [f32], scratch: &mut [f32]) {
-        for chunk in values.chunks_mut(CHUNK) {
+        let (whole, tail) = values.split_at_mut(values.len() / MAX_LANES * MAX_LANES);
+        for chunk in whole.chunks_mut(CHUNK).chain(tail.chunks_mut(CHUNK)) {
             let (start, len) = (chunk.as_mut_ptr(), chunk.len());
             // SAFETY: the operand is the result, which is allowed.
             vectorized!(isa, simd => unsafe { self.chunk(simd, &|_| start.cast_const(), start, len, scratch) });
@@ -252,7 +253,18 @@ impl Function {
             Self::Sigmoid => each!(|x| maths::sigmoid(simd, x)),
             Self::Tanh => each!(|x| maths::tanh(simd, x)),
             Self::Erf => each!(|x| maths::erf(simd, x)),
-            Self::Gelu => each!(|x| maths::gelu(simd, x)),
+            // SAFETY: the caller's duty.
+            Self::Gelu => unsafe {
+                let x = arguments[0];
+                for at in (0..len).step_by(2 * MAX_LANES) {
+                    // An odd last vector is done twice over.
+                    let next = (at + MAX_LANES).min(len - MAX_LANES);
+                    let pair = [read(simd, x.start.add(at * x.step)), read(simd, x.start.add(next * x.step))];
+                    let [first, second] = maths::gelus(simd, pair);
+                    write(first, to.add(at));
+                    write(second, to.add(next));
+                }
+            },
             Self::GeluTanh => each!(|x| maths::gelu_tanh(simd, x)),
             Self::Swish => each!(|x, alpha| x * maths::sigmoid(simd, x * alpha)),
             Self::HardSigmoid => each!(|x, alpha, beta| at_most(at_least(x * alpha + beta, zero), one)),

@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
-use crate::simd::{Floats, Select, Simd, SimdBase, SimdFloat, Wide};
+use crate::simd::{Floats, Select, Simd, SimdBase, SimdFloat, Wide, splat};
 
 /// Adding this rounds a small number to a whole one, and leaves that, plus the exponent's bias, in the low bits.
 const ROUNDER: f32 = 12_582_912.0 + 127.0;
@@ -15,11 +15,23 @@ const TAIL_END: f32 = 12.0;
 
 #[inline(always)]
 fn polynomial<S: Simd, const N: usize>(simd: S, x: Wide<S>, coefficients: [f32; N]) -> Wide<S> {
-    let mut sum = Wide::splat(simd, coefficients[N - 1]);
+    polynomials(simd, [x], coefficients)[0]
+}
+
+/// Several in step, since one alone is a chain that leaves the multipliers waiting.
+#[inline(always)]
+fn polynomials<S: Simd, V: Floats<S>, const M: usize, const N: usize>(
+    simd: S,
+    xs: [V; M],
+    coefficients: [f32; N],
+) -> [V; M] {
+    let mut sums = [V::splat(simd, coefficients[N - 1]); M];
     for power in (0..N - 1).rev() {
-        sum = sum.mul_add(x, Wide::splat(simd, coefficients[power]));
+        for (sum, x) in sums.iter_mut().zip(xs) {
+            *sum = sum.mul_add(x, V::splat(simd, coefficients[power]));
+        }
     }
-    sum
+    sums
 }
 
 /// `x`, but no less than `bound`. Only a NaN in `x` is kept.
@@ -67,6 +79,25 @@ pub fn exp_of_negative<S: Simd>(simd: S, x: Wide<S>) -> Wide<S> {
     x.simd_lt(Wide::splat(simd, -87.3)).select(Wide::splat(simd, 0.0), rest * power_of_two(rounded))
 }
 
+/// [`exp_of_negative`] of several vectors in step, with fewer instructions. Within 5e-7 relatively down to −10, and
+/// 2e-6 beyond.
+#[inline(always)]
+pub fn exps_of_negative<S: Simd, const N: usize>(simd: S, mut xs: [S::f32s; N]) -> [S::f32s; N] {
+    let (log2_e, rounder) = (splat(simd, LOG2_E), splat(simd, ROUNDER));
+    let mut rounded = xs;
+    for (x, rounded) in xs.iter_mut().zip(&mut rounded) {
+        // This rounds to 2^−127, whose bits are those of 0.
+        let bounded = at_least(*x, splat(simd, -88.0));
+        *rounded = bounded.mul_add(log2_e, rounder);
+        *x = bounded.mul_add(log2_e, rounder - *rounded);
+    }
+    let mut sums = polynomials(simd, xs, EXP2);
+    for (sum, rounded) in sums.iter_mut().zip(rounded) {
+        *sum *= S::f32s::from_bits(rounded.to_bits() << 23);
+    }
+    sums
+}
+
 /// Within 3e-7 relatively, overflow and subnormals included.
 #[inline(always)]
 pub fn exp<S: Simd>(simd: S, x: Wide<S>) -> Wide<S> {
@@ -93,16 +124,22 @@ pub fn tanh<S: Simd>(simd: S, x: Wide<S>) -> Wide<S> {
 
 /// Φ(−t) for 0 ≤ t ≤ `TAIL_END`.
 #[inline(always)]
-fn normal_tail<S: Simd>(simd: S, t: Wide<S>) -> Wide<S> {
-    let exponent = polynomial(simd, t, LOG2_TAIL);
-    let rounded = exponent + Wide::splat(simd, ROUNDER);
-    polynomial(simd, exponent - (rounded - Wide::splat(simd, ROUNDER)), EXP2) * power_of_two(rounded)
+fn normal_tails<S: Simd, const N: usize>(simd: S, ts: [Wide<S>; N]) -> [Wide<S>; N] {
+    let (mut exponents, mut powers) = (polynomials(simd, ts, LOG2_TAIL), ts);
+    for (exponent, power) in exponents.iter_mut().zip(&mut powers) {
+        let rounded = *exponent + Wide::splat(simd, ROUNDER);
+        (*exponent, *power) = (*exponent - (rounded - Wide::splat(simd, ROUNDER)), power_of_two(rounded));
+    }
+    for (power, rest) in powers.iter_mut().zip(polynomials(simd, exponents, EXP2)) {
+        *power *= rest;
+    }
+    powers
 }
 
 /// Within 1e-6 relatively.
 #[inline(always)]
 pub fn erf<S: Simd>(simd: S, x: Wide<S>) -> Wide<S> {
-    let tail = normal_tail(simd, at_most(x.abs() * Wide::splat(simd, SQRT_2), Wide::splat(simd, TAIL_END)));
+    let [tail] = normal_tails(simd, [at_most(x.abs() * Wide::splat(simd, SQRT_2), Wide::splat(simd, TAIL_END))]);
     let series = polynomial(simd, x * x, [1.0, -1.0 / 3.0, 0.1, -1.0 / 42.0, 1.0 / 216.0, -1.0 / 1320.0]);
     let far = tail.mul_add(Wide::splat(simd, -2.0), Wide::splat(simd, 1.0)).copysign(x);
     x.abs().simd_lt(Wide::splat(simd, 0.5)).select(x * Wide::splat(simd, FRAC_2_SQRT_PI) * series, far)
@@ -110,9 +147,15 @@ pub fn erf<S: Simd>(simd: S, x: Wide<S>) -> Wide<S> {
 
 /// x Φ(x), as max(x, 0) − |x| Φ(−|x|). Within 1e-6 relatively or 3e-7 absolutely.
 #[inline(always)]
-pub fn gelu<S: Simd>(simd: S, x: Wide<S>) -> Wide<S> {
-    let t = x.abs().min(Wide::splat(simd, TAIL_END));
-    (-t).mul_add(normal_tail(simd, t), at_least(x, Wide::splat(simd, 0.0)))
+pub fn gelus<S: Simd, const N: usize>(simd: S, mut xs: [Wide<S>; N]) -> [Wide<S>; N] {
+    let mut ts = xs;
+    for t in &mut ts {
+        *t = t.abs().min(Wide::splat(simd, TAIL_END));
+    }
+    for ((x, t), tail) in xs.iter_mut().zip(ts).zip(normal_tails(simd, ts)) {
+        *x = (-t).mul_add(tail, at_least(*x, Wide::splat(simd, 0.0)));
+    }
+    xs
 }
 
 /// GELU's tanh form, as x σ(2u). Within 1e-6 relatively or 3e-7 absolutely.
@@ -139,10 +182,23 @@ mod tests {
                 1 => sigmoid(simd, x),
                 2 => tanh(simd, x),
                 3 => erf(simd, x),
-                4 => gelu(simd, x),
+                4 => gelus(simd, [x])[0],
                 _ => gelu_tanh(simd, x),
             };
             store(y, values, at);
+        }
+    }
+
+    #[test]
+    fn exponentials_in_step_keep_their_stated_error() {
+        for isa in Isa::available() {
+            let of =
+                |x: f32| vectorized!(isa, simd => exps_of_negative::<_, 1>(simd, [splat(simd, x)])[0].as_slice()[0]);
+            for x in (0..87_000).map(|step| step as f32 / -1000.0) {
+                let error = (f64::from(of(x)) / f64::from(x).exp() - 1.0).abs();
+                assert!(error <= if x >= -10.0 { 5e-7 } else { 2e-6 }, "{} at {x}: {error}", isa.name());
+            }
+            assert!(of(-88.0) == 0.0 && of(f32::NEG_INFINITY) == 0.0 && of(f32::NAN).is_nan());
         }
     }
 

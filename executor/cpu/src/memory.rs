@@ -67,3 +67,12 @@ pub fn with_scratch<R>(len: usize, work: impl FnOnce(&mut [f32]) -> R) -> R {
 pub fn part(len: usize, count: usize, index: usize) -> Range<usize> {
     len * index / count..len * (index + 1) / count
 }
+
+/// `0..len` in the fewest nearly equal parts of at most `most`.
+#[inline(always)]
+pub fn parts(len: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usize>> {
+    let count = len.div_ceil(most);
+    let (fewest, longer) = (len / count.max(1), len % count.max(1));
+    let start = move |index: usize| index * fewest + index.min(longer);
+    (0..count).map(move |index| start(index)..start(index + 1))
+}

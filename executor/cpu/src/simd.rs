@@ -70,6 +70,23 @@ impl Isa {
         }
         with_isa!(self, simd => of(simd))
     }
+
+    pub(crate) fn tile_vectors(self) -> usize {
+        fn of<S: Simd>(_: S) -> usize {
+            tile_vectors::<S>()
+        }
+        with_isa!(self, simd => of(simd))
+    }
+}
+
+/// The most vectors across a register tile: four with 32 registers, three with AVX2's 16, and two with SSE2's, which
+/// needs a spare one for want of a fused multiply-add.
+pub const fn tile_vectors<S: Simd>() -> usize {
+    match S::f32s::LEN {
+        8 => 3,
+        4 if !cfg!(target_arch = "aarch64") => 2,
+        _ => 4,
+    }
 }
 
 /// Runs `$body` with `$simd` as the token of an [`Isa`].
@@ -158,6 +175,21 @@ pub fn prefetch<T>(address: *const T) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address.addr(), options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
+}
+
+/// Emits nothing, but keeps the compiler from moving loads and stores past it.
+#[inline(always)]
+pub fn keep_order() {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: there is no instruction.
+    unsafe {
+        std::arch::asm!("", options(nostack, preserves_flags));
+    }
 }

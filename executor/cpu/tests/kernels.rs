@@ -50,7 +50,9 @@ fn launch(cpu: &Cpu, op: &Op, operands: &[Option<Tensor>], like: &Tensor) -> Opt
         views[*operand] = views[*operand].map(|view| View { raw: Data::Bytes(packed.data()), ..view });
     }
     let mut results = [Output::on_heap(like.dtype(), Some(like.shape().to_vec()), usize::MAX)];
-    results[0].data().unwrap().fill(12345.678f32);
+    if let DataMut::Bytes(dirty) = results[0].raw().unwrap() {
+        dirty.fill(0x55);
+    }
     kernel.launch(&Inputs::new(&views, &NoBlocks), &mut results).unwrap();
     let [result] = results;
     Some(result.into_tensor().unwrap())
@@ -73,7 +75,8 @@ fn check(count: u64, case: impl Fn(&mut Rng) -> (Op, Vec<Option<Tensor>>)) {
         for cpus in CPUS.iter() {
             let [Some(alone), Some(shared)] = cpus.each_ref().map(|cpu| launch(cpu, &op, &operands, &expected)) else {
                 assert!(
-                    op.is("MatMulInteger") && !cpus[0].instruction_set().starts_with("AVX"),
+                    (op.is("MatMulInteger") || op.is_fused("QuantizedLinear"))
+                        && !cpus[0].instruction_set().starts_with("AVX"),
                     "no kernel for {op:?}"
                 );
                 continue;
@@ -196,19 +199,40 @@ fn transposed_convolution() {
 
 #[test]
 fn integer_products() {
-    check(100, |rng| {
+    check(160, |rng| {
         let [rows, depth, columns] =
             [pick(rng, [1, 2, 9, 11, 16, 100]), pick(rng, [1, 2, 33, 1100]), pick(rng, [1, 16, 37])];
         let [left, right] = [(); 2].map(|()| if rng.bool() { DType::U8 } else { DType::I8 });
         let per_column = [pick(rng, [1, columns])];
         let (left_zero, right_zero) = (rng.bool(), rng.bool());
         let mut bytes = |dtype, shape: &[usize]| {
-            let extreme = |_: usize| [0, 127, 128, 255, rng.u8(..)][rng.usize(..5)];
+            // Small weights are multiplied as bytes, with the few large ones among them taken out.
+            let (calm, centre) =
+                (shape == [depth, columns] && rng.u32(..3) > 0, if dtype == DType::U8 { 128 } else { 0 });
+            let extreme = |_: usize| match calm && rng.u32(..800) > 0 {
+                true => rng.i8(-36..=36) as u8 ^ centre,
+                false => [0, 127, 128, 255, 255, rng.u8(..)][rng.usize(..6)],
+            };
             Tensor::from_bytes(dtype, shape.to_vec(), (0..shape.iter().product()).map(extreme).collect()).ok()
         };
         let factors = [bytes(left, &[rows, depth]), bytes(right, &[depth, columns])];
         let zeros = [bytes(left, &[]).filter(|_| left_zero), bytes(right, &per_column).filter(|_| right_zero)];
-        (Op::new("MatMulInteger"), [factors, zeros].concat())
+        if rng.bool() {
+            return (Op::new("MatMulInteger"), [factors, zeros].concat());
+        }
+        let op = Op::fused("QuantizedLinear");
+        let op = if rng.bool() { op.with(ACTIVATION, Formula::unary(Op::new("Gelu"))) } else { op };
+        let [bias, residual] = [&[columns][..], &[rows, columns]].map(|shape| rng.bool().then(|| noise(rng, shape)));
+        (op, [&factors[..], &[bias, residual, Some(noise(rng, &per_column))], &zeros].concat())
+    });
+}
+
+#[test]
+fn dynamic_quantisation() {
+    check(40, |rng| {
+        let (shape, odd) =
+            ([pick(rng, [1, 7, 40]), pick(rng, [1, 33, 1500])], rng.choice([0.0, f32::NAN, -70.0]).unwrap());
+        (Op::new("DynamicQuantizeLinear"), vec![Some(sprinkled(rng, &shape, &[odd]))])
     });
 }
 
@@ -231,7 +255,8 @@ fn pooling() {
 fn attention() {
     check(150, |rng| {
         let [batch, heads, queries, keys] =
-            [rng.usize(1..3), rng.usize(1..3), pick(rng, [1, 5, 53]), pick(rng, [0, 1, 2, 16, 37])];
+            [rng.usize(1..3), rng.usize(1..3), pick(rng, [1, 3, 5, 53, 53, 400]), pick(rng, [0, 1, 2, 16, 37])];
+        let keys = if queries < 400 && rng.u32(..5) == 0 { 450 } else { keys };
         let (depth, width, key_heads) =
             (pick(rng, [0, 1, 8, 19]), pick(rng, [1, 16, 21]), pick(rng, [1, heads, heads]));
         let mut op = Op::fused("Attention").with("scale", rng.f32() - 0.3).with("nan_to_zero", rng.bool());

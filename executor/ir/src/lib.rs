@@ -5,6 +5,7 @@ mod dtype;
 mod error;
 mod fact;
 mod graph;
+mod growing;
 mod op;
 mod plan;
 mod program;

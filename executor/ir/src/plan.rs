@@ -26,6 +26,8 @@ pub struct Plan {
     pub unsharded: Vec<String>,
     pub inputs: Vec<TensorSpec>,
     pub outputs: Vec<TensorSpec>,
+    /// The outputs that the compiler added to carry state. They are not for clients.
+    pub carriers: Vec<String>,
     /// For each output, the positions of the inputs that the program as written needs for it.
     pub needs: Vec<Vec<u32>>,
     /// By `ConstId`, each after those that it is derived from.
@@ -198,6 +200,17 @@ impl Block {
 }
 
 impl Plan {
+    /// Names the output that the compiler adds for a state which it stores in another order.
+    pub fn carrier_name(output: &str) -> String {
+        format!("{output} (as carried)")
+    }
+
+    /// The output to feed back, for the state that the program gives as `output`.
+    pub fn carrier(&self, output: &str) -> String {
+        let added = Self::carrier_name(output);
+        if self.carriers.contains(&added) { added } else { output.to_owned() }
+    }
+
     /// The plan behind a checksum. The encoding belongs to one build of the compiler.
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut bytes = postcard::to_extend(self, vec![0; blake3::OUT_LEN]).expect("a plan is plain data");

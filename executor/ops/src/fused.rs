@@ -3,8 +3,12 @@
 //! Each is defined as the standard operators that it stands for, which makes its evaluation the oracle for its kernel.
 //! The operands are all FP32 or all FP16. Either way the work is done in FP32, and the result is rounded once.
 
+mod append;
+mod quantized;
+
 use millrace_ir::{DType, Dim, Error, Formula, Op, Result, Shape, Tensor, Term, View, ensure, show_shape};
 
+pub use self::quantized::QuantizedLinear;
 use crate::broadcast::{broadcast, broadcast_all, broadcast_row_axes, check_stretches};
 use crate::{
     Attributes, Definition, Facts, Inferred, Inputs, Instance, NoBlocks, Operand, Operator, Output, Role, Stop, Types,
@@ -12,6 +16,7 @@ use crate::{
 };
 
 pub(crate) const TABLE: &[Definition] = &[
+    Definition::new("Append", (2, 2), append::Append::build),
     Definition::new("Attention", (3, 4), |attributes| Ok(Box::new(Attention::new(attributes)?))),
     Definition::new("ChannelsLast", (1, 4), |attributes| Ok(Box::new(ChannelsLast::new(attributes)?))),
     Definition::new("Dims", (0, Definition::MANY), |attributes| Ok(Box::new(Dims::new(attributes)?))),
@@ -23,6 +28,9 @@ pub(crate) const TABLE: &[Definition] = &[
     }),
     Definition::new("Pointwise", (1, Definition::MANY), |attributes| {
         Ok(Box::new(Pointwise(attributes.required("formula", Attributes::formula)?)))
+    }),
+    Definition::new("QuantizedLinear", (5, 7), |attributes| {
+        Ok(Box::new(QuantizedLinear(Linear { transposed: false, activation: attributes.formula(ACTIVATION)? })))
     }),
     Definition::new("Transfer", (1, 1), |_| Ok(Box::new(Transfer))),
 ];

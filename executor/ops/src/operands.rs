@@ -220,6 +220,11 @@ pub trait Blocks {
         Ok(())
     }
 
+    /// An operand as the tensor that the request brought, if it is one.
+    fn fed_tensor(&self, _operand: usize) -> Option<&Tensor> {
+        None
+    }
+
     /// The request's other ranks, if it has any.
     fn group(&self) -> Option<&dyn Group> {
         None

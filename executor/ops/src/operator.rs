@@ -77,6 +77,11 @@ pub trait Operator: Send + Sync {
     fn role(&self) -> Role {
         Role::Compute
     }
+
+    /// Whether its results need no place in the arena, since it gives them as whole tensors.
+    fn makes_own_memory(&self) -> bool {
+        false
+    }
 }
 
 /// An operator for one node, with the checks that all operators share.
@@ -93,6 +98,10 @@ impl Instance {
 
     pub fn role(&self) -> Role {
         if self.is_joint { Role::Collective } else { self.operator.role() }
+    }
+
+    pub fn makes_own_memory(&self) -> bool {
+        self.operator.makes_own_memory()
     }
 
     pub fn row_axes(&self, operands: &Facts<'_>) -> usize {

@@ -3,6 +3,7 @@
 mod linear;
 mod product;
 
+pub use linear::DynamicRange;
 use millrace_ir::{DType, Result};
 
 use crate::{Definition, Types};
@@ -27,6 +28,7 @@ pub(crate) struct Levels {
 }
 
 impl Levels {
+    #[inline]
     pub(crate) fn of(dtype: DType) -> Self {
         let count = 1 << (8 * dtype.size());
         let least = if dtype.is_signed_integer() { -count / 2 } else { 0 };

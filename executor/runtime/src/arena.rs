@@ -20,7 +20,6 @@ pub struct Workspace {
     used: usize,
     /// Bytes taken from the ledger. Arenas count for all that they have touched, even when idle.
     taken: usize,
-    /// A stack, so that each depth of nested blocks gets its own arena back.
     idle: Vec<Arena>,
 }
 
@@ -103,7 +102,9 @@ impl Workspace {
     }
 
     pub(crate) fn lend(&mut self, bytes: usize) -> Result<Arena> {
-        let mut kept = self.idle.pop();
+        // The smallest that is large enough, or else the largest, which is then replaced.
+        let misfit = |&index: &usize| (self.idle[index].capacity < bytes, self.idle[index].capacity.abs_diff(bytes));
+        let mut kept = (0..self.idle.len()).rev().min_by_key(misfit).map(|index| self.idle.remove(index));
         let outgrown = kept.take_if(|arena| arena.capacity < bytes).map_or(0, |arena| arena.touched);
         self.give_back(outgrown);
         if let Err(error) = self.take(bytes, bytes.saturating_sub(kept.as_ref().map_or(0, |arena| arena.touched))) {
@@ -159,6 +160,11 @@ impl Arena {
         let skipped = mapping.as_ptr().align_offset(alignment);
         let start = NonNull::from(&mut mapping[skipped..]).cast();
         Ok(Self { _mapping: mapping, start, capacity, lent: 0, touched: 0, recent_peak: 0 })
+    }
+
+    /// All that it was lent for.
+    pub(crate) fn whole(&self) -> Extent {
+        Extent { offset: 0, len: self.lent }
     }
 
     /// # Safety

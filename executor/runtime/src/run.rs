@@ -27,6 +27,8 @@ pub(crate) type Answer<'a> = dyn FnMut(usize, Result<Vec<Tensor>>) + 'a;
 pub(crate) struct Call<'a> {
     pub position: usize,
     pub feeds: Vec<Option<View<'a>>>,
+    /// The same feeds, if they are whole tensors.
+    pub tensors: &'a [Option<Tensor>],
     pub fetches: &'a [usize],
     pub control: &'a Control,
 }
@@ -43,6 +45,7 @@ pub(crate) fn run_block(
         match wanted.and_then(|()| site.prepared.bindings.bind(site, &call.feeds, call.fetches)) {
             Ok(binding) => {
                 let mut scope = Scope::new(call.position, call.control, call.fetches, binding);
+                scope.tensors = call.tensors;
                 for (input, feed) in site.block.inputs.iter().zip(&call.feeds) {
                     scope.slots[input.index()] = feed.map_or(Slot::Empty, |feed| Slot::Fed(feed.raw));
                 }
@@ -124,8 +127,8 @@ impl Run<'_, '_> {
     /// Forgets the values that nothing needs after this step.
     pub fn end_values(&self, index: usize, scopes: &mut [Scope<'_>]) {
         for scope in scopes {
-            let freed = self.site.prepared.steps[index].ends.iter().map(|&value| scope.end(value)).sum();
-            self.workspace.borrow_mut().refund(freed);
+            let workspace = &mut self.workspace.borrow_mut();
+            self.site.prepared.steps[index].ends.iter().for_each(|&value| scope.end(value, workspace));
         }
     }
 
@@ -140,11 +143,11 @@ impl Run<'_, '_> {
     }
 
     pub fn finish(&self, scope: &mut Scope<'_>, results: Result<Vec<Tensor>>, answer: &mut Answer<'_>) {
-        let freed = (0..scope.slots.len() as u32).map(|value| scope.end(ValueId(value))).sum();
         scope.answered = true;
         // Results stay on the run's account until whoever is answered has put them on its own.
         answer(scope.position, results);
-        self.workspace.borrow_mut().refund(freed);
+        let workspace = &mut self.workspace.borrow_mut();
+        (0..scope.slots.len() as u32).for_each(|value| scope.end(ValueId(value), workspace));
     }
 
     /// Results outlive the run (E7), so those in the arena are copied.
@@ -168,6 +171,8 @@ impl Run<'_, '_> {
             Slot::Fed(data) => *data,
             // SAFETY: the only writers are the results of the running step, which `step` checks against its operands.
             Slot::Arena(extent) => Data::Bytes(unsafe { self.arena.read(*extent) }),
+            // SAFETY: only the step that makes the value writes it.
+            Slot::Alone(arena) => Data::Bytes(unsafe { arena.read(arena.whole()) }),
             Slot::Heap(tensor) => tensor.view().raw,
             Slot::Device(_) => return None,
             Slot::Empty => self.site.constant(base).or(scope.binding.numbers[base.index()].as_ref())?.view().raw,
@@ -205,6 +210,27 @@ impl Run<'_, '_> {
         shapes.ok_or_else(|| Error::too_large("the size of a result overflows"))
     }
 
+    fn operands<'s>(&'s self, index: usize, scope: &'s Scope<'_>, merged: Option<&'s Merged>) -> Vec<Option<View<'s>>> {
+        let count = self.site.block.steps[index].inputs.len();
+        (0..count).map(|position| self.operand(index, position, scope, merged)).collect()
+    }
+
+    /// Gives a late step's large results memory that is reused, since fresh pages cost more than most kernels do.
+    /// The block's outputs stay on the heap, from where they leave without a copy.
+    fn place_alone(&self, index: usize, sizes: &[Option<Vec<usize>>], scope: &mut Scope<'_>) -> Result<()> {
+        const LARGE_BYTES: usize = 1 << 20;
+        let (block, step) = (self.site.block, &self.site.block.steps[index]);
+        for (&output, shape) in step.outputs.iter().zip(sizes).filter(|_| step.blocks.is_empty()) {
+            let (dtype, Some(shape)) = (block.fact(output).dtype, shape) else { continue };
+            let (bytes, leaves) = (byte_size(dtype, shape)?, |&it: &ValueId| self.site.base(it) == output);
+            if bytes >= LARGE_BYTES && dtype != DType::Text && !block.outputs.iter().any(leaves) {
+                scope.slots[output.index()] = Slot::Alone(Box::new(self.workspace.borrow_mut().lend(bytes)?));
+                scope.set_late_shape(output, shape.clone());
+            }
+        }
+        Ok(())
+    }
+
     /// Runs a step for one request, or for the merged requests of which it is the first.
     fn step(&self, index: usize, scope: &mut Scope<'_>, merged: Option<&Merged>) -> Result<()> {
         let (step, prepared) = (&self.site.block.steps[index], &self.site.prepared.steps[index]);
@@ -213,15 +239,14 @@ impl Run<'_, '_> {
             scope.set_late_shape(step.outputs[0], shape);
             return Ok(());
         }
-        let operands: Vec<_> =
-            (0..step.inputs.len()).map(|position| self.operand(index, position, scope, merged)).collect();
+        let mut late_sizes = match scope.binding.timings[index] {
+            Timing::Late => prepared.operator.sizes(&self.operands(index, scope, merged))?,
+            _ => Vec::new(),
+        };
+        self.place_alone(index, &late_sizes, scope)?;
+        let operands = self.operands(index, scope, merged);
         let place = |value| {
             merged.and_then(|it| it.get(value)).or_else(|| scope.shape(value).zip(scope.extent(self.site.base(value))))
-        };
-
-        let mut late_sizes = match scope.binding.timings[index] {
-            Timing::Late => prepared.operator.sizes(&operands)?,
-            _ => Vec::new(),
         };
 
         let room = self.workspace.borrow().room();
@@ -229,6 +254,11 @@ impl Run<'_, '_> {
         let (mut on_heap, mut foreseen) = (Vec::new(), 0usize);
         for (position, &output) in step.outputs.iter().enumerate() {
             let dtype = self.site.block.fact(output).dtype;
+            if let (Slot::Alone(arena), Some(shape)) = (&scope.slots[output.index()], scope.shape(output)) {
+                // SAFETY: the arena is this result's alone, and nothing reads it before this step ends.
+                results.push(Output::lent(dtype, shape.to_vec(), unsafe { arena.write(arena.whole()) }, room));
+                continue;
+            }
             let Some((shape, extent)) = place(output).filter(|_| dtype != DType::Text) else {
                 let shape =
                     late_sizes.get_mut(position).map_or_else(|| scope.shape(output).map(<[_]>::to_vec), Option::take);
@@ -248,7 +278,8 @@ impl Run<'_, '_> {
 
         // One request's deadline must not stop a launch that it shares.
         let shared = merged.map(|_| Control::default());
-        let blocks = Nested { run: self, index, control: shared.as_ref().unwrap_or(scope.control), held: Cell::new(0) };
+        let (control, tensors) = (shared.as_ref().unwrap_or(scope.control), scope.tensors);
+        let blocks = Nested { run: self, index, control, tensors, held: Cell::new(0) };
         let inputs = Inputs::new(&operands, &blocks);
         let launch = AssertUnwindSafe(|| match &prepared.kernel {
             Some(kernel) if !results.iter().all(Output::is_known_empty) => kernel.launch(&inputs, &mut results),
@@ -260,7 +291,8 @@ impl Run<'_, '_> {
         outcome.unwrap_or_else(|_| Err(Error::internal("the operator panicked, which is a bug")))?;
 
         let made = results.into_iter().enumerate().filter(|(position, _)| on_heap.binary_search(position).is_ok());
-        for (position, tensor) in made.map(|(position, result)| (position, result.into_tensor())) {
+        let made: Vec<_> = made.map(|(position, result)| (position, result.into_tensor())).collect();
+        for (position, tensor) in made {
             let (output, tensor) = (step.outputs[position], tensor?);
             self.workspace.borrow_mut().charge(tensor.size_bytes())?;
             scope.set_late_shape(output, tensor.shape().to_vec());
@@ -275,6 +307,7 @@ struct Nested<'a, 'w> {
     run: &'a Run<'a, 'w>,
     index: usize,
     control: &'a Control,
+    tensors: &'a [Option<Tensor>],
     held: Cell<usize>,
 }
 
@@ -297,6 +330,7 @@ impl Blocks for Nested<'_, '_> {
         let call = Call {
             position: 0,
             feeds: inputs.iter().copied().map(Some).collect(),
+            tensors: &[],
             fetches: &fetches,
             control: self.control,
         };
@@ -308,6 +342,12 @@ impl Blocks for Nested<'_, '_> {
     fn output_facts(&self, block: usize) -> Vec<Fact> {
         let block = self.site(block).block;
         block.outputs.iter().map(|&output| block.fact(output).clone()).collect()
+    }
+
+    fn fed_tensor(&self, operand: usize) -> Option<&Tensor> {
+        let Site { block, .. } = self.run.site;
+        let base = self.run.site.base(block.steps[self.index].inputs[operand]?);
+        self.tensors.get(block.inputs.iter().position(|&input| input == base)?)?.as_ref()
     }
 
     fn check_wanted(&self) -> Result<()> {

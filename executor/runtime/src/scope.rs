@@ -4,18 +4,20 @@ use std::sync::Arc;
 
 use millrace_ir::{Data, Tensor, ValueId};
 
-use crate::Control;
-use crate::arena::Extent;
+use crate::arena::{Arena, Extent};
 use crate::binding::{Binding, Timing};
+use crate::{Control, Workspace};
 
 /// Where the data of a value that is not a view is.
-#[derive(Clone, Default)]
+#[derive(Default)]
 pub(crate) enum Slot<'a> {
     /// A constant, a number in the binding, or not there.
     #[default]
     Empty,
     Fed(Data<'a>),
     Arena(Extent),
+    /// A large value that was sized too late for the run's arena, and has one to itself.
+    Alone(Box<Arena>),
     Heap(Tensor),
     /// The offset is an address on the device.
     Device(Extent),
@@ -26,6 +28,8 @@ pub(crate) struct Scope<'a> {
     pub position: usize,
     pub control: &'a Control,
     pub fetches: &'a [usize],
+    /// By the block's inputs, where a request owns them.
+    pub tensors: &'a [Option<Tensor>],
     pub binding: Arc<Binding>,
     /// By value.
     pub slots: Vec<Slot<'a>>,
@@ -37,8 +41,8 @@ pub(crate) struct Scope<'a> {
 
 impl<'a> Scope<'a> {
     pub fn new(position: usize, control: &'a Control, fetches: &'a [usize], binding: Arc<Binding>) -> Self {
-        let slots = vec![Slot::Empty; binding.shapes.len()];
-        Self { position, control, fetches, binding, slots, late_shapes: Vec::new(), answered: false }
+        let slots = binding.shapes.iter().map(|_| Slot::Empty).collect();
+        Self { position, control, fetches, tensors: &[], binding, slots, late_shapes: Vec::new(), answered: false }
     }
 
     /// Whether a step has anything to do for this request.
@@ -59,8 +63,12 @@ impl<'a> Scope<'a> {
         if let Slot::Arena(extent) | Slot::Device(extent) = self.slots[base.index()] { Some(extent) } else { None }
     }
 
-    /// Forgets a value, and says how many bytes of heap that frees.
-    pub fn end(&mut self, base: ValueId) -> usize {
-        if let Slot::Heap(tensor) = std::mem::take(&mut self.slots[base.index()]) { tensor.size_bytes() } else { 0 }
+    /// Forgets a value, and gives its memory back.
+    pub fn end(&mut self, base: ValueId, workspace: &mut Workspace) {
+        match std::mem::take(&mut self.slots[base.index()]) {
+            Slot::Heap(tensor) => workspace.refund(tensor.size_bytes()),
+            Slot::Alone(arena) => workspace.take_back(*arena),
+            _ => {}
+        }
     }
 }

@@ -50,8 +50,8 @@ pub struct Recipe {
 
 impl Recipe {
     fn key(&self, target: &str) -> String {
-        let Options { order, priorities, typical_dims, cpu_ops, rank, ranks } = &self.options;
-        let options = serde_json::json!([order, priorities, typical_dims, cpu_ops, rank, ranks]).to_string();
+        let Options { order, priorities, typical_dims, cpu_ops, state, rank, ranks } = &self.options;
+        let options = serde_json::json!([order, priorities, typical_dims, cpu_ops, state, rank, ranks]).to_string();
         let mut digester = Digester::default();
         for field in [self.content.digest().as_str(), &options, target, BUILD] {
             digester.field(field);
@@ -306,7 +306,7 @@ mod tests {
 
     #[test]
     fn everything_that_changes_a_plan_changes_its_key() {
-        let changes: [fn(&mut Recipe); 11] = [
+        let changes: [fn(&mut Recipe); 12] = [
             |_| {},
             |recipe| recipe.content.program = Blob::of(b"other"),
             |recipe| recipe.content.files = [("w".into(), Blob::of(b"1"))].into(),
@@ -316,6 +316,7 @@ mod tests {
             |recipe| recipe.options.priorities = [("n".into(), 1)].into(),
             |recipe| recipe.options.typical_dims = [("n".into(), 1)].into(),
             |recipe| recipe.options.cpu_ops = ["Erf".into()].into(),
+            |recipe| recipe.options.state = [("x".into(), "y".into())].into(),
             |recipe| recipe.options.rank = 1,
             |recipe| recipe.options.ranks = 2,
         ];

@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use std::time::SystemTime;
 
 use bytes::Bytes;
-use memmap2::{Mmap, MmapMut, MmapOptions};
+use memmap2::{Mmap, MmapMut};
 use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
@@ -24,6 +24,9 @@ use crate::memory::Charge;
 const CHECKSUM_BYTES: usize = 16;
 const FINISHED: &str = "weights";
 const UNFINISHED: &str = "packing";
+/// Huge pages, where the file system has them, let a decoder stream its weights faster.
+#[cfg(target_os = "linux")]
+const ADVICE: [memmap2::Advice; 2] = [memmap2::Advice::HugePage, memmap2::Advice::PopulateRead];
 
 fn checksum(key: &str, weights: &[u8]) -> [u8; CHECKSUM_BYTES] {
     (xxh3_128(weights) ^ u128::from(xxh3_64(key.as_bytes()))).to_le_bytes()
@@ -119,7 +122,9 @@ impl WeightCache {
     fn read(&self, file: &File, key: &str, len: usize) -> Option<Mmap> {
         let path = self.path(key);
         // SAFETY: the cache's files are replaced by renaming and removed by unlinking, never changed in place.
-        let map = unsafe { MmapOptions::new().populate().map(file) }.ok();
+        let map = unsafe { Mmap::map(file) }.ok();
+        #[cfg(target_os = "linux")]
+        map.iter().for_each(|map| ADVICE.into_iter().for_each(|advice| drop(map.advise(advice))));
         let map = map.filter(|map| map.len() == len + CHECKSUM_BYTES && map[len..] == checksum(key, &map[..len]));
         if map.is_none() {
             tracing::warn!(file = ?path, "packing weights again in place of a damaged file");
@@ -161,6 +166,8 @@ impl WeightCache {
         host::reserve(file.as_file(), len as u64)?;
         // SAFETY: the file is new, and nothing else opens it until it is renamed.
         let map = unsafe { MmapMut::map_mut(file.as_file())? };
+        #[cfg(target_os = "linux")]
+        drop(map.advise(memmap2::Advice::HugePage));
         Ok((file, map))
     }
 

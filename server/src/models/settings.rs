@@ -123,6 +123,7 @@ impl Settings {
             priorities: self.priorities.clone(),
             typical_dims: self.typical_dims.clone(),
             cpu_ops: self.cpu_ops.iter().cloned().collect(),
+            state: self.state.iter().map(|pair| (pair.input.clone(), pair.output.clone())).collect(),
             rank: 0,
             ranks: self.ranks,
         }

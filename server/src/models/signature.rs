@@ -66,6 +66,7 @@ impl Signature {
         let (mut inputs, mut outputs): (Vec<TensorInfo>, Vec<TensorInfo>) =
             (describe(&plan.inputs), describe(&plan.outputs));
         inputs.retain(|input| state.iter().all(|pair| pair.input != input.name));
+        outputs.retain(|output| !plan.carriers.contains(&output.name));
         outputs.retain(|output| state.iter().all(|pair| pair.output != output.name));
         Self { inputs, outputs }
     }

@@ -17,7 +17,7 @@ pub fn check_state(pairs: &[StatePair], plan: &Plan) -> Result<()> {
     let mut inputs = HashSet::new();
     for pair in pairs {
         let (input, output) =
-            (named(&plan.inputs, &pair.input, "input")?, named(&plan.outputs, &pair.output, "output")?);
+            (named(&plan.inputs, &pair.input, "input")?, named(&plan.outputs, &plan.carrier(&pair.output), "output")?);
         let fault = match (&input.shape, &output.shape) {
             _ if !inputs.insert(&pair.input) => "is named twice".into(),
             _ if input.dtype != output.dtype => {

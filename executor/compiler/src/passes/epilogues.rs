@@ -30,9 +30,13 @@ pub fn absorb_activations(graph: &mut Graph, context: &mut Context<'_, '_>) {
     });
 }
 
+fn is_linear(op: &Op) -> bool {
+    op.is_fused("Linear") || op.is_fused("QuantizedLinear")
+}
+
 /// The product or convolution that makes a value which is used once, if it has no activation yet.
 fn open_product<'e>(editor: &'e Editor<'_, '_>, value: ValueId) -> Option<&'e Node> {
-    let multiplies = |op: &Op| op.is_fused("Linear") || matches!(op.text("$op"), Some("Conv" | "ConvTranspose"));
+    let multiplies = |op: &Op| is_linear(op) || matches!(op.text("$op"), Some("Conv" | "ConvTranspose"));
     editor.sole_maker(value).filter(|node| multiplies(&node.op) && !node.op.attributes.contains_key(ACTIVATION))
 }
 
@@ -45,7 +49,7 @@ fn per_channel(editor: &mut Editor<'_, '_>, product: &Node, value: ValueId) -> O
         // Whatever its rank, a linear layer's result ends in its columns.
         None => {
             let columns = editor.fact(product.input(1)?).sizes()?[usize::from(!product.op.flag("transposed"))];
-            product.op.is_fused("Linear") && leading.is_empty() && columns == channels
+            is_linear(&product.op) && leading.is_empty() && columns == channels
         }
     };
     if !fits || leading.iter().any(|&size| size != 1) {

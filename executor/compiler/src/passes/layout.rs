@@ -7,7 +7,8 @@ use std::collections::{HashMap, HashSet};
 
 use millrace_ir::{Fact, Graph, Node, Op, Value, ValueId};
 use millrace_ops::fused::ChannelsLast;
-use millrace_ops::{Role, axis_index};
+use millrace_ops::number::converted;
+use millrace_ops::{Role, axis_index, axis_indices};
 
 use super::Context;
 
@@ -49,11 +50,8 @@ impl Layout<'_, '_, '_> {
                 (op, rank, moved)
             }
         };
-        if op.is_fused("ChannelsLast") {
-            let operands: Vec<_> = node.inputs.iter().map(|input| input.map(|id| self.graph.value(id))).collect();
-            if node.outputs.len() != 1 || !self.context.policy.target.supports(&op, &operands) {
-                return None;
-            }
+        if op.is_fused("ChannelsLast") && (node.outputs.len() != 1 || !self.supports(&op, node)) {
+            return None;
         }
         let movable = |id: ValueId| match self.graph.fact(id).rank() {
             Some(own) => own == rank || (own < rank && self.graph.value(id).constant.is_some()),
@@ -63,6 +61,9 @@ impl Layout<'_, '_, '_> {
             return None;
         }
         let mut twin = Node { op, ..node.clone() };
+        if matches!(name, "Slice" | "Pad") {
+            self.move_axes(&mut twin, rank)?;
+        }
         for input in twin.inputs[..moved].iter_mut().flatten() {
             *input = self.twin(*input, rank)?;
         }
@@ -81,12 +82,32 @@ impl Layout<'_, '_, '_> {
             }
             "Concat" => Some((moved_axis()?, node.inputs.len())),
             "Split" => Some((moved_axis()?, 1)),
-            "Clip" => Some((node.op.clone(), 1)),
+            "Clip" | "Slice" | "Pad" => Some((node.op.clone(), 1)),
             _ => {
                 let role = millrace_ops::build(&node.op, node.inputs.len(), node.outputs.len()).ok()?.role();
                 (role == Role::Pointwise).then(|| (node.op.clone(), node.inputs.len()))
             }
         }
+    }
+
+    /// Renumbers the operand that lists a node's axes, unless the target would then have no kernel for it.
+    fn move_axes(&mut self, node: &mut Node, rank: usize) -> Option<()> {
+        const AXES: usize = 3;
+        let axes = match node.input(AXES) {
+            Some(axes) => converted(self.context.constants.get(self.graph.value(axes).constant?).inline()?.view()),
+            None if node.op.is("Pad") => (0..rank as i64).collect(),
+            None => return None,
+        };
+        let moved = axis_indices(&axes, rank).ok()?.into_iter().map(|axis| ChannelsLast::leaving(rank)[axis]).collect();
+        let was_supported = self.supports(&node.op, node);
+        node.inputs.resize(node.inputs.len().max(AXES + 1), None);
+        node.inputs[AXES] = Some(self.context.constants.vector(self.graph, moved));
+        (self.supports(&node.op, node) || !was_supported).then_some(())
+    }
+
+    fn supports(&self, op: &Op, node: &Node) -> bool {
+        let operands: Vec<_> = node.inputs.iter().map(|input| input.map(|id| self.graph.value(id))).collect();
+        self.context.policy.target.supports(op, &operands)
     }
 
     fn new_twin(&mut self, value: ValueId, rank: usize) -> ValueId {

@@ -8,6 +8,7 @@ mod epilogues;
 mod layout;
 mod linear;
 mod normalization;
+mod selections;
 pub mod transposes;
 
 use millrace_ir::Graph;
@@ -44,10 +45,12 @@ pub const RECOGNITION: &[Pass] = &[
 ];
 
 pub const FUSION: &[Pass] = &[
+    Pass { name: "recognising quantised layers", run: linear::recognise_quantized },
     Pass { name: "moving channels last", run: layout::channels_last },
     Pass { name: "removing unused layouts", run: dead::remove },
     Pass { name: "cancelling layout changes", run: transposes::join },
     Pass { name: "absorbing scales, biases and residuals", run: epilogues::absorb_sums },
     Pass { name: "fusing pointwise chains", run: chains::fuse },
     Pass { name: "absorbing activations", run: epilogues::absorb_activations },
+    Pass { name: "selecting rows early", run: selections::hoist },
 ];

@@ -32,3 +32,13 @@ fn a_plan_holds_recipes_for_large_constants_and_notices_damage() {
     bytes[100] ^= 1;
     assert!(Plan::from_bytes(&bytes).is_err());
 }
+
+#[test]
+fn large_values_that_are_sized_late_reuse_their_memory() {
+    // Each is 8 MiB, so the twelve of them would be far over the limit.
+    let chain: String = (0..12).map(|index| format!("v{} = Slice v{index} [1] [9999999] [1];", index + 1)).collect();
+    let source = Source::new("x:FP32[2,1] size:INT64[2]", "y")
+        .ops(&format!("e = Expand x size; v0 = Neg e; {chain} y = ReduceMax v12"));
+    source
+        .check(&[("x", crate::harness::noise(&[2, 1], 1)), ("size", millrace_ir::Tensor::vector(vec![2, 1i64 << 20]))]);
+}

@@ -2,6 +2,7 @@
 
 mod batches;
 mod blocks;
+mod caches;
 mod collectives;
 mod devices;
 mod group;

@@ -129,3 +129,33 @@ fn constant_dead_and_repeated_work_is_gone() {
 fn a_bound_that_is_cast_like_the_input_is_a_constant() {
     assert_eq!(steps("y", "m = MatMul x w; high = CastLike #1 m; y = Clip m _ high"), ["MatMul"]);
 }
+
+#[test]
+fn rows_that_nobody_reads_are_not_computed() {
+    let layer = "h = MatMul x w; r = Add h x; n = LayerNormalization r g; m = MatMul n w; s = Add m r";
+    let early = ["Gather", "MatMul", "LayerNormalization", "MatMul"];
+    assert_eq!(steps("y", &format!("{layer}; y = Gather s #-1 axis=-2")), early);
+    assert_eq!(steps("y", &format!("{layer}; y = Slice s [1] [5] [1] [2]"))[0], "Slice");
+    for (outputs, last) in [("y", "y = Gather s #0 axis=2"), ("y s", "y = Gather s #0 axis=1")] {
+        assert_eq!(steps(outputs, &format!("{layer}; {last}")).last().unwrap(), "Gather");
+    }
+    // Another reader keeps `r` whole, so the selection stops there.
+    assert_eq!(steps("y r", &format!("{layer}; y = Gather s #2 axis=1"))[..2], ["MatMul", "Gather"]);
+}
+
+#[test]
+fn a_dynamically_quantised_layer_is_one_product() {
+    let ops = "v,vs,vz = DynamicQuantizeLinear w; q,s,z = DynamicQuantizeLinear x; p = MatMulInteger q v z vz;
+               f = Cast p to=1; k = Mul s g; h = Mul f k; a = Add b h; r = Add a x; y = Relu r";
+    let found = steps("y", ops);
+    assert!(found.len() == 3 || !cfg!(target_arch = "x86_64"), "{found:?}");
+    assert!(steps("y", &ops.replace("Mul s g", "Mul s w")).len() > 3);
+}
+
+#[test]
+fn slices_and_padding_keep_channels_last() {
+    let ops = "a = Conv x k; s = Slice a [1] [5] [-2]; p = Pad s [0,1,2,0,1,0]; y = Conv p k";
+    let found =
+        Source::new("x:FP32[n,6,9]", "y").weights("k", &[6, 6, 3]).ops(ops).check(&[("x", noise(&[2, 6, 9], 1))]);
+    assert_eq!(found, ["Transpose", "Conv", "Slice", "Pad", "Conv", "Transpose"]);
+}

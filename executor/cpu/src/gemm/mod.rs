@@ -3,25 +3,32 @@
 //! Every element is one chain of multiply-adds in the order of depth, starting from its bias. Blocking only decides
 //! where that chain pauses, so it never changes the result.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+mod chain;
 mod pack;
 mod tile;
 
 use std::ops::Range;
 
-pub use pack::{Panels, Strided};
-use tile::{Rows, TILE_ROWS, TILE_VECTORS, Tile};
+pub use chain::{Chain, Shaped, Streams, tile_rows, with_shape};
+use chain::{MAX_ROWS, MAX_VECTORS};
+pub use pack::{Panel, Panels, Strided, pack_panel};
+use tile::{Ahead, Rows, Tile};
 
 use crate::formula::Program;
-use crate::memory::{SharedOut, part, with_scratch};
+use crate::memory::{SharedOut, part, parts, with_scratch};
 use crate::pool::Pool;
-use crate::simd::{MAX_LANES, Simd, SimdBase, with_isa};
+use crate::simd::{MAX_LANES, Simd, with_isa};
 
 /// The depth of one pass over a block, and the floats of the left operand that a pass reads. Together with two
 /// panels and the block's results, they stay in a second-level cache of 512 KiB.
 const PASS_DEPTH: usize = 768;
 const PASS_FLOATS: usize = 56 << 10;
 const BLOCK_COLUMNS: usize = 256;
-const MAX_WIDTH: usize = TILE_VECTORS * MAX_LANES;
+/// Blocks are cut at multiples of this, which every tile's height divides.
+const BAND_ROWS: usize = 12;
+const MAX_WIDTH: usize = MAX_VECTORS * MAX_LANES;
 
 /// The left operand. Each row is a few segments of equal length, which lets a convolution point at its pixels where
 /// they lie.
@@ -96,15 +103,15 @@ impl Product<'_> {
     /// # Safety
     /// Nothing else may use this product's elements of `out` meanwhile.
     pub unsafe fn run(&self, pool: &Pool) {
-        let (tiles, panels) = (self.rows.div_ceil(TILE_ROWS), self.panels.count());
+        let (bands, panels) = (self.rows.div_ceil(BAND_ROWS), self.panels.count());
         // With few rows, reading the weights is what takes the time.
-        let wanted = pool.tasks_for(self.rows.max(TILE_ROWS).saturating_mul(self.panels.len()));
-        let mut row_blocks = tiles.div_ceil(self.block_tiles());
+        let wanted = pool.tasks_for(self.rows.max(MAX_ROWS).saturating_mul(self.panels.len()));
+        let mut row_blocks = bands.div_ceil(self.block_bands());
         let mut column_blocks = self.panels.columns.div_ceil(BLOCK_COLUMNS);
         // Threads part along the larger operand, so that it is the smaller one which both of them read.
         let by_rows = self.rows >= self.panels.columns;
         if by_rows {
-            row_blocks = row_blocks.max(wanted.div_ceil(column_blocks).min(tiles.div_ceil(4)));
+            row_blocks = row_blocks.max(wanted.div_ceil(column_blocks).min(bands.div_ceil(2)));
         }
         column_blocks = column_blocks.max(wanted.div_ceil(row_blocks.max(1))).min(panels);
         pool.run(row_blocks * column_blocks, &|task| {
@@ -112,10 +119,8 @@ impl Product<'_> {
                 true => (task / column_blocks, task % column_blocks),
                 false => (task % row_blocks, task / row_blocks),
             };
-            let tiles_here = part(tiles, row_blocks, row_block);
-            let rows = self.rows * tiles_here.start / tiles..self.rows * tiles_here.end / tiles;
             // SAFETY: the blocks are disjoint.
-            unsafe { self.block(rows, part(panels, column_blocks, column_block)) };
+            unsafe { self.block(self.row_block(row_blocks, row_block), part(panels, column_blocks, column_block)) };
         });
     }
 
@@ -124,14 +129,19 @@ impl Product<'_> {
     /// # Safety
     /// As for [`Product::run`].
     pub unsafe fn run_here(&self) {
-        let blocks = self.rows.div_ceil(self.block_tiles() * TILE_ROWS);
+        let blocks = self.rows.div_ceil(self.block_bands() * BAND_ROWS);
         // SAFETY: the caller's duty.
-        (0..blocks).for_each(|block| unsafe { self.block(part(self.rows, blocks, block), 0..self.panels.count()) });
+        (0..blocks).for_each(|block| unsafe { self.block(self.row_block(blocks, block), 0..self.panels.count()) });
     }
 
-    fn block_tiles(&self) -> usize {
+    fn block_bands(&self) -> usize {
         let depth = self.panels.depth.div_ceil(self.panels.depth.div_ceil(PASS_DEPTH));
-        (PASS_FLOATS / depth / TILE_ROWS).clamp(1, 24)
+        (PASS_FLOATS / depth / BAND_ROWS).clamp(1, 12)
+    }
+
+    fn row_block(&self, count: usize, index: usize) -> Range<usize> {
+        let bands = part(self.rows.div_ceil(BAND_ROWS), count, index);
+        bands.start * BAND_ROWS..self.rows.min(bands.end * BAND_ROWS)
     }
 
     fn passes(&self) -> impl Iterator<Item = Pass> + Clone {
@@ -145,7 +155,7 @@ impl Product<'_> {
     }
 
     unsafe fn block(&self, rows: Range<usize>, panels: Range<usize>) {
-        let columns = panels.start * self.panels.width()..self.panels.columns.min(panels.end * self.panels.width());
+        let columns = self.panels.span(panels.clone());
         let end = (rows.end - 1) * self.out_stride + columns.end;
         let Epilogue { bias, residual, activation } = self.epilogue;
         assert!(end <= self.out.len() && residual.is_none_or(|residual| end <= residual.len()));
@@ -178,38 +188,35 @@ impl Product<'_> {
     /// Takes each panel down all the block's rows, while the tiles share out fetching the next one.
     unsafe fn sweep<S: Simd>(&self, simd: S, left: &Segments<'_>, rows: Range<usize>, panels: Range<usize>) {
         static ZEROS: [f32; MAX_WIDTH] = [0.0; MAX_WIDTH];
-        let width = TILE_VECTORS * S::f32s::LEN;
-        let (segments_per_row, tiles) = (self.left.segments(), rows.len().div_ceil(TILE_ROWS));
-        let (fewest, longer_tiles) = (rows.len() / tiles, rows.len() % tiles);
-        let panel_at =
-            |panel: usize, depth: usize| self.packed.as_ptr().wrapping_add((panel * self.panels.depth + depth) * width);
+        let segments_per_row = self.left.segments();
+        let start_of = |panel: Panel, from: usize| {
+            self.packed.as_ptr().wrapping_add(panel.first * self.panels.depth + from * panel.width)
+        };
         let relu = self.epilogue.activation.is_some_and(Program::is_relu);
+        let panels = self.panels.some(panels);
         for pass in self.passes() {
             let (from, depth) = (pass.segment * left.len + pass.offset, pass.segments * pass.len);
             let last = from + depth == self.panels.depth;
-            let ahead_step = (4 * width * size_of::<f32>()).div_ceil(tiles);
+            let later = panels.clone().skip(1).map(|panel| start_of(panel, from));
+            let mut later = later.chain(panels.clone().filter(|_| !last).map(|panel| start_of(panel, from + depth)));
             for panel in panels.clone() {
-                let (column, columns) = (panel * width, width.min(self.panels.columns - panel * width));
-                let next = match (panel + 1 < panels.end, last) {
-                    (true, _) => panel_at(panel + 1, from),
-                    (false, false) => panel_at(panels.start, from + depth),
-                    (false, true) => panel_at(panels.end, 0),
-                };
-                let bias = self.epilogue.bias.map_or(ZEROS.as_ptr(), |bias| bias[column..].as_ptr());
-                let mut row = rows.start;
-                for index in 0..tiles {
-                    let (count, at) = (fewest + usize::from(index < longer_tiles), row * self.out_stride + column);
+                // What follows the last panel is the next task's, or the next step's.
+                let next = later.next().unwrap_or(start_of(panel, self.panels.depth));
+                let tiles = parts(rows.len(), tile_rows::<S>(panel.vectors));
+                let ahead = Ahead::new(next, depth, panel.width, tiles.len());
+                let bias = self.epilogue.bias.map_or(ZEROS.as_ptr(), |bias| bias[panel.first..].as_ptr());
+                let residual = self.epilogue.residual.filter(|_| last);
+                for (index, own) in tiles.enumerate() {
+                    let (count, at) = (own.len(), (rows.start + own.start) * self.out_stride + panel.first);
                     let out = self.out.start().wrapping_add(at);
-                    let residual = self.epilogue.residual.filter(|_| last);
                     let mut tile = Tile {
-                        left: left.starts[(row - rows.start) * segments_per_row + pass.segment..].as_ptr(),
+                        left: left.starts[own.start * segments_per_row + pass.segment..].as_ptr(),
                         segments_per_row,
                         segments: pass.segments,
                         offset: pass.offset,
                         len: pass.len,
-                        panel: panel_at(panel, from),
-                        ahead: next.cast::<u8>().wrapping_add(index * ahead_step * (depth / 4)),
-                        ahead_step,
+                        panel: start_of(panel, from),
+                        ahead: ahead.share(index, depth),
                         initial: if from == 0 {
                             Rows { start: bias, stride: 0 }
                         } else {
@@ -221,15 +228,14 @@ impl Product<'_> {
                         out,
                         out_stride: self.out_stride,
                     };
-                    // SAFETY: `block` checked the bounds for `columns` columns.
+                    // SAFETY: `block` checked the bounds for the panel's columns.
                     unsafe {
-                        if columns == width {
-                            tile.run(simd, count)
+                        if panel.columns == panel.width {
+                            with_shape(simd, count, panel.vectors, &tile)
                         } else {
-                            run_narrow(simd, &mut tile, count, columns)
+                            run_narrow(simd, &mut tile, count, panel)
                         }
                     };
-                    row += count;
                 }
             }
         }
@@ -238,8 +244,8 @@ impl Product<'_> {
 
 /// Runs a tile of the last panel through copies that are wide enough.
 #[inline(never)]
-unsafe fn run_narrow<S: Simd>(simd: S, tile: &mut Tile, rows: usize, columns: usize) {
-    let (mut sums, mut residual) = ([0.0; TILE_ROWS * MAX_WIDTH], [0.0; TILE_ROWS * MAX_WIDTH]);
+unsafe fn run_narrow<S: Simd>(simd: S, tile: &mut Tile, rows: usize, Panel { columns, vectors, .. }: Panel) {
+    let (mut sums, mut residual) = ([0.0; MAX_ROWS * MAX_WIDTH], [0.0; MAX_ROWS * MAX_WIDTH]);
     let copy = |from: Rows, to: *mut f32, stride: usize| {
         // SAFETY: the tile's pointers are good for `columns` columns of `rows` rows, and so are the copies.
         (0..rows).for_each(|row| unsafe {
@@ -252,6 +258,6 @@ unsafe fn run_narrow<S: Simd>(simd: S, tile: &mut Tile, rows: usize, columns: us
     tile.residual = tile.residual.map(|rows| copy(rows, residual.as_mut_ptr(), MAX_WIDTH));
     (tile.out, tile.out_stride) = (wide, MAX_WIDTH);
     // SAFETY: what was too narrow now points at the copies, and panels are always padded.
-    unsafe { tile.run(simd, rows) };
+    unsafe { with_shape(simd, rows, vectors, tile) };
     copy(tile.initial, out, out_stride);
 }

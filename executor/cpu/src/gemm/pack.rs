@@ -1,10 +1,11 @@
 //! Lays the right operand out as panels: each a few columns wide, with its rows one after another.
 
+use std::ops::Range;
+
 use fearless_simd::f32x4;
 
-use super::tile::TILE_VECTORS;
 use crate::Isa;
-use crate::simd::{Simd, SimdBase, load, store, vectorized};
+use crate::simd::{Simd, SimdBase, keep_order, vectorized};
 
 /// A matrix anywhere in a tensor.
 #[derive(Clone, Copy)]
@@ -12,6 +13,18 @@ pub struct Strided<'a> {
     pub elements: &'a [f32],
     pub row_stride: usize,
     pub column_stride: usize,
+}
+
+impl Strided<'_> {
+    /// The matrix from this row and column on.
+    pub fn corner(self, row: usize, column: usize) -> Self {
+        let elements = self.elements.get(row * self.row_stride + column * self.column_stride..).unwrap_or_default();
+        Self { elements, ..self }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { row_stride: self.column_stride, column_stride: self.row_stride, ..self }
+    }
 }
 
 /// The sizes of a packed matrix.
@@ -22,47 +35,81 @@ pub struct Panels {
     pub columns: usize,
 }
 
+/// One panel. It starts at `first * depth`, and is padded with zeros to whole vectors.
+#[derive(Clone, Copy)]
+pub struct Panel {
+    pub first: usize,
+    pub columns: usize,
+    pub vectors: usize,
+    pub width: usize,
+}
+
 impl Panels {
-    pub fn width(self) -> usize {
-        TILE_VECTORS * self.isa.lanes()
+    /// Names the layout, for a cache of packed weights.
+    pub fn layout(self) -> String {
+        format!("even panels of up to {} by {}", self.isa.tile_vectors(), self.isa.lanes())
     }
 
     pub fn count(self) -> usize {
-        self.columns.div_ceil(self.width())
+        self.columns.div_ceil(self.isa.lanes() * self.isa.tile_vectors())
     }
 
-    /// Floats in all panels. The last is padded with zeros.
+    /// Floats in all panels.
     pub fn len(self) -> usize {
-        self.count() * self.depth * self.width()
+        self.depth * self.columns.next_multiple_of(self.isa.lanes())
+    }
+
+    /// Widths differ by one vector at most, so that no panel is left too narrow to keep the multipliers busy.
+    pub fn some(self, indices: Range<usize>) -> impl Iterator<Item = Panel> + Clone {
+        let (lanes, count) = (self.isa.lanes(), self.count().max(1));
+        let vectors = self.columns.div_ceil(lanes);
+        let (fewest, wider) = (vectors / count, vectors % count);
+        indices.map(move |index| {
+            let (first, vectors) = ((index * fewest + index.min(wider)) * lanes, fewest + usize::from(index < wider));
+            Panel { first, columns: (vectors * lanes).min(self.columns - first), vectors, width: vectors * lanes }
+        })
+    }
+
+    pub fn all(self) -> impl Iterator<Item = Panel> + Clone {
+        self.some(0..self.count())
+    }
+
+    /// The columns of some panels.
+    pub fn span(self, indices: Range<usize>) -> Range<usize> {
+        let first = |index| self.some(index..self.count()).next().map_or(self.columns, |panel| panel.first);
+        first(indices.start)..first(indices.end)
     }
 
     pub fn pack(self, matrix: Strided<'_>, into: &mut [f32]) {
-        let width = self.width();
-        for (first, panel) in (0..self.columns).step_by(width).zip(into.chunks_exact_mut(self.depth * width)) {
-            let part = Strided { elements: &matrix.elements[first * matrix.column_stride..], ..matrix };
-            vectorized!(self.isa, simd => pack_panel(simd, part, width.min(self.columns - first), panel));
+        for panel in self.all().filter(|_| self.depth > 0) {
+            let into = &mut into[panel.first * self.depth..][..panel.width * self.depth];
+            vectorized!(self.isa, simd => pack_panel(simd, matrix, panel, into));
         }
     }
 
     /// Packs a matrix that is given element by element, by row and column. The memory must be zeroed.
     pub fn pack_with(self, element: impl Fn(usize, usize) -> f32, into: &mut [f32]) {
-        let width = self.width();
-        for column in 0..self.columns {
-            let places = into[column / width * self.depth * width + column % width..].iter_mut().step_by(width);
-            places.take(self.depth).enumerate().for_each(|(row, place)| *place = element(row, column));
+        for Panel { first, columns, width, .. } in self.all() {
+            for column in 0..columns {
+                let places = into[first * self.depth + column..].iter_mut().step_by(width);
+                places.take(self.depth).enumerate().for_each(|(row, place)| *place = element(row, first + column));
+            }
         }
     }
 }
 
+/// Packs one panel of a matrix, with as many rows as `panel` has room for.
 #[inline(always)]
-fn pack_panel<S: Simd>(simd: S, matrix: Strided<'_>, columns: usize, panel: &mut [f32]) {
-    let Strided { elements, row_stride, column_stride } = matrix;
-    let width = TILE_VECTORS * S::f32s::LEN;
+pub fn pack_panel<S: Simd>(simd: S, matrix: Strided<'_>, which: Panel, panel: &mut [f32]) {
+    let (Strided { row_stride, column_stride, .. }, Panel { columns, width, .. }) = (matrix, which);
+    let elements = &matrix.elements[which.first * column_stride..];
     if column_stride == 1 && columns == width {
         for (row, to) in panel.chunks_exact_mut(width).enumerate() {
-            let from = &elements[row * row_stride..][..width];
-            for at in (0..width).step_by(S::f32s::LEN) {
-                store(load(simd, from, at, 0.0), to, at);
+            let from = elements[row * row_stride..][..width].chunks_exact(S::f32s::LEN);
+            for (from, to) in from.zip(to.chunks_exact_mut(S::f32s::LEN)) {
+                // A plain copy would become a call of `memcpy`, which costs more than these few vectors.
+                keep_order();
+                S::f32s::from_slice(simd, from).store_slice(to);
             }
         }
         return;

@@ -52,7 +52,7 @@ pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kern
 impl Kernel for Convolution {
     fn packing(&self) -> Option<Arc<dyn Packing>> {
         let (panels, channels) = (self.panels, self.zeros.len());
-        let layout = format!("filters in panels of {}, {} groups", panels.width(), self.groups);
+        let layout = format!("filters in {}, {} groups", panels.layout(), self.groups);
         packing(layout, self.groups * panels.len(), move |weights, into| {
             let taps = panels.depth / channels;
             let within_filter: Vec<_> = (0..panels.depth).map(|row| row % channels * taps + row / channels).collect();

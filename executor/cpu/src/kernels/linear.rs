@@ -32,7 +32,7 @@ impl Kernel for Linear {
     fn packing(&self) -> Option<Arc<dyn Packing>> {
         let panels = self.panels;
         let (row_stride, column_stride) = if self.transposed { (1, panels.depth) } else { (panels.columns, 1) };
-        let layout = format!("panels of {}, transposed {}", panels.width(), self.transposed);
+        let layout = format!("{}, transposed {}", panels.layout(), self.transposed);
         packing(layout, panels.len(), move |weights, into| {
             panels.pack(Strided { elements: weights.data(), row_stride, column_stride }, into);
         })

@@ -36,7 +36,7 @@ impl Kernel for MatMul {
         };
 
         let whole = Panels { isa: *isa, depth, columns };
-        results[0].admit(DType::F32, &[depth, whole.width()])?;
+        results[0].admit(DType::F32, &[depth, whole.span(0..1).end])?;
         let items: usize = batch.iter().product();
         let wanted = pool.tasks_for((items * rows).saturating_mul(whole.len())).div_ceil(items);
         let column_blocks = whole.len().div_ceil(PACKED_FLOATS).max(wanted).min(whole.count());
@@ -48,8 +48,8 @@ impl Kernel for MatMul {
                 part(rows, row_blocks, task / column_blocks),
                 part(whole.count(), column_blocks, task % column_blocks),
             );
-            let first = range.start * whole.width();
-            let panels = Panels { columns: columns.min(range.end * whole.width()) - first, ..whole };
+            let span = whole.span(range);
+            let (first, panels) = (span.start, Panels { columns: span.len(), ..whole });
             with_scratch(panels.len(), |packed| {
                 let elements = &b.data()[matrix_of(&b_strides, item) * depth * columns + first..];
                 panels.pack(Strided { elements, row_stride: columns, column_stride: 1 }, packed);

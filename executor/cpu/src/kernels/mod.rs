@@ -11,6 +11,7 @@ mod matmul;
 mod normalization;
 mod pointwise;
 mod pooling;
+mod quantize;
 mod softmax;
 mod transposed;
 mod winograd;
@@ -30,8 +31,8 @@ type Operands<'a> = [Option<&'a Value>];
 
 pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
     #[cfg(target_arch = "x86_64")]
-    if op.is("MatMulInteger") {
-        return integer::choose(cpu.clone(), operands);
+    if op.is("MatMulInteger") || op.is_fused("QuantizedLinear") {
+        return integer::choose(cpu.clone(), op, operands);
     }
     if operands.iter().flatten().any(|operand| operand.fact.dtype != DType::F32) {
         return None;
@@ -39,6 +40,7 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
     let cpu = cpu.clone();
     match (op.standard_name(), op.name.as_str()) {
         ("MatMul", _) => Some(Box::new(matmul::MatMul(cpu))),
+        ("DynamicQuantizeLinear", _) => Some(Box::new(quantize::DynamicQuantize(cpu))),
         ("Softmax", _) => softmax::choose(cpu, op, operands),
         ("LayerNormalization" | "RMSNormalization", _) => normalization::choose(cpu, op, operands),
         _ if op.is_fused("Linear") => linear::choose(cpu, op, operands),

@@ -68,23 +68,19 @@ impl Kernel for Transposed {
     fn packing(&self) -> Option<Arc<dyn Packing>> {
         let (panels, channels, [height, width], [down, across]) =
             (self.panels, self.zeros.len(), pair(&self.kernel), self.strides);
-        packing(
-            format!("cells of {down} by {across} in panels of {}", panels.width()),
-            panels.len(),
-            move |weights, into| {
-                let (weights, filters, taps_across) =
-                    (weights.data::<f32>(), panels.columns / down / across, width / across);
-                let element = |row: usize, column: usize| {
-                    let (tap, channel, pixel, filter) =
-                        (row / channels, row % channels, column / filters, column % filters);
-                    // A later input pixel reaches the cell with an earlier part of the kernel.
-                    let y = height - (tap / taps_across + 1) * down + pixel / across;
-                    let x = width - (tap % taps_across + 1) * across + pixel % across;
-                    weights[((channel * filters + filter) * height + y) * width + x]
-                };
-                panels.pack_with(element, into);
-            },
-        )
+        packing(format!("cells of {down} by {across} in {}", panels.layout()), panels.len(), move |weights, into| {
+            let (weights, filters, taps_across) =
+                (weights.data::<f32>(), panels.columns / down / across, width / across);
+            let element = |row: usize, column: usize| {
+                let (tap, channel, pixel, filter) =
+                    (row / channels, row % channels, column / filters, column % filters);
+                // A later input pixel reaches the cell with an earlier part of the kernel.
+                let y = height - (tap / taps_across + 1) * down + pixel / across;
+                let x = width - (tap % taps_across + 1) * across + pixel % across;
+                weights[((channel * filters + filter) * height + y) * width + x]
+            };
+            panels.pack_with(element, into);
+        })
     }
 
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {

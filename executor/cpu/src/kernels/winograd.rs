@@ -48,7 +48,7 @@ impl Winograd {
 impl Kernel for Winograd {
     fn packing(&self) -> Option<Arc<dyn Packing>> {
         let panels = self.panels;
-        let layout = format!("Winograd at {NEAR} and {FAR} in panels of {}", panels.width());
+        let layout = format!("Winograd at {NEAR} and {FAR} in {}", panels.layout());
         packing(layout, POINTS * panels.len(), move |weights, into| {
             let (near, far) = (f64::from(NEAR), f64::from(FAR));
             let row = |point: f64, other: f64| {

@@ -226,17 +226,40 @@ impl Operator for DynamicQuantize {
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        let (x, levels) = (operands.get(0)?.data::<f32>(), Levels::of(DType::U8));
-        let (least, most) = range_with_zero(x);
+        let values = operands.get(0)?.data::<f32>();
+        let range = DynamicRange::of(values);
+        range.quantize(values, results[0].data()?);
+        range.report(&mut results[1..])
+    }
+}
+
+/// The scale and zero point that spread some values, and 0, over a byte.
+#[derive(Clone, Copy)]
+pub struct DynamicRange {
+    scale: f32,
+    zero_point: i32,
+}
+
+impl DynamicRange {
+    pub fn of(values: &[f32]) -> Self {
+        let (least, most) = range_with_zero(values);
         let scale = if least == most { 1.0 } else { (most - least) / 255.0 };
         // `min` turns NaN into 255, as ONNX Runtime does.
-        let zero_point = levels.nearest((-least / scale).min(255.0), 0);
-        let pairs = results[0].data::<u8>()?.iter_mut().zip(x);
-        pairs.for_each(|(to, &x)| *to = levels.nearest(x / scale, zero_point) as u8);
-        for (result, value) in results[1..].iter_mut().zip([scale, zero_point as f32]) {
-            result.copy_from(View::of(&[], &[value]))?;
+        Self { scale, zero_point: Levels::of(DType::U8).nearest((-least / scale).min(255.0), 0) }
+    }
+
+    #[inline(always)]
+    pub fn quantize(self, values: &[f32], into: &mut [u8]) {
+        let levels = Levels::of(DType::U8);
+        for (to, value) in into.iter_mut().zip(values) {
+            *to = levels.nearest(value / self.scale, self.zero_point) as u8;
         }
-        Ok(())
+    }
+
+    /// Writes the scale and the zero point, as far as they are asked for.
+    pub fn report(self, results: &mut [Output<'_>]) -> Result<()> {
+        let mut pairs = results.iter_mut().zip([self.scale, self.zero_point as f32]);
+        pairs.try_for_each(|(result, value)| result.copy_from(View::of(&[], &[value])))
     }
 }
 

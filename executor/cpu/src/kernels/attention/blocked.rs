@@ -1,0 +1,281 @@
+//! Attention over blocks of keys, with a running maximum and total for each query.
+//!
+//! Scores are held key by key, with a query in each lane. So keys are read where they lie, the softmax needs no sum
+//! across lanes, and a query's bits do not depend on its neighbours.
+
+use std::ops::Range;
+
+use super::Head;
+use crate::gemm::{Chain, Panel, Panels, Shaped, Streams, Strided, pack_panel, tile_rows, with_shape};
+use crate::maths::exps_of_negative;
+use crate::memory::{part, parts, with_scratch};
+use crate::simd::{MAX_LANES, Simd, SimdBase, SimdFloat, read, splat, vectorized, write};
+
+/// A task's queries and their sums stay in the second-level cache, and a panel's scores in the first.
+pub const MOST_QUERIES: usize = 24 * MAX_LANES;
+const MOST_KEYS: usize = 200;
+const MOST_WIDTH: usize = 4 * MAX_LANES;
+
+fn scratch_parts(queries: usize, keys: usize, depth: usize, width: usize) -> [usize; 6] {
+    let [queries, width] = [queries.min(MOST_QUERIES), width].map(|size| size.next_multiple_of(MAX_LANES));
+    let keys = keys.min(MOST_KEYS);
+    [queries * depth, queries * width, queries, queries, keys * width, keys * MOST_WIDTH]
+}
+
+pub fn scratch_len(queries: usize, keys: usize, depth: usize, width: usize) -> usize {
+    scratch_parts(queries, keys, depth, width).iter().sum()
+}
+
+/// Meanwhile it fetches the first rows of the head that comes `next`.
+///
+/// # Safety
+/// These queries' results must be the caller's alone.
+pub unsafe fn attend(head: &Head<'_>, queries: Range<usize>, next: &Head<'_>) {
+    let (isa, stride) = (head.kernel.cpu.isa, head.width.next_multiple_of(MAX_LANES));
+    let lens = scratch_parts(queries.len(), head.keys, head.depth, head.width);
+    with_scratch(lens.iter().sum(), |mut scratch| {
+        let [packed, sums, maxima, totals, values, scores] =
+            lens.map(|len| scratch.split_off_mut(..len).unwrap_or_default());
+        let panels = Panels { isa, depth: head.depth, columns: queries.len() };
+        panels.pack(head.q.corner(queries.start, 0).transposed(), packed);
+        // A finite start spares a query whose first keys are all masked from taking −∞ from −∞.
+        maxima.fill(f32::MIN);
+        totals.fill(0.0);
+
+        let mut ahead = (next, 0..head.keys.min(MOST_KEYS));
+        let blocks = head.keys.div_ceil(MOST_KEYS);
+        for keys in (0..blocks).map(|block| part(head.keys, blocks, block)) {
+            let value_panels = Panels { isa, depth: keys.len(), columns: head.width };
+            value_panels.pack(head.v.corner(keys.start, 0), values);
+            for panel in panels.all() {
+                let mut block = Block {
+                    head,
+                    keys: keys.clone(),
+                    panel,
+                    mask: head.mask.corner(queries.start, keys.start),
+                    scores: &mut scores[..keys.len() * panel.width],
+                    maxima: &mut maxima[panel.first..][..panel.width],
+                    totals: &mut totals[panel.first..][..panel.width],
+                    decays: [0.0; MOST_WIDTH],
+                };
+                vectorized!(isa, simd => {
+                    let most = block.score(simd, &packed[panel.first * head.depth..][..panel.width * head.depth], &mut ahead);
+                    match panel.vectors {
+                        1 => block.weigh::<_, 1>(simd, &most),
+                        2 => block.weigh::<_, 2>(simd, &most),
+                        3 => block.weigh::<_, 3>(simd, &most),
+                        _ => block.weigh::<_, 4>(simd, &most),
+                    }
+                    block.gather(simd, value_panels, values, &mut sums[panel.first * stride..], stride);
+                });
+            }
+        }
+        vectorized!(isa, _simd => for ((query, sums), &total) in queries.zip(sums.chunks(stride)).zip(&*totals) {
+            // SAFETY: the caller's duty.
+            unsafe { head.finish(query, sums, total) };
+        });
+    });
+}
+
+/// One panel of queries against one block of keys.
+struct Block<'a> {
+    head: &'a Head<'a>,
+    keys: Range<usize>,
+    panel: Panel,
+    mask: Strided<'a>,
+    scores: &'a mut [f32],
+    maxima: &'a mut [f32],
+    totals: &'a mut [f32],
+    /// What each query's earlier sums shrink by, now that its maximum has risen.
+    decays: [f32; MOST_WIDTH],
+}
+
+impl Block<'_> {
+    /// Computes the logits, and gives each query's greatest so far.
+    #[inline(always)]
+    fn score<S: Simd>(
+        &mut self,
+        simd: S,
+        queries: &[f32],
+        (next, ahead): &mut (&Head<'_>, Range<usize>),
+    ) -> [f32; MOST_WIDTH] {
+        let (&Head { k, depth, .. }, Panel { width, vectors, .. }) = (self.head, self.panel);
+        assert!(depth == 0 || (self.keys.end - 1) * k.row_stride + (depth - 1) * k.column_stride < k.elements.len());
+        let mask_by_key = self.mask.row_stride == 0;
+        if mask_by_key {
+            assert!((self.keys.len() - 1) * self.mask.column_stride < self.mask.elements.len());
+        } else {
+            pack_panel(simd, self.mask.transposed(), self.panel, self.scores);
+        }
+        let mut most = [0.0; MOST_WIDTH];
+        most[..width].copy_from_slice(self.maxima);
+        for rows in parts(self.keys.len(), tile_rows::<S>(vectors)) {
+            if let Some(row) = ahead.next() {
+                next.prefetch_row(row);
+            }
+            let (shifts, shift_stride) = (self.mask.elements.as_ptr(), self.mask.column_stride);
+            let tile = ScoreTile {
+                keys: k.elements.as_ptr().wrapping_add((self.keys.start + rows.start) * k.row_stride),
+                strides: [k.row_stride, k.column_stride],
+                queries: queries.as_ptr(),
+                depth,
+                scale: self.head.kernel.settings.scale,
+                shifts: mask_by_key.then_some((shifts.wrapping_add(rows.start * shift_stride), shift_stride)),
+                scores: self.scores[rows.start * width..].as_mut_ptr(),
+                most: most.as_mut_ptr(),
+            };
+            // SAFETY: the keys and the mask were checked above, and the rest are slices of the panel's width.
+            unsafe { with_shape(simd, rows.len(), vectors, &tile) };
+        }
+        most
+    }
+
+    /// Turns the logits into weights.
+    #[inline(always)]
+    fn weigh<S: Simd, const VECTORS: usize>(&mut self, simd: S, most: &[f32]) {
+        let most = load_all::<S, VECTORS>(simd, most);
+        let decays = exps_of_negative(simd, less::<S, VECTORS>(load_all(simd, self.maxima), most));
+        let mut totals = [splat(simd, 0.0); VECTORS];
+        for scores in self.scores.chunks_exact_mut(VECTORS * S::f32s::LEN) {
+            let weights = exps_of_negative(simd, less::<S, VECTORS>(load_all(simd, scores), most));
+            for (total, weight) in totals.iter_mut().zip(weights) {
+                *total += weight;
+            }
+            store_all::<S>(&weights, scores);
+        }
+        for ((total, earlier), decay) in totals.iter_mut().zip(load_all::<S, VECTORS>(simd, self.totals)).zip(decays) {
+            *total = earlier.mul_add(decay, *total);
+        }
+        store_all::<S>(&totals, self.totals);
+        store_all::<S>(&most, self.maxima);
+        store_all::<S>(&decays, &mut self.decays);
+    }
+
+    /// Adds the weighted values to the queries' sums.
+    #[inline(always)]
+    fn gather<S: Simd>(&self, simd: S, panels: Panels, values: &[f32], sums: &mut [f32], stride: usize) {
+        assert!(values.len() >= panels.len() && sums.len() >= self.panel.columns * stride);
+        for panel in panels.all() {
+            for rows in parts(self.panel.columns, tile_rows::<S>(panel.vectors)) {
+                let tile = ValueTile {
+                    weights: self.scores[rows.start..].as_ptr(),
+                    weight_stride: self.panel.width,
+                    values: values[panel.first * panels.depth..].as_ptr(),
+                    keys: panels.depth,
+                    decays: (self.keys.start > 0).then_some(self.decays[rows.start..].as_ptr()),
+                    sums: sums[rows.start * stride + panel.first..].as_mut_ptr(),
+                    stride,
+                };
+                // SAFETY: checked above, and rows of sums are padded to whole vectors.
+                unsafe { with_shape(simd, rows.len(), panel.vectors, &tile) };
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn load_all<S: Simd, const N: usize>(simd: S, from: &[f32]) -> [S::f32s; N] {
+    let mut vectors = [splat(simd, 0.0); N];
+    for (index, vector) in vectors.iter_mut().enumerate() {
+        *vector = S::f32s::from_slice(simd, &from[index * S::f32s::LEN..][..S::f32s::LEN]);
+    }
+    vectors
+}
+
+#[inline(always)]
+fn store_all<S: Simd>(vectors: &[S::f32s], to: &mut [f32]) {
+    for (index, vector) in vectors.iter().enumerate() {
+        vector.store_slice(&mut to[index * S::f32s::LEN..][..S::f32s::LEN]);
+    }
+}
+
+#[inline(always)]
+fn less<S: Simd, const N: usize>(mut vectors: [S::f32s; N], others: [S::f32s; N]) -> [S::f32s; N] {
+    for (vector, other) in vectors.iter_mut().zip(others) {
+        *vector -= other;
+    }
+    vectors
+}
+
+/// A few keys against a panel of queries.
+struct ScoreTile {
+    keys: *const f32,
+    strides: [usize; 2],
+    queries: *const f32,
+    depth: usize,
+    scale: f32,
+    /// The mask, if it is one number a key, and its stride. Otherwise `scores` holds it.
+    shifts: Option<(*const f32, usize)>,
+    scores: *mut f32,
+    most: *mut f32,
+}
+
+impl Shaped for ScoreTile {
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+    unsafe fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) {
+        let &Self { keys, strides, queries, depth, scale, shifts, scores, most } = self;
+        let (lanes, mut sums, mut left) = (S::f32s::LEN, [[splat(simd, 0.0); VECTORS]; ROWS], [keys; ROWS]);
+        // SAFETY: the caller's duty.
+        unsafe {
+            for row in 0..ROWS {
+                left[row] = keys.wrapping_add(row * strides[0]);
+            }
+            let chain = Chain { left, step: strides[1], panel: queries, len: depth };
+            chain.add_to::<S, VECTORS, 0>(simd, &mut sums, Streams::NONE);
+            for vector in 0..VECTORS {
+                let mut greatest: S::f32s = read(simd, most.add(vector * lanes));
+                for row in 0..ROWS {
+                    let place = scores.add((row * VECTORS + vector) * lanes);
+                    let shift = match shifts {
+                        Some((shifts, stride)) => splat(simd, *shifts.add(row * stride)),
+                        None => read(simd, place),
+                    };
+                    let logits = sums[row][vector].mul_add(splat(simd, scale), shift);
+                    greatest = greatest.max(logits);
+                    write(logits, place);
+                }
+                write(greatest, most.add(vector * lanes));
+            }
+        }
+    }
+}
+
+/// A few queries' weights against a panel of values.
+struct ValueTile {
+    weights: *const f32,
+    weight_stride: usize,
+    values: *const f32,
+    keys: usize,
+    /// `None` for the first block, whose sums start from 0.
+    decays: Option<*const f32>,
+    sums: *mut f32,
+    stride: usize,
+}
+
+impl Shaped for ValueTile {
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+    unsafe fn run<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) {
+        let &Self { weights, weight_stride, values, keys, decays, sums: out, stride } = self;
+        let (lanes, mut sums, mut left) = (S::f32s::LEN, [[splat(simd, 0.0); VECTORS]; ROWS], [weights; ROWS]);
+        // SAFETY: the caller's duty.
+        unsafe {
+            for row in 0..ROWS {
+                left[row] = weights.add(row);
+                let Some(decays) = decays else { continue };
+                for vector in 0..VECTORS {
+                    let earlier: S::f32s = read(simd, out.add(row * stride + vector * lanes));
+                    sums[row][vector] = earlier * splat(simd, *decays.add(row));
+                }
+            }
+            let chain = Chain { left, step: weight_stride, panel: values, len: keys };
+            chain.add_to::<S, VECTORS, 0>(simd, &mut sums, Streams::NONE);
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    write(sums[row][vector], out.add(row * stride + vector * lanes));
+                }
+            }
+        }
+    }
+}

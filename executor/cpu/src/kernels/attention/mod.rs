@@ -1,0 +1,167 @@
+//! Fused attention, which never holds more than a few rows of scores.
+
+mod blocked;
+mod decoding;
+
+use millrace_ir::{DType, Op, Result};
+use millrace_ops::broadcast::broadcast_strides;
+use millrace_ops::{Attributes, Inputs, Output, fused};
+use millrace_runtime::Kernel;
+
+use crate::Cpu;
+use crate::gemm::Strided;
+use crate::memory::{SharedOut, part};
+use crate::simd::{MAX_LANES, prefetch};
+
+struct Attention {
+    cpu: Cpu,
+    settings: fused::Attention,
+}
+
+pub fn choose(cpu: Cpu, op: &Op) -> Option<Box<dyn Kernel>> {
+    let settings = fused::Attention::new(&mut Attributes::new(op, 1)).ok()?;
+    // Products read and write whole rows.
+    (settings.perms[0][3] == 3 && settings.out_perm[3] == 3).then(|| Box::new(Attention { cpu, settings }) as _)
+}
+
+/// A tensor seen as `[batch, heads, length, depth]`. An axis of size 1 has stride 0, so that it broadcasts.
+#[derive(Clone, Copy)]
+struct Axes {
+    sizes: [usize; 4],
+    strides: [usize; 4],
+}
+
+impl Axes {
+    fn new(shape: &[usize], order: impl Fn(usize) -> usize) -> Self {
+        let strides = broadcast_strides(shape, 4);
+        let size = |axis: usize| (axis + shape.len()).checked_sub(4).map_or(1, |axis| shape[axis]);
+        Self {
+            sizes: [0, 1, 2, 3].map(|axis| size(order(axis))),
+            strides: [0, 1, 2, 3].map(|axis| strides[order(axis)] as usize),
+        }
+    }
+
+    fn offset(&self, [batch, head]: [usize; 2]) -> usize {
+        batch * self.strides[0] + head * self.strides[1]
+    }
+}
+
+/// One head of one item of the batch. Each matrix has a row for each query or key.
+struct Head<'a> {
+    kernel: &'a Attention,
+    q: Strided<'a>,
+    k: Strided<'a>,
+    v: Strided<'a>,
+    /// A column for each key.
+    mask: Strided<'a>,
+    keys: usize,
+    depth: usize,
+    width: usize,
+    out: SharedOut<'a>,
+    out_stride: usize,
+}
+
+#[derive(Clone, Copy)]
+struct Operand<'a> {
+    elements: &'a [f32],
+    axes: Axes,
+}
+
+impl<'a> Operand<'a> {
+    fn matrix(self, head: [usize; 2]) -> Strided<'a> {
+        let [_, _, row_stride, column_stride] = self.axes.strides;
+        Strided { elements: self.elements.get(self.axes.offset(head)..).unwrap_or_default(), row_stride, column_stride }
+    }
+
+    /// Exporters stretch a mask of padding over the queries. Read as one row, it needs no transposing.
+    fn without_repeated_rows(mut self) -> Self {
+        let [_, _, rows, columns] = self.axes.sizes;
+        let repeats = |matrix: &[f32]| {
+            let bits = bytemuck::cast_slice::<_, u32>(matrix);
+            bits[columns..] == bits[..bits.len() - columns]
+        };
+        if self.elements.chunks(rows * columns).all(repeats) {
+            self.axes.strides[2] = 0;
+        }
+        self
+    }
+}
+
+impl Kernel for Attention {
+    fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
+        let operand = |index: usize| {
+            let order = |axis: usize| self.settings.perms[index][axis] as usize;
+            operands.get(index).map(|view| Operand { elements: view.data(), axes: Axes::new(view.shape, order) })
+        };
+        let (q, k, v) = (operand(0)?, operand(1)?, operand(2)?);
+        let written_at = |axis| self.settings.out_perm.iter().position(|&moved| moved as usize == axis).unwrap_or(axis);
+        let out_axes = Axes::new(&results[0].shape()?, written_at);
+        let ([batch, heads, queries, width], [_, _, keys, depth]) = (out_axes.sizes, k.axes.sizes);
+        if keys == 0 {
+            results[0].data()?.fill(0f32);
+            return Ok(());
+        }
+        let (elements, shape) = operands.optional(3).map_or((&[0.0][..], &[][..]), |mask| (mask.data(), mask.shape));
+        let mask = Operand { elements, axes: Axes::new(shape, |axis| axis) }.without_repeated_rows();
+        let by_rows = |operand: Operand<'_>| operand.axes.strides[3] == 1;
+        let decodes = queries <= decoding::MOST_QUERIES && by_rows(q) && by_rows(k) && by_rows(v);
+        results[0]
+            .admit(DType::F32, &[if decodes { keys } else { blocked::scratch_len(queries, keys, depth, width) }])?;
+        let out = SharedOut::new(results[0].data()?);
+
+        let work = (batch * heads * queries.max(MAX_LANES)).saturating_mul(keys).saturating_mul(depth + width);
+        let (threads, vectors) = (self.cpu.pool.threads_for(work), queries.div_ceil(MAX_LANES));
+        // Each part of a head packs its values again, so heads are cut only when they are long or too few.
+        let wanted = if threads == 1 { 1 } else { (4 * threads).div_ceil(batch * heads).min(vectors.div_ceil(3)) };
+        let parts = wanted.max(queries.div_ceil(blocked::MOST_QUERIES));
+        let head = |index: usize| {
+            let at = [index / heads % batch, index % heads];
+            let ([q, k, v, mask], out) = ([q, k, v, mask].map(|it| it.matrix(at)), out.skip(out_axes.offset(at)));
+            Head { kernel: self, q, k, v, mask, keys, depth, width, out, out_stride: out_axes.strides[2] }
+        };
+        let task = |task: usize| {
+            let (head, next, vectors) =
+                (head(task / parts), head((task + 1) / parts), part(vectors, parts, task % parts));
+            let queries = vectors.start * MAX_LANES..queries.min(vectors.end * MAX_LANES);
+            // SAFETY: each task has its own queries of one head.
+            unsafe { if decodes { decoding::attend(&head, queries) } else { blocked::attend(&head, queries, &next) } }
+        };
+        if threads == 1 {
+            (0..batch * heads * parts).for_each(task)
+        } else {
+            self.cpu.pool.run(batch * heads * parts, &task)
+        }
+        Ok(())
+    }
+}
+
+impl Head<'_> {
+    /// Asks for one row of each operand and of the result. They are too short and far apart to be foreseen.
+    #[inline(always)]
+    fn prefetch_row(&self, row: usize) {
+        for at in (0..self.depth.min(8 * MAX_LANES)).step_by(MAX_LANES) {
+            for matrix in [self.q, self.k, self.v] {
+                prefetch(matrix.elements.as_ptr().wrapping_add(row * matrix.row_stride + at));
+            }
+            prefetch(self.out.start().wrapping_add(row * self.out_stride + at));
+        }
+    }
+
+    /// Writes a query's result, from its weighted sum of values and the total of its weights.
+    ///
+    /// # Safety
+    /// That row of the result must be the caller's alone.
+    #[inline(always)]
+    unsafe fn finish(&self, query: usize, sums: &[f32], total: f32) {
+        // SAFETY: the caller's duty.
+        let out = unsafe { self.out.range(query * self.out_stride..query * self.out_stride + self.width) };
+        // The greatest weight is 1, so the total is 0 only if every key is masked.
+        if self.kernel.settings.nan_to_zero && (total.is_nan() || total == 0.0) {
+            return out.fill(0.0);
+        }
+        let share = 1.0 / total;
+        for (out, sum) in out.iter_mut().zip(sums) {
+            *out = sum * share;
+        }
+    }
+}
