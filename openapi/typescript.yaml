@@ -3,6 +3,8 @@ generatorName: typescript-fetch
 additionalProperties:
   npmName: millrace-client
   supportsES6: true
+modelNameMappings:
+  Error: ErrorReply
 globalProperties:
   apiDocs: false
   modelDocs: false

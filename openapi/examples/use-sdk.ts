@@ -1,7 +1,7 @@
 // Uploads a program, runs it, reads its plan and handles an error. Put it in the SDK's `src`, and compile that.
 // Usage: node use-sdk.js URL examples/digits.json
 
-import { Configuration, Datatype, InferenceApi, ModelErrorFromJSON, ModelsApi, ResponseError } from "./index";
+import { Configuration, Datatype, ErrorReplyFromJSON, InferenceApi, ModelsApi, ResponseError } from "./index";
 
 // All that this needs of Node, so that its type definitions need not be installed.
 declare const process: { argv: string[]; env: Record<string, string | undefined> };
@@ -14,7 +14,8 @@ async function main(url: string, path: string) {
   const [models, inference] = [new ModelsApi(configuration), new InferenceApi(configuration)];
   const name = "digits";
 
-  const version = await models.uploadVersion({ name, body: new Blob([require("fs").readFileSync(path)]) });
+  const program = new Blob([require("fs").readFileSync(path)]);
+  const version = await models.uploadVersion({ name, program, settings: { maxQueue: 64 } });
   console.log(`version ${version.version} takes ${version.inputs[0].name}, and queues ${version.settings.maxQueue}`);
 
   const pixels = { name: "pixels", datatype: Datatype.Fp32, shape: [1, 5, 3], data: SEVEN };
@@ -28,7 +29,7 @@ async function main(url: string, path: string) {
     await inference.infer({ name, inferRequest: { inputs: [] } });
   } catch (thrown) {
     if (!(thrown instanceof ResponseError)) throw thrown;
-    const refusal = ModelErrorFromJSON(await thrown.response.json());
+    const refusal = ErrorReplyFromJSON(await thrown.response.json());
     console.log(`${refusal.code}: ${refusal.error}`);
   }
 }

@@ -10,6 +10,11 @@ from client import PATIENCE
 from served import ADMIN_KEY, ROOT, Served, bearer, call
 
 EXAMPLES = ROOT / "openapi/examples"
+IMPORT_EVERYTHING = """
+import importlib, pkgutil, millrace_client
+for module in pkgutil.walk_packages(millrace_client.__path__, "millrace_client."):
+    importlib.import_module(module.name)
+"""
 
 
 class Sdks(Served):
@@ -23,11 +28,11 @@ class Sdks(Served):
         self.assertEqual(ended.returncode, 0, ended.stdout[-4000:] + ended.stderr[-4000:])
         return ended.stdout
 
-    def check_example(self, *command: str | Path, max_queue: int) -> None:
+    def check_example(self, *command: str | Path) -> None:
         printed = self.output(*command, f"http://{self.server.address}", ROOT / "examples/digits.json")
         plan = call(self.server, "GET", "/v1/models/digits/versions/1/plan?target=cpu", headers=bearer(ADMIN_KEY))
         uploaded, digit, steps, refusal = printed.splitlines()
-        self.assertEqual([uploaded, digit], [f"version 1 takes pixels, and queues {max_queue}", "the digit is 7"])
+        self.assertEqual([uploaded, digit], ["version 1 takes pixels, and queues 64", "the digit is 7"])
         self.assertEqual(steps.split()[3:], [step["op"] for step in plan.json()["steps"]])
         self.assertRegex(refusal, "^invalid_request: input 'pixels' .* is missing")
 
@@ -35,7 +40,8 @@ class Sdks(Served):
         self.output(ROOT / "openapi/generate", "python", self.sdk)
         # The generator's environment has all that the SDK depends on.
         tools = self.output(ROOT / "tests/venv", ROOT / "openapi/requirements.txt").strip()
-        self.check_example(f"{tools}/bin/python", EXAMPLES / "use_sdk.py", max_queue=64)
+        self.output(f"{tools}/bin/python", "-c", IMPORT_EVERYTHING)
+        self.check_example(f"{tools}/bin/python", EXAMPLES / "use_sdk.py")
 
     def test_typescript(self) -> None:
         if not (shutil.which("tsc") and shutil.which("node")):
@@ -54,4 +60,4 @@ class Sdks(Served):
             "--skipLibCheck",
         ]
         self.output("tsc", *options, "--outDir", self.sdk / "dist", example)
-        self.check_example("node", self.sdk / "dist/use-sdk.js", max_queue=1024)
+        self.check_example("node", self.sdk / "dist/use-sdk.js")

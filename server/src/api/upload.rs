@@ -44,11 +44,12 @@ struct UploadForm {
 
 /// Upload a version
 ///
-/// The body is an ONNX file or a JSON program, whatever its Content-Type, or else a form. The reply comes once the
+/// A body that is not a form is the program itself, as from `curl --data-binary @model.onnx`. The reply comes once the
 /// version is compiled, loaded and durable. A refused upload stores nothing.
 #[utoipa::path(
     post, path = "/v1/models/{name}/versions", tag = "models", params(ModelPath),
-    request_body(content((Binary = "application/octet-stream"), (UploadForm = "multipart/form-data"))),
+    // Only the form is declared, since generators make broken SDKs of a body with two types.
+    request_body(content = UploadForm, content_type = "multipart/form-data"),
     responses(
         (status = 201, description = "A new version", body = VersionInfo),
         (status = 200, description = "The newest version, which equals the upload", body = VersionInfo),
