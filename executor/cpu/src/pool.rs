@@ -90,7 +90,7 @@ impl Pool {
     pub fn tasks_for(&self, work: usize) -> usize {
         match self.threads_for(work) {
             1 => 1,
-            threads => threads * (work / threads / LEAST_SHARED_WORK).clamp(1, 16),
+            threads => threads * (work / threads / LEAST_SHARED_WORK).clamp(1, 4),
         }
     }
 

@@ -193,3 +193,15 @@ pub fn keep_order() {
         std::arch::asm!("", options(nostack, preserves_flags));
     }
 }
+
+/// Asks for a cache line in order to write it, which also takes it from other cores. Any address will do.
+#[inline(always)]
+pub fn prefetch_to_write<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and processors that lack this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address.addr(), options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}

@@ -2,7 +2,7 @@
 
 use super::chain::{Chain, Shaped, Streams, Sums};
 use crate::maths::at_least;
-use crate::simd::{Simd, SimdBase, prefetch, read, splat, write};
+use crate::simd::{Simd, SimdBase, prefetch, prefetch_to_write, read, splat, write};
 
 /// Rows of floats, `stride` apart.
 #[derive(Clone, Copy)]
@@ -70,10 +70,11 @@ impl Shaped for Tile {
                 for vector in 0..VECTORS {
                     sums[row][vector] = read(simd, self.initial.start.add(row * self.initial.stride + vector * lanes));
                 }
-                for column in [0, VECTORS * lanes - 1] {
-                    prefetch(self.out.add(row * self.out_stride + column));
+                // These rows of the next panel, whose turn is far enough off for even another core's lines to come.
+                for column in [VECTORS * lanes, 2 * VECTORS * lanes - 1] {
+                    prefetch_to_write(self.out.wrapping_add(row * self.out_stride + column));
                     if let Some(residual) = self.residual {
-                        prefetch(residual.start.add(row * residual.stride + column));
+                        prefetch(residual.start.wrapping_add(row * residual.stride + column));
                     }
                 }
             }

@@ -10,12 +10,14 @@ use millrace_runtime::{Kernel, Packing};
 
 use super::depthwise::Depthwise;
 use super::image::{MAX_TAPS, Sliding, Windows};
+use super::one_filter::OneFilter;
 use super::winograd::Winograd;
 use super::{Operands, epilogue, packing, weights_shape};
 use crate::Cpu;
 use crate::formula::Program;
 use crate::gemm::{Epilogue, Panels, Product};
 use crate::memory::SharedOut;
+use crate::simd::MAX_LANES;
 
 struct Convolution {
     cpu: Cpu,
@@ -37,6 +39,9 @@ pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kern
     let (window, activation) = (Window::of(&ChannelsLast::unwrap(op)).ok()?, Program::of_attribute(op, ACTIVATION)?);
     if channels == 1 && filters == groups && groups > 1 {
         return Some(Box::new(Depthwise { cpu, window, kernel, channels: groups, activation }));
+    }
+    if filters == 1 && channels >= MAX_LANES {
+        return Some(Box::new(OneFilter { cpu, window, kernel, channels, activation }));
     }
     let unit = |name| op.ints(name).unwrap_or_default().iter().all(|&size| size == 1);
     let dense = kernel == [3, 3] && groups == 1 && unit("strides") && unit("dilations");

@@ -23,12 +23,17 @@ pub struct Depthwise {
     pub activation: Option<Program>,
 }
 
+/// Packs weights that have one number for each channel and tap.
+pub fn taps_then_channels(channels: usize, kernel: &[usize]) -> Option<Arc<dyn Packing>> {
+    let taps = kernel.iter().product::<usize>();
+    packing("taps, then channels".to_owned(), taps * channels, move |weights, into: &mut [f32]| {
+        millrace_ops::strided::gather(weights.data(), 0, &[1, taps as isize], &[taps, channels], into);
+    })
+}
+
 impl Kernel for Depthwise {
     fn packing(&self) -> Option<Arc<dyn Packing>> {
-        let (channels, taps) = (self.channels, self.kernel.iter().product::<usize>());
-        packing("taps, then channels".to_owned(), taps * channels, move |weights, into: &mut [f32]| {
-            millrace_ops::strided::gather(weights.data(), 0, &[1, taps as isize], &[taps, channels], into);
-        })
+        taps_then_channels(self.channels, &self.kernel)
     }
 
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {

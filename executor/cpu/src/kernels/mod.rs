@@ -9,6 +9,7 @@ mod integer;
 mod linear;
 mod matmul;
 mod normalization;
+mod one_filter;
 mod pointwise;
 mod pooling;
 mod quantize;

@@ -11,7 +11,7 @@ use millrace_runtime::Kernel;
 use crate::Cpu;
 use crate::gemm::Strided;
 use crate::memory::{SharedOut, part};
-use crate::simd::{MAX_LANES, prefetch};
+use crate::simd::{MAX_LANES, prefetch, prefetch_to_write};
 
 struct Attention {
     cpu: Cpu,
@@ -143,7 +143,7 @@ impl Head<'_> {
             for matrix in [self.q, self.k, self.v] {
                 prefetch(matrix.elements.as_ptr().wrapping_add(row * matrix.row_stride + at));
             }
-            prefetch(self.out.start().wrapping_add(row * self.out_stride + at));
+            prefetch_to_write(self.out.start().wrapping_add(row * self.out_stride + at));
         }
     }
 

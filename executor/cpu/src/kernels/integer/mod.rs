@@ -18,7 +18,7 @@ use super::{Operands, epilogue, packing, weights_shape};
 use crate::formula::Program;
 use crate::gemm::Epilogue;
 use crate::memory::{SharedOut, part, parts, with_scratch};
-use crate::simd::prefetch;
+use crate::simd::{prefetch, prefetch_to_write};
 use crate::{Cpu, Isa};
 
 /// Elements of the left factor that a task keeps in cache, and the most rows.
@@ -214,7 +214,7 @@ impl Launch<'_> {
                 None => out.copy_from_slice(&sums[..columns]),
             }
             // The next panel's results and residual are each on a line of their own.
-            prefetch(out.as_ptr().wrapping_add(WIDTH));
+            prefetch_to_write(out.as_ptr().wrapping_add(WIDTH));
             residual.inspect(|residual| prefetch(residual.as_ptr().wrapping_add(at + WIDTH)));
         }
     }
