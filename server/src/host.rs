@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::io;
 use std::path::Path;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
-use memmap2::Mmap;
+use memmap2::{Mmap, UncheckedAdvice};
+use parking_lot::Mutex;
 
 use crate::error::{Code, Error, Result};
 
@@ -72,6 +74,16 @@ pub fn tune_heap() {
     }
 }
 
+static MAPPED_FILES: Mutex<Vec<Weak<Mmap>>> = Mutex::new(Vec::new());
+
+struct MappedFile(Arc<Mmap>);
+
+impl AsRef<[u8]> for MappedFile {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
 /// A file's bytes, without reading them onto the heap.
 pub fn map_file(file: &File) -> io::Result<Bytes> {
     if file.metadata()?.len() == 0 {
@@ -79,7 +91,21 @@ pub fn map_file(file: &File) -> io::Result<Bytes> {
     }
     // SAFETY: the file must not change while it is mapped. Callers pass either a temporary file that has no name,
     // or one that the operator named on the command line, which is mapped only while the server starts.
-    Ok(Bytes::from_owner(unsafe { Mmap::map(file)? }))
+    let map = Arc::new(unsafe { Mmap::map(file)? });
+    let mut mapped = MAPPED_FILES.lock();
+    mapped.retain(|map| map.strong_count() > 0);
+    mapped.push(Arc::downgrade(&map));
+    Ok(Bytes::from_owner(MappedFile(map)))
+}
+
+/// Takes the pages of [`map_file`]'s files out of this process, so that a program and its packed weights are not both
+/// resident. They come back from the file when they are read.
+pub fn unload_mapped_files() {
+    let mapped: Vec<_> = MAPPED_FILES.lock().iter().filter_map(Weak::upgrade).collect();
+    for map in mapped {
+        // SAFETY: the mapping is shared and read-only, so its content stays that of the file.
+        drop(unsafe { map.unchecked_advise(UncheckedAdvice::DontNeed) });
+    }
 }
 
 /// Gives a file its disk blocks now, since a full disk under a writable mapping is a signal and not an error.

@@ -117,3 +117,29 @@ fn state_must_fit_the_program() {
         server.post_form("m", form).assert_refused(400, "invalid_request", &["state", naming]);
     }
 }
+
+#[test]
+fn a_cache_that_grows_is_still_shown_as_the_program_lays_it_out() {
+    let program = json!({
+        "inputs": [
+            {"name": "x", "datatype": "INT64", "shape": [2, 1]},
+            {"name": "past", "datatype": "INT64", "shape": [2, "tokens"]},
+        ],
+        "ops": [
+            {"op": "Concat", "inputs": ["past", "x"], "outputs": ["present"], "attributes": {"axis": 1}},
+            {"op": "ReduceSum", "inputs": ["present"], "outputs": ["y"]},
+        ],
+        "outputs": ["present", "y"],
+    });
+    let server = Server::start(&[]);
+    server.upload_with("m", program.to_string(), json!({"state": [{"input": "past", "output": "present"}]}));
+    let send = |token: i64, outputs: Value| {
+        let inputs = json!([{"name": "x", "datatype": "INT64", "shape": [2, 1], "data": [token, 10 * token]}]);
+        let parameters = json!({"sequence_id": 1, "sequence_start": token == 1});
+        server.infer("m", json!({"inputs": inputs, "outputs": outputs, "parameters": parameters}))
+    };
+    assert_eq!([1, 2].map(|token| total(send(token, json!([])))), [11, 33]);
+    send(9, json!([{"name": "present (as carried)"}])).assert_refused(400, "invalid_request", &["no output"]);
+    let shown = send(3, json!([{"name": "present"}])).json(200)["outputs"][0].take();
+    assert_eq!((&shown["shape"], &shown["data"]), (&json!([2, 3]), &json!([1, 2, 3, 10, 20, 30])));
+}

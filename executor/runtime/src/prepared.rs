@@ -79,10 +79,13 @@ impl Prepared {
     }
 
     /// Writes the packed weights into zeroed memory that is aligned to [`ALIGNMENT`].
-    pub fn pack_weights(&self, program: &Program, into: &mut [u8]) -> Result<()> {
+    ///
+    /// `done_with_some` is called after every few MiB of the program's bytes, which will rarely be read again.
+    pub fn pack_weights(&self, program: &Program, into: &mut [u8], done_with_some: &dyn Fn()) -> Result<()> {
         self.check_fit(into)?;
-        self.layout.pack(&self.plan, program, into)?;
-        self.device_layout.iter().try_for_each(|it| it.pack(&self.plan, program, &mut into[self.device_weights()]))
+        self.layout.pack(&self.plan, program, into, done_with_some)?;
+        let into = &mut into[self.device_weights()];
+        self.device_layout.iter().try_for_each(|it| it.pack(&self.plan, program, into, done_with_some))
     }
 
     pub fn load(self, weights: Bytes) -> Result<Model> {
@@ -97,7 +100,7 @@ impl Prepared {
     pub fn load_in_memory(self, program: &Program) -> Result<Model> {
         let len = self.weights_len();
         let mut memory = memmap2::MmapMut::map_anon(len.max(1)).map_err(|error| Error::too_large(error.to_string()))?;
-        self.pack_weights(program, &mut memory[..len])?;
+        self.pack_weights(program, &mut memory[..len], &|| {})?;
         self.load(Bytes::from_owner(memory).slice(..len))
     }
 

@@ -77,7 +77,8 @@ impl WeightLayout {
     }
 
     /// Follows the recipes, holding each constant only until its last use.
-    pub fn pack(&self, plan: &Plan, program: &Program, into: &mut [u8]) -> Result<()> {
+    pub fn pack(&self, plan: &Plan, program: &Program, into: &mut [u8], done_with_some: &dyn Fn()) -> Result<()> {
+        const SOME_BYTES: usize = 2 << 20;
         let mut sections = vec![Vec::new(); plan.constants.len()];
         self.sections.iter().for_each(|section| sections[section.constant.index()].push(section));
         let mut readers = vec![0usize; plan.constants.len()];
@@ -87,12 +88,18 @@ impl WeightLayout {
             }
         }
         let mut held: Vec<Option<Tensor>> = vec![None; plan.constants.len()];
+        let mut read = SOME_BYTES;
         for (index, constant) in plan.constants.iter().enumerate() {
             // Literals come first, and an aligned copy of each would be the whole model, of which a rank keeps a part.
             let is_held = readers[index] > 0 && !matches!(constant.source, Source::Literal { .. });
             if !is_held && sections[index].is_empty() {
                 continue;
             }
+            if read >= SOME_BYTES {
+                done_with_some();
+                read = 0;
+            }
+            read += constant.size_bytes();
             // A table that is stored as it is goes from file to file, with no aligned copy between.
             if let (Source::Literal { index: literal, .. }, [Section { packing: None, bytes, .. }]) =
                 (&constant.source, &sections[index][..])
@@ -100,7 +107,12 @@ impl WeightLayout {
                 && raw.len() == bytes.len()
                 && constant.dtype != millrace_ir::DType::Bool
             {
-                into[bytes.clone()].copy_from_slice(raw);
+                for (into, raw) in into[bytes.clone()].chunks_mut(4 * SOME_BYTES).zip(raw.chunks(4 * SOME_BYTES)) {
+                    into.copy_from_slice(raw);
+                    if raw.len() > SOME_BYTES {
+                        done_with_some();
+                    }
+                }
                 continue;
             }
             let tensor = make(constant, plan, program, &held)?;

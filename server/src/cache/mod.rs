@@ -254,7 +254,9 @@ impl Load {
         self.program()?;
         let memory = self.room_for_weights(len)?;
         let program = self.program()?;
-        loader.weights.get_or_pack(key, len, memory, |into| Ok(prepared.pack_weights(program, into)?))
+        loader.weights.get_or_pack(key, len, memory, |into| {
+            Ok(prepared.pack_weights(program, into, &host::unload_mapped_files)?)
+        })
     }
 
     fn room_for_weights(&mut self, len: usize) -> Result<Charge> {
