@@ -99,3 +99,35 @@ CREATE TABLE plans (
     created_at     BIGINT NOT NULL,
     data           BYTEA  NOT NULL
 );
+
+-- The last three tables are only used on Postgres, and their times are on its clock. Each row's process renews it, and
+-- a row that has expired counts for nothing.
+CREATE TABLE nodes (
+    id         TEXT   NOT NULL PRIMARY KEY,
+    -- JSON: [{"kind", "name"}].
+    devices    TEXT   NOT NULL,
+    expires_at BIGINT NOT NULL
+);
+
+CREATE TABLE sidecars (
+    -- Derived from the cluster's secret, so that a sidecar with another one sees none of these.
+    cluster     TEXT   NOT NULL,
+    address     TEXT   NOT NULL,
+    incarnation BIGINT NOT NULL,
+    -- The server that is attached. Either may start first, so this is no foreign key.
+    node        TEXT,
+    -- How many sidecars it hears.
+    reach       BIGINT NOT NULL,
+    expires_at  BIGINT NOT NULL,
+    PRIMARY KEY (cluster, address)
+);
+
+-- Never deleted, so that a term is never used twice.
+CREATE TABLE leaders (
+    cluster     TEXT   NOT NULL PRIMARY KEY,
+    address     TEXT   NOT NULL,
+    incarnation BIGINT NOT NULL,
+    -- Rises whenever the holder changes, and fences the groups that an earlier one formed.
+    term        BIGINT NOT NULL,
+    expires_at  BIGINT NOT NULL
+);

@@ -49,6 +49,13 @@ pub fn raise_open_file_limit() -> u64 {
     limit.rlim_cur
 }
 
+pub fn name() -> String {
+    let mut name = [0u8; 256];
+    // SAFETY: the length leaves the buffer's last byte, which ends the name if nothing else does.
+    unsafe { libc::gethostname(name.as_mut_ptr().cast(), name.len() - 1) };
+    std::ffi::CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into()
+}
+
 /// Returns freed memory to the operating system.
 pub fn trim_heap() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use millrace_collectives::member::Group;
 use millrace_ir::{Plan, Tensor};
 use millrace_runtime::Request;
 
@@ -55,12 +56,12 @@ pub struct Answer {
 
 /// A request's claim on the scheduler.
 #[derive(Clone, Copy)]
-struct Terms {
-    priority: u64,
-    arrived: Instant,
-    deadline: Instant,
+pub struct Terms {
+    pub priority: u64,
+    pub arrived: Instant,
+    pub deadline: Instant,
     /// What its own inputs hold while it waits.
-    input_bytes: usize,
+    pub input_bytes: usize,
 }
 
 impl Service {
@@ -147,7 +148,10 @@ impl Service {
         drop(waiting);
         let request = Request::new(&loaded.plan, inputs, &outputs)?;
         let names: Vec<String> = request.output_names().map(String::from).collect();
-        let Finished { outputs, charge, queued, ran } = self.run(version, &loaded, place, request, terms).await?;
+        let Finished { outputs, charge, queued, ran } = match version.settings.ranks {
+            1 => self.run(version, &loaded, place, request, terms, None).await?,
+            _ => Box::pin(self.run_on_ranks(version, &loaded, place, request, terms)).await?,
+        };
         let mut outputs: Vec<_> = names.into_iter().zip(outputs).collect();
         let state = pairs.iter().map(|pair| loaded.plan.carrier(&pair.output));
         let state = state.filter_map(|carrier| outputs.iter().find(|(name, _)| *name == carrier));
@@ -156,16 +160,17 @@ impl Service {
         Ok((Answer { version: version.clone(), outputs, charge, queued, ran }, sequence))
     }
 
-    /// Runs a request, and runs it again if it is handed back, once there is room.
-    async fn run(
+    /// Runs a request, and runs it again if it is handed back, once there is room. With a group, this is its rank 0.
+    pub async fn run(
         &self,
         version: &Version,
         loaded: &Arc<Loaded>,
         mut place: Place,
         mut request: Request,
         Terms { priority, arrived, deadline, input_bytes }: Terms,
+        group: Option<Arc<Group>>,
     ) -> Result<Finished> {
-        let device = self.gpus.as_ref().filter(|_| loaded.on_gpus.is_some()).unwrap_or(&self.cpu);
+        let device = self.device_of(loaded);
         let weights_bytes = loaded.weights_bytes;
         let mut model = match loaded.resident() {
             Some(model) => model,
@@ -174,7 +179,7 @@ impl Service {
                 self.loader.reload(loaded).await?
             }
         };
-        let (mut reserved, mut was_short) = (None, false);
+        let (mut reserved, mut was_short, mut tries) = (None, false, 0);
         loop {
             let task = Task {
                 place,
@@ -186,6 +191,7 @@ impl Service {
                 arrived,
                 deadline,
                 reserved: reserved.take(),
+                group: group.clone(),
             };
             let bytes;
             (request, bytes) = match device.run(task).await? {
@@ -195,6 +201,11 @@ impl Service {
             place = version.line.rejoin();
             // It does not hold its model while it waits its turn, so those ahead of it can evict that.
             let _tied = device.ledger.tie(input_bytes);
+            if group.is_some() && bytes == 0 && tries > 0 {
+                // The room that it lacks is on another node, perhaps held by a step that lacks room on this one.
+                tokio::time::sleep(Duration::from_millis(fastrand::u64(..=1 << tries.min(8)))).await;
+            }
+            tries += 1;
             let _gathering = if bytes > 0 { Some(device.gathering.lock().await) } else { None };
             model = self.loader.reload(loaded).await?;
             let _tied = device.ledger.tie(if bytes > 0 { weights_bytes } else { 0 });
@@ -224,7 +235,7 @@ fn fetch_state_too(version: &Version, plan: &Plan, outputs: &mut Vec<String>) ->
     Ok(shown)
 }
 
-fn queue_is_full(version: &Version) -> Error {
+pub fn queue_is_full(version: &Version) -> Error {
     Code::Overloaded.error(format!(
         "{version} already has {} requests waiting, which is its max_queue; try again shortly",
         version.settings.max_queue

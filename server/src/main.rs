@@ -3,6 +3,7 @@
 mod api;
 mod cache;
 mod cli;
+mod cluster;
 mod connections;
 mod console;
 mod devices;

@@ -35,6 +35,7 @@ pub struct Metrics {
     pub open_connections: Gauge,
     pub store_up: Gauge,
     pub evictions: Counter,
+    pub collective_sent_bytes: Counter,
     pub resident_bytes: Gauge,
     resident: Family<[(&'static str, String); 1], Gauge>,
 }
@@ -54,6 +55,7 @@ impl Metrics {
             open_connections: Gauge::default(),
             store_up: Gauge::default(),
             evictions: Counter::default(),
+            collective_sent_bytes: Counter::default(),
             resident_bytes: resident.get_or_create_owned(&[("device", "cpu".into())]),
             resident: resident.clone(),
         };
@@ -67,6 +69,11 @@ impl Metrics {
         registry.register("plan_compilations", "Plans compiled", metrics.plan_compilations.clone());
         registry.register("plan_cache_hits", "Plans read back from the store", metrics.plan_cache_hits.clone());
         registry.register("evictions", "Idle models unloaded to make room", metrics.evictions.clone());
+        registry.register(
+            "collective_sent_bytes",
+            "Tensors sent to other ranks",
+            metrics.collective_sent_bytes.clone(),
+        );
         registry.register("resident_bytes", "Memory that counts against the limit", resident);
         let started = ConstGauge::new(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
         registry.register("start_time_seconds", "When this server started, since 1970", started);

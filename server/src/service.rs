@@ -7,7 +7,8 @@ use std::time::Duration;
 use anyhow::Context;
 use millrace_store::Store;
 
-use crate::cache::Loader;
+use crate::cache::{Loaded, Loader};
+use crate::cluster::{Cluster, SidecarContact};
 use crate::devices::Devices;
 use crate::keys::Keyring;
 use crate::memory::{self, Doorway, Ledger};
@@ -39,6 +40,7 @@ pub struct Service {
     pub gpus: Option<Arc<Device>>,
     pub doorway: Arc<Doorway>,
     pub sequences: Sequences,
+    pub cluster: Cluster,
 }
 
 impl Service {
@@ -48,6 +50,7 @@ impl Service {
         devices: Devices,
         cache_folder: &Path,
         limits: Limits,
+        sidecar: Option<SidecarContact>,
     ) -> anyhow::Result<Arc<Self>> {
         let metrics = Arc::new(Metrics::new());
         let resident_bytes = metrics.resident_bytes.clone();
@@ -69,9 +72,27 @@ impl Service {
         let cpu = Device::new(devices.cpu.clone(), ledger.clone());
         let gpus = devices.pool().map(|pool| Device::new(pool.clone(), ledger.clone()));
         let (doorway, sequences) = (Doorway::new(ledger), Sequences::default());
-        let service =
-            Arc::new(Self { limits, store, metrics, loader, keys, catalog, devices, cpu, gpus, doorway, sequences });
+        let cluster = Cluster::new(&devices, sidecar);
+        let service = Arc::new(Self {
+            limits,
+            store,
+            metrics,
+            loader,
+            keys,
+            catalog,
+            devices,
+            cpu,
+            gpus,
+            doorway,
+            sequences,
+            cluster,
+        });
         tokio::spawn(memory::sweep(Arc::downgrade(&service)));
         Ok(service)
+    }
+
+    /// Whose queue a plan's requests join.
+    pub fn device_of(&self, loaded: &Loaded) -> &Arc<Device> {
+        self.gpus.as_ref().filter(|_| loaded.on_gpus.is_some()).unwrap_or(&self.cpu)
     }
 }

@@ -59,7 +59,7 @@ fn a_bad_setting_is_named() {
         (r#"{"max_queue": "many"}"#, "max_queue"),
         (r#"{"order": "random"}"#, "order"),
         (r#"{"typical_dims": {"n": -1}}"#, "typical_dims.n"),
-        (r#"{"ranks": 2}"#, "ranks"),
+        (r#"{"ranks": 0}"#, "ranks"),
         (r#"{"state": [{"input": "x", "output": "z"}]}"#, "state"),
         ("[4]", "settings"),
         ("{", "line 1"),

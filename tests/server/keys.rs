@@ -39,7 +39,7 @@ impl Key {
 fn least_role(method: &str, path: &str) -> Option<&'static str> {
     match (method, path) {
         ("GET", "/v2/health/live" | "/v2/health/ready" | "/openapi.json") => None,
-        _ if path.starts_with("/v1/keys") || path == "/metrics" => Some("admin"),
+        _ if path.starts_with("/v1/keys") || path == "/metrics" || path == "/v1/nodes" => Some("admin"),
         _ if path.ends_with("/program") || path.contains("/files/") => Some("deploy"),
         ("GET", _) => Some("infer"),
         _ if path.ends_with("/infer") || path == "/v2/repository/index" => Some("infer"),

@@ -5,6 +5,8 @@ mod harness;
 mod bad_requests;
 mod bad_uploads;
 mod caches;
+mod cluster;
+mod cluster_faults;
 mod command_line;
 mod connections;
 mod durability;

@@ -1,1 +1,74 @@
-//! The sidecar, its gRPC protocol and its client.
+//! The sidecar, its gRPC protocol and its client. The C rules are in `docs/clusters.md`.
+//!
+//! Sidecars find each other, elect a leader and resolve groups over gRPC. They also join servers by *links*: byte
+//! streams that they relay without reading, over which requests and tensors travel.
+
+mod frame;
+mod instance;
+pub mod member;
+mod secret;
+pub mod sidecar;
+
+use std::time::Duration;
+
+use millrace_ir::{Error, ErrorKind};
+pub use tonic::async_trait;
+use tonic::transport::Endpoint;
+
+pub use self::secret::Secret;
+
+pub mod proto {
+    tonic::include_proto!("millrace.cluster");
+}
+
+/// A process that is silent for this long is lost.
+pub const PATIENCE: Duration = Duration::from_secs(10);
+
+/// The period of pings, leases' renewals and other upkeep.
+fn beat(patience: Duration) -> Duration {
+    patience / 10
+}
+
+/// Connections to it fail when it falls silent, and so end the calls on them.
+fn endpoint(url: String, patience: Duration) -> Result<Endpoint, tonic::transport::Error> {
+    Ok(Endpoint::from_shared(url)?
+        .connect_timeout(patience / 2)
+        .http2_keep_alive_interval(beat(patience))
+        .keep_alive_timeout(patience - beat(patience))
+        .keep_alive_while_idle(true))
+}
+
+fn unavailable(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Unavailable, message)
+}
+
+/// A failed call's reason, down to the socket's where there is one.
+fn reason(status: &tonic::Status) -> String {
+    let causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
+    causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
+}
+
+impl proto::Device {
+    fn node(&self) -> proto::NodeId {
+        self.node.clone().unwrap_or_default()
+    }
+}
+
+impl proto::Group {
+    fn id(&self) -> proto::GroupId {
+        self.id.clone().unwrap_or_default()
+    }
+
+    /// Each once, in rank order.
+    fn nodes(&self) -> Vec<proto::NodeId> {
+        let mut nodes: Vec<_> = self.devices.iter().map(proto::Device::node).collect();
+        nodes.dedup();
+        nodes
+    }
+
+    /// As in "rank 1 (10.0.0.2:7000), rank 2 (10.0.0.3:7000)".
+    fn name_ranks(&self, ranks: impl IntoIterator<Item = usize>) -> String {
+        let name = |rank: usize| format!("rank {rank} ({})", self.devices[rank].node().address);
+        ranks.into_iter().map(name).collect::<Vec<_>>().join(", ")
+    }
+}

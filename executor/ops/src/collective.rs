@@ -236,6 +236,11 @@ impl Operator for Exchange {
         Ok(())
     }
 
+    fn row_axes(&self, operands: &Facts<'_>) -> usize {
+        let keeps_rows = matches!(self.written, Written::AllReduce(_) | Written::Broadcast(_));
+        if keeps_rows && operands.count() == 1 && !operands.constant_from(0) { operands.rank(0) } else { 0 }
+    }
+
     fn role(&self) -> Role {
         match (self.ranks, self.results) {
             (1, 1) => Role::View,

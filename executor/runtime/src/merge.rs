@@ -2,6 +2,7 @@
 
 use millrace_ir::ValueId;
 
+use crate::Control;
 use crate::arena::Extent;
 use crate::binding::Timing;
 use crate::model::Site;
@@ -11,6 +12,8 @@ use crate::scope::Scope;
 pub(crate) struct Merged {
     pub requests: usize,
     pub tensors: Vec<(ValueId, Vec<usize>, Extent)>,
+    /// For a collective, what reaches the other ranks of all these requests.
+    pub control: Option<Control>,
 }
 
 impl Merged {
@@ -24,6 +27,12 @@ impl Merged {
             if !Self::alone(site, index, scope).is_some_and(|next| merged.absorb(&next)) {
                 break;
             }
+        }
+        let step = &site.block.steps[index];
+        if let Some(group) = scopes[0].control.group().filter(|_| step.op.is_joint()) {
+            let request = |scope: &Scope<'_>| Some((scope.position, scope.shape(step.outputs[0])?.to_vec()));
+            let requests = scopes[..merged.requests].iter().map(request).collect::<Option<_>>()?;
+            merged.control = Some(Control::default().with_group(group.merged(requests)?));
         }
         (merged.requests > 1).then_some(merged)
     }
@@ -42,7 +51,7 @@ impl Merged {
             shape[0] = leading.iter().product();
             Some((value, shape, scope.extent(site.base(value))?))
         });
-        Some(Self { requests: 1, tensors: tensors.collect::<Option<_>>()? })
+        Some(Self { requests: 1, tensors: tensors.collect::<Option<_>>()?, control: None })
     }
 
     fn absorb(&mut self, next: &Self) -> bool {

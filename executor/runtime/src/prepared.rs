@@ -62,6 +62,10 @@ impl Prepared {
         Ok(Self { plan, root, layout, device_layout, key })
     }
 
+    pub fn plan(&self) -> &Arc<Plan> {
+        &self.plan
+    }
+
     /// Names the packed weights by content, recipes and layouts: equal keys mean equal bytes.
     pub fn weights_key(&self) -> &str {
         &self.key

@@ -35,14 +35,14 @@ impl Control {
         self.cancelled.store(true, Ordering::Relaxed);
     }
 
-    /// Fails once nobody wants the answer any more.
+    /// Fails once nobody wants the answer any more, or another rank has failed.
     pub fn check(&self) -> Result<()> {
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             Err(Error::new(ErrorKind::DeadlineExceeded, "the request ran past its timeout"))
         } else if self.cancelled.load(Ordering::Relaxed) {
             Err(Error::new(ErrorKind::Cancelled, "the request was cancelled"))
         } else {
-            Ok(())
+            self.group().map_or(Ok(()), Group::check)
         }
     }
 }
@@ -89,6 +89,11 @@ impl Request {
             return Err(invalid(format!("input '{}' ({}) is missing", spec.name, describe(spec))));
         }
         Ok(Self { control: Control::default(), plan: plan.clone(), feeds, fetches })
+    }
+
+    /// Those that were given, by name.
+    pub fn inputs(&self) -> impl Iterator<Item = (&str, &Tensor)> {
+        self.plan.inputs.iter().zip(&self.feeds).filter_map(|(spec, feed)| Some((spec.name.as_str(), feed.as_ref()?)))
     }
 
     /// The names of the results, in their order.

@@ -78,7 +78,10 @@ fn run_scopes(site: Site<'_>, workspace: &RefCell<&mut Workspace>, scopes: &mut 
             run.fetch_all(scopes, answer);
             workspace.borrow_mut().take_back(arena);
         }
-        Err(error) if scopes.len() == 1 => answer(scopes[0].position, Err(error)),
+        // All ranks run the same batch (C15), so none may split it.
+        Err(error) if scopes.len() == 1 || scopes[0].control.group().is_some() => {
+            scopes.iter().for_each(|scope| answer(scope.position, Err(error.clone())))
+        }
         // Requests that fit alone are not refused for their company.
         Err(_) => {
             scopes.chunks_mut(scopes.len().div_ceil(2)).for_each(|half| run_scopes(site, workspace, half, answer))
@@ -277,7 +280,7 @@ impl Run<'_, '_> {
         }
 
         // One request's deadline must not stop a launch that it shares.
-        let shared = merged.map(|_| Control::default());
+        let shared = merged.map(|merged| merged.control.clone().unwrap_or_default());
         let (control, tensors) = (shared.as_ref().unwrap_or(scope.control), scope.tensors);
         let blocks = Nested { run: self, index, control, tensors, held: Cell::new(0) };
         let inputs = Inputs::new(&operands, &blocks);

@@ -11,6 +11,7 @@ mod infer;
 mod keys;
 mod metadata;
 mod models;
+mod nodes;
 mod operations;
 mod plans;
 mod repository;
@@ -79,6 +80,7 @@ fn routes() -> OpenApiRouter<Arc<Service>> {
     let admin = OpenApiRouter::default()
         .routes(routes!(keys::create_key, keys::list_keys))
         .routes(routes!(keys::revoke_key))
+        .routes(routes!(nodes::list_nodes))
         .routes(routes!(operations::metrics));
 
     let groups = [(None, open), (Some(Role::Infer), infer), (Some(Role::Deploy), deploy), (Some(Role::Admin), admin)];

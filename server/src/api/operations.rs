@@ -1,5 +1,7 @@
 //! Routes about the server itself.
 
+use std::sync::atomic::Ordering;
+
 use axum::Json;
 use axum::http::HeaderMap;
 use axum::http::header::{ACCEPT, CONTENT_TYPE};
@@ -93,6 +95,7 @@ pub async fn metrics(service: State, caller: Calling, headers: HeaderMap) -> imp
     for gpu in service.devices.gpus() {
         service.metrics.set_gpu_resident_bytes(gpu.label(), gpu.resident_bytes());
     }
+    service.metrics.collective_sent_bytes.inner().store(service.cluster.sent_bytes(), Ordering::Relaxed);
     let text = service.metrics.render(|model| caller.may_use(model));
     let kind = match header(&headers, ACCEPT) {
         Some("text/plain") => "text/plain; charset=utf-8",

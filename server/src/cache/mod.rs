@@ -182,16 +182,18 @@ impl Load {
         };
         let (weights_key, weights_bytes) = (prepared.weights_key().to_owned(), prepared.weights_len());
         let on_gpus = self.install(kernels, &prepared)?;
-        let model = Arc::new(self.model(prepared, on_gpus.clone())?);
+        // Every node needs the first of several ranks' plans, and only the node that is that rank needs its weights.
+        let (root, Options { rank, ranks, .. }) = (prepared.plan().clone(), &self.recipe.options);
+        let model = (*ranks == 1 || *rank > 0).then(|| self.model(prepared, on_gpus.clone())).transpose()?;
         let program = &self.recipe.content.program.digest;
         tracing::info!(%program, plan, read_program = self.program.is_some(), took = ?started.elapsed(), "loaded");
         Ok(Loaded {
-            plan: model.plan().clone(),
+            plan: root,
             weights_key,
             weights_bytes,
             on_gpus,
             recipe: self.recipe,
-            resident: Mutex::new(Some(Resident::new(model))),
+            resident: Mutex::new(model.map(Arc::new).map(Resident::new)),
             evictions: self.loader.metrics.evictions.clone(),
             _plan_memory: self.loader.ledger.fix(self.plan_bytes),
         })

@@ -4,6 +4,7 @@ mod logging;
 mod paths;
 mod sample;
 mod serve;
+mod sidecar;
 
 use std::process::ExitCode;
 
@@ -21,13 +22,20 @@ struct Cli {
 enum Command {
     /// Store each PATH as a model, then serve all that is stored
     Serve(serve::Arguments),
+    /// Join this node's server to a cluster, for models with several ranks
+    Sidecar(sidecar::Arguments),
 }
 
 pub fn run() -> ExitCode {
-    let Command::Serve(arguments) = Cli::parse().command;
-    let log_format = arguments.log_format;
+    let command = Cli::parse().command;
+    let (Command::Serve(serve::Arguments { log_format, .. }) | Command::Sidecar(sidecar::Arguments { log_format, .. })) =
+        command;
     log_format.start();
-    match serve::run(arguments) {
+    let outcome = match command {
+        Command::Serve(arguments) => serve::run(arguments),
+        Command::Sidecar(arguments) => sidecar::run(arguments),
+    };
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             log_format.report_fatal(&error);

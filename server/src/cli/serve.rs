@@ -15,13 +15,14 @@ use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::logging::LogFormat;
 use super::paths::ModelPath;
+use super::sidecar::SidecarFlags;
 use crate::api::{Api, Origin, Sites};
 use crate::connections::{self, Connections};
 use crate::devices::{DeviceChoice, Devices};
-use crate::host;
 use crate::keys::AdminKey;
 use crate::models::upkeep;
 use crate::service::{Limits, Service};
+use crate::{cluster, host};
 
 /// Spare blocking threads take work in turn, so with a longer life a trickle would keep all that a burst once needed.
 const SPARE_THREAD_LIFE: Duration = Duration::from_millis(250);
@@ -87,6 +88,9 @@ pub struct Arguments {
     /// Other sites whose pages may call the server, as in https://app.example; repeat it, or use commas
     #[arg(long, env = "MILLRACE_CORS_ORIGIN", value_name = "ORIGIN", value_delimiter = ',', value_parser = Origin::parse)]
     cors_origin: Vec<Origin>,
+
+    #[command(flatten)]
+    sidecar: SidecarFlags,
 
     /// How the log is written, on standard error
     #[arg(long, env = "MILLRACE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
@@ -165,7 +169,8 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let devices = Devices::open(arguments.device, limits.threads, gpu_memory_limit)?;
     tracing::info!("running on {devices}");
     let store = Store::open(&location).await.with_context(|| format!("cannot open {location}"))?;
-    let service = Service::start(store, devices, &folder.join("cache"), limits).await?;
+    let service = Service::start(store, devices, &folder.join("cache"), limits, arguments.sidecar.contact()).await?;
+    let membership = cluster::start(&service);
     tracing::info!("storing models in {location}");
 
     for model in &arguments.models {
@@ -185,23 +190,27 @@ async fn serve(arguments: Arguments) -> Result<()> {
         () = connections.drain() => {}
         () = stops.next() => tracing::warn!("stopping with connections still open"),
     }
-    drop(upkeep);
+    drop((upkeep, membership));
     // Everything acknowledged is durable already, so a store that is slow to close is not waited for.
-    let _ = tokio::time::timeout(Duration::from_secs(2), service.store.close()).await;
+    let close = async {
+        service.leave_cluster().await;
+        service.store.close().await;
+    };
+    let _ = tokio::time::timeout(Duration::from_secs(2), close).await;
     Ok(())
 }
 
-struct Stops {
+pub(super) struct Stops {
     terminate: Signal,
     interrupt: Signal,
 }
 
 impl Stops {
-    fn listen() -> Result<Self> {
+    pub fn listen() -> Result<Self> {
         Ok(Self { terminate: signal(SignalKind::terminate())?, interrupt: signal(SignalKind::interrupt())? })
     }
 
-    async fn next(&mut self) {
+    pub async fn next(&mut self) {
         tokio::select! {
             _ = self.terminate.recv() => {}
             _ = self.interrupt.recv() => {}

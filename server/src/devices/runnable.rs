@@ -25,10 +25,11 @@ impl Runnable {
         self.model.plan()
     }
 
-    /// As [`Model::run`].
+    /// As [`Model::run`]. `gpu` is for one of several ranks, which has its own.
     pub fn run(
         &self,
         precision: Precision,
+        gpu: Option<usize>,
         workspace: &mut Workspace,
         requests: &[Request],
         answer: &mut dyn FnMut(usize, Result<Vec<Tensor>>),
@@ -41,6 +42,6 @@ impl Runnable {
             Precision::Tf32 => driver::Precision::Tf32,
             Precision::Fp16 => driver::Precision::Fp16,
         };
-        pool.run(Task { model: &self.model, program, precision }, workspace, requests, answer);
+        pool.run(Task { model: &self.model, program, precision, gpu }, workspace, requests, answer);
     }
 }

@@ -280,12 +280,12 @@ impl Catalog {
     }
 
     fn delete_unused_weights(&self, deleted: &[Arc<Version>]) {
-        let key_of = |version: &Arc<Version>| Some(version.load_outcome()?.ok()?.weights_key.clone());
-        let mut unused: HashSet<String> = deleted.iter().filter_map(key_of).collect();
+        let keys_of = |version: &Arc<Version>| version.loads().map(|it| it.weights_key.clone()).collect::<Vec<_>>();
+        let mut unused: HashSet<String> = deleted.iter().flat_map(keys_of).collect();
         if unused.is_empty() {
             return;
         }
-        for key in self.models.read().values().flat_map(|model| &model.versions).filter_map(key_of) {
+        for key in self.models.read().values().flat_map(|model| &model.versions).flat_map(keys_of) {
             unused.remove(&key);
         }
         for key in unused {

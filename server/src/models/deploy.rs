@@ -47,6 +47,7 @@ impl Service {
         // Held until the catalog's version has taken it from the loader.
         let loaded = self.loader.load(recipe.clone(), bytes.clone()).await?;
         check_state(&settings.state, &loaded.plan)?;
+        self.cpu.ledger.check_could_fit(loaded.weights_bytes, "a rank's share of the weights")?;
         let signature = serde_json::json!(Signature::of(&loaded.plan, &settings.state)).to_string();
         let plan = host::on_large_stack({
             let loaded = loaded.clone();
@@ -64,6 +65,11 @@ impl Service {
         let version = match self.catalog.get(&new.model, Which::Number(published.version)) {
             Ok(version) => {
                 version.load(&self.loader).await?;
+                if version.settings.ranks > 1
+                    && let Err(error) = self.make_resident(&version).await
+                {
+                    tracing::warn!(error = error.message, "stored a version that cannot run yet");
+                }
                 version
             }
             // It was stored, so the client is told so, though it was deleted at once or the store has just failed.

@@ -15,8 +15,7 @@ impl Service {
     pub(super) async fn roll_out(&self, model: &str) -> bool {
         let Some(route) = self.catalog.next_route(model) else { return true };
         for version in route.versions() {
-            let resident = async { self.loader.reload(&version.load(&self.loader).await?).await };
-            if let Err(error) = resident.await {
+            if let Err(error) = self.make_resident(version).await {
                 tracing::warn!(model, version = version.number, error = error.message, "traffic cannot move yet");
                 let is_hopeless = matches!(version.load_outcome(), Some(Err(_)));
                 if is_hopeless {

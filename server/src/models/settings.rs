@@ -69,7 +69,8 @@ pub struct Settings {
     pub cpu_ops: Vec<String>,
     /// Outputs that the server keeps, and feeds to these inputs in a sequence's next request.
     pub state: Vec<StatePair>,
-    /// Must be 1: this build runs a request on one device.
+    /// Devices that run each request together. A node without a GPU is one device.
+    #[schema(minimum = 1, maximum = 1024)]
     pub ranks: u32,
 }
 
@@ -99,7 +100,7 @@ impl Settings {
         let faults = [
             (settings.max_batch_requests == 0, "max_batch_requests must be at least 1"),
             (settings.max_queue == 0, "max_queue must be at least 1"),
-            (settings.ranks != 1, "ranks must be 1: this build runs a request on one device"),
+            (!(1..=1024).contains(&settings.ranks), "ranks must be from 1 to 1024"),
         ];
         match faults.iter().find(|(is_fault, _)| *is_fault) {
             Some((_, why)) => Err(invalid(why)),

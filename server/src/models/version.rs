@@ -29,8 +29,8 @@ pub struct Version {
     /// The text of its files of class labels, once a request has needed them.
     pub labels: OnceCell<Vec<Arc<str>>>,
     is_unloaded: AtomicBool,
-    /// Holds a failure only if trying again could not help.
-    loaded: OnceLock<Result<Arc<Loaded>>>,
+    /// By rank. Each holds a failure only if trying again could not help.
+    loaded: Vec<OnceLock<Result<Arc<Loaded>>>>,
 }
 
 impl Version {
@@ -42,6 +42,7 @@ impl Version {
             serde_json::from_str(&record.signature).map_err(|error| Error::invalid(error.to_string()))?;
         Ok(Self {
             line: Line::new(model, &settings, metrics.queue_duration.clone(), metrics.batch_size.clone()),
+            loaded: vec![OnceLock::new(); settings.ranks as usize],
             settings,
             has_batch_axis: signature.has_batch_axis(),
             signature,
@@ -52,13 +53,17 @@ impl Version {
             metrics,
             labels: OnceCell::new(),
             is_unloaded: AtomicBool::new(false),
-            loaded: OnceLock::new(),
         })
     }
 
     /// None while it has yet to be loaded.
     pub fn load_outcome(&self) -> Option<Result<&Arc<Loaded>, &Error>> {
-        self.loaded.get().map(Result::as_ref)
+        self.loaded[0].get().map(Result::as_ref)
+    }
+
+    /// Of every rank that this server has loaded.
+    pub fn loads(&self) -> impl Iterator<Item = &Arc<Loaded>> {
+        self.loaded.iter().filter_map(|loaded| loaded.get()?.as_ref().ok())
     }
 
     /// Whether a request would run with no load first.
@@ -69,9 +74,7 @@ impl Version {
     /// Frees its weights, once no run holds them, and refuses requests until [`Self::resume`].
     pub fn unload(&self) {
         self.is_unloaded.store(true, Relaxed);
-        if let Some(Ok(loaded)) = self.load_outcome() {
-            loaded.release();
-        }
+        self.loads().for_each(|loaded| loaded.release());
     }
 
     pub(super) fn resume(&self) {
@@ -92,16 +95,22 @@ impl Version {
         self.line.counters.answered(outcome.is_ok(), took);
     }
 
+    /// Rank 0's plan, by which every node checks requests.
     pub async fn load(self: &Arc<Self>, loader: &Arc<Loader>) -> Result<Arc<Loaded>> {
-        match self.loaded.get() {
+        self.load_rank(loader, 0).await
+    }
+
+    pub async fn load_rank(self: &Arc<Self>, loader: &Arc<Loader>, rank: usize) -> Result<Arc<Loaded>> {
+        match self.loaded[rank].get() {
             Some(outcome) => outcome.clone(),
             // A task of its own, so that a load which outlasts its caller's patience still serves the next.
-            None => tokio::spawn(self.clone().load_first_time(loader.clone())).await?,
+            None => tokio::spawn(self.clone().load_first_time(loader.clone(), rank)).await?,
         }
     }
 
-    async fn load_first_time(self: Arc<Self>, loader: Arc<Loader>) -> Result<Arc<Loaded>> {
-        let recipe = Recipe { content: self.content.clone(), options: self.settings.compile_options() };
+    async fn load_first_time(self: Arc<Self>, loader: Arc<Loader>, rank: usize) -> Result<Arc<Loaded>> {
+        let mut recipe = Recipe { content: self.content.clone(), options: self.settings.compile_options() };
+        recipe.options.rank = rank as u32;
         let outcome = match loader.load(recipe, LocalBlobs::new()).await {
             Ok(loaded) => Ok(loaded),
             Err(error) if matches!(error.code, Code::Unavailable | Code::Overloaded | Code::NotFound) => {
@@ -110,7 +119,7 @@ impl Version {
             // Another build or a larger server accepted it, so the fault is not this client's.
             Err(error) => Err(Code::Unavailable.error(format!("this server cannot run {self}: {error}"))),
         };
-        self.loaded.get_or_init(|| outcome).clone()
+        self.loaded[rank].get_or_init(|| outcome).clone()
     }
 }
 

@@ -51,7 +51,7 @@ impl Service {
         version.check_not_unloaded()?;
         match version.load_outcome() {
             Some(Err(error)) => Err(error.clone()),
-            _ => Ok(()),
+            _ => self.check_ranks(version),
         }
     }
 }

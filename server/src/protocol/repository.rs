@@ -138,7 +138,7 @@ impl Service {
         drop(intake);
         self.catalog.catch_up().await;
         for version in self.catalog.model(model)?.route().versions() {
-            self.loader.reload(&version.load(&self.loader).await?).await?;
+            self.make_resident(version).await?;
         }
         self.catalog.resume(model);
         tracing::info!(model, "loaded on request");

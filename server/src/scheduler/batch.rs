@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::device::{Device, Lane};
+use super::steps::{self, Aside};
 use super::{Finished, Line, Outcome, Task};
 use crate::error::Result;
 
@@ -22,13 +23,14 @@ pub struct Job {
 }
 
 pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
-    let Task { place, model, weights_bytes, .. } = &jobs[0].task;
-    let (line, model, weights_bytes) = (place.0.clone(), model.clone(), *weights_bytes);
+    let Task { place, model, weights_bytes, group, .. } = &jobs[0].task;
+    let (line, model, weights_bytes, group) = (place.0.clone(), model.clone(), *weights_bytes, group.clone());
     let (started, is_shared) = (Instant::now(), jobs.len() > 1);
     line.batch_size.observe(jobs.len() as f64);
     line.counters.run_began(jobs.len());
     let least_input = jobs.iter().map(|job| job.task.input_bytes).min().unwrap_or(0);
     let limit = device.ledger.limit().saturating_sub(weights_bytes + least_input);
+    let terms: Vec<_> = group.iter().flat_map(|_| &jobs).map(|job| (job.task.priority, job.task.deadline)).collect();
     let (mut requests, mut waiters, mut reserved) = (Vec::new(), Vec::new(), None);
     for Job { task, reply } in jobs {
         requests.push(task.request);
@@ -43,7 +45,7 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
     }
     desk.account.begin_run(limit, reserved);
     let may_be_held_up = is_shared && has_loop(&model.plan().root);
-    desk.workspace.set_pause(Some(Box::new(pause(lane, may_be_held_up.then(|| line.clone())))));
+    desk.workspace.set_pause(Some(Box::new(pause(lane.clone(), may_be_held_up.then(|| line.clone())))));
 
     let mut needs = vec![0; requests.len()];
     let mut answer =
@@ -58,9 +60,13 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
                 }
             }
         };
-    let is_sound =
-        catch_unwind(AssertUnwindSafe(|| model.run(line.precision, &mut desk.workspace, &requests, &mut answer)))
-            .is_ok();
+    let run =
+        || match group.map(|it| steps::begin(&it, &requests, &terms, Aside::new(device, lane, weights_bytes, true))) {
+            None => model.run(line.precision, None, &mut desk.workspace, &requests, &mut answer),
+            Some(Ok(step)) => steps::run(&step, (&line, &model), &mut desk.workspace, &mut requests, &mut answer),
+            Some(Err(error)) => (0..requests.len()).for_each(|index| answer(index, Err(error.clone()))),
+        };
+    let is_sound = catch_unwind(AssertUnwindSafe(run)).is_ok();
     line.counters.run_ended(requests.len(), started.elapsed());
     if is_sound {
         device.desks.put_back(desk);
@@ -74,7 +80,7 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
 }
 
 /// `undoes` is the line of a batch that must not go on for long.
-fn pause(lane: Arc<Mutex<Lane>>, undoes: Option<Arc<Line>>) -> impl FnMut() -> millrace_ir::Result<()> + Send {
+pub fn pause(lane: Arc<Mutex<Lane>>, undoes: Option<Arc<Line>>) -> impl FnMut() -> millrace_ir::Result<()> + Send {
     let mut ran = Duration::ZERO;
     move || {
         ran += lane.lock().offer();

@@ -16,6 +16,7 @@ use super::batch::{self, Job};
 use super::desk::Desks;
 use super::hardware::Hardware;
 use super::queues::{Company, Next, Queues, Rank, Run};
+use super::steps::{self, Following};
 use super::{Outcome, Task};
 use crate::error::{Code, Error, Result};
 use crate::host::LARGE_STACK_BYTES;
@@ -25,7 +26,13 @@ use crate::memory::Ledger;
 const SLICE: Duration = Duration::from_millis(5);
 const THREAD_IDLE_LIFE: Duration = Duration::from_secs(10);
 
-type Batch = (Run, Vec<Job>);
+type Batch = (Run, Vec<Work>);
+
+enum Work {
+    Request(Job),
+    /// A whole batch, from rank 0. The sender is dropped when it has been run.
+    Step(Following, oneshot::Sender<Error>),
+}
 
 pub struct Device {
     pub ledger: Arc<Ledger>,
@@ -37,7 +44,7 @@ pub struct Device {
 }
 
 struct Board {
-    queues: Queues<Job, Sender<()>>,
+    queues: Queues<Work, Sender<()>>,
     lanes_in_use: usize,
     /// The warmest last.
     idle_threads: Vec<(ThreadId, Sender<Batch>)>,
@@ -58,18 +65,28 @@ impl Device {
         task.request.control = control.clone();
         let (line, priority) = (task.place.0.clone(), task.priority);
         let company = Company {
-            // A task keeps its line alive, so the address names no other.
-            kind: Arc::as_ptr(&line).addr(),
+            // A task keeps its line and its group alive, so the address names no other.
+            kind: task.group.as_ref().map_or(Arc::as_ptr(&line).addr(), |group| Arc::as_ptr(group).addr()),
             max_requests: if task.reserved.is_some() { 1 } else { line.max_batch() },
             bytes: task.request.size_bytes(),
         };
         let (reply, answer) = oneshot::channel();
-        let rank = self.rearrange(|board| board.queues.push(&line.model, priority, company, Job { task, reply }));
+        let job = Work::Request(Job { task, reply });
+        let rank = self.rearrange(|board| board.queues.push(&line.model, priority, company, job));
 
         let mut withdrawal = Withdrawal { device: self, model: &line.model, control, rank: Some(rank) };
         let answer = answer.await;
         withdrawal.rank = None;
         answer.map_err(|_| Error::panicked("this request"))?
+    }
+
+    /// Runs this node's part of a step that another leads.
+    pub async fn follow(self: &Arc<Self>, following: Following, priority: u64) -> Result<()> {
+        // In a queue of its own, since the steps that this node leads may be waiting for it.
+        let queue = format!("{}/{}", following.line.model, following.step.rank()).into();
+        let (company, (refusal, refused)) = (Company { kind: 0, max_requests: 1, bytes: 0 }, oneshot::channel());
+        self.rearrange(|board| board.queues.push(&queue, priority, company, Work::Step(following, refusal)));
+        refused.await.map_or(Ok(()), Err)
     }
 
     /// Gives back arenas that have gone cold.
@@ -92,7 +109,10 @@ impl Device {
                     Err(error) => {
                         board.queues.finish(&run, Duration::ZERO);
                         let error = Code::Overloaded.error(format!("cannot start a thread: {error}"));
-                        jobs.into_iter().for_each(|job| _ = job.reply.send(Err(error.clone())));
+                        jobs.into_iter().for_each(|work| match work {
+                            Work::Request(job) => _ = job.reply.send(Err(error.clone())),
+                            Work::Step(_, refusal) => _ = refusal.send(error.clone()),
+                        });
                         continue;
                     }
                 },
@@ -125,7 +145,16 @@ impl Device {
             };
             self.hardware.enter_lane();
             let lane = Arc::new(Mutex::new(Lane { device: self.clone(), run, slice_began: Instant::now() }));
-            batch::run(&self, jobs, lane.clone());
+            let mut requests = Vec::with_capacity(jobs.len());
+            for work in jobs {
+                match work {
+                    Work::Request(job) => requests.push(job),
+                    Work::Step(following, _done) => steps::follow(&self, following, lane.clone()),
+                }
+            }
+            if !requests.is_empty() {
+                batch::run(&self, requests, lane.clone());
+            }
             // The batch's model and arena are idle now.
             self.ledger.wake();
 
@@ -162,12 +191,31 @@ impl Lane {
                 resumed
             })
         });
+        self.resume(resumed);
+        ran
+    }
+
+    /// Gives the lane up until [`Self::come_back`].
+    pub fn step_aside(&mut self, is_leading: bool) {
+        self.device.rearrange(|board| {
+            board.queues.step_aside(&self.run, self.slice_began.elapsed(), is_leading);
+            board.lanes_in_use -= 1;
+        });
+    }
+
+    pub fn come_back(&mut self, is_leading: bool) {
+        let (waker, resumed) = mpsc::channel();
+        self.device.rearrange(|board| board.queues.come_back(&self.run, waker, is_leading));
+        self.resume(Some(resumed));
+    }
+
+    /// Starts a slice, after waiting for a lane if it has paused.
+    fn resume(&mut self, resumed: Option<Receiver<()>>) {
         if let Some(resumed) = resumed {
             resumed.recv().expect("the device outlives its runs");
             self.device.hardware.enter_lane();
         }
         self.slice_began = Instant::now();
-        ran
     }
 }
 

@@ -6,18 +6,21 @@ mod device;
 mod hardware;
 mod line;
 mod queues;
+mod steps;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use millrace_collectives::member::Group;
 use millrace_ir::Tensor;
 use millrace_runtime::Request;
 
 pub use self::device::Device;
 pub use self::hardware::Hardware;
 pub use self::line::{Line, Place};
+pub use self::steps::Following;
 use crate::devices::Runnable;
 use crate::memory::Charge;
 
@@ -37,6 +40,8 @@ pub struct Task {
     pub deadline: Instant,
     /// For a request that was handed back: the working memory set aside for it. It runs alone.
     pub reserved: Option<Charge>,
+    /// For a model with several ranks, of which this is the first.
+    pub group: Option<Arc<Group>>,
 }
 
 pub enum Outcome {

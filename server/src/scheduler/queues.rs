@@ -16,6 +16,8 @@ const MAX_LEAD: Duration = Duration::from_millis(100);
 /// A paused run keeps its thread and its memory, so past these no other starts.
 const MAX_PAUSED_EQUALS: usize = 8;
 const MAX_PAUSED: usize = 256;
+/// One step can compute while another waits for its ranks. More would only make the batches smaller.
+const MAX_ASIDE: usize = 2;
 
 /// A place in a model's order. The lowest goes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,6 +55,8 @@ struct Flow<J, P> {
     paused: BTreeMap<Rank, P>,
     /// Requests in runs, paused or not.
     started: usize,
+    /// Runs that this node leads, and that are waiting for other ranks.
+    aside: usize,
     last_start: u64,
 }
 
@@ -60,7 +64,9 @@ impl<J, P> Flow<J, P> {
     /// The best rank that wants a lane.
     fn best(&self, may_start: bool) -> Option<Rank> {
         let head = self.waiting.keys().next().filter(|head| {
-            may_start && self.paused.range(..=Rank { since: u64::MAX, ..**head }).count() < MAX_PAUSED_EQUALS
+            may_start
+                && self.aside < MAX_ASIDE
+                && self.paused.range(..=Rank { since: u64::MAX, ..**head }).count() < MAX_PAUSED_EQUALS
         });
         let head = head.map(|head| Rank { since: head.since.max(self.last_start), ..*head });
         head.into_iter().chain(self.paused.keys().next().copied()).min()
@@ -97,7 +103,8 @@ impl<J, P> Queues<J, P> {
 
     pub fn push(&mut self, model: &Arc<str>, priority: u64, company: Company, job: J) -> Rank {
         let (rank, served) = (Rank { priority, since: self.tick() }, self.least_served());
-        let new = || Flow { served, waiting: BTreeMap::new(), paused: BTreeMap::new(), started: 0, last_start: 0 };
+        let new =
+            || Flow { served, waiting: BTreeMap::new(), paused: BTreeMap::new(), started: 0, aside: 0, last_start: 0 };
         self.flows.entry(model.clone()).or_insert_with(new).waiting.insert(rank, (company, job));
         rank
     }
@@ -141,6 +148,17 @@ impl<J, P> Queues<J, P> {
     pub fn pause(&mut self, run: &Run, waker: P) {
         self.flow(run).paused.insert(run.rank, waker);
         self.paused += 1;
+    }
+
+    /// The run has left its lane to wait for other ranks. One that another node leads must hold nothing back.
+    pub fn step_aside(&mut self, run: &Run, ran: Duration, is_leading: bool) {
+        self.charge(run, ran);
+        self.flow(run).aside += usize::from(is_leading);
+    }
+
+    pub fn come_back(&mut self, run: &Run, waker: P, is_leading: bool) {
+        self.flow(run).aside -= usize::from(is_leading);
+        self.pause(run, waker);
     }
 
     pub fn finish(&mut self, run: &Run, ran: Duration) {

@@ -80,6 +80,7 @@ impl Bench {
                 arrived,
                 deadline,
                 reserved,
+                group: None,
             })
             .await
     }

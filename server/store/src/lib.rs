@@ -1,4 +1,4 @@
-//! Models, blobs, plans and keys in SQL: Postgres for replicas, SQLite for one node, behind one set of queries.
+//! Models, blobs, plans, keys and leases in SQL: Postgres for replicas, SQLite for one node, behind one set of queries.
 //!
 //! The schema, with the reasons for it, is in `migrations/`. Settings, signatures and plans are opaque here.
 
@@ -9,6 +9,7 @@ mod content;
 mod error;
 mod follow;
 mod keys;
+mod members;
 mod plans;
 mod publish;
 mod traffic;
@@ -24,6 +25,7 @@ pub use content::{Blob, Content, Digest, Digester};
 pub use error::{Error, Result};
 pub use follow::Changes;
 pub use keys::KeyRecord;
+pub use members::{LeaseRecord, NodeRecord, SidecarRecord};
 pub use plans::StoredPlan;
 pub use publish::{Duplicates, NewVersion, Published};
 pub use traffic::Weights;

@@ -357,3 +357,48 @@ fn a_location_never_shows_its_password() {
         assert!(!shown.contains("hunter2"), "{shown}");
     }
 }
+
+#[tokio::test]
+async fn one_sidecar_leads_at_a_time_and_each_new_one_has_a_higher_term() {
+    let Some(database) = Database::postgres("one_sidecar_leads_at_a_time").await else { return };
+    let store = database.open().await;
+    let sidecar = |incarnation: i64, address: i64| SidecarRecord {
+        address: address.to_string(),
+        incarnation,
+        node: None,
+        reach: 0,
+    };
+    let mut claims = JoinSet::new();
+    for (store, number) in (0..8).map(|number| (store.clone(), number)) {
+        claims.spawn(async move {
+            Some((number, store.claim_leadership("c", &sidecar(number, number), DAY).await.unwrap()?))
+        });
+    }
+    let [(winner, 1)] = claims.join_all().await.into_iter().flatten().collect::<Vec<_>>()[..] else {
+        panic!("not one winner")
+    };
+
+    let claim = async |cluster, sidecar| store.claim_leadership(cluster, &sidecar, DAY).await.unwrap();
+    assert_eq!(claim("another cluster", sidecar(9, 9)).await, Some(1));
+    assert_eq!(claim("c", sidecar(winner, winner)).await, Some(1));
+    assert_eq!(claim("c", sidecar(10, winner)).await, Some(2), "a restart");
+    store.remove_sidecar("c", 10).await.unwrap();
+    assert!(store.leader("c").await.unwrap().unwrap().millis_left < 0);
+    assert_eq!([claim("c", sidecar(9, 9)).await, claim("c", sidecar(10, winner)).await], [Some(3), None]);
+}
+
+#[tokio::test]
+async fn a_node_is_listed_with_its_sidecar_only_while_each_is_live() {
+    let Some(database) = Database::postgres("a_node_is_listed_with_its_sidecar").await else { return };
+    let store = database.open().await;
+    for (id, node_life, sidecar_life) in [("a", DAY, DAY), ("b", DAY, Duration::ZERO), ("c", Duration::ZERO, DAY)] {
+        store.renew_node(id, "[]", node_life).await.unwrap();
+        let sidecar = SidecarRecord { address: format!("{id}:1"), incarnation: 1, node: Some(id.into()), reach: 0 };
+        store.renew_sidecar("ours", &sidecar, sidecar_life).await.unwrap();
+    }
+    let sidecars =
+        async |cluster| store.nodes(cluster).await.unwrap().into_iter().map(|it| it.sidecar).collect::<Vec<_>>();
+    assert_eq!(sidecars(None).await, [Some("a:1".into()), None]);
+    assert_eq!(sidecars(Some("theirs")).await, [None, None]);
+    assert_eq!(store.sidecars("ours").await.unwrap().len(), 2);
+}

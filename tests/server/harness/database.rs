@@ -24,7 +24,7 @@ impl Database {
         Some(Self::Postgres { server_url, name })
     }
 
-    fn url(&self) -> String {
+    pub fn url(&self) -> String {
         match self {
             Self::Sqlite(folder) => format!("sqlite:{}/millrace.db", folder.path().display()),
             Self::Postgres { server_url, name } => format!("{}/{name}", server_url.rsplit_once('/').unwrap().0),

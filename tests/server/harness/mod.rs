@@ -1,13 +1,17 @@
 //! Starts servers on loopback, and talks to them as a client would.
 
+mod cluster;
 mod database;
 mod http;
+#[cfg(target_os = "linux")]
+pub mod network;
 pub mod programs;
 mod server;
 
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+pub use cluster::{Node, SECRET, await_nodes};
 pub use database::Database;
 pub use http::{Form, Reply};
 pub use server::{Server, millrace};
@@ -37,11 +41,14 @@ pub fn together<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<
 pub fn provided(variable: &str) -> Option<String> {
     let value = std::env::var(variable).ok();
     if value.is_none() {
-        let thread = std::thread::current();
-        // Not eprintln!, which the test runner would swallow.
-        writeln!(std::io::stderr().lock(), "SKIPPED {}: no {variable}; use tests/run", thread.name().unwrap()).unwrap();
+        say_skipped(&format!("no {variable}; use tests/run"));
     }
     value
+}
+
+pub fn say_skipped(why: &str) {
+    // Not eprintln!, which the test runner would swallow.
+    writeln!(std::io::stderr().lock(), "SKIPPED {}: {why}", std::thread::current().name().unwrap()).unwrap();
 }
 
 /// Makes two tests of each function that takes a [`Database`].

@@ -42,6 +42,8 @@ pub struct Task<'a> {
     /// Installed in this pool, from the same [`Prepared`] as the model.
     pub program: &'a Program,
     pub precision: Precision,
+    /// For one of several ranks, its GPU.
+    pub gpu: Option<usize>,
 }
 
 impl Pool {
@@ -111,7 +113,11 @@ impl Pool {
         let crowdings = gpu.crowdings.load(Relaxed);
         visit.run(workspace, requests, &mut |position, results| match results {
             Err(error) if error.kind == ErrorKind::TooLarge && gpu.crowdings.load(Relaxed) != crowdings => {
-                crowded_out.push(position)
+                match task.gpu {
+                    // One rank cannot run a request again by itself.
+                    Some(_) => answer(position, Err(Error::new(ErrorKind::NoRoom, error.message))),
+                    None => crowded_out.push(position),
+                }
             }
             results => answer(position, results),
         });
@@ -128,7 +134,7 @@ impl Pool {
 
     fn choose<'a>(&'a self, task: Task<'a>) -> Option<Visit<'a>> {
         let mut next = self.next.lock();
-        let in_turn = (*next..self.gpus.len()).chain(0..*next);
+        let in_turn = (*next..self.gpus.len()).chain(0..*next).filter(|&index| task.gpu.is_none_or(|it| it == index));
         let usable = in_turn.filter_map(|index| Some((index, &self.gpus[index], task.program.copies[index].as_ref()?)));
         let working = usable.filter(|(_, gpu, _)| gpu.failure().is_none());
         let (index, gpu, installed) = working.min_by_key(|(_, gpu, _)| gpu.runs.load(Relaxed))?;
@@ -175,7 +181,7 @@ struct Visit<'a> {
 
 impl Visit<'_> {
     fn run(&self, workspace: &mut Workspace, requests: &[Request], answer: &mut Answer<'_>) {
-        let (gpu, Task { model, program, precision }) = (self.gpu, self.task);
+        let (gpu, Task { model, program, precision, .. }) = (self.gpu, self.task);
         let outcome = gpu.take_lane().and_then(|mut lane| {
             let weights = self.installed.weights.hold(|| lane.load(gpu, model.device_weights()));
             let outcome = weights.map(|weights| {

@@ -1,6 +1,7 @@
 //! What a collective operator asks of whatever joins the ranks.
 
 use std::fmt::Debug;
+use std::sync::Arc;
 
 use millrace_ir::{Result, View};
 
@@ -16,6 +17,18 @@ pub trait Group: Debug + Send + Sync {
     /// The operand is flat here: the operator has laid its shares one after another, whatever the axis, and its shape
     /// serves only for agreement. `result` has the operand's type and is aligned for it.
     fn exchange(&self, collective: Collective, operand: View<'_>, result: &mut [u8]) -> Result<()>;
+
+    /// Fails once the request has failed on any rank (C11).
+    fn check(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// The group for one operand that holds several requests' rows, given each one's position in the batch and shape.
+    ///
+    /// Its exchange succeeds though some of them fail, which their own [`Group::check`] then says.
+    fn merged(&self, _requests: Vec<(usize, Vec<usize>)>) -> Option<Arc<dyn Group>> {
+        None
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

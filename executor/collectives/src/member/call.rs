@@ -1,0 +1,120 @@
+//! Passing a request to rank 0 from the node that took it, and asking ranks to load.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use millrace_ir::Result;
+use prost::Message;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
+use tokio::net::TcpStream;
+
+use super::tensors::{MESSAGE_BYTES, bodies};
+use super::{Done, Group, Host, Session, Work};
+use crate::proto::{Call, Reply, RequestHead, TensorHead};
+use crate::{frame, unavailable};
+
+const MAX_IDLE_LINKS: usize = 64;
+
+impl Group {
+    /// Has rank 0 run a request. `None` if the epoch turns out to be over, and nothing was run.
+    ///
+    /// Dropping the future closes the link, which stops the request.
+    pub async fn pass_on(&self, work: &Work) -> Result<Option<Done>> {
+        let idle = self.idle_links.lock().pop();
+        let is_open =
+            |link: &TcpStream| link.try_read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
+        let mut link = match idle.filter(is_open) {
+            Some(link) => link,
+            None => self.open_link(0, None).await?,
+        };
+        let done = self.call(&mut link, 0, Some(work)).await;
+        let mut idle = self.idle_links.lock();
+        if idle.len() < MAX_IDLE_LINKS && !self.retired.is_cancelled() {
+            idle.push(link);
+        }
+        done
+    }
+
+    /// Has every rank load its share.
+    pub async fn prepare(&self) -> Result<()> {
+        let prepare = async |rank| {
+            let done = self.call(&mut self.open_link(rank, None).await?, rank, None).await;
+            done.map_err(|error| error.within(self.table.name_ranks([rank])))?.ok_or_else(|| self.why_ended())
+        };
+        try_join_all((0..self.size()).map(prepare).collect::<Vec<_>>()).await.map(drop)
+    }
+
+    async fn call(&self, link: &mut TcpStream, rank: usize, work: Option<&Work>) -> Result<Option<Done>> {
+        let call = Call { group: self.table.id.clone(), rank: rank as u32, request: work.map(RequestHead::new) };
+        let exchange = async {
+            send(link, &call, work.map_or(Vec::new(), |work| work.bodies().collect())).await?;
+            let mut reply: Reply = frame::read(link, MESSAGE_BYTES).await?;
+            let mut outputs = Vec::new();
+            for output in std::mem::take(&mut reply.outputs) {
+                outputs.push(output.read(link).await?.1);
+            }
+            Ok::<_, io::Error>((reply, outputs))
+        };
+        let broke = |_| self.end(self.lost(rank, "the link to it closed"));
+        let (reply, outputs) = self.while_alive(async { exchange.await.map_err(broke) }).await?;
+        if reply.is_late {
+            self.end(unavailable(format!("{} has left this epoch", self.table.name_ranks([rank]))));
+            return Ok(None);
+        }
+        let ran = Duration::from_micros(reply.ran_micros);
+        reply.failure.map_or(Ok(Some(Done { outputs, ran, memory: None })), |failure| Err(failure.into()))
+    }
+}
+
+async fn send(link: &mut TcpStream, message: &impl Message, bodies: Vec<&[u8]>) -> io::Result<()> {
+    let mut link = BufWriter::new(link);
+    link.write_all(&frame::encode(message)).await?;
+    for body in bodies {
+        link.write_all(body).await?;
+    }
+    link.flush().await
+}
+
+impl Session {
+    pub(super) async fn answer_calls(&self, mut link: TcpStream, host: &dyn Host) -> io::Result<()> {
+        loop {
+            let Call { group, rank, request } = frame::read(&mut link, MESSAGE_BYTES).await?;
+            let group = self.current(group.as_ref(), rank);
+            let outcome = match (group, request) {
+                (Some(group), Some(request)) => Some(lead(&mut link, host, &group, request).await?),
+                (Some(group), None) => Some(host.prepare(&group, rank as usize).await.map(|()| Done::default())),
+                (None, request) => skip(&mut link, &request.unwrap_or_default()).await.map(|()| None)?,
+            };
+            let mut reply = Reply { is_late: outcome.is_none(), ..Reply::default() };
+            let done = outcome.transpose().map_err(|error| reply.failure = Some(error.into()));
+            let done = done.ok().flatten().unwrap_or_default();
+            reply.outputs = done.outputs.iter().map(|output| TensorHead::new("", output)).collect();
+            reply.ran_micros = done.ran.as_micros() as u64;
+            send(&mut link, &reply, bodies(&done.outputs).collect()).await?;
+        }
+    }
+}
+
+async fn lead(
+    link: &mut TcpStream,
+    host: &dyn Host,
+    group: &Arc<Group>,
+    head: RequestHead,
+) -> io::Result<Result<Done>> {
+    let _memory = match host.admit(head.encoded_len() + head.body_bytes()?).await {
+        Ok(memory) => memory,
+        Err(error) => return skip(link, &head).await.map(|()| Err(error)),
+    };
+    let work = head.read(link).await?;
+    tokio::select! {
+        done = host.lead(group, work) => Ok(done),
+        // A caller says nothing while it waits, so this is the link closing.
+        _ = link.read_u8() => Err(io::ErrorKind::ConnectionAborted.into()),
+    }
+}
+
+async fn skip(link: &mut TcpStream, head: &RequestHead) -> io::Result<()> {
+    tokio::io::copy(&mut link.take(head.body_bytes()? as u64), &mut tokio::io::sink()).await.map(drop)
+}

@@ -1,0 +1,281 @@
+//! One batch on one rank: its collectives, and the failures that ranks share.
+
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use millrace_ir::{DType, Error, Result, View};
+use millrace_ops::collective::{self, Collective, Kind};
+use parking_lot::Mutex;
+
+use super::circuit::Circuit;
+use super::rounds::{self, Verdict, judge};
+use super::wire::{Waiter, Wires};
+use super::{Group, Work, ring};
+use crate::frame;
+use crate::proto::{Instance, Loss, Operand, Round};
+
+/// Up to this size, operands go whole to every other rank, which takes one hop and not 2n - 1.
+const INLINE_BYTES: usize = 64 << 10;
+/// How often a rank that is computing looks for word of a failure.
+const LISTEN_INTERVAL: Duration = Duration::from_millis(5);
+
+/// One request's part in a collective.
+pub struct Part<'a> {
+    /// In the batch.
+    pub position: usize,
+    pub shape: &'a [usize],
+    pub operand: &'a [u8],
+    pub result: &'a mut [u8],
+}
+
+/// For one thread at a time. Every rank must [`Step::close`] it, or the others fail.
+pub struct Step {
+    rank: usize,
+    state: Mutex<State>,
+}
+
+struct State {
+    id: u64,
+    wires: Wires,
+    /// By position, its first error.
+    fates: Vec<Option<Fate>>,
+    /// For the next round.
+    untold: Vec<Loss>,
+    listened: Instant,
+    is_closed: bool,
+}
+
+#[derive(Clone)]
+struct Fate {
+    error: Error,
+    /// It is the ranks' disagreement, to which the runtime can add the node's name.
+    is_dispute: bool,
+}
+
+impl Step {
+    pub(super) fn new(group: Arc<Group>, rank: usize, id: u64, circuit: Circuit, batch: &[Work]) -> Arc<Self> {
+        // Requests that run out of time fail in the ordinary way, and ranks get a while longer to say so.
+        let patience = batch.iter().map(|work| work.timeout).max().unwrap_or_default() + group.contact.patience;
+        let now = Instant::now();
+        let wires = Wires { group, circuit, deadline: now + patience, waiter: Box::new(()), aside: None };
+        let fates = vec![None; batch.len()];
+        let state = State { id, wires, fates, untold: Vec::new(), listened: now, is_closed: false };
+        Arc::new(Self { rank, state: Mutex::new(state) })
+    }
+
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    pub fn group(&self) -> Arc<Group> {
+        self.state.lock().wires.group.clone()
+    }
+
+    pub fn set_waiter(&self, waiter: Box<dyn Waiter>) {
+        self.state.lock().wires.waiter = waiter;
+    }
+
+    /// What the request at this position needs for its collectives.
+    pub fn seat(self: &Arc<Self>, position: usize) -> Arc<dyn collective::Group> {
+        Arc::new(Seat { step: self.clone(), position, merged: None })
+    }
+
+    /// Fails a request on every rank, and gives its first error (C11).
+    pub fn fail(&self, position: usize, error: Error) -> Error {
+        let mut state = self.state.lock();
+        match &state.fates[position] {
+            Some(fate) if fate.is_dispute && error.message.ends_with(&fate.error.message) => error,
+            Some(fate) => fate.error.clone(),
+            None => {
+                state.untold.push(Loss { position: position as u32, failure: Some(error.clone().into()) });
+                state.fates[position] = Some(Fate { error: error.clone(), is_dispute: false });
+                error
+            }
+        }
+    }
+
+    /// Fails once the request has, on any rank.
+    pub fn check(&self, position: usize) -> Result<()> {
+        let mut state = self.state.lock();
+        if state.listened.elapsed() > LISTEN_INTERVAL && !state.is_closed {
+            state.attempt(State::listen);
+        }
+        state.fates[position].as_ref().map_or(Ok(()), |fate| Err(fate.error.clone()))
+    }
+
+    /// Runs a collective for several requests at once. [`Step::check`] then says which of them have results.
+    pub fn exchange(&self, collective: Collective, dtype: DType, parts: Vec<Part<'_>>) {
+        self.state.lock().attempt(|state| state.exchange(self.rank, collective, dtype, parts));
+    }
+
+    /// Waits until every rank has run all that it has. Only then does [`Step::check`] say that a request succeeded.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        state.attempt(|state| {
+            while !state.round(self.rank, Round::default())?.0.is_over {}
+            Ok(())
+        });
+        state.is_closed = true;
+        state.wires.waiter = Box::new(());
+        let Wires { group, circuit, .. } = &mut state.wires;
+        let mut idle = group.idle_circuits.lock();
+        if self.rank == 0 && !circuit.is_empty() && !group.retired.is_cancelled() {
+            idle.push(std::mem::take(circuit));
+        }
+    }
+
+    pub(super) fn take_circuit(&self) -> Option<Circuit> {
+        let mut state = self.state.lock();
+        Some(std::mem::take(&mut state.wires.circuit)).filter(|circuit| state.is_closed && !circuit.is_empty())
+    }
+
+    pub(super) fn send_to_all(&self, slices: &[&[u8]]) -> Result<()> {
+        let wires = &mut self.state.lock().wires;
+        let mut sent = vec![0; wires.circuit.len()];
+        let outcome = wires.drive(|wires| {
+            wires.iter_mut().zip(&mut sent).fold(true, |all, (wire, sent)| wire.send_all(slices, sent) && all)
+        });
+        wires.come_back();
+        outcome
+    }
+}
+
+impl State {
+    /// An error here is the circuit's. It fails every request, and closing the links tells the other ranks (C13).
+    fn attempt(&mut self, talk: impl FnOnce(&mut Self) -> Result<()>) {
+        if self.wires.circuit.is_empty() {
+            return;
+        }
+        if let Err(error) = talk(self) {
+            self.wires.circuit.clear();
+            self.fates
+                .iter_mut()
+                .for_each(|fate| _ = fate.get_or_insert(Fate { error: error.clone(), is_dispute: false }));
+        }
+        self.wires.come_back();
+        self.listened = Instant::now();
+    }
+
+    fn settle(&mut self, position: usize, rank: Option<usize>, error: Error) {
+        let error = rank.map_or(error.clone(), |rank| error.within(format_args!("on rank {rank}")));
+        if let Some(fate) = self.fates.get_mut(position) {
+            fate.get_or_insert(Fate { error, is_dispute: rank.is_none() });
+        }
+    }
+
+    /// Reads ahead, without waiting, what other ranks have sent for the next round.
+    fn listen(&mut self) -> Result<()> {
+        for index in 0..self.wires.circuit.len() {
+            let wire = &mut self.wires.circuit[index];
+            wire.receive_round();
+            let (rank, losses) = (wire.rank, wire.next_round.as_ref().map(|round| round.losses.clone()));
+            for Loss { position, failure } in losses.unwrap_or_default() {
+                self.settle(position as usize, Some(rank), failure.unwrap_or_default().into());
+            }
+        }
+        self.wires.check()
+    }
+
+    /// Gives the verdict, and the messages by rank.
+    fn round(&mut self, rank: usize, mut own: Round) -> Result<(Verdict, Vec<Round>)> {
+        (own.step, own.losses) = (self.id, std::mem::take(&mut self.untold));
+        let (frame, mut sent) = (frame::encode(&own), vec![0; self.wires.circuit.len()]);
+        self.wires.drive(|wires| {
+            let is_sent =
+                wires.iter_mut().zip(&mut sent).fold(true, |all, (wire, sent)| wire.send_all(&[&frame], sent) && all);
+            wires.iter_mut().fold(is_sent, |all, wire| wire.receive_round() && all)
+        })?;
+        self.count(own.operands.iter().map(|operand| operand.data.len()).sum::<usize>() * sent.len());
+        let mut rounds: Vec<_> = self.wires.circuit.iter_mut().filter_map(|wire| wire.next_round.take()).collect();
+        rounds.insert(rank, own);
+        // C8
+        if let Some(stranger) = rounds.iter().position(|round| round.step != self.id) {
+            return Err(self.wires.group.lost(stranger, "it is in another step"));
+        }
+        let mut verdict = judge(&rounds);
+        verdict.failed.drain(..).for_each(|(position, rank, error)| self.settle(position, rank, error));
+        Ok((verdict, rounds))
+    }
+
+    fn exchange(&mut self, rank: usize, collective: Collective, dtype: DType, mut parts: Vec<Part<'_>>) -> Result<()> {
+        let kind = collective.kind;
+        loop {
+            parts.retain(|part| self.fates[part.position].is_none());
+            if parts.is_empty() {
+                return Ok(());
+            }
+            let has_data = parts.iter().map(|part| part.operand.len()).sum::<usize>() <= INLINE_BYTES;
+            let sends_data = has_data && !matches!(kind, Kind::Broadcast { root } if root != rank);
+            let operands = parts.iter().map(|part| Operand {
+                position: part.position as u32,
+                shape: part.shape.iter().map(|&size| size as u64).collect(),
+                data: if sends_data { Bytes::copy_from_slice(part.operand) } else { Bytes::new() },
+            });
+            let instance = Some(Instance::new(collective, dtype));
+            let own = Round { instance, operands: operands.collect(), has_data, ..Round::default() };
+            let (verdict, rounds) = self.round(rank, own)?;
+
+            let agreed: Vec<_> = parts.extract_if(.., |part| verdict.agreed.contains(&part.position)).collect();
+            if !rounds.iter().all(|round| round.has_data) {
+                let sent = ring::run(&mut self.wires, rank, kind, dtype, agreed)?;
+                self.count(sent);
+                continue;
+            }
+            for part in agreed {
+                let operands = rounds.iter().filter_map(|round| Some(&rounds::operand(round, part.position)?.data[..]));
+                ring::combine(rank, kind, dtype, &operands.collect::<Vec<_>>(), part.result);
+            }
+        }
+    }
+
+    fn count(&self, sent_bytes: usize) {
+        self.wires.group.contact.sent_bytes.fetch_add(sent_bytes as u64, Ordering::Relaxed);
+    }
+}
+
+/// A request's place in a step, or that of several whose rows are one operand.
+struct Seat {
+    step: Arc<Step>,
+    position: usize,
+    merged: Option<Vec<(usize, Vec<usize>)>>,
+}
+
+impl fmt::Debug for Seat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "request {} on rank {}", self.position, self.step.rank)
+    }
+}
+
+impl collective::Group for Seat {
+    fn exchange(&self, collective: Collective, operand: View<'_>, mut result: &mut [u8]) -> Result<()> {
+        let (dtype, mut bytes) = (operand.dtype, operand.bytes());
+        let Some(requests) = &self.merged else {
+            let part = Part { position: self.position, shape: operand.shape, operand: bytes, result };
+            self.step.exchange(collective, dtype, vec![part]);
+            return self.check();
+        };
+        let parts = requests.iter().map(|(position, shape)| {
+            let len = shape.iter().product::<usize>() * dtype.size();
+            Some(Part {
+                position: *position,
+                shape,
+                operand: bytes.split_off(..len)?,
+                result: result.split_off_mut(..len)?,
+            })
+        });
+        let parts = parts.collect::<Option<_>>().ok_or_else(|| Error::internal("merged rows do not add up"))?;
+        self.step.exchange(collective, dtype, parts);
+        Ok(())
+    }
+
+    fn check(&self) -> Result<()> {
+        if self.merged.is_some() { Ok(()) } else { self.step.check(self.position) }
+    }
+
+    fn merged(&self, requests: Vec<(usize, Vec<usize>)>) -> Option<Arc<dyn collective::Group>> {
+        Some(Arc::new(Self { step: self.step.clone(), position: self.position, merged: Some(requests) }))
+    }
+}

@@ -1,0 +1,201 @@
+//! What the leader decides: groups, instances and step ids. It keeps them in memory, under its term.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tonic::Status;
+
+use super::placement::{is_whole, place};
+use crate::instance::{BROADCAST, disagreement};
+use crate::proto::{
+    CompleteGroupRequest, CompleteInstanceRequest, CompleteInstanceResponse, FindGroupRequest, GetStepSequenceRequest,
+    Group, GroupId, Instance, Presence,
+};
+
+/// A group that nobody asks about goes on serving without its record, and is formed anew for whoever next asks.
+const RECORD_LIFE: Duration = Duration::from_secs(60 * 60);
+
+pub struct Leader {
+    patience: Duration,
+    book: Mutex<Book>,
+}
+
+#[derive(Default)]
+struct Book {
+    term: u32,
+    epochs: u32,
+    groups: HashMap<String, (Arc<Record>, Instant)>,
+}
+
+/// By step and instance key, until every rank has declared it.
+type Instances = HashMap<(u64, u32), Arc<Gathering<CompleteInstanceRequest>>>;
+
+/// One epoch of a group.
+pub struct Record {
+    pub group: Group,
+    joined: Gathering<()>,
+    instances: Mutex<Instances>,
+    first_steps: Mutex<HashMap<String, u64>>,
+}
+
+/// Something from each rank, or the first error (C11).
+struct Gathering<T>(watch::Sender<Result<Vec<Option<T>>, Status>>);
+
+impl<T: Clone> Gathering<T> {
+    fn new(size: usize) -> Self {
+        Self(watch::Sender::new(Ok(vec![None; size])))
+    }
+
+    fn add(&self, rank: usize, item: T) {
+        self.0.send_modify(|items| _ = items.as_mut().map(|items| items[rank] = Some(item)));
+    }
+
+    fn fail(&self, error: Status) {
+        self.0.send_if_modified(|items| items.is_ok() && std::mem::replace(items, Err(error)).is_ok());
+    }
+
+    async fn all(&self, group: &Group, patience: Duration, verb: &str) -> Result<Vec<T>, Status> {
+        let mut items = self.0.subscribe();
+        let is_over = |items: &Result<Vec<Option<T>>, _>| items.iter().flatten().all(Option::is_some);
+        let _ = tokio::time::timeout(patience, items.wait_for(is_over)).await;
+        let items = self.0.borrow().clone()?;
+        let missing = group.name_ranks((0..items.len()).filter(|&rank| items[rank].is_none()));
+        items.into_iter().collect::<Option<_>>().ok_or_else(|| {
+            // C12
+            let error = Status::deadline_exceeded(format!("{missing} did not {verb} within {patience:?}"));
+            self.fail(error.clone());
+            error
+        })
+    }
+}
+
+impl Record {
+    /// Ends the epoch, and wakes all who wait in it.
+    pub fn abort(&self, error: Status) {
+        self.joined.fail(error.clone());
+        self.instances.lock().drain().for_each(|(_, instance)| instance.fail(error.clone()));
+    }
+}
+
+impl Leader {
+    pub fn new(patience: Duration) -> Self {
+        Self { patience, book: Mutex::default() }
+    }
+
+    /// The key's group, and whether it is new, so that its members have yet to be invited.
+    ///
+    /// Only making one needs the lease: `may_form` is false when that may have expired.
+    pub fn find(
+        &self,
+        FindGroupRequest { key, size, after_epoch }: FindGroupRequest,
+        term: u32,
+        may_form: bool,
+        presences: &[Presence],
+    ) -> Result<(Arc<Record>, bool), Status> {
+        let mut book = self.book.lock();
+        if book.term != term {
+            *book = Book { term, ..Book::default() };
+        }
+        if let Some((record, asked)) = book.groups.get_mut(&key) {
+            check_size(&record.group, size)?;
+            let is_sound = record.joined.0.borrow().is_ok() && record.group.id().epoch > after_epoch;
+            if is_sound && is_whole(&record.group, presences) {
+                *asked = Instant::now();
+                return Ok((record.clone(), false));
+            }
+            record.abort(Status::unavailable("the group has lost a member"));
+        }
+        if size == 0 {
+            return Err(Status::invalid_argument("a group cannot be empty"));
+        }
+        if !may_form {
+            return Err(Status::unavailable("the leader has not been able to renew its lease in the database"));
+        }
+        let id = GroupId { key: key.clone(), epoch: u64::from(term) << 32 | u64::from(book.epochs + 1) };
+        let group = place(id, size as usize, presences).map_err(Status::resource_exhausted)?;
+        let joined = Gathering::new(group.devices.len());
+        let record = Arc::new(Record { group, joined, instances: Mutex::default(), first_steps: Mutex::default() });
+        book.epochs += 1;
+        book.groups.retain(|_, (_, asked)| asked.elapsed() < RECORD_LIFE);
+        book.groups.insert(key, (record.clone(), Instant::now()));
+        Ok((record, true))
+    }
+
+    pub async fn formed(&self, record: &Record) -> Result<Group, Status> {
+        record.joined.all(&record.group, self.patience, "join").await.map(|_| record.group.clone())
+    }
+
+    // C13
+    fn record(&self, id: Option<&GroupId>) -> Result<Arc<Record>, Status> {
+        let (id, book) = (id.cloned().unwrap_or_default(), self.book.lock());
+        let current = book.groups.get(&id.key).filter(|(record, _)| record.group.id() == id);
+        let late = || Status::aborted(format!("epoch {} of group {:?} is over", id.epoch, id.key));
+        current.map(|(record, _)| record.clone()).ok_or_else(late)
+    }
+
+    /// A stray is refused before it changes anything (C14).
+    pub async fn complete_group(&self, request: CompleteGroupRequest) -> Result<Group, Status> {
+        let record = self.record(request.group.as_ref())?;
+        let group = &record.group;
+        check_size(group, request.size)?;
+        if request.device_kind != group.device_kind {
+            let (ours, theirs) = (&group.device_kind, &request.device_kind);
+            return Err(Status::invalid_argument(format!("the group's devices are {ours:?}, not {theirs:?}")));
+        }
+        let ranks = request.devices.iter().map(|device| {
+            let (index, address) = (device.index, device.node().address);
+            let stray = || format!("the group is full without device {index} of {address}, or that has restarted");
+            group.devices.iter().position(|it| it == device).ok_or_else(|| Status::invalid_argument(stray()))
+        });
+        ranks.collect::<Result<Vec<_>, _>>()?.into_iter().for_each(|rank| record.joined.add(rank, ()));
+        self.formed(&record).await
+    }
+
+    pub async fn complete_instance(
+        &self,
+        request: CompleteInstanceRequest,
+    ) -> Result<CompleteInstanceResponse, Status> {
+        let record = self.record(request.group.as_ref())?;
+        let (size, rank) = (self.formed(&record).await?.devices.len(), request.rank as usize);
+        let Some(instance) = request.instance.as_ref().filter(|_| rank < size) else {
+            return Err(Status::invalid_argument(format!("expected an instance, and a rank below {size}")));
+        };
+        let key = (request.step, instance.key);
+        let gathering = record.instances.lock().entry(key).or_insert_with(|| Arc::new(Gathering::new(size))).clone();
+        gathering.add(rank, request);
+        let declared = gathering.all(&record.group, self.patience, "reach the collective").await;
+        record.instances.lock().retain(|_, other| !Arc::ptr_eq(other, &gathering));
+        resolve(&declared?).map_err(Status::invalid_argument)
+    }
+
+    /// Rank 0 counts on from these, so a warm step asks for nothing (C7).
+    pub fn step_sequence(&self, request: GetStepSequenceRequest) -> Result<Vec<u64>, Status> {
+        let record = self.record(request.group.as_ref())?;
+        let mut first_steps = record.first_steps.lock();
+        let first = |key| *first_steps.entry(key).or_insert_with(|| fastrand::u64(1..1 << 56));
+        Ok(request.graph_keys.into_iter().map(first).collect())
+    }
+}
+
+fn check_size(group: &Group, size: u32) -> Result<(), Status> {
+    let ours = group.devices.len();
+    let wrong = || Status::invalid_argument(format!("the group's size is {ours}, not {size}"));
+    (ours == size as usize).then_some(()).ok_or_else(wrong)
+}
+
+// C5, C6
+fn resolve(declared: &[CompleteInstanceRequest]) -> Result<CompleteInstanceResponse, String> {
+    let ranks: Vec<(&Instance, _)> =
+        declared.iter().filter_map(|it| Some((it.instance.as_ref()?, &it.shape[..]))).collect();
+    disagreement(&ranks).map_or(Ok(()), Err)?;
+    let mut sources = declared.iter().filter_map(|it| Some((it.rank, it.source.clone()?)));
+    match (sources.next(), sources.next()) {
+        _ if ranks[0].0.kind != BROADCAST => Ok(CompleteInstanceResponse::default()),
+        (Some((source_rank, source)), None) => Ok(CompleteInstanceResponse { source_rank, source }),
+        (Some((one, _)), Some((other, _))) => Err(format!("ranks {one} and {other} are both the broadcast's source")),
+        (None, _) => Err("no rank is the broadcast's source".into()),
+    }
+}

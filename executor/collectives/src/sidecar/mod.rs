@@ -1,0 +1,170 @@
+//! The process beside each server.
+
+mod directory;
+mod leader;
+mod local;
+mod peers;
+pub(crate) mod placement;
+mod relay;
+mod service;
+mod tls;
+mod tunnel;
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::{mpsc, watch};
+use tokio_rustls::server::TlsStream;
+use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
+use tokio_util::sync::CancellationToken;
+use tonic::transport::Server;
+use tonic::transport::server::Connected;
+
+use self::directory::Leadership;
+pub use self::directory::{Directory, Entry, Lease, Roster};
+use self::leader::Leader;
+use self::local::Attachment;
+use self::peers::Peers;
+use self::relay::Hop;
+use self::service::Service;
+pub use self::tls::Tls;
+use crate::frame::LINK_BYTE;
+use crate::proto::sidecar_server::SidecarServer;
+use crate::{Secret, beat};
+
+const TLS_HANDSHAKE_BYTE: u8 = 0x16;
+
+pub struct Config {
+    /// `HOST:PORT` at which other sidecars reach this one. It is also the node's name.
+    pub address: String,
+    pub secret: Secret,
+    pub tls: Option<Tls>,
+    pub patience: Duration,
+}
+
+pub struct Sidecar {
+    config: Config,
+    incarnation: u64,
+    attachment: watch::Sender<Option<Arc<Attachment>>>,
+    peers: Peers,
+    leadership: watch::Sender<Leadership>,
+    leader: Leader,
+    stopped: CancellationToken,
+}
+
+impl Sidecar {
+    pub fn new(config: Config) -> Arc<Self> {
+        Arc::new(Self {
+            leader: Leader::new(config.patience),
+            config,
+            incarnation: fastrand::u64(1..1 << 63),
+            attachment: watch::Sender::default(),
+            peers: Peers::default(),
+            leadership: watch::Sender::default(),
+            stopped: CancellationToken::new(),
+        })
+    }
+
+    /// Serves until `stop`, and then takes this sidecar out of the directory.
+    pub async fn run(self: &Arc<Self>, listener: TcpListener, directory: &dyn Directory, stop: impl Future) {
+        let stopped = self.stopped.clone().drop_guard();
+        let (plain, secure) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        tokio::select! {
+            _ = stop => {}
+            () = self.accept(listener, plain.0, secure.0) => {}
+            () = self.serve_grpc(plain.1, false) => {}
+            () = self.serve_grpc(secure.1, true) => {}
+            () = self.follow(directory) => {}
+        }
+        drop(stopped);
+        let _ = tokio::time::timeout(self.beat(), directory.leave(&self.entry())).await;
+    }
+
+    /// Waits until no server is attached.
+    pub async fn detached(&self) {
+        let _ = self.attachment.subscribe().wait_for(Option::is_none).await;
+    }
+
+    fn beat(&self) -> Duration {
+        beat(self.config.patience)
+    }
+
+    /// Whether a connection is good enough for another sidecar. A server reaches its own without TLS.
+    fn check_secure(&self, is_secure: bool) -> Result<(), String> {
+        let is_enough = is_secure || self.config.tls.is_none();
+        is_enough
+            .then_some(())
+            .ok_or_else(|| format!("sidecar {} takes only TLS from other sidecars", self.config.address))
+    }
+
+    fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
+        tokio::spawn(self.stopped.clone().run_until_cancelled_owned(task));
+    }
+
+    async fn accept(
+        self: &Arc<Self>,
+        listener: TcpListener,
+        plain: mpsc::UnboundedSender<TcpStream>,
+        secure: mpsc::UnboundedSender<TlsStream<TcpStream>>,
+    ) {
+        loop {
+            let (stream, from) = match listener.accept().await {
+                Ok(accepted) => accepted,
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    tokio::time::sleep(self.beat()).await;
+                    continue;
+                }
+            };
+            let (sidecar, plain, secure) = (self.clone(), plain.clone(), secure.clone());
+            self.spawn(async move {
+                let sorted = tokio::time::timeout(sidecar.config.patience, sidecar.sort(stream, &plain, &secure));
+                match sorted.await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+                    Ok(Some(hop)) => sidecar.serve_link(hop).await,
+                    Ok(None) => {}
+                    Err(error) => tracing::debug!(%from, %error, "dropped a connection"),
+                }
+            });
+        }
+    }
+
+    /// Hands a connection to gRPC, or gives it back if it is a link.
+    async fn sort(
+        &self,
+        stream: TcpStream,
+        plain: &mpsc::UnboundedSender<TcpStream>,
+        secure: &mpsc::UnboundedSender<TlsStream<TcpStream>>,
+    ) -> io::Result<Option<Hop>> {
+        stream.set_nodelay(true)?;
+        let mut first = [0];
+        stream.peek(&mut first).await?;
+        match (first[0], &self.config.tls) {
+            (LINK_BYTE, _) => return Ok(Some(Hop::Plain(stream))),
+            (TLS_HANDSHAKE_BYTE, Some(tls)) => match tls.accept(stream).await? {
+                stream if tls::is_link(&stream) => return Ok(Some(Hop::Secure(Box::new(stream.into())))),
+                stream => _ = secure.send(stream),
+            },
+            _ => _ = plain.send(stream),
+        }
+        Ok(None)
+    }
+
+    async fn serve_grpc<T>(self: &Arc<Self>, connections: mpsc::UnboundedReceiver<T>, is_secure: bool)
+    where
+        T: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
+    {
+        let (secret, service) = (self.config.secret.clone(), Service { sidecar: self.clone(), is_secure });
+        let served = Server::builder()
+            .http2_keepalive_interval(Some(self.beat()))
+            .http2_keepalive_timeout(Some(self.config.patience - self.beat()))
+            .add_service(SidecarServer::with_interceptor(service, move |request| secret.check(request)))
+            .serve_with_incoming(UnboundedReceiverStream::new(connections).map(Ok::<_, io::Error>));
+        if let Err(error) = served.await {
+            tracing::error!(%error, "gRPC has stopped");
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Collectives, and the failures that ranks share.
+
+use std::sync::{Arc, Barrier};
+
+use millrace_collectives::member::Step;
+use millrace_ir::{Error, ErrorKind, Result, Tensor};
+use millrace_ops::collective::{Collective, Kind, Reduction};
+
+use crate::harness::{Cluster, eventually, exchange, run, run_batch};
+
+pub const SUM: Kind = Kind::AllReduce { reduction: Reduction::Sum };
+
+pub fn sum_of_ranks(step: &Arc<Step>) -> Result<Tensor> {
+    exchange(step, 0, SUM, Tensor::vector(vec![step.rank() as i64 + 1]).view())
+}
+
+pub fn kinds(ranks: usize) -> [Kind; 6] {
+    [
+        SUM,
+        Kind::ReduceScatter { reduction: Reduction::Max, axis: 0 },
+        Kind::AllGather { axis: 0 },
+        Kind::AllToAll { axis: 0 },
+        Kind::Broadcast { root: 0 },
+        Kind::Broadcast { root: ranks - 1 },
+    ]
+}
+
+pub fn noise(seed: u64, rank: usize, len: usize) -> Vec<i64> {
+    let mut rng = fastrand::Rng::with_seed(seed << 8 | rank as u64);
+    (0..len).map(|_| rng.i64(-1 << 50..1 << 50)).collect()
+}
+
+/// What a rank should get when each has its [`noise`].
+pub fn plainly(kind: Kind, seed: u64, rank: usize, ranks: usize, len: usize) -> Tensor {
+    let all: Vec<_> = (0..ranks).map(|rank| noise(seed, rank, len)).collect();
+    let (own, column) = (rank * len / ranks..(rank + 1) * len / ranks, |at: usize| all.iter().map(move |it| it[at]));
+    Tensor::vector(match kind {
+        Kind::AllReduce { .. } => (0..len).map(|at| column(at).sum()).collect(),
+        Kind::ReduceScatter { .. } => own.filter_map(|at| column(at).max()).collect(),
+        Kind::AllGather { .. } => all.concat(),
+        Kind::AllToAll { .. } => all.iter().flat_map(|it| &it[own.clone()]).copied().collect(),
+        Kind::Broadcast { root } => all[root].clone(),
+    })
+}
+
+#[test]
+fn each_kind_matches_its_plain_meaning_inline_and_on_the_ring() {
+    let cluster = Cluster::of(&[1, 2, 1]);
+    for ranks in 2..=4 {
+        for (kind, len) in kinds(ranks).into_iter().flat_map(|kind| [0, 12, 24_000].map(|len| (kind, len))) {
+            let program =
+                move |step: &Arc<Step>| exchange(step, 0, kind, Tensor::vector(noise(1, step.rank(), len)).view());
+            let expected: Vec<_> = (0..ranks).map(|rank| Ok(plainly(kind, 1, rank, ranks, len))).collect();
+            assert!(run(&cluster.led(ranks), program) == expected, "{kind:?} of {len} on {ranks} ranks");
+        }
+    }
+}
+
+// C8, C19
+#[test]
+fn a_ring_sums_any_length_with_two_steps_at_once() {
+    let cluster = Cluster::of(&[1; 4]);
+    for ranks in 2..=4 {
+        for len in [0, 1, ranks - 1, 1_000_003] {
+            let (group, all_have_begun) = (cluster.led(ranks), Arc::new(Barrier::new(2 * ranks)));
+            let step = |scale: i32| {
+                let all_have_begun = all_have_begun.clone();
+                let results = run(&group, move |step| {
+                    all_have_begun.wait();
+                    exchange(step, 0, SUM, Tensor::vector([scale * (step.rank() as i32 + 1)].repeat(len)).view())
+                });
+                let sum = Tensor::vector([scale * (1..=ranks as i32).sum::<i32>()].repeat(len));
+                assert!(results == vec![Ok(sum); ranks], "{len} elements on {ranks} ranks");
+            };
+            std::thread::scope(|scope| {
+                [1, 100].map(|scale| scope.spawn(move || step(scale))).map(|it| it.join().unwrap())
+            });
+        }
+    }
+
+    let before = cluster.sent_bytes();
+    run(&cluster.led(4), |step| exchange(step, 0, SUM, Tensor::vector(vec![0f32; 1 << 20]).view()));
+    assert_eq!(cluster.sent_bytes(), before.iter().map(|sent| sent + (6 << 20)).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_sum_has_the_same_bits_alone_as_in_a_batch_that_takes_the_ring() {
+    let floats = |rank, len| noise(2, rank, len).into_iter().map(|it| it as f32).collect::<Vec<_>>();
+    let cluster = Cluster::of(&[1; 3]);
+    let alone =
+        run(&cluster.led(3), move |step| exchange(step, 0, SUM, Tensor::vector(floats(step.rank(), 100)).view()));
+    let batched = run_batch(&cluster.led(3), 2, move |step| {
+        let (operand, mut result) = (Tensor::vector(floats(step.rank(), 50_100)), vec![0; 4 * 50_100]);
+        let merged = step.seat(0).merged(vec![(0, vec![100]), (1, vec![50_000])]).unwrap();
+        merged.exchange(Collective { instance: 0, kind: SUM }, operand.view(), &mut result).unwrap();
+        vec![Tensor::from_bytes(operand.dtype(), vec![100], result[..400].to_vec().into()); 2]
+    });
+    assert!(alone[0].is_ok() && alone.iter().chain(batched.iter().flatten()).all(|sum| *sum == alone[0]));
+}
+
+// C5
+#[test]
+fn ranks_that_disagree_in_a_step_all_fail_and_the_next_step_works() {
+    let cluster = Cluster::of(&[1; 3]);
+    let max = Kind::AllReduce { reduction: Reduction::Max };
+    let cases = [
+        (Some((SUM, Tensor::vector(vec![0f32; 5]))), "shape: rank 0 has [4], and rank 2 has [5]"),
+        (Some((SUM, Tensor::vector(vec![0f32; 50_000]))), "shape: rank 0 has [4], and rank 2 has [50000]"),
+        (Some((SUM, Tensor::vector(vec![0i64; 4]))), "element type: rank 0 has FP32, and rank 2 has INT64"),
+        (Some((max, Tensor::vector(vec![0f32; 4]))), "reduction: rank 0 has sum, and rank 2 has max"),
+        (None, "rank 0 is at AllReduce, and rank 2 is not"),
+    ];
+    for (last, words) in cases {
+        let program = move |step: &Arc<Step>| match &last {
+            _ if step.rank() < 2 => exchange(step, 0, SUM, Tensor::vector(vec![0f32; 4]).view()),
+            Some((kind, operand)) => exchange(step, 0, *kind, operand.view()),
+            None => Ok(Tensor::scalar(0f32)),
+        };
+        for error in run(&cluster.led(3), program).into_iter().map(Result::unwrap_err) {
+            assert!(error.kind == ErrorKind::ExecutionFailed && error.message.contains(words), "{error}");
+        }
+        assert_eq!(run(&cluster.led(3), sum_of_ranks), vec![Ok(Tensor::vector(vec![6i64])); 3]);
+    }
+}
+
+// C11, C15
+#[test]
+fn a_request_that_fails_on_one_rank_fails_on_all_and_its_batch_goes_on() {
+    let cluster = Cluster::of(&[1; 3]);
+    // Each of 3 requests has 2 collectives, and may fail before either or after both.
+    for (culprit, doomed, when) in (0..27).map(|case| (case / 9, case / 3 % 3, case % 3)) {
+        let results = run_batch(&cluster.led(3), 3, move |step| {
+            let mut values: Vec<Result<_>> = (1..4i64).map(|it| Ok(Tensor::vector(vec![it]))).collect();
+            for (turn, position) in (0..9).map(|it| (it / 3, it % 3)) {
+                values[position] = values[position].clone().and_then(|value| match turn {
+                    _ if (step.rank(), position, turn) == (culprit, doomed, when) => {
+                        Err(step.fail(position, Error::too_large("the cause")))
+                    }
+                    2 => Ok(value),
+                    _ => exchange(step, position, SUM, value.view()),
+                });
+            }
+            values
+        });
+        for (position, result) in results.into_iter().flat_map(|it| it.into_iter().enumerate()) {
+            match result {
+                Ok(sum) => assert!(position != doomed && sum.data::<i64>() == [9 * (position as i64 + 1)]),
+                Err(error) => {
+                    assert_eq!((position, error.kind), (doomed, ErrorKind::TooLarge), "{error}");
+                    assert!(error.message.ends_with("the cause"), "{error}");
+                }
+            }
+        }
+    }
+}
+
+// C11
+#[test]
+fn a_rank_that_is_computing_hears_of_a_failure_with_no_collective() {
+    let results = run(&Cluster::of(&[1; 2]).led(2), |step| match step.rank() {
+        0 => Err(eventually("rank 0 hears of it", || step.check(0).err())),
+        _ => Err(Error::too_large("the cause")),
+    });
+    assert_eq!(results[0], Err(Error::too_large("on rank 1: the cause")));
+}

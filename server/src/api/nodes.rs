@@ -1,0 +1,23 @@
+//! The cluster's nodes.
+
+use axum::Json;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::State;
+use crate::cluster::Node;
+use crate::error::Result;
+
+#[derive(Serialize, ToSchema)]
+pub struct NodeList {
+    nodes: Vec<Node>,
+}
+
+/// List the live servers that share this one's database
+#[utoipa::path(
+    get, path = "/v1/nodes", tag = "operations",
+    responses((status = 200, description = "Each with its sidecar and devices", body = NodeList))
+)]
+pub async fn list_nodes(service: State) -> Result<Json<NodeList>> {
+    Ok(Json(NodeList { nodes: service.nodes().await? }))
+}

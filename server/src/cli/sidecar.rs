@@ -1,0 +1,149 @@
+//! `millrace sidecar`, and the flags that join a server to one.
+
+use std::io::Write;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::Args;
+use clap::builder::NonEmptyStringValueParser;
+use millrace_collectives::sidecar::{Config, Sidecar, Tls};
+use millrace_collectives::{PATIENCE, Secret};
+use millrace_store::{Location, Store};
+
+use super::logging::LogFormat;
+use super::serve::Stops;
+use crate::cluster::{SidecarContact, StoredDirectory};
+use crate::{connections, host};
+
+/// A server that was told to stop at the same time needs its sidecar for the requests that it has accepted.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
+const SOUND_SECRET_LEN: usize = 16;
+
+#[derive(Args)]
+#[command(after_help = "Example, on each node:
+  export MILLRACE_DATABASE_URL=postgres://millrace@db/millrace MILLRACE_CLUSTER_SECRET=...
+  millrace sidecar --listen 0.0.0.0:7000 --advertise node-1:7000 &
+  millrace serve --sidecar 127.0.0.1:7000")]
+pub struct Arguments {
+    /// Address for this node's server and for other sidecars
+    #[arg(long, env = "MILLRACE_LISTEN", value_name = "HOST:PORT", value_parser = host_and_port)]
+    listen: String,
+
+    /// Address at which every sidecar, this one too, reaches this one [default: --listen]
+    #[arg(long, env = "MILLRACE_ADVERTISE", value_name = "HOST:PORT", value_parser = host_and_port)]
+    advertise: Option<String>,
+
+    /// postgres://USER:PASSWORD@HOST/DATABASE, as the servers have it
+    #[arg(long, env = "MILLRACE_DATABASE_URL", value_name = "URL", hide_env_values = true)]
+    database_url: String,
+
+    /// What all the cluster's servers and sidecars share. Prefer the variable, since other users can see flags
+    #[arg(long, env = "MILLRACE_CLUSTER_SECRET", value_name = "SECRET", hide_env_values = true)]
+    #[arg(allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    cluster_secret: String,
+
+    /// Turns on TLS between sidecars: a PEM certificate for the advertised host, as both server and client
+    #[arg(long, env = "MILLRACE_TLS_CERT", value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
+    tls_cert: Option<PathBuf>,
+
+    /// Its PEM key
+    #[arg(long, env = "MILLRACE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
+
+    /// The PEM certificate of the authority that signed every sidecar's
+    #[arg(long, env = "MILLRACE_TLS_CA", value_name = "FILE", requires = "tls_cert")]
+    tls_ca: Option<PathBuf>,
+
+    /// How the log is written, on standard error
+    #[arg(long, env = "MILLRACE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    pub(super) log_format: LogFormat,
+}
+
+/// For `serve`.
+#[derive(Args)]
+pub struct SidecarFlags {
+    /// This node's `millrace sidecar`, for models with several ranks
+    #[arg(long, env = "MILLRACE_SIDECAR", value_name = "HOST:PORT", value_parser = host_and_port)]
+    #[arg(requires_all = ["cluster_secret", "database_url"])]
+    sidecar: Option<String>,
+
+    /// What all the cluster's servers and sidecars share. Prefer the variable, since other users can see flags
+    #[arg(long, env = "MILLRACE_CLUSTER_SECRET", value_name = "SECRET", hide_env_values = true)]
+    #[arg(allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    cluster_secret: Option<String>,
+}
+
+impl SidecarFlags {
+    pub fn contact(&self) -> Option<SidecarContact> {
+        Some(SidecarContact { address: self.sidecar.clone()?, secret: Secret::new(self.cluster_secret.as_ref()?) })
+    }
+}
+
+fn host_and_port(text: &str) -> Result<String> {
+    let authority = text.parse::<axum::http::uri::Authority>().ok().filter(|_| !text.contains('@'));
+    let is_whole = authority.is_some_and(|it| !it.host().is_empty() && it.port_u16().is_some());
+    ensure!(is_whole, "expected HOST:PORT, as in 10.0.0.1:7000");
+    Ok(text.into())
+}
+
+impl Arguments {
+    fn tls(&self) -> Result<Option<Tls>> {
+        let (Some(certificate), Some(key), Some(authority)) = (&self.tls_cert, &self.tls_key, &self.tls_ca) else {
+            return Ok(None);
+        };
+        let read = |flag: &str, path: &PathBuf| {
+            std::fs::read(path).with_context(|| format!("cannot read {flag} {}", path.display()))
+        };
+        let tls = Tls::new(&read("--tls-cert", certificate)?, &read("--tls-key", key)?, &read("--tls-ca", authority)?);
+        tls.map(Some).map_err(|why| anyhow!("--tls-cert, --tls-key and --tls-ca: {why}"))
+    }
+
+    fn advertised(&self, bound: SocketAddr) -> Result<String> {
+        let own = || if self.listen.ends_with(":0") { bound.to_string() } else { self.listen.clone() };
+        let address = self.advertise.clone().unwrap_or_else(own);
+        ensure!(
+            !address.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_unspecified()),
+            "other nodes cannot reach this one at {address}; say where they can with --advertise HOST:PORT"
+        );
+        Ok(address)
+    }
+}
+
+pub fn run(arguments: Arguments) -> Result<()> {
+    host::raise_open_file_limit();
+    let runtime = tokio::runtime::Runtime::new().context("cannot start the sidecar's threads")?;
+    let outcome = runtime.block_on(serve(arguments));
+    runtime.shutdown_background();
+    outcome
+}
+
+async fn serve(arguments: Arguments) -> Result<()> {
+    let (tls, secret) = (arguments.tls()?, Secret::new(&arguments.cluster_secret));
+    if arguments.cluster_secret.len() < SOUND_SECRET_LEN {
+        tracing::warn!("--cluster-secret has fewer than {SOUND_SECRET_LEN} characters, so it could be guessed");
+    }
+    let failure = || format!("cannot listen on {}", arguments.listen);
+    let addresses: Vec<_> = tokio::net::lookup_host(&arguments.listen).await.with_context(failure)?.collect();
+    let listener = connections::listen(&addresses).with_context(failure)?;
+    let bound = listener.local_addr()?;
+    let address = arguments.advertised(bound)?;
+    let location = Location::postgres(&arguments.database_url).context("--database-url")?;
+    let store = Store::open(&location).await.with_context(|| format!("cannot open {location}"))?;
+
+    let mut stops = Stops::listen()?;
+    // A closed standard output is no reason not to serve.
+    let _ = writeln!(std::io::stdout(), "Millrace's sidecar is listening on {bound}, as {address}");
+    let directory = StoredDirectory { store, cluster: secret.cluster().into() };
+    let sidecar = Sidecar::new(Config { address, secret, tls, patience: PATIENCE });
+    let stop = async {
+        stops.next().await;
+        tokio::select! {
+            _ = tokio::time::timeout(DRAIN_PATIENCE, sidecar.detached()) => {}
+            () = stops.next() => {}
+        }
+    };
+    sidecar.run(listener, &directory, stop).await;
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! A version with several ranks, as the node that a client has reached sees it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use millrace_collectives::member::{Done, Group, Member, Work};
+use millrace_ir::Tensor;
+use millrace_runtime::Request;
+
+use crate::cache::Loaded;
+use crate::error::{Code, Error, Result};
+use crate::inference::Terms;
+use crate::models::Version;
+use crate::scheduler::{Finished, Place};
+use crate::service::Service;
+
+/// A request that finds its group's epoch over has not been run, and is tried in the next.
+const MAX_EPOCHS_TRIED: usize = 3;
+
+/// Each version has a group of its own. The digest tells it from its namesake in a database that was restored.
+pub(super) fn group_key(version: &Version) -> String {
+    format!("{}/{}/{}", version.model, version.number, &version.content.digest().as_str()["sha256:".len()..][..12])
+}
+
+fn cannot_run(version: &Version, why: impl Into<Error>) -> Error {
+    why.into().within(format_args!("{version} cannot run on its {} ranks", version.settings.ranks))
+}
+
+impl Service {
+    fn member(&self, version: &Version) -> Result<&Member> {
+        let alone = || Code::Unavailable.error("this server was started without --sidecar, so it is alone");
+        self.cluster.member.as_ref().ok_or_else(|| cannot_run(version, alone()))
+    }
+
+    async fn group(&self, version: &Version) -> Result<Arc<Group>> {
+        let group = self.member(version)?.group(&group_key(version), version.settings.ranks).await;
+        group.map_err(|error| cannot_run(version, error))
+    }
+
+    /// Fails while too few devices are live for the version.
+    pub fn check_ranks(&self, version: &Version) -> Result<()> {
+        match version.settings.ranks {
+            1 => Ok(()),
+            ranks => self.member(version)?.check_size(ranks).map_err(|error| cannot_run(version, error)),
+        }
+    }
+
+    /// Loads a version wherever its requests will run, so that the first of them need not wait.
+    pub async fn make_resident(&self, version: &Arc<Version>) -> Result<()> {
+        let loaded = version.load(&self.loader).await?;
+        match version.settings.ranks {
+            1 => self.loader.reload(&loaded).await.map(drop),
+            _ => self.group(version).await?.prepare().await.map_err(|error| cannot_run(version, error)),
+        }
+    }
+
+    /// Runs a request here if this node is rank 0, and otherwise passes it there.
+    pub async fn run_on_ranks(
+        &self,
+        version: &Version,
+        loaded: &Arc<Loaded>,
+        place: Place,
+        request: Request,
+        terms: Terms,
+    ) -> Result<Finished> {
+        for _ in 0..MAX_EPOCHS_TRIED {
+            let group = self.group(version).await?;
+            if group.is_here(0) {
+                return self.run(version, loaded, place, request, terms, Some(group)).await;
+            }
+            let work = work_of(&request, terms.priority, terms.deadline);
+            if let Some(Done { outputs, ran, .. }) = group.pass_on(&work).await? {
+                let charge = self.cpu.ledger.record(outputs.iter().map(Tensor::size_bytes).sum());
+                return Ok(Finished { outputs, charge, queued: terms.arrived.elapsed().saturating_sub(ran), ran });
+            }
+        }
+        Err(cannot_run(version, Code::Unavailable.error("its group keeps changing; try again shortly")))
+    }
+}
+
+pub fn work_of(request: &Request, priority: u64, deadline: Instant) -> Work {
+    Work {
+        inputs: request.inputs().map(|(name, tensor)| (name.into(), tensor.clone())).collect(),
+        outputs: request.output_names().map(String::from).collect(),
+        timeout: deadline.saturating_duration_since(Instant::now()),
+        priority,
+    }
+}

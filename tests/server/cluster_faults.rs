@@ -1,0 +1,128 @@
+//! A cluster whose processes are killed, frozen or cut off.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use serde_json::json;
+
+use crate::cluster::{answer, ask, sum};
+use crate::harness::{Database, Node, Server, eventually, together};
+
+/// False for a 503. Anything else must be the right answer.
+fn is_served(server: &Server, model: &str, factor: f32) -> bool {
+    let reply = ask(server, model, &[2.0; 20_000]);
+    if reply.status == 503 {
+        return false;
+    }
+    assert_eq!(answer(reply), [2.0 * factor; 20_000]);
+    true
+}
+
+// C10, C13
+#[test]
+fn a_killed_server_sidecar_or_leader_gives_503_until_it_is_back() {
+    let Some(database) = Database::postgres() else { return };
+    let [mut leader, mut other, Node { server, sidecar: _sidecar }] = Node::several(&database, &[], &[]);
+    server.upload_with("three", sum(), json!({"ranks": 3}));
+    for victim in ["server", "sidecar", "leader"] {
+        let answered = AtomicUsize::new(0);
+        std::thread::scope(|scope| {
+            let client = |_| {
+                while is_served(&server, "three", 6.0) {
+                    answered.fetch_add(1, Relaxed);
+                }
+            };
+            scope.spawn(move || together(3, client));
+            eventually("requests are in flight", || answered.load(Relaxed) > 3);
+            match victim {
+                "server" => other.server.kill(),
+                "sidecar" => other.sidecar.kill(),
+                _ => leader.sidecar.kill(),
+            }
+        });
+        match victim {
+            "server" => other.server.restart(),
+            "sidecar" => other.sidecar.restart(),
+            _ => leader.sidecar.restart(),
+        }
+        eventually("the group forms again", || is_served(&server, "three", 6.0));
+    }
+}
+
+#[test]
+fn a_frozen_server_or_sidecar_hangs_nothing_and_a_spare_takes_over() {
+    let databases = [Database::postgres(), Database::postgres()];
+    together(2, |case| {
+        let Some(database) = &databases[case] else { return };
+        let [Node { server, .. }, frozen, _spare] = &Node::several(database, &[], &[]);
+        let signal = |signal| if case == 0 { frozen.server.signal(signal) } else { frozen.sidecar.signal(signal) };
+        server.upload_with("three", sum(), json!({"ranks": 3}));
+        let sent = || frozen.server.metric("collective_sent_bytes_total");
+        let pair = (0..).map(|number| format!("two-{number}")).find(|name| {
+            let before = sent();
+            server.upload_with(name, sum(), json!({"ranks": 2}));
+            is_served(server, name, 3.0) && sent() > before
+        });
+        signal(libc::SIGSTOP);
+        assert!(!is_served(server, "three", 6.0));
+        eventually("the spare takes over", || is_served(server, pair.as_ref().unwrap(), 3.0));
+        signal(libc::SIGCONT);
+        eventually("it rejoins", || is_served(&frozen.server, "three", 6.0));
+    });
+}
+
+#[test]
+fn a_formed_group_serves_while_the_database_is_down() {
+    let Some(database) = Database::postgres() else { return };
+    let nodes: [_; 3] = Node::several(&database, &[], &[]);
+    nodes[0].server.upload_with("two", sum(), json!({"ranks": 2}));
+    let all_serve = || nodes.iter().all(|node| is_served(&node.server, "two", 3.0));
+    assert!(all_serve());
+    database.set_reachable(false);
+    // Longer than any lease.
+    let until = std::time::Instant::now() + std::time::Duration::from_secs(8);
+    while std::time::Instant::now() < until {
+        assert!(all_serve());
+        std::thread::sleep(std::time::Duration::from_millis(500));
+    }
+    assert!(nodes[0].sidecar.log().contains("until the database is back"));
+    database.set_reachable(true);
+    eventually("uploads work", || nodes[1].server.get("/v1/nodes").status == 200);
+    nodes[1].server.upload_with("three", sum(), json!({"ranks": 3}));
+    eventually("a new group forms", || is_served(&nodes[1].server, "three", 6.0));
+}
+
+/// The leader still reaches the database, so it must give up its lease of its own accord.
+#[cfg(target_os = "linux")]
+#[test]
+fn the_larger_side_of_a_partition_serves_and_the_other_rejoins() {
+    use crate::harness::network::Network;
+    use crate::harness::{SECRET, await_nodes, say_skipped};
+
+    let Some(database) = Database::postgres() else { return };
+    let url = database.url();
+    let network = match Network::new(3, url.rsplit_once('@').unwrap().1.split_once('/').unwrap().0) {
+        Ok(network) => network,
+        Err(error) => return say_skipped(&format!("it needs root and iproute2 to make network namespaces: {error}")),
+    };
+    let start = |host: usize| {
+        let node = Node::start(&database, &Network::address(host), SECRET, &[], &[]);
+        await_nodes(&node.server, host + 1);
+        node
+    };
+    let nodes = [0, 1, 2].map(|host| network.hosts[host].enter(|| start(host)));
+    let serves =
+        |host: usize, model, factor| network.hosts[host].enter(|| is_served(&nodes[host].server, model, factor));
+    let upload =
+        |model, ranks| network.hosts[1].enter(|| nodes[1].server.upload_with(model, sum(), json!({"ranks": ranks})));
+    upload("three", 3);
+    assert!((0..3).all(|host| serves(host, "three", 6.0)));
+
+    network.set_connected(0, false);
+    assert_eq!(together(3, |host| serves(host, "three", 6.0)), [false; 3]);
+    upload("two", 2);
+    eventually("the larger side forms a group", || serves(1, "two", 3.0) && serves(2, "two", 3.0));
+    assert!(!serves(0, "two", 3.0));
+
+    network.set_connected(0, true);
+    eventually("the whole forms again", || (0..3).all(|host| serves(host, "three", 6.0) && serves(host, "two", 3.0)));
+}
