@@ -45,3 +45,21 @@ fn tritons_http_client_works() {
     server.upload("echo", echo("BYTES"));
     assert_script_passes(&python, "drive_tritonclient.py", &[&server.address]);
 }
+
+#[test]
+fn classical_models_give_onnx_runtime_s_answers() {
+    let Some(python) = provided("TEST_PYTHON") else { return };
+    assert_script_passes(&python, "compare_classical.py", &[&Server::start(&[]).address]);
+}
+
+#[test]
+fn fused_operators_give_onnx_runtime_s_answers() {
+    let Some(python) = provided("TEST_PYTHON") else { return };
+    assert_script_passes(&python, "compare_fused.py", &[&Server::start(&[]).address]);
+}
+
+#[test]
+fn optimised_and_quantised_minilm_gives_onnx_runtime_s_answers() {
+    let Some((python, minilm)) = provided("TEST_PYTHON").zip(provided("TEST_MINILM")) else { return };
+    assert_script_passes(&python, "compare_optimised.py", &[&Server::start(&[]).address, &minilm]);
+}

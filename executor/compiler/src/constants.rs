@@ -159,8 +159,9 @@ impl<'a> Constants<'a> {
         }
 
         let integer_division = matches!(op.standard_name(), "Div" | "Mod" | "Pow") && !predicted[0].0.is_float();
-        let simple =
-            matches!(operator.role(), Role::Pointwise | Role::View) || DEFERRABLE.contains(&op.standard_name());
+        let simple = matches!(operator.role(), Role::Pointwise | Role::View)
+            || DEFERRABLE.contains(&op.standard_name())
+            || op.is_fused("JoinBlocks");
         let mut types =
             inputs.iter().flatten().map(|&id| self.get(id).dtype).chain(predicted.iter().map(|result| result.0));
         if !simple || integer_division || types.any(|dtype| dtype == DType::Text) {

@@ -11,11 +11,11 @@ use millrace_ir::{DType, Data, Dim, Element, Error, Op, OwnedData, Result, Shape
 
 pub use self::group::{Collective, Group, Kind};
 pub use self::reduction::Reduction;
+use crate::microsoft::DOMAIN as MICROSOFT_DOMAIN;
 use crate::number::{Number, converted};
 use crate::{Attributes, Definition, Facts, Inferred, Inputs, Operator, Output, Role, Types, axis_index};
 
 pub const DOMAIN: &str = "millrace";
-pub(crate) const MICROSOFT_DOMAIN: &str = "com.microsoft";
 
 pub(crate) const TABLE: &[Definition] = &[
     Definition::new("AllGather", (1, 1), |it| Exchange::boxed(Written::AllGather(axis(it)?), it)),

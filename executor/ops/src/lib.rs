@@ -3,16 +3,20 @@
 //! An operator lives in its family's file, with its tests, and has one line in that family's table.
 
 pub mod activation;
+mod attention;
 mod attributes;
 pub mod broadcast;
 pub mod cast;
 pub mod collective;
+pub mod composite;
 pub mod control;
 pub mod convolution;
 pub mod fused;
 pub mod generate;
 pub mod indexing;
 pub mod matmul;
+pub mod microsoft;
+pub mod ml;
 pub mod movement;
 pub mod normalization;
 pub mod number;

@@ -5,6 +5,7 @@ use millrace_ir::{
     show_shape,
 };
 
+use crate::composite::Expansion;
 use crate::{Facts, Inputs, NoBlocks, Operand, Output, Types};
 
 /// Why inference gave no shapes.
@@ -82,6 +83,12 @@ pub trait Operator: Send + Sync {
     fn makes_own_memory(&self) -> bool {
         false
     }
+
+    /// The graph of other operators that this one stands for, if it is composite and enough is known to draw it.
+    /// FP16 is computed in FP32 unless the target `keeps_fp16`.
+    fn expand(&self, _operands: &Facts<'_>, _keeps_fp16: bool) -> Option<Expansion> {
+        None
+    }
 }
 
 /// An operator for one node, with the checks that all operators share.
@@ -106,6 +113,10 @@ impl Instance {
 
     pub fn row_axes(&self, operands: &Facts<'_>) -> usize {
         self.operator.row_axes(operands)
+    }
+
+    pub fn expand(&self, operands: &Facts<'_>, keeps_fp16: bool) -> Option<Expansion> {
+        self.operator.expand(operands, keeps_fp16)
     }
 
     pub fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
@@ -150,11 +161,17 @@ impl Instance {
 
     /// Checks, infers and evaluates. A result above `limit` bytes is an error.
     pub fn evaluate(&self, operands: &[Option<View<'_>>], limit: usize) -> Result<Vec<Tensor>> {
+        self.evaluate_within(&Inputs::new(operands, &NoBlocks), limit)
+    }
+
+    /// [`Instance::evaluate`] as part of a request.
+    pub(crate) fn evaluate_within(&self, inputs: &Inputs<'_>, limit: usize) -> Result<Vec<Tensor>> {
+        let operands = inputs.all();
         let dtypes: Vec<_> = operands.iter().map(|view| view.map(|view| view.dtype)).collect();
         let types = self.types(&Types::new(&dtypes, &[] as &[Vec<Fact>]))?;
         let sized = types.into_iter().zip(self.sizes(operands)?);
         let mut results: Vec<_> = sized.map(|(dtype, sizes)| Output::on_heap(dtype, sizes, limit)).collect();
-        self.eval(&Inputs::new(operands, &NoBlocks), &mut results)?;
+        self.eval(inputs, &mut results)?;
         results.into_iter().map(Output::into_tensor).collect()
     }
 }

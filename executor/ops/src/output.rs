@@ -39,6 +39,11 @@ impl<'a> Output<'a> {
         self.shape.clone().ok_or_else(|| Error::too_large("the size of a result overflows"))
     }
 
+    /// The most bytes that a temporary may take.
+    pub(crate) fn limit(&self) -> usize {
+        self.limit
+    }
+
     pub fn is_known_empty(&self) -> bool {
         self.shape.as_ref().is_some_and(|shape| shape.contains(&0))
     }

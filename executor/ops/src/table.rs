@@ -33,7 +33,7 @@ const FAMILIES: &[(&str, &[Definition])] = &[
     ("", crate::activation::TABLE),
     ("", crate::cast::TABLE),
     (crate::collective::DOMAIN, crate::collective::TABLE),
-    (crate::collective::MICROSOFT_DOMAIN, crate::collective::MICROSOFT_TABLE),
+    (crate::microsoft::DOMAIN, crate::collective::MICROSOFT_TABLE),
     ("", crate::control::TABLE),
     ("", crate::convolution::TABLE),
     ("", crate::generate::TABLE),
@@ -49,6 +49,12 @@ const FAMILIES: &[(&str, &[Definition])] = &[
     ("", crate::resize::TABLE),
     ("", crate::shape::TABLE),
     (FUSED_DOMAIN, crate::fused::TABLE),
+    ("", crate::attention::TABLE),
+    (crate::ml::DOMAIN, crate::ml::TABLE),
+    (FUSED_DOMAIN, crate::ml::PARTS),
+    (crate::microsoft::DOMAIN, crate::microsoft::TABLE),
+    ("", crate::microsoft::STRAYS),
+    (FUSED_DOMAIN, crate::microsoft::PARTS),
 ];
 
 static DEFINITIONS: LazyLock<BTreeMap<&str, BTreeMap<&str, &Definition>>> = LazyLock::new(|| {

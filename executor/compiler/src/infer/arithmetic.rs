@@ -105,7 +105,7 @@ impl Inference<'_, '_> {
     }
 
     /// The node that computes these elements from the values whose sizes their symbols are.
-    fn dims_node(&self, output: ValueId, elements: Vec<Dim>, replaced: &Node) -> Node {
+    pub(super) fn dims_node(&self, output: ValueId, elements: Vec<Dim>, replaced: &Node) -> Node {
         let mut symbols = BTreeSet::new();
         elements.iter().for_each(|dim| dim.for_each_symbol(&mut |symbol| _ = symbols.insert(symbol)));
         let (mut inputs, mut sources) = (Vec::new(), Vec::new());

@@ -3,6 +3,7 @@
 
 mod arithmetic;
 mod blocks;
+mod expansion;
 mod spelling;
 
 use std::collections::{HashMap, VecDeque};
@@ -155,9 +156,10 @@ impl<'a, 'p> Inference<'a, 'p> {
         Ok(())
     }
 
-    fn shapes(&self, node: &Node, operator: &Instance, blocks: &[Vec<Fact>]) -> Result<Option<Vec<Shape>>> {
+    /// What is known of a node's operands, if all their ranks are.
+    fn operands(&self, node: &Node) -> Option<Vec<Option<Operand<'_>>>> {
         if node.operands().any(|operand| self.graph.fact(operand).shape.is_none()) {
-            return Ok(None);
+            return None;
         }
         let operand = |id| {
             let value = self.graph.value(id);
@@ -169,7 +171,11 @@ impl<'a, 'p> Inference<'a, 'p> {
                 constant: value.constant.is_some(),
             })
         };
-        let operands: Vec<_> = node.inputs.iter().map(|input| input.and_then(operand)).collect();
+        Some(node.inputs.iter().map(|input| input.and_then(operand)).collect())
+    }
+
+    fn shapes(&self, node: &Node, operator: &Instance, blocks: &[Vec<Fact>]) -> Result<Option<Vec<Shape>>> {
+        let Some(operands) = self.operands(node) else { return Ok(None) };
         let mut facts = Facts::new(&operands);
         facts.blocks = blocks;
         operator.shapes(&facts)
@@ -188,7 +194,10 @@ impl<'a, 'p> Inference<'a, 'p> {
             node.outputs.iter().zip(results).for_each(|(&output, constant)| self.make_constant(output, constant));
             return true;
         }
-        self.drop_if_idle(node, operator.role()) || self.compute_from_symbols(node, operator) || self.respell(node)
+        self.drop_if_idle(node, operator.role())
+            || self.compute_from_symbols(node, operator)
+            || self.respell(node)
+            || self.expand(node, operator)
     }
 
     fn finish(&mut self, node: Node, role: Role) {

@@ -4,6 +4,7 @@ mod batches;
 mod blocks;
 mod caches;
 mod collectives;
+mod composites;
 mod devices;
 mod group;
 mod harness;

@@ -1,8 +1,10 @@
 //! The kernels, and which operators each takes. All others are evaluated plainly.
 
 mod attention;
+mod blocks;
 mod convolution;
 mod depthwise;
+mod forest;
 mod image;
 #[cfg(target_arch = "x86_64")]
 mod integer;
@@ -34,6 +36,12 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
     #[cfg(target_arch = "x86_64")]
     if op.is("MatMulInteger") || op.is_fused("QuantizedLinear") {
         return integer::choose(cpu.clone(), op, operands);
+    }
+    if op.is_fused("BlockLinear") {
+        return blocks::choose(cpu.clone(), op, operands);
+    }
+    if op.is_fused("Forest") {
+        return forest::choose(cpu.clone(), op);
     }
     if operands.iter().flatten().any(|operand| operand.fact.dtype != DType::F32) {
         return None;

@@ -92,7 +92,8 @@ impl Reader<'_, '_> {
             }
         }
         let origin = written::origin(&object.string_or_empty("name")?, &op.name, &outputs, position);
-        Ok(Node { origin, op, opset: Some(self.opset), inputs, outputs, blocks, at: Some(json.offset()) })
+        let opset = op.domain.is_empty().then_some(self.opset);
+        Ok(Node { origin, op, opset, inputs, outputs, blocks, at: Some(json.offset()) })
     }
 }
 

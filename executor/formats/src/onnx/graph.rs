@@ -8,7 +8,7 @@ use millrace_ir::{Attribute, ConstId, DType, Error, Op, Origin, Result, Text, ba
 use super::external::Files;
 use super::functions::{Call, Frame, Functions, Scope, initializer_names};
 use super::proto::{self, kind};
-use super::tensor;
+use super::{classical, tensor};
 use crate::limits::{ATTRIBUTE_MAP_BYTES, check_depth, check_rank};
 use crate::written::{self, Body, Constant, Import, Name, Node, Port};
 
@@ -78,11 +78,16 @@ impl Reader<'_, '_> {
                 draft.body.inputs.push(port);
             }
         }
+        let zipped = classical::zipped(graph);
         for output in &graph.outputs {
+            let untyped = || proto::ValueInfo { name: output.name.clone(), value_type: None };
+            let untyped = zipped.contains(output.name.as_str()).then(untyped);
+            let output = untyped.as_ref().unwrap_or(output);
             let port = self.port(output, scope).map_err(|it| it.within(format_args!("output '{}'", output.name)))?;
             draft.body.outputs.push(port);
         }
         self.nodes(&graph.nodes, scope, &mut draft)?;
+        classical::keep_declared_fp64(&mut draft.body);
         Ok(draft.body)
     }
 

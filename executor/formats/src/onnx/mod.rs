@@ -1,6 +1,7 @@
 //! Reads ONNX files.
 
 mod census;
+mod classical;
 mod external;
 mod functions;
 mod graph;

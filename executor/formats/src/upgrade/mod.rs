@@ -15,6 +15,9 @@ use crate::written::{Body, Constant, Import, Name, Node};
 /// The newest version of ONNX's own domain whose operators are known.
 pub const NEWEST_OPSET: i64 = 29;
 
+/// The newest versions of the other domains that have any. Their older ones need no rewriting.
+const NEWEST_OF_DOMAINS: [(&str, i64); 2] = [(millrace_ops::ml::DOMAIN, 5), (millrace_ops::microsoft::DOMAIN, 1)];
+
 pub(crate) fn upgrade(body: &mut Body, import: &mut Import<'_>) -> Result<()> {
     let mut nodes = Vec::with_capacity(body.nodes.len());
     for node in take(&mut body.nodes) {
@@ -86,6 +89,13 @@ impl Rewrite<'_, '_> {
                 self.added_bytes += ATTRIBUTE_MAP_BYTES;
             }
             self.import.allowance.spend_bytes(self.added_bytes)?;
+        }
+        if let Some((domain, newest)) = NEWEST_OF_DOMAINS.iter().find(|known| known.0 == self.node.op.domain)
+            && let Some(opset) = self.node.opset.filter(|opset| opset > newest)
+        {
+            return Err(Error::unsupported(format!(
+                "opset {opset} of {domain} is not supported; the newest is {newest}"
+            )));
         }
         for (name, block) in &mut self.node.blocks {
             upgrade(block, self.import).map_err(|error| error.within(name))?;

@@ -1,0 +1,229 @@
+//! `Attention`, drawn as the products and softmax that the compiler fuses, and `RotaryEmbedding`.
+
+mod mask;
+pub(crate) mod rotary;
+
+use millrace_ir::{DType, Dim, Op, Result, ensure};
+
+use self::mask::Band;
+use crate::composite::{Trace, Wire, composite};
+use crate::pointwise::Built;
+use crate::{Attributes, Definition, Inferred, Stop, Types};
+
+pub(crate) const TABLE: &[Definition] = &[
+    Definition::new("Attention", (3, 7), Attention::build),
+    Definition::new("RotaryEmbedding", (3, 4), rotary::build),
+];
+
+/// More heads than any model has. It keeps arithmetic on their number from overflowing.
+const MAX_HEADS: i64 = 1 << 20;
+
+pub(crate) fn read_heads(attributes: &mut Attributes<'_>, name: &'static str) -> Result<Option<usize>> {
+    let heads = attributes.int(name)?.filter(|&heads| heads != 0);
+    ensure!(heads.is_none_or(|heads| (1..=MAX_HEADS).contains(&heads)), "attribute '{name}' must be 1 to {MAX_HEADS}");
+    Ok(heads.map(|heads| heads as usize))
+}
+
+/// `[batch, length, heads * depth]` as `[batch, length, heads, depth]`.
+pub(crate) fn part_heads<'t>(x: Wire<'t>, heads: usize, what: &str) -> Inferred<Wire<'t>> {
+    let [batch, length, width] = x.axes(what)?;
+    ensure!(width.size().is_none_or(|width| width % heads == 0), "{what} of width {width} cannot have {heads} heads");
+    x.reshaped(&[batch, length, heads.into(), width.div_floor(&heads.into())])
+}
+
+/// Between `[batch, length, heads, depth]` and `[batch, heads, length, depth]`.
+pub(crate) fn swap_heads(x: Wire<'_>) -> Inferred<Wire<'_>> {
+    x.transposed(&[0, 2, 1, 3])
+}
+
+/// `[batch, heads, length, depth]` as `[batch, length, heads * depth]`.
+pub(crate) fn join_heads(x: Wire<'_>) -> Inferred<Wire<'_>> {
+    let [batch, heads, length, depth] = x.axes("the result")?;
+    swap_heads(x)?.reshaped(&[batch, length, heads * depth])
+}
+
+struct Attention {
+    /// Of the queries, and of the keys and values.
+    heads: [Option<usize>; 2],
+    scale: Option<f32>,
+    softcap: f32,
+    softmax_in_fp64: bool,
+    band: Band,
+    /// Which stage of the scores is the fourth result.
+    stage: usize,
+}
+
+impl Attention {
+    fn build(attributes: &mut Attributes<'_>) -> Built {
+        let stage = attributes.int_or("qk_matmul_output_mode", 0)?;
+        ensure!((0..4).contains(&stage), "attribute 'qk_matmul_output_mode' is {stage}, but must be 0 to 3");
+        let precision = attributes.dtype("softmax_precision")?;
+        ensure!(precision.is_none_or(DType::is_float), "attribute 'softmax_precision' must be a float type");
+        let this = Self {
+            heads: [read_heads(attributes, "q_num_heads")?, read_heads(attributes, "kv_num_heads")?],
+            scale: attributes.float("scale")?,
+            softcap: attributes.float_or("softcap", 0.0)?,
+            softmax_in_fp64: precision == Some(DType::F64),
+            band: Band::read(attributes)?,
+            stage: stage as usize,
+        };
+        composite(Self::types, move |trace| this.draw(trace))
+    }
+
+    fn types(operands: &Types<'_>) -> Result<Vec<DType>> {
+        let (keys, values) = (operands.float(0)?, operands.float(2)?);
+        operands.exactly(1, keys)?;
+        ensure!(operands.optional(3) != Some(DType::Text), "the mask cannot be BYTES");
+        operands.optional_exactly(4, keys)?;
+        operands.optional_exactly(5, values)?;
+        operands.optional_exactly(6, DType::I64)?;
+        let [past_key, past_value, lengths] = [4, 5, 6].map(|index| operands.optional(index).is_some());
+        ensure!(past_key == past_value, "past_key and past_value must be given together");
+        ensure!(!(past_key && lengths), "nonpad_kv_seqlen cannot be given with past_key");
+        Ok(vec![keys, keys, values, keys])
+    }
+
+    /// Q, K or V as `[batch, heads, length, depth]`, with its past before it.
+    fn operand<'t>(&self, trace: &'t Trace<'t>, index: usize) -> Inferred<Wire<'t>> {
+        let (x, what) = (trace.operand(index)?, ["Q", "K", "V"][index]);
+        let x = match (trace.operands.rank(0), self.heads[index.min(1)]) {
+            (3, Some(heads)) => swap_heads(part_heads(x, heads, what)?)?,
+            (3, None) => millrace_ir::bail!("inputs with 3 axes need attributes 'q_num_heads' and 'kv_num_heads'"),
+            (_, stated) => {
+                let [_, heads, ..] = x.axes::<4>(what)?;
+                let agrees = stated.is_none_or(|stated| !heads.differs(&stated.into()));
+                ensure!(agrees, "{what} has {heads} heads, which is not what the attributes say");
+                x
+            }
+        };
+        trace.optional(index + 3).filter(|_| index > 0).map_or(Ok(x), |past| trace.concat([past, x], 2))
+    }
+
+    fn draw<'t>(&self, trace: &'t Trace<'t>) -> Inferred<Vec<Wire<'t>>> {
+        let (q, k, v) = (self.operand(trace, 0)?.widened()?, self.operand(trace, 1)?, self.operand(trace, 2)?);
+        let ([batch, heads, queries, depth], [_, key_heads, keys, _]) = (q.axes("Q")?, k.axes("K")?);
+        let scale = match self.scale {
+            Some(scale) => f64::from(scale),
+            None => (depth.size().ok_or(Stop::Unknown)? as f64).sqrt().recip(),
+        };
+        let groups = Groups::new(&heads, &key_heads, &queries)?;
+        let mask = mask::draw(q, &[batch, heads, queries, keys], self.band)?;
+
+        let scaled = groups.fold(q)?.with_number("Mul", scale)?;
+        let scores = scaled.with("MatMul", k.cast(q.dtype())?.transposed(&[0, 1, 3, 2])?)?;
+        let capped = match self.softcap {
+            cap if cap > 0.0 => scores.with_number("Div", cap)?.then(Op::new("Tanh"))?.with_number("Mul", cap)?,
+            _ => scores,
+        };
+        let logits = capped.plus(mask.map(|mask| groups.fold_mask(mask)).transpose()?)?;
+        let precision = if self.softmax_in_fp64 { DType::F64 } else { q.dtype() };
+        let mut weights = logits.cast(precision)?.then(Op::new("Softmax"))?.cast(q.dtype())?;
+        if mask.is_some() {
+            // A query that may attend to no key gives zeros.
+            weights = weights.then(Op::new("IsNaN"))?.select(weights.number(0)?, weights)?;
+        }
+        let y = groups.unfold(weights.with("MatMul", v.cast(q.dtype())?)?)?;
+        let y = if trace.operands.rank(0) == 3 { join_heads(y)? } else { y };
+        Ok(vec![y, k, v, groups.unfold([scores, capped, logits, weights][self.stage])?])
+    }
+}
+
+/// Heads of queries that share a head of keys. Each group runs as one head with all their queries, so that keys and
+/// values are never repeated.
+struct Groups {
+    /// How many heads a group has.
+    size: usize,
+    count: Dim,
+    queries: Dim,
+}
+
+impl Groups {
+    fn new(heads: &Dim, key_heads: &Dim, queries: &Dim) -> Inferred<Self> {
+        let size = match heads.size().zip(key_heads.size()) {
+            _ if heads.same(key_heads) => 1,
+            Some((heads, count)) => {
+                ensure!(count > 0 && heads % count == 0, "{heads} heads of queries cannot share {count} of keys");
+                heads / count
+            }
+            None => return Err(Stop::Unknown),
+        };
+        Ok(Self { size, count: key_heads.clone(), queries: queries.clone() })
+    }
+
+    fn regroup<'t>(&self, x: Wire<'t>, heads: Dim, rows: Dim) -> Inferred<Wire<'t>> {
+        let [batch, _, _, width] = x.axes("an operand")?;
+        if self.size == 1 { Ok(x) } else { x.reshaped(&[batch, heads, rows, width]) }
+    }
+
+    fn fold<'t>(&self, x: Wire<'t>) -> Inferred<Wire<'t>> {
+        self.regroup(x, self.count.clone(), &self.queries * Dim::from(self.size))
+    }
+
+    fn unfold<'t>(&self, x: Wire<'t>) -> Inferred<Wire<'t>> {
+        self.regroup(x, &self.count * Dim::from(self.size), self.queries.clone())
+    }
+
+    fn fold_mask<'t>(&self, mask: Wire<'t>) -> Inferred<Wire<'t>> {
+        let [batch, heads, rows, keys] = mask.axes("the mask")?;
+        if self.size == 1 || (heads.is(1) && rows.is(1)) {
+            return Ok(mask);
+        }
+        let count = if heads.is(1) { Dim::ONE } else { self.count.clone() };
+        let whole = mask.stretched(&[batch, &count * Dim::from(self.size), self.queries.clone(), keys])?;
+        self.regroup(whole, count, &self.queries * Dim::from(self.size))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_ir::Tensor;
+
+    use super::*;
+    use crate::testing::{bools, case, check, counting, floats, list};
+
+    /// With queries of zero, each result is the mean of the values that its query may see.
+    fn uniform(heads: usize, queries: usize, keys: usize, more: &[Option<Tensor>]) -> Vec<Option<Tensor>> {
+        let q = floats(&[1, heads, queries, 1], &vec![0.0; heads * queries]);
+        [&[Some(q), Some(counting(&[1, 1, keys, 1])), Some(counting(&[1, 1, keys, 1]))], more].concat()
+    }
+
+    fn column(elements: &[f32]) -> [Tensor; 1] {
+        [floats(&[1, 1, elements.len(), 1], elements)]
+    }
+
+    #[test]
+    fn masks_windows_and_lengths_choose_the_keys() {
+        let (plain, causal) = (|| Op::new("Attention"), || Op::new("Attention").with("is_causal", 1));
+        let window = plain().with("left_window_size", 1).with("right_window_size", 1);
+        check([
+            case(plain(), uniform(1, 2, 3, &[])).gives(column(&[1.0, 1.0])),
+            case(causal(), uniform(1, 3, 3, &[])).gives(column(&[0.0, 0.5, 1.0])),
+            case(window, uniform(1, 3, 4, &[])).gives(column(&[0.5, 1.0, 2.0])),
+            case(causal(), uniform(1, 2, 5, &[None, None, None, Some(list(&[4]))])).gives(column(&[1.0, 1.5])),
+            case(plain(), uniform(1, 2, 3, &[Some(bools(&[2, 2], &[0, 1, 0, 0]))])).gives(column(&[1.0, 0.0])),
+            case(causal(), uniform(2, 2, 2, &[])).gives([floats(&[1, 2, 2, 1], &[0.0, 0.5, 0.0, 0.5])]),
+            case(plain(), uniform(1, 2, 3, &[Some(counting(&[2, 4]))])).fails("the mask"),
+            case(plain(), uniform(1, 2, 3, &[Some(counting(&[3, 3]))])).fails("does not broadcast"),
+            case(plain().with("left_window_size", -2), uniform(1, 1, 1, &[])).fails("left_window_size"),
+        ]);
+    }
+
+    #[test]
+    fn the_past_comes_first_and_scores_are_scaled_and_capped() {
+        let one = |value| Some(floats(&[1, 1, 1], &[value]));
+        let past = |value| Some(floats(&[1, 1, 1, 1], &[value]));
+        let op = || Op::new("Attention").with("q_num_heads", 1).with("kv_num_heads", 1).with("scale", 0.5);
+        let operands = || [one(2.0), one(3f32.ln()), one(8.0), None, past(0.0), past(4.0)];
+        let results = |y, scores: [f32; 2]| {
+            let pair = |elements: [f32; 2]| floats(&[1, 1, 2, 1], &elements);
+            [floats(&[1, 1, 1], &[y]), pair([0.0, 3f32.ln()]), pair([4.0, 8.0]), floats(&[1, 1, 1, 2], &scores)]
+        };
+        check([
+            case(op().with("qk_matmul_output_mode", 3), operands()).gives(results(7.0, [0.25, 0.75])),
+            case(op().with("softcap", 1).with("qk_matmul_output_mode", 1), operands())
+                .gives(results(6.7599, [0.0, 0.8])),
+            case(Op::new("Attention"), operands()).fails("q_num_heads"),
+            case(Op::new("Attention"), [3, 2, 2].map(|heads| counting(&[1, heads, 1, 1]))).fails("cannot share"),
+        ]);
+    }
+}
