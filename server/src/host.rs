@@ -131,6 +131,28 @@ pub fn reserve(file: &File, len: u64) -> io::Result<()> {
     io::copy(&mut io::Read::take(io::repeat(0), len), &mut &*file).map(drop)
 }
 
+/// Gives a name to a file from [`tempfile::tempfile_in`]. The name never shows part of it.
+pub fn name_file(mut file: &File, path: &Path) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    {
+        use std::ffi::CString;
+        use std::os::fd::AsRawFd;
+        let from = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
+        let to = CString::new(path.as_os_str().as_encoded_bytes())?;
+        let (here, follow) = (libc::AT_FDCWD, libc::AT_SYMLINK_FOLLOW);
+        // SAFETY: both paths are valid C strings.
+        if unsafe { libc::linkat(here, from.as_ptr(), here, to.as_ptr(), follow) } == 0 {
+            return Ok(());
+        }
+    }
+    // Not every file system can link a file that has no name.
+    let mut copy = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    io::Seek::rewind(&mut file)?;
+    io::copy(&mut file, &mut copy)?;
+    copy.as_file().sync_all()?;
+    Ok(copy.persist(path).map(drop)?)
+}
+
 /// The machine's memory, or less if a cgroup allows less.
 pub fn memory_bytes() -> u64 {
     // SAFETY: sysconf has no preconditions.

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use millrace_collectives::member::Group;
 use millrace_ir::{Plan, Tensor};
-use millrace_runtime::Request;
+use millrace_runtime::{Profile, Request};
 
 use crate::cache::Loaded;
 use crate::error::{Code, Error, Result};
@@ -32,6 +32,8 @@ pub struct Inference {
     pub sequence: Option<SequenceStep>,
     /// What the transport holds for it on the ledger.
     pub input_bytes: usize,
+    /// Where to record each step. The request then runs alone.
+    pub profile: Option<Arc<Profile>>,
 }
 
 impl Inference {
@@ -112,7 +114,7 @@ impl Service {
         &self,
         caller: &Caller,
         version: &mut Arc<Version>,
-        Inference { mut inputs, mut outputs, sequence, .. }: Inference,
+        Inference { mut inputs, mut outputs, sequence, profile, .. }: Inference,
         mut terms: Terms,
     ) -> Result<(Answer, Option<(Turn<'_>, Vec<Tensor>)>)> {
         let mut place = version.line.join().ok_or_else(|| queue_is_full(version))?;
@@ -146,7 +148,8 @@ impl Service {
         }
 
         drop(waiting);
-        let request = Request::new(&loaded.plan, inputs, &outputs)?;
+        let mut request = Request::new(&loaded.plan, inputs, &outputs)?;
+        request.control.profile = profile;
         let names: Vec<String> = request.output_names().map(String::from).collect();
         let Finished { outputs, charge, queued, ran } = match version.settings.ranks {
             1 => self.run(version, &loaded, place, request, terms, None).await?,

@@ -59,7 +59,7 @@ fn a_fault_at_the_start_is_named() {
         (&["absent.onnx"], 1, "absent.onnx"),
         (&["text.onnx"], 1, "text.onnx"),
         (&["lonely.onnx"], 1, "lost.bin"),
-        (&["m=."], 1, "not a file"),
+        (&["m=."], 1, "no model to serve"),
         (&["my model.onnx"], 2, "NAME=PATH"),
         (&["--threads", "0"], 2, "--threads"),
         (&["--memory-limit", "lots"], 2, "--memory-limit"),

@@ -42,7 +42,7 @@ fn least_role(method: &str, path: &str) -> Option<&'static str> {
         _ if path.starts_with("/v1/keys") || path == "/metrics" || path == "/v1/nodes" => Some("admin"),
         _ if path.ends_with("/program") || path.contains("/files/") => Some("deploy"),
         ("GET", _) => Some("infer"),
-        _ if path.ends_with("/infer") || path == "/v2/repository/index" => Some("infer"),
+        _ if path.ends_with("/infer") || path.ends_with("/profile") || path == "/v2/repository/index" => Some("infer"),
         _ => Some("deploy"),
     }
 }

@@ -59,7 +59,7 @@ pub fn explain(plan: &Plan, options: &Options, order: Order, dims: &BTreeMap<Str
     let all_dims = options.typical_dims.clone().into_iter().chain(dims.clone()).collect();
     let bytes = bytes_at(block, &all_dims);
     let computing = block.steps.iter().filter(|step| step.kind == StepKind::Compute);
-    let steps: Vec<_> = computing.map(|step| describe(block, step)).collect();
+    let steps: Vec<_> = computing.map(|step| explain_step(block, step)).collect();
     let results = block.steps.iter().filter(|step| step.kind.has_buffers()).flat_map(|step| &step.outputs);
     let arena = block.lay_out(|value| bytes[value.index()].try_into().unwrap_or(usize::MAX));
     let loads = block.steps.iter().zip(schedule::live_bytes(block, &bytes));
@@ -114,7 +114,7 @@ fn transfers(block: &Block) -> Vec<ExplainedTransfer> {
     block.steps.iter().filter(|step| step.kind == StepKind::Transfer).filter_map(between_regions).collect()
 }
 
-fn describe(block: &Block, step: &Step) -> ExplainedStep {
+pub fn explain_step(block: &Block, step: &Step) -> ExplainedStep {
     // These fused operators are their main node with others around it. The rest have names of their own.
     let led_by_a_node = ["Linear", "ChannelsLast", "Pointwise"].iter().any(|name| step.op.is_fused(name));
     let op = step.origins.first().filter(|_| led_by_a_node).map_or(&step.op.name, |origin| &origin.op);

@@ -20,7 +20,7 @@ use millrace_ir::{Graph, Order, Plan, Program, Result, Target, ensure};
 use millrace_ops::collective::is_rank;
 
 use crate::constants::Constants;
-pub use crate::explain::{ExplainedStep, ExplainedTransfer, Explanation, explain};
+pub use crate::explain::{ExplainedStep, ExplainedTransfer, Explanation, explain, explain_step};
 use crate::passes::{Context, FUSION, Pass, RECOGNITION};
 use crate::place::Policy;
 

@@ -10,7 +10,7 @@ use self::sweep::Sweep;
 use crate::number::Number;
 use crate::pace::Pace;
 use crate::window::{TransposedWindow, Window, spatial};
-use crate::{Attributes, Definition, Facts, Inferred, Inputs, Operator, Output, Types, with_float};
+use crate::{Attributes, Definition, Facts, Inferred, Inputs, Operator, Output, Types, operations, with_float};
 
 pub(crate) const TABLE: &[Definition] = &[
     Definition::new("Col2Im", (3, 3), columns::build),
@@ -153,6 +153,10 @@ impl Operator for Conv {
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
         operands.constant_from(1).into()
     }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        operations::convolution(result, operations::shape(operands, 1))
+    }
 }
 
 struct ConvTranspose {
@@ -212,6 +216,10 @@ impl Operator for ConvTranspose {
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
         operands.constant_from(1).into()
+    }
+
+    fn operations(&self, operands: &Inputs<'_>, _: &[usize]) -> u64 {
+        operations::convolution(operations::shape(operands, 0), operations::shape(operands, 1))
     }
 }
 

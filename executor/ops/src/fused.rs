@@ -12,7 +12,7 @@ pub use self::quantized::QuantizedLinear;
 use crate::broadcast::{broadcast, broadcast_all, broadcast_row_axes, check_stretches};
 use crate::{
     Attributes, Definition, Facts, Inferred, Inputs, Instance, NoBlocks, Operand, Operator, Output, Role, Stop, Types,
-    build, evaluate,
+    build, evaluate, operations,
 };
 
 pub(crate) const TABLE: &[Definition] = &[
@@ -172,6 +172,10 @@ impl Operator for Linear {
         let residual_varies = operands.optional(RESIDUAL).is_none_or(|residual| !residual.constant);
         if residual_varies { operands.rank(0).saturating_sub(1) } else { 0 }
     }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        operations::product(operands, result)
+    }
 }
 
 /// A convolution or pooling operator whose first operand, residual and result have their channels last.
@@ -245,6 +249,10 @@ impl Operator for ChannelsLast {
                 .all(|fits| fits),
         )
     }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        self.operator(operands.all().len()).map_or(0, |inner| inner.operations(operands, result))
+    }
 }
 
 /// `Softmax(scale * Q Kᵀ + mask) V` on operands of rank 4.
@@ -308,6 +316,13 @@ impl Operator for Attention {
             }
             transposed(apply(Op::new("MatMul"), [weights.view(), v?.view()])?.view(), &self.out_perm)
         })
+    }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        let size =
+            |operand: usize, axis: usize| operations::shape(operands, operand)[self.perms[operand][axis] as usize];
+        let queries = result.iter().zip(&self.out_perm).filter(|(_, axis)| **axis != 3).map(|(size, _)| *size);
+        operations::multiply_adds(&queries.collect::<Vec<_>>(), &[size(1, 2), size(0, 3) + size(2, 3)])
     }
 }
 

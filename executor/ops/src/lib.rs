@@ -21,6 +21,7 @@ pub mod movement;
 pub mod normalization;
 pub mod number;
 mod operands;
+mod operations;
 mod operator;
 mod output;
 mod pace;

@@ -10,7 +10,7 @@ use self::product::Product;
 use crate::broadcast::{broadcast, broadcast_row_axes, broadcast_strides};
 use crate::number::Number;
 use crate::strided::Walk;
-use crate::{Definition, Facts, Inferred, Inputs, Operand, Operator, Output, Types, with_number};
+use crate::{Definition, Facts, Inferred, Inputs, Operand, Operator, Output, Types, operations, with_number};
 
 pub(crate) const TABLE: &[Definition] = &[
     Definition::new("MatMul", (2, 2), |_| Ok(Box::new(MatMul))),
@@ -85,6 +85,10 @@ impl Operator for MatMul {
         let axes = broadcast_row_axes(&Facts::new(&batches));
         let one_weight = b.constant && a.shape.len() >= b.shape.len() && axes + 2 == a.shape.len();
         axes + usize::from(one_weight)
+    }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        operations::product(operands, result)
     }
 }
 

@@ -89,6 +89,12 @@ pub trait Operator: Send + Sync {
     fn expand(&self, _operands: &Facts<'_>, _keeps_fp16: bool) -> Option<Expansion> {
         None
     }
+
+    /// For profiles: 2 for each multiply-add in the operator's definition, however few a kernel needs.
+    /// Only the operands' shapes may be read, and `result` is the first result's. 0 means that they are not counted.
+    fn operations(&self, _operands: &Inputs<'_>, _result: &[usize]) -> u64 {
+        0
+    }
 }
 
 /// An operator for one node, with the checks that all operators share.
@@ -117,6 +123,10 @@ impl Instance {
 
     pub fn expand(&self, operands: &Facts<'_>, keeps_fp16: bool) -> Option<Expansion> {
         self.operator.expand(operands, keeps_fp16)
+    }
+
+    pub fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        self.operator.operations(operands, result)
     }
 
     pub fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {

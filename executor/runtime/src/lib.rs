@@ -11,6 +11,7 @@ mod model;
 mod offload;
 mod phases;
 mod prepared;
+mod profile;
 mod request;
 mod run;
 mod scope;
@@ -22,4 +23,5 @@ pub use device::{Address, DeviceBackend, DeviceCall, DeviceKernel, DeviceOperand
 pub use ledger::Ledger;
 pub use model::Model;
 pub use prepared::Prepared;
+pub use profile::{Profile, StepRecord};
 pub use request::{Control, Request};

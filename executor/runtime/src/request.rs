@@ -8,17 +8,28 @@ use std::time::Instant;
 use millrace_ir::{Axis, Error, ErrorKind, Plan, Result, Tensor, TensorSpec, show_shape};
 use millrace_ops::collective::Group;
 
+use crate::Profile;
+
 /// Ends a request between two steps, or two turns of a loop. Clones control the same request.
 #[derive(Clone, Debug, Default)]
 pub struct Control {
     deadline: Option<Instant>,
     cancelled: Arc<AtomicBool>,
     group: Option<Arc<dyn Group>>,
+    /// Where to record each step, if that is wanted.
+    pub profile: Option<Arc<Profile>>,
 }
 
 impl Control {
     pub fn new(deadline: Option<Instant>) -> Self {
-        Self { deadline, cancelled: Arc::default(), group: None }
+        Self { deadline, ..Self::default() }
+    }
+
+    /// For a fresh attempt at the same request, whose profile starts again.
+    #[must_use]
+    pub fn renewed(&self, deadline: Option<Instant>) -> Self {
+        self.profile.iter().for_each(|profile| profile.clear());
+        Self { deadline, cancelled: Arc::default(), ..self.clone() }
     }
 
     /// Gives a request for a plan of several ranks the means to reach the others.

@@ -116,7 +116,11 @@ impl Run<'_, '_> {
             if !group[0].takes(index) {
                 continue;
             }
-            let outcome = self.step(index, &mut group[0], merged.as_ref());
+            let step = |scope: &mut Scope<'_>| self.step(index, scope, merged.as_ref());
+            let outcome = match &group[0].control.profile {
+                None => step(&mut group[0]),
+                Some(profile) => profile.record(self, index, &mut group[0], step),
+            };
             let outcome = outcome.and_then(|()| self.workspace.borrow_mut().pause());
             for scope in group {
                 let blame = |error| self.site.blame(&self.site.block.steps[index], |value| scope.shape(value), error);
@@ -183,7 +187,7 @@ impl Run<'_, '_> {
         Some(View { dtype: self.site.block.fact(value).dtype, shape: scope.shape(value)?, raw })
     }
 
-    fn operand<'s>(
+    pub fn operand<'s>(
         &'s self,
         index: usize,
         position: usize,

@@ -85,7 +85,11 @@ async fn reply(mut answer: Answer, form: ReplyForm, accepted: Option<Coding>) ->
     if is_heavy { tokio::task::spawn_blocking(write).await? } else { write() }
 }
 
-async fn read(service: &Service, request: Request, version: Arc<Version>) -> Result<(Inference, ReplyForm, Intake)> {
+pub(super) async fn read(
+    service: &Service,
+    request: Request,
+    version: Arc<Version>,
+) -> Result<(Inference, ReplyForm, Intake)> {
     let (head, body) = request.into_parts();
     let coding = Coding::from_content_encoding(header(&head.headers, CONTENT_ENCODING).unwrap_or_default())?;
     let json_len = header(&head.headers, JSON_LENGTH).map(|text| {

@@ -14,6 +14,7 @@ mod models;
 mod nodes;
 mod operations;
 mod plans;
+mod profile;
 mod repository;
 mod request_log;
 mod spec;
@@ -35,6 +36,7 @@ use utoipa_axum::routes;
 use self::access::Gate;
 pub use self::grpc::is_stream;
 pub use self::guard::{Origin, Sites};
+pub use self::profile::{Profile, ProfiledStep};
 use self::request_log::Exchange;
 use crate::error::{Code, Error};
 use crate::keys::{AdminKey, Caller, Role};
@@ -54,6 +56,7 @@ fn routes() -> OpenApiRouter<Arc<Service>> {
         .routes(routes!(models::get_model))
         .routes(routes!(models::get_version))
         .routes(routes!(plans::get_plan))
+        .routes(routes!(profile::profile_version))
         .routes(routes!(metadata::model_metadata))
         .routes(routes!(metadata::version_metadata))
         .routes(routes!(metadata::model_ready))

@@ -19,7 +19,9 @@ use super::extract::{InPath, ModelPath, header};
 use super::models::{Binary, VersionInfo};
 use crate::cache::LocalBlobs;
 use crate::error::{Error, Result};
-use crate::models::{Settings, Spool, Upload, Which, check_file_count, check_file_name, check_model_name};
+use crate::models::{
+    Settings, Spool, Upload, Which, check_file_count, check_file_name, check_model_name, parse_version_number,
+};
 use crate::service::Service;
 
 /// The most of a form that is held in memory: one text part, or what lies between two parts.
@@ -40,6 +42,9 @@ struct UploadForm {
     /// In place of `program` and `file`: the version whose program and files to use.
     #[schema(nullable = false)]
     from: Option<String>,
+    /// The number to take, above all that the model has had. If that version has this content, the reply is 200.
+    #[schema(nullable = false)]
+    version: Option<String>,
 }
 
 /// Upload a version
@@ -67,12 +72,14 @@ pub async fn upload_version(
     }
     let chunks = Chunks::new(body, SizeLimit { bytes: service.limits.program_bytes, flag: "--max-program-bytes" })?;
     let content_type = header(&head.headers, CONTENT_TYPE).unwrap_or_default();
-    let upload = if content_type.to_ascii_lowercase().starts_with("multipart/form-data") {
-        Form::read(&service, chunks, content_type).await?.into_upload(&service, &name).await?
+    let (number, upload) = if content_type.to_ascii_lowercase().starts_with("multipart/form-data") {
+        let form = Form::read(&service, chunks, content_type).await?;
+        (form.version, form.into_upload(&service, &name).await?)
     } else {
-        read_bare_program(&service, chunks).await?
+        (None, read_bare_program(&service, chunks).await?)
     };
-    let (version, is_new) = service.deploy(name, upload, Duplicates::Newest).await?;
+    let (version, is_new) =
+        service.deploy(name, upload, number.map_or(Duplicates::Newest, Duplicates::Numbered)).await?;
     Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(VersionInfo::of(&version))))
 }
 
@@ -92,6 +99,7 @@ struct Form {
     files: BTreeMap<String, Blob>,
     settings: Option<Settings>,
     from: Option<Which>,
+    version: Option<u64>,
     bytes: LocalBlobs,
     /// What the parser has been fed since it last gave anything to be spooled. It would hold any amount.
     held: Arc<AtomicUsize>,
@@ -126,6 +134,9 @@ impl Form {
             "from" if self.from.is_none() => {
                 self.from = Some(part.text().await?.trim().parse().map_err(|error: Error| error.within("from"))?);
             }
+            "version" if self.version.is_none() => {
+                self.version = Some(parse_version_number(part.text().await?.trim())?)
+            }
             "file" => {
                 let name = part.file_name().ok_or_else(|| Error::invalid("a file part needs a file name"))?.to_owned();
                 check_file_name(&name)?;
@@ -136,12 +147,12 @@ impl Form {
                 let blob = self.spool(service, part).await?;
                 self.files.insert(name, blob);
             }
-            name @ ("program" | "settings" | "from") => {
+            name @ ("program" | "settings" | "from" | "version") => {
                 return Err(Error::invalid(format!("the form has two {name} parts")));
             }
             name => {
                 return Err(Error::invalid(format!(
-                    "unknown part {name:?}; a form takes program, file, settings and from"
+                    "unknown part {name:?}; a form takes program, file, settings, from and version"
                 )));
             }
         }

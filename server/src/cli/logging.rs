@@ -5,6 +5,8 @@ use std::io::{IsTerminal, stderr};
 use clap::ValueEnum;
 use tracing_subscriber::EnvFilter;
 
+use super::terminal::printable;
+
 /// The Postgres driver warns of URL parameters that it does not know, with their values, which may be passwords.
 const BASE_FILTER: &str = "warn,sqlx_postgres::options=error";
 
@@ -32,7 +34,7 @@ impl LogFormat {
 
     pub fn report_fatal(self, error: &anyhow::Error) {
         match self {
-            Self::Text => eprintln!("millrace: {error:#}"),
+            Self::Text => eprintln!("millrace: {}", printable(format_args!("{error:#}"))),
             Self::Json => tracing::error!("{error:#}"),
         }
     }

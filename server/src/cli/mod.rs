@@ -1,18 +1,32 @@
 //! The command line.
 
+mod client;
+mod doctor;
 mod logging;
-mod paths;
 mod sample;
 mod serve;
 mod sidecar;
+mod sources;
+mod storage;
+mod terminal;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use anyhow::{Context, Result, ensure};
+use clap::{CommandFactory, Parser, Subcommand};
+use clap_complete::Shell;
+
+use self::logging::LogFormat;
 
 /// Serves tensor programs: upload an ONNX file, and it is stored, compiled and run.
 #[derive(Parser)]
 #[command(name = "millrace", version)]
+#[command(after_help = "Examples:
+  millrace serve model.onnx
+  millrace push embed=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
+  millrace bench embed --dims sequence_length:16
+
+Each command has more examples in its --help. The exit status is 0 for success, 1 for failure and 2 for wrong usage.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -21,25 +35,98 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Store each PATH as a model, then serve all that is stored
-    Serve(serve::Arguments),
+    Serve(Box<serve::Arguments>),
     /// Join this node's server to a cluster, for models with several ranks
     Sidecar(sidecar::Arguments),
+    /// Upload a model, or all those of a Triton repository, to a server
+    Push(client::push::Arguments),
+    /// List a server's models, or describe one
+    Models(client::models::Arguments),
+    /// Run a model on the inputs in a file
+    Infer(client::infer::Arguments),
+    /// Show the steps that a model was compiled to, and its memory
+    Plan(client::plan::Arguments),
+    /// Measure a model's throughput and latency, and where its time goes
+    Bench(client::bench::Arguments),
+    /// Exit with status 0 only if the server, or a model, is ready
+    Ready(client::ready::Arguments),
+    /// Check this machine's CPU and CUDA, the store and the server
+    Doctor(doctor::Arguments),
+    /// Print a script that completes these commands in a shell
+    #[command(after_help = "Examples:
+  source <(millrace completions bash)
+  millrace completions zsh > ~/.zfunc/_millrace
+  millrace completions fish > ~/.config/fish/completions/millrace.fish")]
+    Completions { shell: Shell },
 }
 
 pub fn run() -> ExitCode {
     let command = Cli::parse().command;
-    let (Command::Serve(serve::Arguments { log_format, .. }) | Command::Sidecar(sidecar::Arguments { log_format, .. })) =
-        command;
-    log_format.start();
+    let log_format = match &command {
+        Command::Serve(arguments) => Some(arguments.log_format),
+        Command::Sidecar(arguments) => Some(arguments.log_format),
+        _ => None,
+    };
+    log_format.into_iter().for_each(LogFormat::start);
     let outcome = match command {
-        Command::Serve(arguments) => serve::run(arguments),
+        Command::Serve(arguments) => serve::run(*arguments),
         Command::Sidecar(arguments) => sidecar::run(arguments),
+        Command::Push(arguments) => on_this_thread(arguments.run()),
+        Command::Models(arguments) => on_this_thread(arguments.run()),
+        Command::Infer(arguments) => on_this_thread(arguments.run()),
+        Command::Plan(arguments) => on_this_thread(arguments.run()),
+        Command::Bench(arguments) => on_this_thread(arguments.run()),
+        Command::Ready(arguments) => on_this_thread(arguments.run()),
+        Command::Doctor(arguments) => on_this_thread(arguments.run()),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "millrace", &mut script);
+            terminal::print(&String::from_utf8_lossy(&script))
+        }
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            log_format.report_fatal(&error);
+            log_format.unwrap_or(LogFormat::Text).report_fatal(&error);
             ExitCode::FAILURE
+        }
+    }
+}
+
+fn on_this_thread(command: impl Future<Output = Result<()>>) -> Result<()> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
+    let outcome = runtime.block_on(command);
+    // A name lookup that hangs is not waited for.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn positive_duration(text: &str) -> Result<std::time::Duration> {
+    let duration = humantime::parse_duration(text)?;
+    ensure!(!duration.is_zero(), "the time must be above zero");
+    Ok(duration)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_flag_is_a_variable_and_every_example_parses() {
+        Cli::command().debug_assert();
+        for command in Cli::command().get_subcommands() {
+            for (flag, variable) in command.get_arguments().filter_map(|it| Some((it.get_long()?, it.get_env()))) {
+                let expected = format!("MILLRACE_{}", flag.to_uppercase().replace('-', "_"));
+                assert_eq!(variable, Some(expected.as_ref()));
+            }
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            for example in help.lines().filter(|line| line.starts_with("  millrace ") && !line.contains('>')) {
+                let words =
+                    example.split(['#', '&']).next().unwrap().split_whitespace().map(|word| word.trim_matches('\''));
+                // A variable may give what an example leaves out.
+                let fault = Cli::try_parse_from(words).err().map(|error| error.kind());
+                assert!(matches!(fault, None | Some(clap::error::ErrorKind::MissingRequiredArgument)), "{example}");
+            }
         }
     }
 }

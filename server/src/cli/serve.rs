@@ -9,13 +9,15 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
-use millrace_store::{Location, Store};
+use millrace_store::Store;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use super::logging::LogFormat;
-use super::paths::ModelPath;
+use super::positive_duration as timeout;
 use super::sidecar::SidecarFlags;
+use super::sources::ModelPath;
+use super::storage::Storage;
 use crate::api::{Api, Origin, Sites};
 use crate::connections::{self, Connections};
 use crate::devices::{DeviceChoice, Devices};
@@ -28,8 +30,14 @@ use crate::{cluster, host};
 const SPARE_THREAD_LIFE: Duration = Duration::from_millis(250);
 
 #[derive(Args)]
+#[command(after_help = "Examples:
+  millrace serve model.onnx
+  millrace serve embed=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
+  millrace serve ./model_repository       # Triton's; its folders keep their numbers
+  millrace serve --database-url postgres://millrace@db/millrace --listen 0.0.0.0:8000")]
 pub struct Arguments {
-    /// An ONNX file, with its external data beside it, or a JSON program. NAME defaults to the file's stem
+    /// An ONNX file, a JSON program, a Triton model repository or hf://OWNER/REPO[@REVISION]/FILE.
+    /// NAME defaults to the file's stem
     #[arg(value_name = "[NAME=]PATH", value_parser = ModelPath::parse)]
     models: Vec<ModelPath>,
 
@@ -37,13 +45,8 @@ pub struct Arguments {
     #[arg(long, env = "MILLRACE_LISTEN", value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
     listen: String,
 
-    /// Folder for the SQLite file and the local cache [default: millrace in the user's data folder]
-    #[arg(long, env = "MILLRACE_DATA_DIR", value_name = "FOLDER")]
-    data_dir: Option<PathBuf>,
-
-    /// postgres://USER:PASSWORD@HOST/DATABASE, which replicas share [default: SQLite in the data folder]
-    #[arg(long, env = "MILLRACE_DATABASE_URL", value_name = "URL", hide_env_values = true)]
-    database_url: Option<String>,
+    #[command(flatten)]
+    storage: Storage,
 
     /// Where models run
     #[arg(long, env = "MILLRACE_DEVICE", default_value = "auto")]
@@ -101,12 +104,6 @@ pub struct Arguments {
     allow_anonymous: bool,
 }
 
-fn timeout(text: &str) -> Result<Duration> {
-    let duration = humantime::parse_duration(text)?;
-    ensure!(!duration.is_zero(), "a timeout must be above zero");
-    Ok(duration)
-}
-
 impl Arguments {
     fn limits(&self) -> Limits {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
@@ -121,10 +118,9 @@ impl Arguments {
     }
 
     fn data_folder(&self) -> Result<PathBuf> {
-        let folder = self.data_dir.clone().or_else(|| Some(dirs::data_dir()?.join("millrace")));
-        let folder = folder.context("this user has no data folder; name one with --data-dir")?;
+        let folder = self.storage.folder()?;
         std::fs::create_dir_all(&folder).with_context(|| format!("cannot create --data-dir {}", folder.display()))?;
-        Ok(std::path::absolute(folder)?)
+        Ok(folder)
     }
 
     fn may_face_the_network(&self) -> bool {
@@ -161,10 +157,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     // Bound first, so that a taken port fails at once and early clients wait instead of being refused.
     let listener = arguments.bind().await?;
     let (folder, limits) = (arguments.data_folder()?, arguments.limits());
-    let location = match arguments.database_url.as_deref() {
-        None | Some("") => Location::Sqlite(folder.join("millrace.db")),
-        Some(url) => Location::postgres(url).context("--database-url")?,
-    };
+    let location = arguments.storage.location(&folder)?;
     let gpu_memory_limit = arguments.gpu_memory_limit.map(|size| size.0 as usize);
     let devices = Devices::open(arguments.device, limits.threads, gpu_memory_limit)?;
     tracing::info!("running on {devices}");
@@ -173,12 +166,13 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let membership = cluster::start(&service);
     tracing::info!("storing models in {location}");
 
+    let mut first = None;
     for model in &arguments.models {
-        model.store(&service).await.with_context(|| format!("cannot serve {}", model.path.display()))?;
+        first = first.or(model.store(&service, &folder).await.with_context(|| format!("cannot serve {model}"))?);
     }
     let upkeep = upkeep::start(&service);
     let mut stops = Stops::listen()?;
-    greet(listener.local_addr()?, &service, &arguments);
+    greet(listener.local_addr()?, &service, first, &arguments);
 
     let sites = Sites { allow_any_host: arguments.may_face_the_network(), others: arguments.cors_origin };
     let api = Api::new(service.clone(), admin_key, sites);
@@ -218,13 +212,13 @@ impl Stops {
     }
 }
 
-fn greet(mut address: SocketAddr, service: &Service, arguments: &Arguments) {
+fn greet(mut address: SocketAddr, service: &Service, first: Option<String>, arguments: &Arguments) {
     let mut text = format!("Millrace is listening on http://{address}\n");
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
-    let first = match arguments.models.first() {
-        Some(named) => service.catalog.model(&named.name).ok(),
+    let first = match first {
+        Some(name) => service.catalog.model(&name).ok(),
         None => service.catalog.page("", 1, |_| true).pop(),
     };
     let sample = match first {

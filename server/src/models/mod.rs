@@ -13,7 +13,7 @@ mod version;
 
 pub use catalog::{Catalog, Model};
 pub use deploy::Upload;
-pub use names::{Which, check_file_count, check_file_name, check_model_name};
+pub use names::{Which, check_file_count, check_file_name, check_model_name, parse_version_number};
 use route::Route;
 pub use settings::{Precision, Settings, StatePair, StepOrder};
 pub use signature::{Dimension, Signature, TensorInfo};

@@ -43,6 +43,13 @@ pub fn check_file_name(name: &str) -> Result<()> {
     Ok(())
 }
 
+/// A number that somebody chooses for a version. The bound leaves room above it, and every JSON reader is exact there.
+pub fn parse_version_number(text: &str) -> Result<u64> {
+    let is_plain = |number: &u64| (1..1 << 52).contains(number) && number.to_string() == text;
+    let invalid = || Error::invalid(format!("{text:?} is not a version's number: use 1 or more, and below 2^52"));
+    text.parse().ok().filter(is_plain).ok_or_else(invalid)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Which {
     Latest,

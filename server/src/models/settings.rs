@@ -9,6 +9,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::error::{Error, Result};
+use crate::wire::decode_text;
 
 /// How steps are ordered. Orders change memory and time, never results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -94,8 +95,8 @@ impl Default for Settings {
 impl Settings {
     pub fn parse(json: &[u8]) -> Result<Self> {
         let invalid = |why: &dyn std::fmt::Display| Error::invalid(format!("settings: {why}"));
-        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        let object: Map<String, Value> = serde_json::from_slice(json).map_err(|error| invalid(&error))?;
+        let json = decode_text(json).map_err(|error| invalid(&error))?;
+        let object: Map<String, Value> = serde_json::from_str(&json).map_err(|error| invalid(&error))?;
         let settings: Self = serde_path_to_error::deserialize(object).map_err(|error| invalid(&error))?;
         let faults = [
             (settings.max_batch_requests == 0, "max_batch_requests must be at least 1"),

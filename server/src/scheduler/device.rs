@@ -61,13 +61,13 @@ impl Device {
 
     /// Dropping the future takes the request off its queue, or stops its run.
     pub async fn run(self: &Arc<Self>, mut task: Task) -> Result<Outcome> {
-        let control = Control::new(Some(task.deadline));
+        let control = task.request.control.renewed(Some(task.deadline));
         task.request.control = control.clone();
         let (line, priority) = (task.place.0.clone(), task.priority);
         let company = Company {
             // A task keeps its line and its group alive, so the address names no other.
             kind: task.group.as_ref().map_or(Arc::as_ptr(&line).addr(), |group| Arc::as_ptr(group).addr()),
-            max_requests: if task.reserved.is_some() { 1 } else { line.max_batch() },
+            max_requests: if task.reserved.is_some() || control.profile.is_some() { 1 } else { line.max_batch() },
             bytes: task.request.size_bytes(),
         };
         let (reply, answer) = oneshot::channel();

@@ -7,9 +7,11 @@ mod json_data;
 mod layout;
 mod reply;
 mod request;
+mod text;
 
 pub use bounded::Pairs;
 pub use coding::Coding;
 pub use layout::{Datatype, Layout};
 pub use reply::{InferResponse, ReplyForm};
 pub use request::{Admit, InferRequest, RequestParameters, decode};
+pub use text::decode_text;

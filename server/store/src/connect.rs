@@ -99,6 +99,26 @@ impl Store {
             .connect_lazy_with(options.clone());
         Ok(Self { pool, follower: Arc::new(Follower::new(options)), single_writer })
     }
+
+    /// Connects and changes nothing. Says whether [`Self::open`] would find the schema up to date.
+    pub async fn check(location: &Location) -> Result<bool> {
+        sqlx::any::install_default_drivers();
+        let mut connection = connect(&location.options()?).await?;
+        let tables = match location {
+            Location::Postgres(_) => "SELECT COUNT(to_regclass('_sqlx_migrations'))",
+            Location::Sqlite(_) => "SELECT COUNT(*) FROM sqlite_master WHERE name = '_sqlx_migrations'",
+        };
+        let applied = within(CONNECT_TIMEOUT, async {
+            if sqlx::query_scalar::<_, i64>(tables).fetch_one(&mut connection).await? == 0 {
+                return Ok(0i64);
+            }
+            let newest = sqlx::query_scalar("SELECT COALESCE(MAX(version), 0) FROM _sqlx_migrations");
+            Ok(newest.fetch_one(&mut connection).await?)
+        });
+        let (applied, known) = (applied.await?, MIGRATOR.iter().map(|migration| migration.version).max());
+        connection.close().await?;
+        if Some(applied) > known { Err(Error::SchemaTooNew(applied)) } else { Ok(Some(applied) == known) }
+    }
 }
 
 /// A lone connection, since a pool would retry a refusal and then report only a timeout.

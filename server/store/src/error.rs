@@ -21,6 +21,8 @@ pub enum Error {
     Down(String),
     #[error("there is no version {0}")]
     NoSuchVersion(u64),
+    #[error("version {number} cannot be added: the model has reached {last}, and numbers are never reused")]
+    NumberPassed { number: u64, last: u64 },
     #[error("traffic weights name version {0}")]
     HasTraffic(u64),
     #[error("{0}")]

@@ -32,6 +32,8 @@ pub enum Duplicates {
     Newest,
     /// Any with equal content, whatever its settings.
     AnyWithContent,
+    /// The one with this number, if its content is equal. A new one takes the number, which must be above all before.
+    Numbered(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,6 +104,10 @@ async fn find_duplicate(connection: &mut AnyConnection, new: &NewVersion) -> Res
             "SELECT version, created_at FROM versions WHERE model = $1 AND content_digest = $2
              ORDER BY version DESC LIMIT 1",
         ),
+        Duplicates::Numbered(number) => sqlx::query_as(
+            "SELECT version, created_at FROM versions WHERE version = $1 AND model = $2 AND content_digest = $3",
+        )
+        .bind(number as i64),
     };
     let row: Option<(i64, i64)> = select.bind(&new.model).bind(content.as_str()).fetch_optional(connection).await?;
     Ok(row.map(|(version, created_at)| Published {
@@ -111,8 +117,8 @@ async fn find_duplicate(connection: &mut AnyConnection, new: &NewVersion) -> Res
     }))
 }
 
-async fn insert_version(connection: &mut AnyConnection, new: &NewVersion, revision: i64) -> Result<Published> {
-    let version: i64 = sqlx::query_scalar(
+async fn take_number(connection: &mut AnyConnection, new: &NewVersion, revision: i64) -> Result<i64> {
+    let next: i64 = sqlx::query_scalar(
         "INSERT INTO models (name, last_version, revision) VALUES ($1, 1, $2)
          ON CONFLICT (name) DO UPDATE SET last_version = models.last_version + 1, revision = $2
          RETURNING last_version",
@@ -121,7 +127,17 @@ async fn insert_version(connection: &mut AnyConnection, new: &NewVersion, revisi
     .bind(revision)
     .fetch_one(&mut *connection)
     .await?;
+    let Duplicates::Numbered(number) = new.duplicates else { return Ok(next) };
+    if (number as i64) < next {
+        return Err(Error::NumberPassed { number, last: next as u64 - 1 });
+    }
+    let skip = sqlx::query("UPDATE models SET last_version = $1 WHERE name = $2");
+    skip.bind(number as i64).bind(&new.model).execute(connection).await?;
+    Ok(number as i64)
+}
 
+async fn insert_version(connection: &mut AnyConnection, new: &NewVersion, revision: i64) -> Result<Published> {
+    let version = take_number(connection, new, revision).await?;
     let created_at = to_millis(SystemTime::now());
     sqlx::query(
         "INSERT INTO versions (model, version, program_digest, content_digest, settings, signature, created_at)

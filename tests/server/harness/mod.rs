@@ -1,6 +1,7 @@
 //! Starts servers on loopback, and talks to them as a client would.
 
 mod cluster;
+mod command;
 mod database;
 mod http;
 #[cfg(target_os = "linux")]
@@ -12,6 +13,7 @@ use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use cluster::{Node, SECRET, await_nodes};
+pub use command::Shell;
 pub use database::Database;
 pub use http::{Form, Reply};
 pub use server::{Server, millrace};

@@ -59,6 +59,11 @@ impl Server {
         self.address = self.log().split_once("listening on http://").unwrap().1.lines().next().unwrap().into();
     }
 
+    pub fn restart_with(&mut self, change: impl FnOnce(&mut Command)) {
+        change(&mut self.command);
+        self.restart();
+    }
+
     #[cfg(target_os = "linux")]
     pub fn restart_with_open_file_limit(&mut self, files: u64) {
         use std::os::unix::process::CommandExt;

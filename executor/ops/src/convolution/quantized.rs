@@ -5,7 +5,7 @@ use millrace_ir::{DType, Dim, Result, Shape, ensure, show_shape};
 use super::{Conv, Terms, check_bias};
 use crate::pace::Pace;
 use crate::quantization::byte_type;
-use crate::{Facts, Inferred, Inputs, Operator, Output, Types};
+use crate::{Facts, Inferred, Inputs, Operator, Output, Types, operations};
 
 /// Where a quantised tensor and its zero point are among the operands.
 #[derive(Clone, Copy)]
@@ -89,6 +89,10 @@ impl Operator for ConvInteger {
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
         self.0.row_axes(operands)
     }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        self.0.operations(operands, result)
+    }
 }
 
 pub(super) struct QLinearConv(pub(super) Conv);
@@ -145,6 +149,10 @@ impl Operator for QLinearConv {
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
         self.0.row_axes(operands)
+    }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        operations::convolution(result, operations::shape(operands, Self::PARTS[1].data))
     }
 }
 

@@ -48,4 +48,8 @@ impl Operator for QuantizedLinear {
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
         if operands.constant_from(Self::SCALE) { self.0.row_axes(operands) } else { 0 }
     }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        self.0.operations(operands, result)
+    }
 }

@@ -9,7 +9,7 @@ use crate::number::Number;
 use crate::pointwise::loops::update;
 use crate::pointwise::{Built, stretched_row_axes};
 use crate::reduction::rows::Rows;
-use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, with_number};
+use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, operations, with_number};
 
 pub(super) struct Gemm {
     alpha: f64,
@@ -87,6 +87,11 @@ impl Operator for Gemm {
         }
         let aligned = [operands.optional(0), operands.optional(2)];
         stretched_row_axes(&Facts::new(&aligned)).min(self.depth_axis(operands.rank(0)))
+    }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        let a = operations::shape(operands, 0);
+        operations::multiply_adds(result, &[a[self.depth_axis(a.len())]])
     }
 }
 

@@ -8,7 +8,7 @@ use crate::matmul::product_shape;
 use crate::number::Number;
 use crate::pace::Pace;
 use crate::strided::{Walk, gather};
-use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types};
+use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, operations};
 
 /// How many columns of the right factor are transposed at a time. They stay in cache while all rows pass.
 const PANEL: usize = 32;
@@ -203,6 +203,10 @@ impl Operator for MatMulInteger {
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
         Self::PRODUCT.row_axes(operands)
     }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        operations::product(operands, result)
+    }
 }
 
 pub struct QLinearMatMul;
@@ -252,6 +256,10 @@ impl Operator for QLinearMatMul {
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
         Self::PRODUCT.row_axes(operands)
+    }
+
+    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
+        operations::product(operands, result)
     }
 }
 

@@ -1,0 +1,46 @@
+//! What talking to a server and to a hub have in common.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use reqwest::redirect::Policy;
+use reqwest::{ClientBuilder, Response, Url};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Errors do not quote the text, which may hold a password.
+pub fn parse_url(text: &str) -> Result<Url> {
+    let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("http://{text}")) }?;
+    ensure!(matches!(url.scheme(), "http" | "https"), "it must start with http:// or https://");
+    Ok(url)
+}
+
+/// Follows no redirects, since requests carry secrets. A proxy cannot reach this machine's loopback, so none is used.
+pub fn builder(url: &Url) -> ClientBuilder {
+    let builder = reqwest::Client::builder().redirect(Policy::none()).connect_timeout(CONNECT_TIMEOUT);
+    let builder = builder.user_agent(concat!("millrace/", env!("CARGO_PKG_VERSION")));
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    let is_local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback() || it.is_unspecified());
+    if is_local { builder.no_proxy() } else { builder }
+}
+
+/// Each segment is escaped.
+pub fn join<'a>(base: &Url, segments: impl IntoIterator<Item = &'a str>) -> Url {
+    let mut url = base.clone();
+    url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().extend(segments);
+    url
+}
+
+pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
+    response.headers().get(name)?.to_str().ok()
+}
+
+/// The innermost reason, since the outer ones only repeat the URL.
+pub fn cause(error: &reqwest::Error) -> String {
+    if error.is_timeout() {
+        return "no answer in time".into();
+    }
+    let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    chain.last().map(ToString::to_string).unwrap_or_default()
+}

@@ -1,0 +1,159 @@
+//! `millrace push`.
+
+use std::convert::Infallible;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use bytes::Bytes;
+use clap::Args;
+use indicatif::ProgressBar;
+use millrace_store::{Blob, Content};
+use reqwest::StatusCode;
+use reqwest::multipart::{Form, Part};
+use serde_json::{Map, Value, json};
+
+use super::models::Version;
+use super::request::read_file;
+use super::{Client, Refusal, Remote, Target, typed};
+use crate::cli::sources::{ModelPath, Source};
+use crate::cli::terminal::{self, line, warn};
+use crate::wire::decode_text;
+
+const CHUNK_BYTES: usize = 256 << 10;
+
+#[derive(Args)]
+#[command(after_help = "Examples:
+  millrace push model.onnx                  # as \"model\", with any external data beside it
+  millrace push embed=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
+  millrace push ./model_repository          # Triton's; its folders keep their numbers
+  millrace push embed=model.onnx --set max_batch_requests=8 --set order=memory
+  millrace push decoder=model.onnx --settings settings.json")]
+pub struct Arguments {
+    /// An ONNX file, a JSON program, a Triton model repository or hf://OWNER/REPO[@REVISION]/FILE.
+    /// NAME defaults to the file's stem
+    #[arg(value_name = "[NAME=]PATH", value_parser = ModelPath::parse)]
+    model: ModelPath,
+
+    /// The version's settings: a JSON object, or a file that holds one
+    #[arg(long, env = "MILLRACE_SETTINGS", value_name = "JSON|FILE")]
+    settings: Option<String>,
+
+    /// One setting, over those of --settings. VALUE is JSON or a bare word; repeat it for more
+    #[arg(long, env = "MILLRACE_SET", value_name = "SETTING=VALUE", value_parser = parse_setting)]
+    set: Vec<(String, Value)>,
+
+    #[command(flatten)]
+    remote: Remote,
+}
+
+fn parse_setting(text: &str) -> Result<(String, Value)> {
+    let (name, value) = text.split_once('=').context("write SETTING=VALUE, as in order=memory")?;
+    Ok((name.into(), serde_json::from_str(value).unwrap_or_else(|_| value.into())))
+}
+
+impl Arguments {
+    pub async fn run(self) -> Result<()> {
+        self.push_all().await.with_context(|| format!("cannot push {}", self.model))
+    }
+
+    async fn push_all(&self) -> Result<()> {
+        let (client, settings) = (self.remote.connect()?, self.settings()?);
+        // An absent server or a wrong key shows before anything is downloaded.
+        client.get(&["v2"]).await?;
+        let mut sources = self.model.sources(None, &warn).await?;
+        sources.iter_mut().for_each(|source| source.settings.extend(settings.clone()));
+        for (index, source) in sources.iter().enumerate() {
+            let is_newest = sources.get(index + 1).is_none_or(|next| next.name != source.name);
+            let (version, is_new) = match push(&client, source).await {
+                // An old version that was deleted must not keep out those after it.
+                Err(error) if !is_newest && Refusal::is(&error, "conflict") => {
+                    warn(format!("model {:?}: {error}", source.name));
+                    continue;
+                }
+                outcome => outcome.map_err(|error| source.blame(error))?,
+            };
+            self.remote.show(&version, || {
+                let verb = if is_new { "Pushed" } else { "Nothing changed: the server has" };
+                Ok(match source.number {
+                    Some(number) => line(format!("{verb} {} version {number}", source.name)),
+                    None => format!("{verb} {}", typed::<Version>(&version)?.describe()),
+                })
+            })?;
+        }
+        Ok(())
+    }
+
+    fn settings(&self) -> Result<Map<String, Value>> {
+        let mut settings: Map<String, Value> = match self.settings.as_deref().map(str::trim) {
+            None | Some("") => Map::new(),
+            Some(json) if json.starts_with('{') => serde_json::from_str(json).context("--settings")?,
+            Some(path) => read_file(Path::new(path))
+                .and_then(|file| Ok(serde_json::from_str(&decode_text(&file)?)?))
+                .with_context(|| format!("--settings {path}"))?,
+        };
+        settings.extend(self.set.iter().cloned());
+        Ok(settings)
+    }
+}
+
+/// Gives the Version, and whether it is new. Bytes that the server has are not sent again.
+async fn push(client: &Client, source: &Source) -> Result<(Value, bool)> {
+    let (content, bytes) = source.read().await?;
+    let mut rival = Target { name: source.name.clone(), version: source.number.map(|number| number.to_string()) };
+    let stored = match rival.pin(client).await {
+        Err(error) if Refusal::is(&error, "not_found") => None,
+        outcome => Some(outcome?),
+    };
+    let described = stored.as_ref().map(typed::<Version>).transpose()?;
+    let is_stored = described.as_ref().is_some_and(|version| holds(version, &content));
+    if let (Some(number), Some(stored), Some(described)) = (source.number, stored, described) {
+        if !is_stored {
+            return Err(source.other_content());
+        }
+        if source.settings.iter().any(|(name, value)| described.settings.get(name) != Some(value)) {
+            warn(source.other_settings(number));
+        }
+        return Ok((stored, false));
+    }
+
+    // The settings go first, so that a fault in them is found before the upload.
+    let mut form = Form::new().percent_encode_noop().text("settings", json!(source.settings).to_string());
+    if let Some(number) = source.number {
+        form = form.text("version", number.to_string());
+    }
+    let total = content.blobs().map(|blob| blob.size_bytes).sum();
+    let bar = terminal::progress(&format!("Uploading {}", source.name), Some(total));
+    if let Some(version) = rival.version.filter(|_| is_stored) {
+        form = form.text("from", version);
+    } else {
+        let part = |blob: &Blob| counted(bytes[&blob.digest].clone(), bar.clone());
+        form = form.part("program", part(&content.program));
+        for (name, blob) in &content.files {
+            form = form.part("file", part(blob).file_name(name.clone()));
+        }
+    }
+    let url = client.route(&["v1", "models", &source.name, "versions"]);
+    let reply = client.send(client.http.post(url).multipart(form)).await;
+    bar.finish_and_clear();
+    reply.and_then(|reply| Ok((reply.json()?, reply.status == StatusCode::CREATED)))
+}
+
+fn holds(version: &Version, content: &Content) -> bool {
+    let theirs = version.files.iter().map(|file| (&file.name, file.digest.as_str()));
+    version.digest == content.program.digest.as_str()
+        && theirs.eq(content.files.iter().map(|(name, blob)| (name, blob.digest.as_str())))
+}
+
+/// A part that moves the bar as it is sent.
+fn counted(bytes: Bytes, bar: ProgressBar) -> Part {
+    let len = bytes.len();
+    let chunks = (0..len).step_by(CHUNK_BYTES).map(move |start| {
+        let chunk = bytes.slice(start..len.min(start + CHUNK_BYTES));
+        bar.inc(chunk.len() as u64);
+        if Some(bar.position()) == bar.length() {
+            bar.set_message("Compiling");
+        }
+        Ok::<_, Infallible>(chunk)
+    });
+    Part::stream_with_length(reqwest::Body::wrap_stream(futures_util::stream::iter(chunks)), len as u64)
+}

@@ -1,0 +1,184 @@
+//! Models that are named on the command line: files, Triton's repositories and files on the Hugging Face Hub.
+
+mod hub;
+mod hub_cache;
+mod pbtxt;
+mod repository;
+mod triton_config;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use millrace_store::{Blob, Content, Duplicates};
+use serde_json::{Map, Value, json};
+
+use self::hub::HubFile;
+use super::terminal::printable;
+use crate::cache::LocalBlobs;
+use crate::error::Code;
+use crate::host;
+use crate::models::{Settings, Upload, Which, check_file_name, check_model_name};
+use crate::service::Service;
+
+/// Told of what is passed over or may surprise.
+pub type Warn<'a> = &'a dyn Fn(String);
+
+/// `[NAME=]PATH`.
+#[derive(Clone, Debug)]
+pub enum ModelPath {
+    File { name: String, path: PathBuf },
+    Folder { name: Option<String>, path: PathBuf },
+    Hub { name: String, file: HubFile },
+}
+
+/// One version to store.
+pub struct Source {
+    pub name: String,
+    /// A repository's folders keep their numbers.
+    pub number: Option<u64>,
+    pub program: PathBuf,
+    pub settings: Map<String, Value>,
+}
+
+impl ModelPath {
+    pub fn parse(argument: &str) -> Result<Self> {
+        let (name, path) = match argument.split_once('=') {
+            Some((name, path)) if !name.contains('/') => (Some(name.to_owned()), path),
+            _ => (None, argument),
+        };
+        let checked = |name: Option<String>| {
+            let name = name.unwrap_or_else(|| Path::new(path).file_stem().unwrap_or_default().to_string_lossy().into());
+            check_model_name(&name).map(|()| name).map_err(|it| anyhow::anyhow!("{it}; choose one with NAME=PATH"))
+        };
+        if let Some(rest) = path.strip_prefix("hf://") {
+            return Ok(Self::Hub { file: HubFile::parse(rest)?, name: checked(name)? });
+        }
+        ensure!(
+            !path.starts_with("http://") && !path.starts_with("https://"),
+            "download it, or use hf://OWNER/REPO/FILE"
+        );
+        if Path::new(path).is_dir() {
+            return Ok(Self::Folder { name: name.map(|name| checked(Some(name))).transpose()?, path: path.into() });
+        }
+        Ok(Self::File { name: checked(name)?, path: path.into() })
+    }
+
+    /// By name, and then by number. Downloads go to `spare_cache` if the user's own cache cannot be made.
+    pub async fn sources(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<Vec<Source>> {
+        let (name, program) = match self {
+            Self::Folder { name, path } => return repository::read(path, name.as_deref(), warn),
+            Self::File { name, path } => (name, path.clone()),
+            Self::Hub { name, file } => (name, file.download(spare_cache, warn).await?),
+        };
+        Ok(vec![Source { name: name.clone(), number: None, program, settings: Map::new() }])
+    }
+
+    /// Stores what is there, and gives the first model's name.
+    pub async fn store(&self, service: &Arc<Service>, data_folder: &Path) -> Result<Option<String>> {
+        let warn = |warning: String| tracing::warn!("{}", printable(warning));
+        let sources = self.sources(Some(&data_folder.join("huggingface")), &warn).await?;
+        for source in &sources {
+            source.store(service, &warn).await.map_err(|error| source.blame(error))?;
+        }
+        Ok(sources.into_iter().next().map(|source| source.name))
+    }
+}
+
+impl fmt::Display for ModelPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::File { path, .. } | Self::Folder { path, .. } => path.display().fmt(f),
+            Self::Hub { file, .. } => file.fmt(f),
+        }
+    }
+}
+
+impl Source {
+    /// The program and its external data, mapped.
+    pub async fn read(&self) -> Result<(Content, LocalBlobs)> {
+        let path = self.program.clone();
+        host::on_large_stack(move || Ok(read(&path))).await?
+    }
+
+    /// Says which of a repository's programs is at fault.
+    pub fn blame(&self, error: anyhow::Error) -> anyhow::Error {
+        match self.number {
+            Some(number) => error.context(format!("model {:?} version {number}", self.name)),
+            None => error,
+        }
+    }
+
+    pub fn other_content(&self) -> anyhow::Error {
+        let program = self.program.display();
+        anyhow::anyhow!(
+            "it is stored with other content than {program}, and versions never change; give the folder a higher number"
+        )
+    }
+
+    pub fn other_settings(&self, number: u64) -> String {
+        format!(
+            "model {:?} version {number} keeps the settings that it was stored with; new ones need a new number",
+            self.name
+        )
+    }
+
+    /// Content that is already a version is skipped, so that a restart never rolls a model back.
+    async fn store(&self, service: &Arc<Service>, warn: Warn<'_>) -> Result<()> {
+        let (content, bytes) = self.read().await?;
+        let settings = Settings::parse(json!(self.settings).to_string().as_bytes())?;
+        let upload = Upload { content, bytes, settings };
+        let Some(number) = self.number else {
+            let versions = service.catalog.versions(&self.name).unwrap_or_default();
+            if !versions.iter().any(|version| version.content == upload.content) {
+                service.deploy(self.name.clone(), upload, Duplicates::AnyWithContent).await?;
+            }
+            return Ok(());
+        };
+        match service.catalog.get(&self.name, Which::Number(number)) {
+            Ok(stored) if stored.content != upload.content => return Err(self.other_content()),
+            Ok(stored) if stored.settings != upload.settings => warn(self.other_settings(number)),
+            Ok(_) => {}
+            Err(_) => match service.deploy(self.name.clone(), upload, Duplicates::Numbered(number)).await {
+                // Most likely it was deleted, which a restart must not undo.
+                Err(error) if error.code == Code::Conflict => warn(format!("model {:?}: {error}", self.name)),
+                outcome => drop(outcome?),
+            },
+        }
+        Ok(())
+    }
+}
+
+fn read(path: &Path) -> Result<(Content, LocalBlobs)> {
+    let mut bytes = LocalBlobs::new();
+    let mut keep = |mapped: Bytes| {
+        let blob = Blob::of(&mapped);
+        bytes.insert(blob.digest.clone(), mapped);
+        blob
+    };
+    let program = map(path)?;
+    let mut files = BTreeMap::new();
+    for name in external_files(&program)? {
+        let beside = path.parent().unwrap_or(path).join(&name);
+        let file = map(&beside).with_context(|| format!("its external data {}", beside.display()))?;
+        files.insert(name, keep(file));
+    }
+    Ok((Content { program: keep(program), files }, bytes))
+}
+
+/// It needs a large stack.
+fn external_files(program: &Bytes) -> Result<Vec<String>> {
+    let names = millrace_formats::external_files(program)?;
+    names.iter().try_for_each(|name| check_file_name(name))?;
+    Ok(names)
+}
+
+fn map(path: &Path) -> Result<Bytes> {
+    // Asked before opening, which would wait for ever on a pipe.
+    ensure!(path.metadata()?.is_file(), "it is not a file");
+    Ok(host::map_file(&File::open(path)?)?)
+}

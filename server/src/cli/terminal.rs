@@ -1,0 +1,93 @@
+//! Output for people. Names come from programs and servers, so all of it passes through [`printable`].
+
+use std::fmt::Display;
+use std::io::{ErrorKind, Write};
+
+use anyhow::{Context, Result};
+use bytesize::ByteSize;
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+/// Control characters, and those that break or reorder a line.
+fn steers(character: char) -> bool {
+    character.is_control()
+        || matches!(character, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// One line, with escapes in place of what would steer a terminal. The escapes are JSON's, so JSON keeps its meaning.
+pub fn printable(text: impl Display) -> String {
+    let mut shown = String::new();
+    for character in text.to_string().chars() {
+        if steers(character) {
+            shown += &format!("\\u{:04x}", character as u32);
+        } else {
+            shown.push(character);
+        }
+    }
+    shown
+}
+
+/// A reader that leaves early, as `head` does, is no failure.
+pub fn print(text: &str) -> Result<()> {
+    let mut output = std::io::stdout().lock();
+    match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("cannot write the output"),
+    }
+}
+
+pub fn line(text: impl Display) -> String {
+    printable(text) + "\n"
+}
+
+pub fn warn(text: impl Display) {
+    // There is nowhere else to report that this failed.
+    let _ = writeln!(std::io::stderr(), "millrace: warning: {}", printable(text));
+}
+
+pub fn size(bytes: u64) -> String {
+    ByteSize(bytes).display().iec().to_string()
+}
+
+pub fn milliseconds(seconds: f64) -> String {
+    format!("{:.3}", seconds * 1e3)
+}
+
+/// The first `most` items, and how many are left out.
+pub fn list<T: Display>(items: impl IntoIterator<Item = T>, most: usize) -> String {
+    let mut items = items.into_iter();
+    let shown = items.by_ref().take(most).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+/// Counts bytes on standard error, if that is a terminal, and vanishes when it is dropped.
+pub fn progress(what: &str, bytes: Option<u64>) -> ProgressBar {
+    let template = match bytes {
+        Some(_) => "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta}",
+        None => "{msg} {bytes} {bytes_per_sec}",
+    };
+    let bar = bytes.map_or_else(ProgressBar::no_length, ProgressBar::new);
+    let style = ProgressStyle::with_template(template).expect("the templates are valid");
+    bar.with_style(style).with_message(printable(what)).with_finish(ProgressFinish::AndClear)
+}
+
+/// Columns under their headings. A heading that starts with `>` is of a column that is aligned to the right.
+pub fn table<const N: usize>(headings: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    let first = headings.map(|heading| heading.trim_start_matches('>').to_owned());
+    let rows: Vec<_> = [first].into_iter().chain(rows.into_iter().map(|row| row.map(printable))).collect();
+    // One endless name must not pad every other row.
+    let widest = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(60);
+    let widths: [usize; N] = std::array::from_fn(widest);
+    let mut text = String::new();
+    for row in &rows {
+        let cells = (0..N).map(|column| match (&row[column], widths[column]) {
+            (cell, width) if headings[column].starts_with('>') => format!("{cell:>width$}"),
+            (cell, width) => format!("{cell:width$}"),
+        });
+        text += cells.collect::<Vec<_>>().join("  ").trim_end();
+        text.push('\n');
+    }
+    text
+}
