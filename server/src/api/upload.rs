@@ -35,15 +35,15 @@ struct UploadForm {
     #[schema(value_type = Option<String>, format = Binary, nullable = false)]
     program: Option<Vec<u8>>,
     /// The files that go with the program, such as external data, each under its file name.
-    #[schema(nullable = false)]
+    #[schema(nullable = false, example = json!([]))]
     file: Option<Vec<Binary>>,
     #[schema(nullable = false)]
     settings: Option<Settings>,
     /// In place of `program` and `file`: the version whose program and files to use.
-    #[schema(nullable = false)]
+    #[schema(nullable = false, example = "")]
     from: Option<String>,
     /// The number to take, above all that the model has had. If that version has this content, the reply is 200.
-    #[schema(nullable = false)]
+    #[schema(nullable = false, example = "")]
     version: Option<String>,
 }
 

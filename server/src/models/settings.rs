@@ -53,6 +53,7 @@ pub struct StatePair {
 /// A version's settings. Each may be left out.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
+#[schema(example = json!({"max_batch_requests": 32}))]
 pub struct Settings {
     /// Requests that run together; 1 turns batching off.
     #[schema(minimum = 1)]
