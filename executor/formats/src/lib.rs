@@ -1,7 +1,9 @@
 //! ONNX and JSON programs to a checked graph.
 //!
 //! Each format is read into the same [`written`] form. That is upgraded to the newest opset, then linked.
+//! Last, sequences and optionals become tensors.
 
+mod containers;
 mod json;
 mod limits;
 mod link;
@@ -21,7 +23,7 @@ use bytes::Bytes;
 use millrace_ir::{Program, Result};
 
 pub use limits::{MAX_DEPTH, MAX_NODES};
-pub use support::REWRITTEN_OPERATORS;
+pub use support::operators;
 pub use upgrade::NEWEST_OPSET;
 
 use crate::support::IsKnown;

@@ -10,7 +10,7 @@ use millrace_ir::{
 
 use crate::written::{self, Body, Import, Name, Offset, Port};
 
-pub(crate) fn link(mut root: Body, import: Import<'_>) -> Result<Program> {
+pub(crate) fn link(mut root: Body, mut import: Import<'_>) -> Result<Program> {
     ensure!(!root.outputs.is_empty(), "the program has no outputs");
     // Clients fetch outputs by name, so a repeat adds nothing.
     let mut seen = HashSet::new();
@@ -24,7 +24,9 @@ pub(crate) fn link(mut root: Body, import: Import<'_>) -> Result<Program> {
     let declared =
         |port: &Port| DeclaredOutput { name: port.name.text.clone(), dtype: port.dtype, shape: port.shape.clone() };
     let outputs = root.outputs.iter().map(declared).collect();
-    let graph = Linker { import: &import, scopes: Vec::new() }.body(root)?.graph;
+    let mut graph = Linker { import: &import, scopes: Vec::new() }.body(root)?.graph;
+    crate::onnx::narrow::check_uses(&mut graph, &import.widened)?;
+    crate::containers::lower(&mut graph, &mut import)?;
     Ok(Program { graph, literals: import.literals, inputs, outputs })
 }
 
@@ -158,7 +160,7 @@ fn close(block: Scope, captured: &[ValueId], parent: &Graph) -> Graph {
 pub(crate) fn block_names(op: &Op) -> &'static [&'static str] {
     match op.standard_name() {
         "If" => &["then_branch", "else_branch"],
-        "Loop" | "Scan" => &["body"],
+        "Loop" | "Scan" | "SequenceMap" => &["body"],
         _ => &[],
     }
 }

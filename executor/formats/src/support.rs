@@ -1,13 +1,21 @@
 //! Refuses, in one error, every operator that is not implemented.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_ir::{Error, Result};
 
 use crate::written::{Import, Offset};
 
-/// Operators of ONNX's own domain that programs may use although no graph holds them: import rewrites them.
-pub const REWRITTEN_OPERATORS: [&str; 3] = ["Constant", "Scatter", "Upsample"];
+/// Operators that programs may use although no graph holds them: import rewrites them.
+fn rewritten() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let standard = ["Constant", "Scatter", "Upsample"].into_iter().chain(crate::containers::names());
+    standard.map(|name| ("", name)).chain([crate::upgrade::FLEX_ATTENTION])
+}
+
+/// The domain and name of each operator that a program may use, sorted. ONNX's own domain is empty.
+pub fn operators() -> BTreeSet<(&'static str, &'static str)> {
+    millrace_ops::operators().chain(rewritten()).collect()
+}
 
 /// No real program comes near this. It bounds the message, and the search for near matches.
 const MOST_LISTED: usize = 250;
@@ -18,7 +26,7 @@ pub(crate) type IsKnown = fn(domain: &str, name: &str) -> bool;
 pub(crate) fn check(uses: &[(&str, &str, Offset)], import: &Import<'_>, is_known: IsKnown) -> Result<()> {
     let mut unknown = BTreeMap::new();
     for &(domain, name, at) in uses {
-        if !(is_known(domain, name) || domain.is_empty() && REWRITTEN_OPERATORS.contains(&name)) {
+        if !(is_known(domain, name) || rewritten().any(|known| known == (domain, name))) {
             unknown.entry((domain, name)).or_insert(at);
         }
     }
@@ -47,7 +55,7 @@ fn spell(domain: &str, name: &str) -> String {
 }
 
 fn nearest_operator(name: &str) -> Option<String> {
-    let operators = || millrace_ops::operators().chain(REWRITTEN_OPERATORS.map(|name| ("", name)));
+    let operators = || operators().into_iter();
     let near = nearest(name, operators().map(|operator| operator.1))?;
     let (domain, _) = operators().find(|operator| operator.1 == near)?;
     Some(match domain {

@@ -1,11 +1,13 @@
 //! A program as it was written: values have names, and nodes are in any order.
 
+use std::collections::HashMap;
 use std::fmt::{self, Display};
 
 use millrace_ir::{Axis, ConstId, DType, Error, Literal, Op, Origin, Result, ensure};
 
 use crate::json;
 use crate::limits::Allowance;
+use crate::onnx::narrow::Narrow;
 
 /// Where something starts in the text of a JSON program.
 pub(crate) type Offset = Option<usize>;
@@ -67,6 +69,8 @@ pub(crate) struct Node {
 /// What the stages of one import share.
 pub(crate) struct Import<'a> {
     pub literals: Vec<Literal>,
+    /// The literals that the file holds in a narrower type.
+    pub widened: HashMap<ConstId, Narrow>,
     pub allowance: Allowance,
     namespaces: u32,
     json: Option<&'a str>,
@@ -74,7 +78,13 @@ pub(crate) struct Import<'a> {
 
 impl<'a> Import<'a> {
     pub fn new(upload_bytes: usize, json: Option<&'a str>) -> Self {
-        Self { literals: Vec::new(), allowance: Allowance::new(upload_bytes), namespaces: 0, json }
+        Self {
+            literals: Vec::new(),
+            widened: HashMap::new(),
+            allowance: Allowance::new(upload_bytes),
+            namespaces: 0,
+            json,
+        }
     }
 
     pub fn add_literal(&mut self, literal: Literal) -> ConstId {

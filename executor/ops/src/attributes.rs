@@ -5,7 +5,7 @@ use millrace_ir::{Attribute, DType, Dim, Error, Formula, NEEDED_BY, Op, Result, 
 pub struct Attributes<'a> {
     op: &'a Op,
     results: usize,
-    read: Vec<&'static str>,
+    pub(crate) read: Vec<&'static str>,
     delegated: bool,
 }
 
@@ -52,6 +52,16 @@ impl<'a> Attributes<'a> {
 
     pub fn int_or(&mut self, name: &'static str, default: i64) -> Result<i64> {
         Ok(self.int(name)?.unwrap_or(default))
+    }
+
+    /// A number of things: at least 1, and small enough to multiply a size by.
+    pub fn count(&mut self, name: &'static str) -> Result<Option<usize>> {
+        let count = |attribute: &Attribute| attribute.int().filter(|count| (1..=i32::MAX.into()).contains(count));
+        Ok(self.get(name, "an integer from 1 to 2147483647", count)?.map(|count| count as usize))
+    }
+
+    pub fn count_or(&mut self, name: &'static str, default: usize) -> Result<usize> {
+        Ok(self.count(name)?.unwrap_or(default))
     }
 
     pub fn flag(&mut self, name: &'static str, default: bool) -> Result<bool> {

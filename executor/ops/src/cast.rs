@@ -23,6 +23,8 @@ pub(crate) const TABLE: &[Definition] = &[
 struct Cast {
     /// `None` for the type of the second operand.
     to: Option<DType>,
+    /// Whether FP32 takes the place of a narrower float type.
+    widens: bool,
 }
 
 impl Cast {
@@ -30,14 +32,15 @@ impl Cast {
         // These two only concern 8-bit floats.
         attributes.int("saturate")?;
         attributes.choice("round_mode", &[("up", ()), ("down", ()), ("nearest", ())])?;
-        Ok(Box::new(Self { to }))
+        Ok(Box::new(Self { to, widens: attributes.flag("$widen", false)? }))
     }
 }
 
 impl Operator for Cast {
     fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
         operands.get(0)?;
-        Ok(vec![self.to.map_or_else(|| operands.get(1), Ok)?])
+        let to = self.to.map_or_else(|| operands.get(1), Ok)?;
+        Ok(vec![if self.widens && matches!(to, DType::F16 | DType::BF16) { DType::F32 } else { to }])
     }
 
     fn shapes(&self, operands: &Facts<'_>) -> Inferred<Vec<Shape>> {

@@ -192,10 +192,15 @@ impl Operator for Loop {
         let mut carried: Vec<_> = initial.iter().flatten().map(View::to_tensor).collect();
         let scanned = operands.blocks.output_facts(0).split_off(1 + carried.len());
         let mut stacks: Vec<_> = scanned.iter().map(|_| Stack::default()).collect();
+        let mut held = 0;
         for turn in 0..trips {
             if !going {
                 break;
             }
+            // Carried values are no step's results during a turn, and they may grow.
+            let growth = carried.iter().map(Tensor::size_bytes).sum::<usize>().saturating_sub(held);
+            operands.blocks.hold(growth).map_err(|error| error.within("the carried values"))?;
+            held += growth;
             let counters = [Tensor::scalar(turn), Tensor::from_bools(Vec::new(), [true])];
             let inputs = counters.iter().chain(&carried).map(Tensor::view);
             let mut inputs: Vec<_> = inputs.collect();

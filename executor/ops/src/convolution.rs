@@ -1,6 +1,8 @@
 //! Convolutions over any number of spatial axes.
 
+mod causal;
 mod columns;
+mod deformable;
 mod quantized;
 mod sweep;
 
@@ -13,12 +15,14 @@ use crate::window::{TransposedWindow, Window, spatial};
 use crate::{Attributes, Definition, Facts, Inferred, Inputs, Operator, Output, Types, operations, with_float};
 
 pub(crate) const TABLE: &[Definition] = &[
+    Definition::new("CausalConvWithState", (2, 4), causal::CausalConv::build),
     Definition::new("Col2Im", (3, 3), columns::build),
     Definition::new("Conv", (2, 3), |attributes| Ok(Box::new(Conv::read(attributes)?))),
     Definition::new("ConvInteger", (2, 4), |attributes| Ok(Box::new(quantized::ConvInteger(Conv::read(attributes)?)))),
     Definition::new("ConvTranspose", (2, 3), |attributes| {
         Ok(Box::new(ConvTranspose { window: TransposedWindow::read(attributes)?, groups: read_groups(attributes)? }))
     }),
+    Definition::new("DeformConv", (3, 5), deformable::DeformConv::build),
     Definition::new("QLinearConv", (8, 9), |attributes| Ok(Box::new(quantized::QLinearConv(Conv::read(attributes)?)))),
 ];
 
@@ -68,9 +72,10 @@ impl<T: Number> Terms<'_, T> {
     }
 }
 
-/// Hands `convolve` the operands of a float convolution, and its result.
+/// Hands `convolve` the operands of a float convolution, whose bias is operand `bias`, and its result.
 fn eval_floats<T: Number>(
     operands: &Inputs<'_>,
+    bias: usize,
     result: &mut Output<'_>,
     convolve: impl FnOnce(&Terms<'_, T>, &mut [T], &mut Pace<'_>) -> Result<()>,
 ) -> Result<()> {
@@ -81,7 +86,7 @@ fn eval_floats<T: Number>(
         image_shape: operands.get(0)?.shape,
         weights_shape: operands.get(1)?.shape,
     };
-    let bias = operands.optional_numbers(2);
+    let bias = operands.optional_numbers(bias);
     result.compute(|result| convolve(&Terms { bias: bias.as_deref(), ..terms }, result, &mut Pace::new(operands)))
 }
 
@@ -146,7 +151,7 @@ impl Operator for Conv {
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         with_float!(results[0].dtype(), T => {
-            eval_floats::<T>(operands, &mut results[0], |terms, result, pace| self.convolve(terms, result, pace))
+            eval_floats::<T>(operands, 2, &mut results[0], |terms, result, pace| self.convolve(terms, result, pace))
         })
     }
 
@@ -210,7 +215,7 @@ impl Operator for ConvTranspose {
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         with_float!(results[0].dtype(), T => {
-            eval_floats::<T>(operands, &mut results[0], |terms, result, pace| self.convolve(terms, result, pace))
+            eval_floats::<T>(operands, 2, &mut results[0], |terms, result, pace| self.convolve(terms, result, pace))
         })
     }
 

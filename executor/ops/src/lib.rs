@@ -13,7 +13,10 @@ pub mod control;
 pub mod convolution;
 pub mod fused;
 pub mod generate;
+#[cfg(test)]
+mod hostile;
 pub mod indexing;
+mod loss;
 pub mod matmul;
 pub mod microsoft;
 pub mod ml;
@@ -31,11 +34,15 @@ pub mod quantization;
 pub mod recurrent;
 pub mod reduction;
 pub mod resize;
+mod sampling;
+mod sequence;
 pub mod shape;
+mod signal;
 pub mod strided;
 mod table;
 #[cfg(test)]
 mod testing;
+mod text;
 pub mod window;
 
 pub use attributes::Attributes;

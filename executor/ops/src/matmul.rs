@@ -1,7 +1,9 @@
 //! Matrix products.
 
+mod determinant;
 mod einsum;
 mod gemm;
+mod grouped;
 pub mod product;
 
 use millrace_ir::{DType, Dim, Result, Shape, ensure};
@@ -16,6 +18,8 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("MatMul", (2, 2), |_| Ok(Box::new(MatMul))),
     Definition::new("Gemm", (2, 3), gemm::Gemm::build),
     Definition::new("Einsum", (1, Definition::MANY), einsum::Einsum::build),
+    Definition::new("GroupedMatMul", (3, 4), grouped::GroupedMatMul::build),
+    Definition::new("Det", (1, 1), |_| Ok(Box::new(determinant::Det))),
 ];
 
 /// The axes before an operand's last two.

@@ -1,6 +1,8 @@
 //! Conversions between floats and scaled integers, and products of such integers.
 
+mod gguf;
 mod linear;
+mod packing;
 mod product;
 
 pub use linear::DynamicRange;
@@ -10,10 +12,13 @@ use crate::{Definition, Types};
 
 pub(crate) const TABLE: &[Definition] = &[
     Definition::new("DequantizeLinear", (2, 3), linear::Dequantize::build),
+    Definition::new("DequantizePacked", (1, 1), gguf::DequantizePacked::build),
     Definition::new("DynamicQuantizeLinear", (1, 1), linear::DynamicQuantize::build),
     Definition::new("MatMulInteger", (2, 4), product::MatMulInteger::build),
+    Definition::new("Pack", (1, 1), packing::Pack::build),
     Definition::new("QLinearMatMul", (8, 8), product::QLinearMatMul::build),
     Definition::new("QuantizeLinear", (2, 3), linear::Quantize::build),
+    Definition::new("Unpack", (2, 2), packing::Unpack::build),
 ];
 
 pub(crate) fn byte_type(operands: &Types<'_>, index: usize) -> Result<DType> {

@@ -2,6 +2,7 @@
 
 mod activation;
 mod cell;
+mod linear_attention;
 
 use millrace_ir::{DType, Dim, Result, Shape, View, bail, ensure, show_shape};
 
@@ -18,6 +19,7 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("LSTM", (3, 8), |attributes| {
         Recurrent::build(Kind::Lstm { couples_gates: attributes.flag("input_forget", false)? }, attributes)
     }),
+    Definition::new("LinearAttention", (3, 6), linear_attention::LinearAttention::build),
     Definition::new("RNN", (3, 6), |attributes| Recurrent::build(Kind::Plain, attributes)),
 ];
 

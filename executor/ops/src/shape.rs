@@ -54,6 +54,26 @@ pub(crate) fn data_and_indices(operands: &Types<'_>) -> Result<Vec<DType>> {
     Ok(vec![operands.get(0)?])
 }
 
+/// The sizes of an operand that must have `RANK` axes.
+pub(crate) fn ranked<const RANK: usize>(operands: &Facts<'_>, index: usize) -> Result<[Dim; RANK]> {
+    let shape = operands.shape(index)?;
+    ensure!(shape.len() == RANK, "input {index} has shape {}, but must have {RANK} axes", show_shape(shape));
+    Ok(std::array::from_fn(|axis| shape[axis].clone()))
+}
+
+/// The one element of an integer operand that must be above 0.
+pub(crate) fn positive_dim(operands: &Facts<'_>, index: usize, name: &str) -> Inferred<Dim> {
+    let dim = operands.dim(index)?;
+    ensure!(dim.known().is_none_or(|value| value > 0), "{name} is {dim}, but must be positive");
+    Ok(dim)
+}
+
+/// [`crate::Operator::row_axes`] where these operands start with the batch axis, and the others are parameters.
+pub(crate) fn batch_rows(operands: &Facts<'_>, batched: &[usize]) -> usize {
+    let in_place = |index| operands.optional(index).is_none_or(|it| it.constant != batched.contains(&index));
+    (0..operands.count()).all(in_place).into()
+}
+
 /// Refuses an operand that cannot have this shape.
 pub(crate) fn check_shape(operands: &Facts<'_>, index: usize, expected: &[Dim]) -> Result<()> {
     let shape = operands.shape(index)?;

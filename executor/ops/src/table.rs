@@ -38,6 +38,7 @@ const FAMILIES: &[(&str, &[Definition])] = &[
     ("", crate::convolution::TABLE),
     ("", crate::generate::TABLE),
     ("", crate::indexing::TABLE),
+    ("", crate::loss::TABLE),
     ("", crate::matmul::TABLE),
     ("", crate::movement::TABLE),
     ("", crate::normalization::TABLE),
@@ -47,7 +48,11 @@ const FAMILIES: &[(&str, &[Definition])] = &[
     ("", crate::recurrent::TABLE),
     ("", crate::reduction::TABLE),
     ("", crate::resize::TABLE),
+    ("", crate::sampling::TABLE),
     ("", crate::shape::TABLE),
+    ("", crate::signal::TABLE),
+    ("", crate::text::TABLE),
+    (FUSED_DOMAIN, crate::sequence::TABLE),
     (FUSED_DOMAIN, crate::fused::TABLE),
     ("", crate::attention::TABLE),
     (crate::ml::DOMAIN, crate::ml::TABLE),
@@ -105,4 +110,17 @@ pub fn build(op: &Op, operands: usize, results: usize) -> Result<Instance> {
 /// Builds an operator with one result and evaluates it plainly, for operators and tests defined in terms of others.
 pub fn evaluate(op: &Op, operands: &[Option<View<'_>>]) -> Result<Tensor> {
     Ok(build(op, operands.len(), 1)?.evaluate(operands, usize::MAX)?.remove(0))
+}
+
+#[cfg(test)]
+pub(crate) fn definitions() -> impl Iterator<Item = (&'static str, &'static Definition)> {
+    DEFINITIONS.iter().flat_map(|(domain, names)| names.values().map(|definition| (*domain, *definition)))
+}
+
+/// The attributes that a program can give an operator, up to the first that it refuses.
+#[cfg(test)]
+pub(crate) fn attribute_names(op: &Op, results: usize) -> Vec<&'static str> {
+    let mut attributes = Attributes::new(op, results);
+    find(&op.domain, &op.name).map(|definition| (definition.build)(&mut attributes));
+    attributes.read.into_iter().filter(|name| !name.starts_with('$')).collect()
 }

@@ -2,6 +2,7 @@
 
 use millrace_ir::{DType, Dim, Op, Result, Symbol, Tensor, shape_of};
 
+use crate::hostile::Trial;
 use crate::number::converted;
 use crate::{Facts, Operand, Output, build};
 
@@ -59,7 +60,10 @@ impl Case {
         let actual = build(&self.op, views.len(), count).and_then(|operator| operator.evaluate(&views, 1 << 24));
         match (&self.expected, &actual) {
             (Ok(expected), Ok(actual)) if expected.iter().zip(actual).all(|(a, b)| close(a, b)) => {
-                [true, false].into_iter().find_map(|lists_known| self.symbolic_fault(actual, lists_known))
+                let trial = Trial { op: self.op.clone(), operands: self.operands.clone(), results: count };
+                let symbolic = [true, false].into_iter().find_map(|known| self.symbolic_fault(actual, known));
+                let is_small = self.operands.iter().flatten().all(|operand| operand.view().len() <= 512);
+                symbolic.or_else(|| is_small.then(|| trial.explore(60).err())?)
             }
             (Err(words), Err(error)) if error.message.contains(words) => None,
             _ => Some(format!("gave {actual:?}, not {:?}", self.expected)),

@@ -77,10 +77,8 @@ pub async fn list_operators() -> Json<OperatorList> {
         };
         if domain.is_empty() && runs_on_gpu { vec!["cpu", "cuda"] } else { vec!["cpu"] }
     };
-    let names = millrace_ops::operators().chain(millrace_formats::REWRITTEN_OPERATORS.map(|name| ("", name)));
-    let mut operators: Vec<_> =
-        names.map(|(domain, name)| Operator { domain, name, devices: devices(domain, name) }).collect();
-    operators.sort();
+    let names = millrace_formats::operators().into_iter();
+    let operators = names.map(|(domain, name)| Operator { domain, name, devices: devices(domain, name) }).collect();
     Json(OperatorList { operators })
 }
 

@@ -26,10 +26,30 @@ Message = tuple[bytes, dict[str, str]]
 PATIENCE = 240
 DATATYPES = {
     "bool": "BOOL",
+    "object": "BYTES",
+    "bfloat16": "BF16",  # NumPy knows it once ml_dtypes is imported
     **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
 DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+
+
+def to_bytes(array: Array) -> bytes:
+    if array.dtype != object:
+        return array.tobytes()
+    texts = (text.encode() for text in array.flat)
+    return b"".join(len(text).to_bytes(4, "little") + text for text in texts)
+
+
+def from_bytes(raw: bytes, dtype: str) -> Array:
+    if dtype != "object":
+        return np.frombuffer(raw, dtype)
+    texts = []
+    while raw:
+        end = 4 + int.from_bytes(raw[:4], "little")
+        texts.append(raw[4:end].decode())
+        raw = raw[end:]
+    return np.array(texts, object)
 
 
 @dataclass
@@ -47,7 +67,7 @@ class Reply:
         offset = int(self.headers["Inference-Header-Content-Length"])
         for output in outputs:
             end = offset + output["parameters"]["binary_data_size"]
-            flat = np.frombuffer(self.body[offset:end], DTYPES[output["datatype"]])
+            flat = from_bytes(self.body[offset:end], DTYPES[output["datatype"]])
             tensors[output["name"]], offset = flat.reshape(output["shape"]), end
         return tensors
 
@@ -61,17 +81,18 @@ class Reply:
 
 
 def encode(inputs: Tensors) -> Message:
+    data = {name: to_bytes(array) for name, array in inputs.items()}
     described = [
         {
             "name": name,
             "datatype": DATATYPES[array.dtype.name],
             "shape": array.shape,
-            "parameters": {"binary_data_size": array.nbytes},
+            "parameters": {"binary_data_size": len(data[name])},
         }
         for name, array in inputs.items()
     ]
     head = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}}).encode()
-    body = b"".join([head, *(array.tobytes() for array in inputs.values())])
+    body = b"".join([head, *data.values()])
     return body, {"Inference-Header-Content-Length": str(len(head))}
 
 
@@ -79,7 +100,7 @@ class Server:
     """`millrace serve` with a data folder of its own, which lasts from one start to the next."""
 
     def __init__(self, *flags: str, launcher: Sequence[str] = (), env: Mapping[str, str] | None = None) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix="millrace-cuda-"))
+        self.folder = Path(tempfile.mkdtemp(prefix="millrace-"))
         self.launcher = launcher
         self.command = [os.environ["MILLRACE_BIN"], "serve", "--listen", "127.0.0.1:0", *flags]
         self.command += ["--data-dir", str(self.folder / "data"), "--request-timeout", f"{PATIENCE}s"]

@@ -12,6 +12,7 @@ mod limits;
 mod mock_device;
 mod patterns;
 mod random_graphs;
+mod rewritten;
 mod semantics;
 mod sharding;
 mod transformers;

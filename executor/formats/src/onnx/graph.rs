@@ -7,6 +7,7 @@ use millrace_ir::{Attribute, ConstId, DType, Error, Op, Origin, Result, Text, ba
 
 use super::external::Files;
 use super::functions::{Call, Frame, Functions, Scope, initializer_names};
+use super::narrow::Narrow;
 use super::proto::{self, kind};
 use super::{classical, tensor};
 use crate::limits::{ATTRIBUTE_MAP_BYTES, check_depth, check_rank};
@@ -111,6 +112,10 @@ impl Reader<'_, '_> {
         let mut port = Port { name, dtype: None, shape: None, at: None };
         self.spend(size_of::<Port>())?;
         let Some(declared) = &info.value_type else { return Ok(port) };
+        // A block's ports take their kinds from its node.
+        if self.blocks > 0 && (declared.sequence.is_some() || declared.optional.is_some()) {
+            return Ok(port);
+        }
         let others = [
             (&declared.sequence, "a sequence"),
             (&declared.map, "a map"),
@@ -137,11 +142,14 @@ impl Reader<'_, '_> {
         if let Some(&id) = self.constants.get(&stored.address()) {
             return Ok(id);
         }
-        let literal = match stored {
-            Stored::Dense(dense) => tensor::dense(dense, self.files, &mut self.import.allowance)?,
-            Stored::Sparse(sparse) => tensor::sparse(sparse, self.files, &mut self.import.allowance)?,
+        let narrow = if let Stored::Dense(dense) = stored { Narrow::of(dense.data_type) } else { None };
+        let literal = match (stored, narrow) {
+            (Stored::Dense(dense), Some(narrow)) => narrow.widen(dense, self.files, &mut self.import.allowance)?,
+            (Stored::Dense(dense), None) => tensor::dense(dense, self.files, &mut self.import.allowance)?,
+            (Stored::Sparse(sparse), _) => tensor::sparse(sparse, self.files, &mut self.import.allowance)?,
         };
         let id = self.import.add_literal(literal);
+        self.import.widened.extend(narrow.map(|narrow| (id, narrow)));
         self.constants.insert(stored.address(), id);
         Ok(id)
     }
@@ -243,9 +251,15 @@ impl Reader<'_, '_> {
     fn attribute(&mut self, written: &proto::Attribute) -> Result<Attribute> {
         if let Some(stored) = Stored::in_attribute(written) {
             let id = self.constant(stored)?;
+            if let Some(narrow) = self.import.widened.get(&id) {
+                return Err(narrow.refusal());
+            }
             let tensor = self.import.literals[id.index()].to_tensor()?;
             self.spend(tensor.size_bytes())?;
             return Ok(Attribute::Tensor(tensor.view().to_tensor()));
+        }
+        if let Some(declared) = &written.value_type {
+            return type_attribute(declared);
         }
         let texts = written.s.iter().chain(&written.strings).map(|text| size_of::<Text>() + text.len());
         self.spend(size_of_val(&written.ints[..]) + size_of_val(&written.floats[..]) + texts.sum::<usize>())?;
@@ -275,6 +289,16 @@ impl Reader<'_, '_> {
             }
         })
     }
+}
+
+/// A type as a JSON program spells it.
+fn type_attribute(declared: &proto::ElementType) -> Result<Attribute> {
+    let item = declared.sequence.as_ref().and_then(|sequence| sequence.item.as_ref()?.tensor.as_ref());
+    let Some(tensor) = item.or(declared.tensor.as_ref()) else {
+        return Err(Error::unsupported("only a tensor or a sequence of tensors is supported"));
+    };
+    let dtype = DType::from_onnx_code(tensor.elem_type.into())?;
+    Ok(if item.is_some() { format!("sequence({dtype})").as_str().into() } else { dtype.name().into() })
 }
 
 fn new_node(

@@ -5,6 +5,7 @@ mod classical;
 mod external;
 mod functions;
 mod graph;
+pub(crate) mod narrow;
 mod proto;
 mod tensor;
 #[cfg(test)]

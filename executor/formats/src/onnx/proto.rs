@@ -95,6 +95,8 @@ pub struct Attribute {
     pub ints: Vec<i64>,
     #[prost(bytes = "bytes", repeated, tag = "9")]
     pub strings: Vec<Bytes>,
+    #[prost(message, optional, tag = "14")]
+    pub value_type: Option<ElementType>,
     /// One of [`kind`], or 0 in the oldest files.
     #[prost(int32, tag = "20")]
     pub kind: i32,
@@ -207,6 +209,33 @@ pub struct Dimension {
     pub size: Option<i64>,
     #[prost(string, tag = "2")]
     pub name: String,
+}
+
+/// A [`Type`] as an attribute, where only a tensor or a sequence of them can be used, and no shape matters.
+#[derive(Clone, PartialEq, Message)]
+pub struct ElementType {
+    #[prost(message, optional, tag = "1")]
+    pub tensor: Option<ShapelessTensor>,
+    #[prost(message, optional, tag = "4")]
+    pub sequence: Option<SequenceType>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct SequenceType {
+    #[prost(message, optional, tag = "1")]
+    pub item: Option<ItemType>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ItemType {
+    #[prost(message, optional, tag = "1")]
+    pub tensor: Option<ShapelessTensor>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ShapelessTensor {
+    #[prost(int32, tag = "1")]
+    pub elem_type: i32,
 }
 
 /// A message that matters only by being there.

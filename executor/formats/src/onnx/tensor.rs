@@ -31,7 +31,7 @@ pub(super) fn sparse(tensor: &proto::SparseTensor, files: &Files<'_>, allowance:
     scatter(&values, &indices, &tensor.dims, allowance).map(Literal::Tensor).map_err(|error| blame(named, error))
 }
 
-fn shape(dims: &[i64]) -> Result<Vec<usize>> {
+pub(super) fn shape(dims: &[i64]) -> Result<Vec<usize>> {
     check_rank(dims.len())?;
     let sizes = dims.iter().map(|&size| usize::try_from(size)).collect::<Result<Vec<_>, _>>();
     let sizes = sizes.map_err(|_| Error::invalid(format!("its shape {dims:?} has a negative size")))?;
@@ -210,7 +210,7 @@ mod tests {
             (stored(tensor(1, &[1 << 40, 1 << 40])), "InvalidProgram: tensor 'w': a tensor of shape"),
             (stored(tensor(1, &[-1])), "negative"),
             (stored(tensor(1, &[1; 33])), "33 axes"),
-            (stored(tensor(17, &[0])), "Unsupported: tensor 'w': ONNX element type 17"),
+            (stored(tensor(14, &[0])), "Unsupported: tensor 'w': ONNX element type 14"),
             (stored(raw(8, &[1], b"a")), "strings cannot"),
             (stored(Tensor { segment: Some(Unread {}), ..tensor(1, &[0]) }), "segments"),
             (in_int32(2, [0, 256]), "256 does not fit UINT8"),

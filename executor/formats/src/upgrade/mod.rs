@@ -1,16 +1,20 @@
 //! Rewrites every node in the newest opset's spelling, and turns `Constant` nodes into constants.
 
+mod flex_attention;
 mod rules;
+mod scan;
 
 use std::collections::HashMap;
 use std::mem::take;
+use std::ops::Range;
 
 use millrace_ir::{Attribute, ConstId, Error, Literal, Op, Result, Tensor, bail, ensure};
 use millrace_ops::Attributes;
 
+pub(crate) use self::flex_attention::FLEX_ATTENTION;
 use crate::limits::ATTRIBUTE_MAP_BYTES;
 use crate::link::block_names;
-use crate::written::{Body, Constant, Import, Name, Node};
+use crate::written::{Body, Constant, Import, Name, Node, Port};
 
 /// The newest version of ONNX's own domain whose operators are known.
 pub const NEWEST_OPSET: i64 = 29;
@@ -88,8 +92,10 @@ impl Rewrite<'_, '_> {
             if was_plain && !self.node.op.attributes.is_empty() {
                 self.added_bytes += ATTRIBUTE_MAP_BYTES;
             }
-            self.import.allowance.spend_bytes(self.added_bytes)?;
+        } else if (self.node.op.domain.as_str(), self.node.op.name.as_str()) == FLEX_ATTENTION {
+            flex_attention::expand(self)?;
         }
+        self.import.allowance.spend_bytes(self.added_bytes)?;
         if let Some((domain, newest)) = NEWEST_OF_DOMAINS.iter().find(|known| known.0 == self.node.op.domain)
             && let Some(opset) = self.node.opset.filter(|opset| opset > newest)
         {
@@ -201,6 +207,32 @@ impl Rewrite<'_, '_> {
         let part = self.part(op, inputs, name.clone());
         self.body.nodes.push(part);
         name
+    }
+
+    /// [`Self::compute`] for an operator with no attributes and no operand left out.
+    fn apply<const N: usize>(&mut self, op: &str, inputs: [&Name; N]) -> Name {
+        self.compute(op, Op::new(op), inputs.map(|name| Some(name.clone())).into())
+    }
+
+    fn list(&mut self, elements: &[i64]) -> Name {
+        self.constant("list", Tensor::vector(elements.to_vec()))
+    }
+
+    /// The sizes of some of a value's axes, as a list.
+    fn sizes(&mut self, value: &Name, axes: Range<i64>) -> Name {
+        self.compute(
+            "sizes",
+            Op::new("Shape").with("start", axes.start).with("end", axes.end),
+            vec![Some(value.clone())],
+        )
+    }
+
+    fn join(&mut self, lists: &[&Name]) -> Name {
+        self.compute("joined", Op::new("Concat").with("axis", 0), lists.iter().map(|&it| Some(it.clone())).collect())
+    }
+
+    fn port(&self, name: Name) -> Port {
+        Port { name, dtype: None, shape: None, at: self.node.at }
     }
 }
 

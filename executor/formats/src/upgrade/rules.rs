@@ -55,7 +55,7 @@ pub(super) fn apply(node: &mut Rewrite<'_, '_>, opset: i64) -> Result<()> {
         ) => move_list(node, "axes", 1)?,
         ("Resize", ..11) | ("Upsample", _) => resize(node, opset)?,
         ("RoiAlign", ..16) => node.default("coordinate_transformation_mode", "output_half_pixel"),
-        ("Scan", ..9) => return Err(too_old(&name, opset, 9)),
+        ("Scan", ..9) => super::scan::upgrade(node)?,
         ("Scatter", _) => node.node.op.name = "ScatterElements".to_owned(),
         ("Slice", ..10) => {
             move_required_list(node, "starts", 1)?;
@@ -141,15 +141,29 @@ fn add_input_like_data(node: &mut Rewrite<'_, '_>, index: usize, role: &str, val
 }
 
 fn batch_normalization(node: &mut Rewrite<'_, '_>) -> Result<()> {
-    if node.take_int("spatial")? == Some(0) {
-        return Err(Error::unsupported("BatchNormalization with spatial=0 is not supported"));
-    }
+    let by_element = node.take_int("spatial")? == Some(0);
     match node.node.outputs.len() {
+        0 | 1 if by_element => batch_normalization_by_element(node),
         0 | 1 => {}
+        _ if by_element => return Err(Error::unsupported("training with spatial=0 is not supported")),
         2 | 3 => node.node.op.set("training_mode", 1),
         _ => return Err(Error::unsupported("BatchNormalization's saved_mean and saved_var are not supported")),
     }
     Ok(())
+}
+
+/// Each element of a sample had statistics of its own, as if it were a channel.
+fn batch_normalization_by_element(node: &mut Rewrite<'_, '_>) {
+    let (Some(data), Some(Some(result))) = (node.input(0), node.node.outputs.first().cloned()) else { return };
+    node.node.inputs[0] = Some(node.apply("Flatten", [&data]));
+    let flat = node.list(&[-1]);
+    for index in 1..node.node.inputs.len() {
+        node.node.inputs[index] = node.input(index).map(|parameter| node.apply("Reshape", [&parameter, &flat]));
+    }
+    let (rows, shape) = (Some(node.new_name("rows")), Some(node.apply("Shape", [&data])));
+    node.node.outputs[0].clone_from(&rows);
+    let restore = node.part(Op::new("Reshape").with("allowzero", 1), vec![rows, shape], result);
+    node.after.push(restore);
 }
 
 fn dropout(node: &mut Rewrite<'_, '_>, opset: i64) -> Result<()> {
@@ -313,12 +327,11 @@ mod tests {
     #[test]
     fn what_cannot_be_vouched_for_is_refused() {
         check_refusals([
-            (at(8, "y = Scan(,x)", json!({})), "Unsupported: node 'y' (Scan) at ops[0], line 1: Scan is not supported"),
             (at(6, "y = Add(x,a)", json!({"broadcast": 1, "axis": 1})), "Add with an axis is not supported in opset 6"),
             (at(6, "y = PRelu(x,a)", json!({})), "PRelu is not supported in opset 6"),
             (at(6, "y = Dropout(x)", json!({})), "without is_test"),
             (at(5, "y = Tile(x,a,b)", json!({})), "Tile is not supported in opset 5"),
-            (at(7, "y = BatchNormalization(x)", json!({"spatial": 0})), "spatial=0"),
+            (at(7, "y,m = BatchNormalization(x)", json!({"spatial": 0})), "spatial=0"),
             (at(9, "y,m,v,s = BatchNormalization(x)", json!({})), "saved_mean"),
             (at(11, "y = Unsqueeze(x,a)", json!({})), "Unsqueeze needs attribute 'axes'"),
             (at(11, "y = Squeeze(x,a)", json!({"axes": [0]})), "too many inputs"),

@@ -1,6 +1,6 @@
 //! A value inside a composite operator, and the operators that are most often applied to one.
 
-use millrace_ir::{DType, Dim, Error, Op, Result, Shape, Tensor, View, show_shape};
+use millrace_ir::{DType, Dim, Error, Op, Result, Shape, Tensor, View, ensure, show_shape};
 
 use super::Trace;
 use crate::broadcast::check_stretches;
@@ -38,6 +38,7 @@ impl<'t> Wire<'t> {
 
     /// A scalar of this value's type.
     pub fn number(self, value: impl Into<f64>) -> Result<Self> {
+        ensure!(self.dtype() != DType::Text, "an operand is BYTES, but must be a number type");
         let mut scalar = Output::on_heap(self.dtype(), Some(Vec::new()), usize::MAX);
         scalar.copy_from(View::of(&[], &[value.into()]))?;
         Ok(self.trace.constant(scalar.into_tensor()?))

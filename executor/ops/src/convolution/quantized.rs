@@ -4,7 +4,7 @@ use millrace_ir::{DType, Dim, Result, Shape, ensure, show_shape};
 
 use super::{Conv, Terms, check_bias};
 use crate::pace::Pace;
-use crate::quantization::byte_type;
+use crate::quantization::{Levels, byte_type};
 use crate::{Facts, Inferred, Inputs, Operator, Output, Types, operations};
 
 /// Where a quantised tensor and its zero point are among the operands.
@@ -130,18 +130,16 @@ impl Operator for QLinearConv {
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let plane = results[0].shape()?[2..].iter().product();
-        let (least, most) = if results[0].dtype() == DType::I8 { (-128.0, 127.0) } else { (0.0, 255.0) };
+        let levels = Levels::of(results[0].dtype());
         let image_scale: f32 = operands.scalar(Self::IMAGE_SCALE)?;
         let weight_scales = operands.numbers::<f32>(Self::WEIGHT_SCALES)?;
         let result_scale: f32 = operands.scalar(Self::RESULT_SCALE)?;
-        let zero_point: f32 = operands.scalar(Self::RESULT_ZERO_POINT)?;
+        let zero_point: i32 = operands.scalar(Self::RESULT_ZERO_POINT)?;
         results[0].compute::<i32>(|sums| {
             sum(&self.0, operands, Self::PARTS, operands.optional_numbers(Self::BIAS).as_deref(), sums)?;
             for (sums, weight_scale) in sums.chunks_exact_mut(plane).zip(weight_scales.iter().cycle()) {
                 let scale = image_scale * weight_scale / result_scale;
-                for sum in sums {
-                    *sum = ((*sum as f32 * scale).round_ties_even() + zero_point).clamp(least, most) as i32;
-                }
+                sums.iter_mut().for_each(|sum| *sum = levels.nearest(*sum as f32 * scale, zero_point));
             }
             Ok(())
         })

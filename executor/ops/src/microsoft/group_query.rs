@@ -139,7 +139,7 @@ impl Operator for CacheRows {
 
     fn shapes(&self, operands: &Facts<'_>) -> Inferred<Vec<Shape>> {
         let (batch, total, sizes) = (Dim::product(operands.shape(0)?), operands.dim(1)?, operands.dims(2)?);
-        let [new, held] = &sizes[..] else { return Err(Error::internal("CacheRows takes two lengths").into()) };
+        let [new, held] = &sizes[..] else { return Err(Error::invalid("CacheRows takes two lengths").into()) };
         let fits = !(&total + 1).at_most(new) && !(held + new + 1).at_most(&total);
         ensure!(fits, "total_sequence_length is {total}, but there are {new} new tokens and at most {held} old ones");
         let rows = if total.is_unknown() { Dim::Unknown } else { held.greater(&total) };

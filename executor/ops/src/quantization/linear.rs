@@ -160,17 +160,21 @@ impl Operator for Quantize {
 pub struct Dequantize {
     granularity: Granularity,
     dtype: Option<DType>,
+    /// Whether the operand was a float of under 16 bits, which import has made FP16.
+    widened: bool,
 }
 
 impl Dequantize {
     pub fn build(attributes: &mut Attributes<'_>) -> Result<Box<dyn Operator>> {
-        Ok(Box::new(Self { granularity: Granularity::read(attributes)?, dtype: attributes.dtype("output_dtype")? }))
+        let (dtype, widened) = (attributes.dtype("output_dtype")?, attributes.flag("$widened", false)?);
+        Ok(Box::new(Self { granularity: Granularity::read(attributes)?, dtype, widened }))
     }
 }
 
 impl Operator for Dequantize {
     fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
-        let is_quantized = |dtype: DType| dtype == DType::I32 || (dtype.is_integer() && dtype.size() <= 2);
+        let is_narrow = |dtype: DType| dtype.size() <= 2 && (dtype.is_integer() || self.widened);
+        let is_quantized = |dtype: DType| dtype == DType::I32 || is_narrow(dtype);
         operands.optional_exactly(2, operands.expect(0, "an 8 or 16-bit integer or INT32", is_quantized)?)?;
         let dtype = self.dtype.unwrap_or(operands.float(1)?);
         ensure!(dtype.is_float(), "the result is {dtype}, but must be a float type");
