@@ -13,7 +13,6 @@ from fnmatch import fnmatch
 from functools import partial
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx
 from client import DATATYPES, Array, Server, Tensors
@@ -47,7 +46,7 @@ def agrees(got: Array, want: Array, rtol: float, atol: float) -> bool:
     if want.dtype.kind in "biuO":
         return np.array_equal(got, want)
     if want.dtype.itemsize == 2:  # a step of these types is coarser than the cases' own tolerance
-        rtol = max(rtol, 2 * float(ml_dtypes.finfo(want.dtype).eps))
+        rtol = max(rtol, 2 * float(np.spacing(np.ones(1, want.dtype))[0]))
     return np.allclose(got.astype(float), want.astype(float), rtol, max(atol, 1e-6), equal_nan=True)
 
 

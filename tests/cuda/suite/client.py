@@ -27,7 +27,7 @@ PATIENCE = 240
 DATATYPES = {
     "bool": "BOOL",
     "object": "BYTES",
-    "bfloat16": "BF16",  # NumPy knows it once ml_dtypes is imported
+    "bfloat16": "BF16",  # NumPy knows it once onnx is imported
     **{f"float{bits}": f"FP{bits}" for bits in (16, 32, 64)},
     **{f"{kind}{bits}": f"{kind.upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
 }
