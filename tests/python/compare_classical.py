@@ -73,7 +73,7 @@ def classifiers() -> Iterator[Case]:
             yield exported(f"{name}-{kind}", estimator, label, holds=holds)
     yield exported("bayes", naive_bayes.GaussianNB(), labels["words"], holds="ArrayFeatureExtractor")
     yield exported("perceptron", neural_network.MLPClassifier([8], max_iter=5, random_state=0), labels["words"])
-    raw = {"options": {"raw_scores": True, "zipmap": False}}
+    raw: dict[str, Any] = {"options": {"raw_scores": True, "zipmap": False}}
     yield exported("raw-scores", ensemble.GradientBoostingClassifier(n_estimators=9), labels["two"], **raw)
 
 
@@ -126,7 +126,7 @@ def pipelines() -> Iterator[Case]:
 def boosters() -> Iterator[Case]:
     inputs = [("X", FloatTensorType([None, 6]))]
     requests = [{"X": features(rows, missing=0.1)} for rows in (1, 43)]
-    settings = {"n_estimators": 12, "n_jobs": 1}
+    settings: dict[str, Any] = {"n_estimators": 12, "n_jobs": 1}
     for kind, y in targets(HOLED).items():
         trees = (xgboost.XGBRegressor if kind == "value" else xgboost.XGBClassifier)(**settings).fit(HOLED, y)
         yield Case(

@@ -1,13 +1,13 @@
 """Checks single com.microsoft operators against ONNX Runtime. Usage: compare_fused.py HOST:PORT"""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import count, product
 from typing import Any
 
 import numpy as np
 from beside_onnxruntime import Array, Case, check_all
-from onnx import ValueInfoProto, helper, numpy_helper
+from onnx import ValueInfoProto, helper, numpy_helper, parser
 
 RANDOM, NUMBERS = np.random.default_rng(0), count()
 
@@ -25,7 +25,7 @@ def ints(values: Any) -> Array:
 
 
 def node(
-    op: str, operands: list[Array | None], fixed: str = "", results: int = 1, steps: str = "", **more: Any
+    op: str, operands: Sequence[Array | None], fixed: str = "", results: int = 1, steps: str = "", **more: Any
 ) -> Case:
     """`fixed` lists the positions of the constants. Inputs with 3 axes have their first two symbolic."""
     named = {f"x{index}": x for index, x in enumerate(operands) if x is not None}
@@ -107,6 +107,36 @@ def decoders() -> Iterator[Case]:
     yield capped
 
 
+def decoder_layer() -> Iterator[Case]:
+    """As ONNX Runtime's model builder writes one, with the lengths computed from the mask."""
+    model = parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        layer (float[b, s, 64] x, int64[b, t] mask, float[b, 2, p, 16] past_k, float[b, 2, p, 16] past_v)
+            => (float[b, s, 64] y, float[b, s, 64] sum, float[b, 2, t, 16] k, float[b, 2, t, 16] v)
+        <int64[1] axes = {1}, int64 one = {1}> {
+            lengths = ReduceSum(mask, axes)
+            last = Sub(lengths, one)
+            last32 = Cast<to = 6>(last)
+            shape = Shape(mask)
+            total = Gather(shape, one)
+            total32 = Cast<to = 6>(total)
+            qkv = com.microsoft.MatMulNBits<K = 64, N = 128, block_size = 32>(x, w, scales)
+            heads, k, v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2, do_rotary = 1>(
+                qkv, "", "", past_k, past_v, last32, total32, cos, sin)
+            out = MatMul(heads, o)
+            y, "", "", sum = com.microsoft.SkipSimplifiedLayerNormalization(out, x, gamma)
+        }""")
+    weights = {"w": levels(128, 2, 16), "scales": noise(128, 2) / 32, "o": noise(64, 64), "gamma": noise(64)}
+    weights |= {"cos": noise(9, 8), "sin": noise(9, 8)}
+    model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in weights.items())
+    requests = [
+        {"x": noise(batch, new, 64), "mask": np.ones((batch, held + new), np.int64)}
+        | {name: noise(batch, 2, held, 16) for name in ("past_k", "past_v")}
+        for batch, new, held in [(2, 5, 0), (2, 1, 5), (1, 3, 6)]
+    ]
+    yield Case("decoder-layer", model, requests, steps="BlockLinear Attention RMSNormalization")
+
+
 def few_bits() -> Iterator[Case]:
     for bits, (depth, block), length in product([2, 4, 8], [(96, 32), (40, 16)], [1, 7]):
         sizes: dict[str, Any] = {"K": depth, "N": 37, "bits": bits, "block_size": block, "steps": "BlockLinear"}
@@ -127,7 +157,8 @@ def eight_bits() -> Iterator[Case]:
     def quantized(*shape: int) -> list[Array]:
         return [levels(*shape), np.array(0.02, np.float32), np.array(120, np.uint8)]
 
-    x, result = quantized(1, 4, 4, 4), [np.array(0.03, np.float32), np.array(100, np.uint8)]
+    x = quantized(1, 4, 4, 4)
+    result: list[Array] = [np.array(0.03, np.float32), np.array(100, np.uint8)]
     yield from (node(op, [*x, *quantized(4), *result], tolerance=1) for op in ("QLinearAdd", "QLinearMul"))
     unary: dict[str, dict[str, Any]] = {
         "QLinearSigmoid": {},
@@ -136,7 +167,7 @@ def eight_bits() -> Iterator[Case]:
         "QLinearAveragePool": {"kernel_shape": [2, 2]},
     }
     yield from (node(op, [*x, *result], tolerance=1, **attributes) for op, attributes in unary.items())
-    shares = [np.array(1 / 256, np.float32), np.array(0, np.uint8)]
+    shares: list[Array] = [np.array(1 / 256, np.float32), np.array(0, np.uint8)]
     yield from (node("QLinearSoftmax", [*x, *shares], tolerance=1, axis=2, opset=opset) for opset in (11, 13))
     yield node("QLinearConcat", [*result, *x, *quantized(1, 2, 4, 4)], tolerance=1, axis=1)
     gemm = [*quantized(3, 8), *quantized(5, 8), ints([900, -700, 0, 5, 60])]
@@ -144,9 +175,9 @@ def eight_bits() -> Iterator[Case]:
         node("QGemm", [*gemm, *to], "3 4 5", tolerance=1 if to else 1e-4, transB=1, alpha=0.5) for to in ([], result)
     )
     weights = [levels(8, 5), noise(5), levels(5), noise(5)]
-    yield node("DynamicQuantizeMatMul", [noise(2, 3, 8), *weights], "1 2 3 4", steps="MatMulInteger")
+    yield node("DynamicQuantizeMatMul", [noise(2, 3, 8), *weights], "1 2 3 4")
     yield node("MatMulIntegerToFloat", [levels(3, 8), weights[0], result[0], weights[1], result[1], *weights[2:]], "1")
 
 
 if __name__ == "__main__":
-    check_all(sys.argv[1], [layers, attention, decoders, few_bits, eight_bits])
+    check_all(sys.argv[1], [layers, attention, decoders, decoder_layer, few_bits, eight_bits])
