@@ -6,8 +6,11 @@
 mod frame;
 mod instance;
 pub mod member;
+#[cfg(target_os = "linux")]
+mod pipe;
 mod secret;
 pub mod sidecar;
+mod socket;
 
 use std::time::Duration;
 

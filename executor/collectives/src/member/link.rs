@@ -10,11 +10,11 @@ use tokio::time::timeout;
 use super::{Contact, Group, Host, Session};
 use crate::frame::{self, GREETING_BYTES};
 use crate::proto::{CircuitEnd, Hello, Offer, Welcome};
+use crate::socket;
 
 impl Contact {
     async fn greet(&self, hello: Hello) -> io::Result<TcpStream> {
-        let mut link = TcpStream::connect(&self.sidecar).await?;
-        link.set_nodelay(true)?;
+        let mut link = socket::connect(&self.sidecar).await?;
         frame::greet(&mut link, &Hello { token: self.secret.token(), ..hello }).await?;
         Ok(link)
     }

@@ -185,11 +185,11 @@ impl Member {
         Ok(session.remember(client.find_group(request).await.map_err(refusal)?.into_inner()))
     }
 
-    /// Lets go of the groups whose keys are no longer wanted. Their steps in flight go on.
-    pub fn retain_groups(&self, is_wanted: impl Fn(&str) -> bool) {
+    /// Lets go of the groups that are no longer wanted. Their steps in flight go on.
+    pub fn retain_groups(&self, is_wanted: impl Fn(&Group) -> bool) {
         if let Ok(session) = self.session() {
             let _unwanted: Vec<_> =
-                session.groups.lock().extract_if(|key, _| !is_wanted(key)).map(|it| it.1.retire()).collect();
+                session.groups.lock().extract_if(|_, group| !is_wanted(group)).map(|it| it.1.retire()).collect();
         }
     }
 }

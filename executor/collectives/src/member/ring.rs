@@ -13,6 +13,8 @@ use super::wire::{Wire, Wires};
 
 /// So much is received, reduced and passed on while it is in the cache.
 const CHUNK_BYTES: usize = 256 << 10;
+/// From this size, sending with no copy is worth the hop that it takes to hear that the bytes have been read.
+const LENT_BYTES: usize = 1 << 20;
 
 /// Share `index`, counted round the ring, of `len` bytes.
 fn share(index: usize, ranks: usize, len: usize, dtype: DType) -> Range<usize> {
@@ -56,7 +58,8 @@ pub(super) fn run(wires: &mut Wires, rank: usize, kind: Kind, dtype: DType, part
     let mut scratch: Vec<_> = parts.iter().map(|part| vec![0; passing * part.result.len()]).collect();
     let mut buffers: Vec<&mut [u8]> = parts.into_iter().map(|part| part.result).collect();
     buffers.extend(scratch.iter_mut().map(Vec::as_mut_slice));
-    let mut relay = Relay { dtype, reduction: kind.reduction(), buffers, own: Vec::new(), pieces: Vec::new() };
+    let lends = operands.iter().map(|operand| operand.len()).sum::<usize>() >= LENT_BYTES;
+    let mut relay = Relay { lends, dtype, reduction: kind.reduction(), buffers, own: Vec::new(), pieces: Vec::new() };
 
     let (passes, sends_own) = match kind {
         Kind::AllReduce { .. } => (2 * (ranks - 1), true),
@@ -72,7 +75,7 @@ pub(super) fn run(wires: &mut Wires, rank: usize, kind: Kind, dtype: DType, part
             _ => {}
         }
         let first = kind.reduction().map_or(0..operand.len(), |_| share(behind(1), ranks, operand.len(), dtype));
-        relay.own.push(&operand[first]);
+        relay.own.extend(Some(&operand[first]).filter(|bytes| !bytes.is_empty()));
     }
     for pass in 0..passes {
         for (part, operand) in operands.iter().enumerate() {
@@ -103,6 +106,8 @@ struct Piece<'a> {
 }
 
 struct Relay<'a> {
+    /// Alike on every rank.
+    lends: bool,
     dtype: DType,
     reduction: Option<Reduction>,
     buffers: Vec<&'a mut [u8]>,
@@ -127,14 +132,33 @@ impl Relay<'_> {
         // A rank has no wire to itself.
         let peers = wires.circuit.len();
         let (previous, next) = ((rank + peers - 1) % peers, rank % peers);
-        let (mut received, mut passed_on, mut own_sent) = (Cursor::default(), Cursor::default(), 0);
+        let [mut received, mut own_sent, mut passed_on] = [Cursor::default(); 3];
         wires.drive(|wires| {
             let is_received = self.receive(&mut wires[previous], &mut received);
-            wires[next].send_all(&self.own, &mut own_sent)
+            self.send_own(&mut wires[next], &mut own_sent)
                 && self.pass_on(&mut wires[next], received, &mut passed_on)
                 && is_received
         })?;
-        Ok(own_sent + self.pieces[..passed_on.0].iter().map(|piece| piece.range.len()).sum::<usize>())
+        // A piece is written again only after it has been round the ring, but the caller may reuse any of them.
+        let (mut has_thanked, mut is_thanked) = (!self.lends, !self.lends);
+        wires.drive(|wires| {
+            has_thanked = has_thanked || wires[previous].send(&[0]) > 0;
+            is_thanked = is_thanked || wires[next].receive(&mut [0]) > 0;
+            has_thanked && is_thanked
+        })?;
+        let passed_on = self.pieces[..passed_on.0].iter().map(|piece| piece.range.len());
+        Ok(self.own.iter().map(|bytes| bytes.len()).chain(passed_on).sum())
+    }
+
+    fn send(&self, wire: &mut Wire, bytes: &[u8]) -> usize {
+        if self.lends { wire.lend(bytes) } else { wire.send(bytes) }
+    }
+
+    fn send_own(&self, wire: &mut Wire, sent: &mut Cursor) -> bool {
+        if let Some(bytes) = self.own.get(sent.0) {
+            sent.advance(self.send(wire, &bytes[sent.1..]), bytes.len());
+        }
+        sent.0 == self.own.len()
     }
 
     /// Of the bytes of a piece that have come, those that make whole elements.
@@ -166,7 +190,7 @@ impl Relay<'_> {
             let ready = if received.0 > sent.0 { piece.range.len() } else { self.whole(received.1) };
             if ready > sent.1 {
                 sent.advance(
-                    wire.send(&self.buffers[piece.buffer][piece.range.clone()][sent.1..ready]),
+                    self.send(wire, &self.buffers[piece.buffer][piece.range.clone()][sent.1..ready]),
                     piece.range.len(),
                 );
             }

@@ -47,12 +47,26 @@ pub(super) struct Wire {
     frame: Vec<u8>,
     filled: usize,
     pub next_round: Option<Round>,
+    /// Bytes that are lent, and that the socket has yet to take.
+    #[cfg(target_os = "linux")]
+    pipe: Option<crate::pipe::Pipe>,
 }
 
 impl Wire {
     pub fn new(rank: usize, link: tokio::net::TcpStream) -> io::Result<Self> {
         let (socket, frame) = (link.into_std()?, vec![0; 4]);
-        Ok(Self { rank, socket, awaits: 0, has_moved: false, is_broken: false, frame, filled: 0, next_round: None })
+        Ok(Self {
+            rank,
+            socket,
+            awaits: 0,
+            has_moved: false,
+            is_broken: false,
+            frame,
+            filled: 0,
+            next_round: None,
+            #[cfg(target_os = "linux")]
+            pipe: None,
+        })
     }
 
     pub fn into_link(self) -> io::Result<tokio::net::TcpStream> {
@@ -82,6 +96,19 @@ impl Wire {
     pub fn send(&mut self, bytes: &[u8]) -> usize {
         let outcome = self.socket.write(bytes);
         self.note(outcome, libc::POLLOUT)
+    }
+
+    /// As [`Self::send`] with no copy, so the bytes must not change until the other rank says that it has them.
+    ///
+    /// The next call must start with those that this one has not sent.
+    pub fn lend(&mut self, bytes: &[u8]) -> usize {
+        #[cfg(target_os = "linux")]
+        if let Some(mut pipe) = self.pipe.take().or_else(|| crate::pipe::Pipe::from_memory(bytes).ok()) {
+            let outcome = pipe.drain(&self.socket);
+            self.pipe = Some(pipe).filter(|pipe| !pipe.is_empty());
+            return self.note(outcome, libc::POLLOUT);
+        }
+        self.send(bytes)
     }
 
     /// Goes on with slices of which `sent` bytes have gone, and says whether all have.

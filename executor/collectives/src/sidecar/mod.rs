@@ -34,7 +34,7 @@ use self::service::Service;
 pub use self::tls::Tls;
 use crate::frame::LINK_BYTE;
 use crate::proto::sidecar_server::SidecarServer;
-use crate::{Secret, beat};
+use crate::{Secret, beat, socket};
 
 const TLS_HANDSHAKE_BYTE: u8 = 0x16;
 
@@ -71,6 +71,9 @@ impl Sidecar {
 
     /// Serves until `stop`, and then takes this sidecar out of the directory.
     pub async fn run(self: &Arc<Self>, listener: TcpListener, directory: &dyn Directory, stop: impl Future) {
+        if listener.local_addr().is_ok_and(|address| address.ip().is_loopback()) {
+            socket::stop_pacing(&listener);
+        }
         let stopped = self.stopped.clone().drop_guard();
         let (plain, secure) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         tokio::select! {

@@ -31,7 +31,7 @@ impl Hop {
 pub(super) async fn relay(mut a: Hop, mut b: Hop) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     if let (Hop::Plain(a), Hop::Plain(b)) = (&a, &b) {
-        return tokio::select! { ended = splice::pump(a, b) => ended, ended = splice::pump(b, a) => ended };
+        return tokio::select! { ended = splice(a, b) => ended, ended = splice(b, a) => ended };
     }
     let ((from_a, to_a), (from_b, to_b)) = (tokio::io::split(a.stream()), tokio::io::split(b.stream()));
     tokio::select! { ended = copy(from_a, to_b) => ended, ended = copy(from_b, to_a) => ended }
@@ -48,56 +48,16 @@ async fn copy(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin)
 }
 
 #[cfg(target_os = "linux")]
-mod splice {
-    use std::io::{self, PipeReader, PipeWriter};
-    use std::os::fd::AsRawFd;
-    use std::ptr::null_mut;
-
-    use parking_lot::Mutex;
+async fn splice(from: &TcpStream, to: &TcpStream) -> io::Result<()> {
     use tokio::io::Interest;
-    use tokio::net::TcpStream;
 
-    /// The most that an unprivileged process may ask for by default.
-    const PIPE_BYTES: usize = 1 << 20;
-
-    /// Empty pipes. A link holds one only while bytes are passing, so idle links cost no descriptors.
-    static SPARE: Mutex<Vec<(PipeReader, PipeWriter)>> = Mutex::new(Vec::new());
-
-    fn new_pipe() -> io::Result<(PipeReader, PipeWriter)> {
-        let pipe = io::pipe()?;
-        // SAFETY: the descriptor is open. If this is refused the pipe keeps its size, and is only slower.
-        unsafe { libc::fcntl(pipe.0.as_raw_fd(), libc::F_SETPIPE_SZ, PIPE_BYTES as libc::c_int) };
-        Ok(pipe)
-    }
-
-    fn splice(from: &impl AsRawFd, to: &impl AsRawFd, len: usize) -> io::Result<usize> {
-        let flags = libc::SPLICE_F_MOVE | libc::SPLICE_F_NONBLOCK;
-        // SAFETY: both descriptors are open while they are borrowed, and neither kind takes an offset.
-        let moved = unsafe { libc::splice(from.as_raw_fd(), null_mut(), to.as_raw_fd(), null_mut(), len, flags) };
-        usize::try_from(moved).map_err(|_| io::Error::last_os_error())
-    }
-
-    pub async fn pump(from: &TcpStream, to: &TcpStream) -> io::Result<()> {
-        loop {
-            let fill = || {
-                let spare = SPARE.lock().pop();
-                let pipe = spare.map_or_else(new_pipe, Ok)?;
-                match splice(from, &pipe.1, PIPE_BYTES) {
-                    Ok(held) => Ok((pipe, held)),
-                    Err(error) => {
-                        SPARE.lock().push(pipe);
-                        Err(error)
-                    }
-                }
-            };
-            let (pipe, mut held) = from.async_io(Interest::READABLE, fill).await?;
-            if held == 0 {
-                return Ok(());
-            }
-            while held > 0 {
-                held -= to.async_io(Interest::WRITABLE, || splice(&pipe.0, to, held)).await?;
-            }
-            SPARE.lock().push(pipe);
+    loop {
+        let mut pipe = from.async_io(Interest::READABLE, || crate::pipe::Pipe::from_socket(from)).await?;
+        if pipe.is_empty() {
+            return Ok(());
+        }
+        while !pipe.is_empty() {
+            to.async_io(Interest::WRITABLE, || pipe.drain(to)).await?;
         }
     }
 }

@@ -4,7 +4,6 @@ use std::io;
 use std::sync::Arc;
 
 use tokio::io::AsyncReadExt;
-use tokio::net::TcpStream;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -16,6 +15,7 @@ use crate::frame::{self, GREETING_BYTES};
 use crate::proto::event::Kind;
 use crate::proto::{Hello, Offer, Welcome};
 use crate::secret::WRONG_SECRET;
+use crate::socket;
 
 /// The next hop, and the lives of this node and the other.
 type Onward = (Hop, CancellationToken, CancellationToken);
@@ -48,8 +48,7 @@ impl Sidecar {
         let to = hello.to.clone().unwrap_or_default();
         let life = self.life_of(&to).await?;
         let connect = async {
-            let stream = TcpStream::connect(&to.address).await?;
-            stream.set_nodelay(true)?;
+            let stream = socket::connect(&to.address).await?;
             let mut hop = match &self.config.tls {
                 Some(tls) => Hop::Secure(Box::new(tls.connect(stream, &to.address).await?.into())),
                 None => Hop::Plain(stream),

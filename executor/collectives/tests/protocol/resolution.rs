@@ -1,5 +1,6 @@
 //! The gRPC service, with servers that a test plays by hand.
 
+use std::io::{Read, Write};
 use std::sync::atomic::Ordering;
 
 use futures_util::future::join_all;
@@ -7,6 +8,7 @@ use millrace_collectives::Secret;
 use millrace_collectives::proto::event::Kind;
 use millrace_collectives::proto::sidecar_client::SidecarClient;
 use millrace_collectives::proto::*;
+use prost::Message;
 use tokio::task::JoinHandle;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
@@ -159,6 +161,18 @@ fn a_stray_is_refused_alone() {
         assert_refused(third.await.unwrap(), Code::InvalidArgument, &["full", &others[0].id.address]);
         assert_eq!(others[0].find(2).await.unwrap().unwrap(), group);
     });
+}
+
+// C14
+#[test]
+fn a_link_needs_the_secret() {
+    let cluster = Cluster::of(&[1]);
+    let hello = Hello { token: "0".repeat(64), ..Hello::default() }.encode_to_vec();
+    let mut link = std::net::TcpStream::connect(&cluster.nodes[0].listen).unwrap();
+    link.write_all(&[b"M", &(hello.len() as u32).to_le_bytes()[..], &hello].concat()).unwrap();
+    let mut answer = Vec::new();
+    link.read_to_end(&mut answer).unwrap();
+    assert_eq!(Welcome::decode(&answer[4..]).unwrap().refusal(), "the cluster secrets differ");
 }
 
 // C12, C13

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Barrier};
 
 use millrace_collectives::member::Step;
-use millrace_ir::{Error, ErrorKind, Result, Tensor};
+use millrace_ir::{DType, Error, ErrorKind, Result, Tensor, View};
 use millrace_ops::collective::{Collective, Kind, Reduction};
 
 use crate::harness::{Cluster, eventually, exchange, run, run_batch};
@@ -53,6 +53,26 @@ fn each_kind_matches_its_plain_meaning_inline_and_on_the_ring() {
             let expected: Vec<_> = (0..ranks).map(|rank| Ok(plainly(kind, 1, rank, ranks, len))).collect();
             assert!(run(&cluster.led(ranks), program) == expected, "{kind:?} of {len} on {ranks} ranks");
         }
+    }
+}
+
+#[test]
+fn memory_that_was_lent_may_change_as_soon_as_the_collective_returns() {
+    const LEN: usize = 3 << 16;
+    let cluster = Cluster::of(&[1; 3]);
+    for kind in kinds(3) {
+        let operands: Vec<_> = (0..3).map(|rank| noise(3, rank, LEN)).collect();
+        let expected: Vec<_> = (0..3).map(|rank| plainly(kind, 3, rank, 3, LEN)).collect();
+        let result_bytes = expected[0].size_bytes();
+        let results = run(&cluster.led(3), move |step| {
+            let (mut operand, mut result) = (operands[step.rank()].clone(), vec![0; result_bytes]);
+            step.seat(0).exchange(Collective { instance: 0, kind }, View::of(&[LEN], &operand), &mut result)?;
+            let kept = Tensor::from_bytes(DType::I64, vec![result_bytes / 8], result.clone().into());
+            operand.fill(0);
+            result.fill(0);
+            kept
+        });
+        assert!(results.into_iter().eq(expected.into_iter().map(Ok)), "{kind:?}");
     }
 }
 
