@@ -193,21 +193,21 @@ fn sidecars_with_tls_take_only_their_authoritys_peers() {
 #[test]
 fn a_model_runs_on_three_nodes_that_each_lack_the_memory_for_it() {
     let Some(database) = Database::postgres() else { return };
-    let nodes: [_; 3] = Node::several(&database, &[], &["--memory-limit", "8MiB"]);
-    let dense = Dense::new(2048, 1);
+    let nodes: [_; 3] = Node::several(&database, &[], &["--memory-limit", "2MiB"]);
+    let dense = Dense::new(1024, 1);
     nodes[0].server.post_program("whole", dense.onnx()).assert_refused(
         413,
         "too_large",
-        &["16.0 MiB", "--memory-limit"],
+        &["4.0 MiB", "--memory-limit"],
     );
     nodes[0].server.upload_with("split", dense.onnx(), json!({"ranks": 3}));
     for Node { server, .. } in &nodes {
-        assert!((5 << 20..7 << 20).contains(&server.resident_bytes()), "each holds a third before any request");
+        assert!((1 << 20..3 << 19).contains(&server.resident_bytes()), "each holds a third before any request");
         dense.assert_served(server, "split", 1);
     }
 
     // Only one of the two fits at a time, and nodes may start their steps in any order.
-    let other = Dense::new(2048, 2);
+    let other = Dense::new(1024, 2);
     nodes[1].server.upload_with("other", other.onnx(), json!({"ranks": 3}));
     together(6, |client| {
         let (model, name) = [(&dense, "split"), (&other, "other")][client % 2];
@@ -215,5 +215,5 @@ fn a_model_runs_on_three_nodes_that_each_lack_the_memory_for_it() {
     });
     nodes[2].server.delete("/v1/models/split");
     nodes[2].server.delete("/v1/models/other");
-    eventually("the shares are freed", || nodes.iter().all(|node| node.server.resident_bytes() < 1 << 20));
+    eventually("the shares are freed", || nodes.iter().all(|node| node.server.resident_bytes() < 1 << 19));
 }

@@ -22,7 +22,8 @@ pub(super) async fn serve(service: Arc<Service>) {
     let forget_deleted = async {
         let mut changes = service.catalog.watch();
         while changes.changed().await.is_ok() {
-            member.retain_groups(|key| service.version_with_key(key).is_some());
+            // An invitation can come before the news of its version does.
+            member.retain_groups(|group| group.kept.get().is_none() || service.version_with_key(group.key()).is_some());
         }
     };
     tokio::join!(member.serve(Arc::new(Ranks(service.clone()))), forget_deleted);
@@ -57,7 +58,7 @@ impl Service {
         let (deadline, input_bytes) = (arrived + work.timeout, request.size_bytes());
         let terms = Terms { priority: work.priority, arrived, deadline, input_bytes };
         let Finished { outputs, charge, ran, .. } =
-            self.run(&version, &loaded, place, request, terms, Some(group.clone())).await?;
+            self.run_as_rank_0(&version, &loaded, place, request, terms, group).await?;
         Ok(Done { outputs, ran, memory: Some(Box::new(charge)) })
     }
 

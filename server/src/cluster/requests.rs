@@ -1,7 +1,7 @@
 //! A version with several ranks, as the node that a client has reached sees it.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use millrace_collectives::member::{Done, Group, Member, Work};
 use millrace_ir::Tensor;
@@ -16,6 +16,7 @@ use crate::service::Service;
 
 /// A request that finds its group's epoch over has not been run, and is tried in the next.
 const MAX_EPOCHS_TRIED: usize = 3;
+const MAX_BACKOFF_MILLIS: u64 = 250;
 
 /// Each version has a group of its own. The digest tells it from its namesake in a database that was restored.
 pub(super) fn group_key(version: &Version) -> String {
@@ -32,9 +33,11 @@ impl Service {
         self.cluster.member.as_ref().ok_or_else(|| cannot_run(version, alone()))
     }
 
-    async fn group(&self, version: &Version) -> Result<Arc<Group>> {
+    async fn group(&self, version: &Arc<Version>) -> Result<Arc<Group>> {
         let group = self.member(version)?.group(&group_key(version), version.settings.ranks).await;
-        group.map_err(|error| cannot_run(version, error))
+        let group = group.map_err(|error| cannot_run(version, error))?;
+        group.kept.get_or_init(|| Box::new(version.clone()));
+        Ok(group)
     }
 
     /// Fails while too few devices are live for the version.
@@ -57,7 +60,7 @@ impl Service {
     /// Runs a request here if this node is rank 0, and otherwise passes it there.
     pub async fn run_on_ranks(
         &self,
-        version: &Version,
+        version: &Arc<Version>,
         loaded: &Arc<Loaded>,
         place: Place,
         request: Request,
@@ -66,7 +69,7 @@ impl Service {
         for _ in 0..MAX_EPOCHS_TRIED {
             let group = self.group(version).await?;
             if group.is_here(0) {
-                return self.run(version, loaded, place, request, terms, Some(group)).await;
+                return self.run_as_rank_0(version, loaded, place, request, terms, &group).await;
             }
             let work = work_of(&request, terms.priority, terms.deadline);
             if let Some(Done { outputs, ran, .. }) = group.pass_on(&work).await? {
@@ -75,6 +78,30 @@ impl Service {
             }
         }
         Err(cannot_run(version, Code::Unavailable.error("its group keeps changing; try again shortly")))
+    }
+
+    /// The ledger refuses to wait for a step that is itself waiting for other ranks. That step will end, so a request
+    /// which holds nothing meanwhile can try again until its timeout.
+    pub(super) async fn run_as_rank_0(
+        &self,
+        version: &Version,
+        loaded: &Arc<Loaded>,
+        mut place: Place,
+        mut request: Request,
+        terms: Terms,
+        group: &Arc<Group>,
+    ) -> Result<Finished> {
+        let (work, control) = (work_of(&request, terms.priority, terms.deadline), request.control.clone());
+        loop {
+            match self.run(version, loaded, place, request, terms, Some(group.clone())).await {
+                Err(error) if error.code == Code::Overloaded && Instant::now() < terms.deadline => {}
+                outcome => return outcome,
+            }
+            place = version.line.rejoin();
+            request = Request::new(&loaded.plan, work.inputs.clone(), &work.outputs)?;
+            request.control = control.clone();
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(..MAX_BACKOFF_MILLIS))).await;
+        }
     }
 }
 
