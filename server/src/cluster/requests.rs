@@ -71,6 +71,10 @@ impl Service {
             if group.is_here(0) {
                 return self.run_as_rank_0(version, loaded, place, request, terms, &group).await;
             }
+            if request.control.profile.is_some() {
+                let node = group.node(0);
+                return Err(Error::invalid(format!("ask the node that is rank 0 of {version}; its sidecar is {node}")));
+            }
             let work = work_of(&request, terms.priority, terms.deadline);
             if let Some(Done { outputs, ran, .. }) = group.pass_on(&work).await? {
                 let charge = self.cpu.ledger.record(outputs.iter().map(Tensor::size_bytes).sum());
