@@ -28,9 +28,9 @@ class Spec(Served):
 
     def test_schemathesis_finds_no_500_and_no_reply_that_breaks_the_spec(self) -> None:
         folder = self.enterContext(tempfile.TemporaryDirectory())
-        # A 503 is in the spec, for a model that is unloaded.
+        # The spec has 503 for a model that is unloaded, and 504 for a timeout of a microsecond.
         Path(folder, "schemathesis.toml").write_text(
-            '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "3xx", "4xx", "503"]\n'
+            '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "3xx", "4xx", "503", "504"]\n'
         )
         command = [
             str(Path(sys.executable).with_name("schemathesis")),
