@@ -1,195 +1,136 @@
-"""Measures Millrace on ONNX files, beside its peers in the same run. Keep the machine otherwise idle."""
+"""Measures Millrace beside its peers in the same run, on Linux. Keep the machine otherwise idle.
+
+With no PART it runs all but `soak`. Tables are printed as Markdown. --out gets results.json, in which a part replaces
+its last results, and latency.svg.
+"""
 
 import argparse
-import http.client
 import json
-import multiprocessing
 import os
+import platform
 import re
-import statistics
 import subprocess
-import tempfile
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
-from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-Inputs = dict[str, NDArray[Any]]
-ROUNDS = 3
-MIB = 1 << 20
-
-
-class Server:
-    def __init__(self, process: "subprocess.Popen[str]") -> None:
-        assert process.stdout
-        listening = re.search(r"http://(\S+)", process.stdout.readline())
-        if not listening:
-            raise SystemExit("the server did not start")
-        self.pid, self.connection = process.pid, http.client.HTTPConnection(listening[1])
-
-    def call(self, path: str, body: bytes | None = None, headers: dict[str, str] | None = None) -> bytes:
-        self.connection.request("GET" if body is None else "POST", path, body, headers or {})
-        reply = self.connection.getresponse()
-        content = reply.read()
-        if reply.status >= 300:
-            raise SystemExit(f"{path}: {content.decode()}")
-        return content
-
-    def upload(self, model: Path) -> list[dict[str, Any]]:
-        """Stores the model as "m", and gives its inputs."""
-        return list(json.loads(self.call("/v1/models/m/versions", model.read_bytes()))["inputs"])
-
-    def caller(self, inputs: Inputs) -> Callable[[], bytes]:
-        described = [
-            {
-                "name": name,
-                "datatype": "FP32" if array.dtype == np.float32 else "INT64",
-                "shape": array.shape,
-                "parameters": {"binary_data_size": array.nbytes},
-            }
-            for name, array in inputs.items()
-        ]
-        head = json.dumps({"inputs": described, "parameters": {"binary_data_output": True}}).encode()
-        body = head + b"".join(array.tobytes() for array in inputs.values())
-        return partial(self.call, "/v2/models/m/infer", body, {"Inference-Header-Content-Length": str(len(head))})
-
-    def resident_mib(self) -> float:
-        return int(Path(f"/proc/{self.pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / MIB
+from footprint import arena, memory, startup
+from latency import latency, trees
+from report import chart, table_head, table_row
+from scaling import many, scaling
+from serving import serving
+from setting import ROOT, TARGET, Row, Setting
+from zoo import MODELS
 
 
-@contextmanager
-def serve(binary: str, folder: str, *flags: str) -> Iterator[Server]:
-    command = [binary, "serve", "--device", "cpu", "--listen", "127.0.0.1:0", "--data-dir", folder, *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={"MILLRACE_LOG": "warn"}) as process:
-        try:
-            yield Server(process)
-        finally:
-            process.kill()
+def echo(*command: object, **variables: str) -> Iterator[Row]:
+    """For a benchmark that prints its own report."""
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, text=True, env=os.environ | variables
+    ) as run:
+        yield from ({"line": line.rstrip()} for line in run.stdout or [])
+    if run.returncode:
+        raise RuntimeError(f"{command[0]} failed")
 
 
-def make_inputs(specs: list[dict[str, Any]], shape: str) -> Inputs:
-    """Noise for floats and ones for integers. Free axes take their sizes from `shape`, such as 8x128, by position."""
-    sizes, inputs = [int(size) for size in shape.split("x")], {}
-    for spec in specs:
-        dims = [size if isinstance(size, int) and size >= 0 else sizes[axis] for axis, size in enumerate(spec["shape"])]
-        noise: NDArray[Any] = np.random.default_rng(0).standard_normal(dims, np.float32)
-        inputs[spec["name"]] = noise if spec["datatype"] == "FP32" else np.ones(dims, np.int64)
-    return inputs
+def allreduce(setting: Setting) -> Iterator[Row]:
+    """All-reduce between two ranks on loopback, beside Gloo."""
+    variables = {"MILLRACE_BIN": str(setting.binary), "TORCH_PYTHON": str(setting.python("exporters/torch.txt"))}
+    return echo(
+        ROOT / "bench/allreduce/run", *([] if setting.seconds else ["--rounds=1", "--largest=4096"]), **variables
+    )
 
 
-def median_ms(run: Callable[[], object]) -> float:
-    times: list[float] = []
-    while len(times) < 7 or sum(times) < 1:
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return 1e3 * statistics.median(times[2:])
+def soak(setting: Setting) -> Iterator[Row]:
+    """Ten minutes of load and crashes on two replicas."""
+    return echo(ROOT / "bench/soak/run", setting.binary)
 
 
-def time_onnxruntime(model: Path, threads: int, inputs: Inputs | None) -> float:
-    """Milliseconds for a run, or with no inputs, for loading."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    start = time.perf_counter()
-    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    return 1e3 * (time.perf_counter() - start) if inputs is None else median_ms(partial(session.run, None, inputs))
+Part = Callable[[Setting], Iterator[Row]]
+USUAL: list[Part] = [latency, serving, memory, startup, trees, scaling, many, arena, allreduce]
+PARTS = {part.__name__: part for part in [*USUAL, soak]}
 
 
-def time_openvino(model: Path, threads: int, inputs: Inputs | None) -> float:
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-    import openvino
-
-    config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
-    request = openvino.Core().compile_model(model, "CPU", config).create_infer_request()
-    return median_ms(partial(request.infer, inputs, share_inputs=True, share_outputs=True))
+def machine() -> str:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    peers = f"ONNX Runtime {version('onnxruntime')}, OpenVINO {version('openvino')}"
+    return f"{len(os.sched_getaffinity(0))} cores of {cpu[1] if cpu else platform.machine()}; {peers}"
 
 
-def apart(peer: Callable[[Path, int, Inputs | None], float], model: Path, threads: int, inputs: Inputs | None) -> float:
-    """In a process of its own, so that no peer's threads outlive its round."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(peer, model, threads, inputs).result()
+def run(part: Part, setting: Setting) -> dict[str, Any]:
+    """Prints each row as it comes."""
+    print(f"\n## {part.__name__}\n\n{part.__doc__}\n", flush=True)
+    rows, start = list[Row](), time.monotonic()
+    for row in part(setting):
+        if not rows and "line" not in row:
+            print(table_head(list(row)))
+        rows.append(row)
+        print(row["line"] if "line" in row else table_row(list(rows[0]), row), flush=True)
+    if not rows:
+        print("SKIPPED: --only names none of its models")
+    conditions = {"machine": machine(), "rounds": setting.rounds, "seconds": setting.seconds}
+    return conditions | {"took_seconds": round(time.monotonic() - start), "rows": rows}
 
 
-def row(*cells: object) -> None:
-    print("|", " | ".join(f"{cell:.1f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+def counts(text: str) -> list[int]:
+    return [int(count) for count in text.split(",")]
 
 
-def latency(options: argparse.Namespace, folder: str) -> None:
-    """One request at a time through HTTP, beside the peers in process. Each time is the best of three medians."""
-    row("shape", "threads", "Millrace ms", "ONNX Runtime ms", "OpenVINO ms", "ratio")
-    for threads in options.threads:
-        with serve(options.binary, folder, "--threads", str(threads)) as server:
-            specs = server.upload(options.model)
-            for shape in options.shapes:
-                inputs = make_inputs(specs, shape)
-                peers = [
-                    partial(apart, peer, options.model, threads, inputs) for peer in (time_onnxruntime, time_openvino)
-                ]
-                rounds = []
-                for _ in range(ROUNDS):
-                    server.connection.close()
-                    rounds.append([median_ms(server.caller(inputs)), *(peer() for peer in peers)])
-                ours, *theirs = map(min, zip(*rounds, strict=True))
-                row(shape, threads, ours, *theirs, f"{min(theirs) / ours:.2f}")
-
-
-def startup(options: argparse.Namespace, folder: str) -> None:
-    """Resident memory, and the time from starting a server to its first answer, beside ONNX Runtime's load."""
-    with serve(options.binary, folder) as server:
-        idle = server.resident_mib()
-        inputs = make_inputs(server.upload(options.model), options.shapes[0])
-        server.caller(inputs)()
-        loaded = server.resident_mib()
-
-    def restart_ms() -> float:
-        start = time.perf_counter()
-        with serve(options.binary, folder) as server:
-            server.caller(inputs)()
-            return 1e3 * (time.perf_counter() - start)
-
-    rounds = [(restart_ms(), apart(time_onnxruntime, options.model, 0, None)) for _ in range(5)]
-    row("idle MiB", "loaded MiB", "restart to answer ms", "ONNX Runtime load ms")
-    row(idle, loaded, *map(statistics.median, zip(*rounds, strict=True)))
-
-
-def arena(options: argparse.Namespace, folder: str) -> None:
-    """Arena MiB under each order, at the default typical dimensions or at --dims."""
-    orders = ["program", "priority", "memory", "auto"]
-    with serve(options.binary, folder) as server:
-        server.upload(options.model)
-        path = "/v1/models/m/versions/latest/plan?" + (f"dims={options.dims}&" if options.dims else "")
-        plans = [json.loads(server.call(f"{path}order={order}")) for order in orders]
-    row("steps", "all intermediates", *orders, "live peak")
-    memory = plans[-1]["memory"]
-    sizes = [
-        memory["intermediates_bytes"],
-        *(plan["memory"]["arena_bytes"] for plan in plans),
-        memory["peak_live_bytes"],
-    ]
-    row(len(plans[-1]["steps"]), *(size / MIB for size in sizes))
+def parse() -> argparse.Namespace:
+    listed = [f"  {name:10} {part.__doc__}" for name, part in PARTS.items()]
+    epilog = "\n".join(["parts:", *listed, f"  {'chart':10} Only draws the chart again, from results.json."])
+    parser = argparse.ArgumentParser(
+        "bench/run", description=__doc__, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add, models = parser.add_argument, [*MODELS, "relu", "layer"]
+    add("parts", nargs="*", metavar="PART")
+    add("--only", type=lambda text: text.split(","), metavar="MODEL,...", help=f"just these of {', '.join(models)}")
+    add("--threads", type=counts, default=[1, 2], help="latency and trees use each, the rest the most (1,2)")
+    add("--rounds", type=int, default=3, help="alternating rounds (3)")
+    add("--seconds", type=float, default=1, help="of each engine in a round, and thrice that in serving (1)")
+    add("--out", type=Path, default=TARGET / "bench", help="a folder for the results (target/bench)")
+    add("--models", type=Path, metavar="FOLDER", help="has NAME/model.onnx for models that are already exported")
+    add("--python", help="one that has bench/requirements.txt")
+    add("--torch-python", type=Path, help="one that has bench/exporters/torch.txt")
+    add("--triton-python", type=Path, help="one that has bench/peers/triton.txt")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - {*PARTS, "chart"}:
+        parser.error(f"there is no part {min(unknown)}")
+    if unknown := set(options.only or []) - set(models):
+        parser.error(f"there is no model {min(unknown)}")
+    if min(options.rounds, *options.threads) < 1 or options.seconds < 0:
+        parser.error("--rounds and --threads must be at least 1, and --seconds at least 0")
+    if options.models and not options.models.is_dir():
+        parser.error(f"--models {options.models} is not a folder")
+    return options
 
 
 def main() -> None:
-    measures = {measure.__name__: measure for measure in (latency, startup, arena)}
-    parser = argparse.ArgumentParser(prog="bench/run", description=__doc__)
-    parser.add_argument("--binary", required=True, help=argparse.SUPPRESS)
-    parser.add_argument("measure", choices=measures, help=" ".join(f"{k}: {v.__doc__}" for k, v in measures.items()))
-    parser.add_argument("model", type=Path, help="an ONNX file with FP32 or INT64 inputs")
-    parser.add_argument("shapes", nargs="*", default=["1x16"], help="sizes of the free axes by position, such as 8x128")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
-    parser.add_argument("--dims", help="such as batch:8,sequence:128")
-    options = parser.parse_intermixed_args()
-    with tempfile.TemporaryDirectory() as folder:
-        measures[options.measure](options, folder)
+    options = parse()
+    pythons = {"torch": options.torch_python, "triton": options.triton_python}
+    setting = Setting(options.only, options.threads, options.rounds, options.seconds, options.models, pythons)
+    options.out.mkdir(parents=True, exist_ok=True)
+    file, failed = options.out / "results.json", []
+    results = json.loads(file.read_text()) if file.exists() else {}
+    print(machine())
+    for part in [PARTS[name] for name in options.parts if name != "chart"] if options.parts else USUAL:
+        try:
+            if (result := run(part, setting))["rows"]:
+                results[part.__name__] = result
+                file.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+        except Exception:  # One part's failure must not cost the others their minutes.
+            traceback.print_exc()
+            failed.append(part.__name__)
+    if "latency" in results:
+        (options.out / "latency.svg").write_text(chart(results["latency"]["rows"]))
+    elif "chart" in options.parts:
+        sys.exit(f"{file} has no latencies to draw")
+    if failed:
+        sys.exit(f"These parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
