@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use millrace_ir::{DType, Error, Result, View};
+use millrace_ops::collective::Collective;
 use millrace_ops::number::{Number, converted};
 use millrace_runtime::Packing;
 
@@ -87,6 +88,8 @@ type Emit = dyn Fn(&[&Call<'_>], &mut Stream) -> Result<()> + Send + Sync;
 pub struct Lowered {
     sources: Vec<Source>,
     pub(crate) packing: Option<Arc<dyn Packing>>,
+    /// For a step that launches nothing, and whose tensors its group exchanges.
+    pub(crate) collective: Option<Collective>,
     emit: Box<Emit>,
 }
 
@@ -96,7 +99,13 @@ impl Lowered {
         sources: Vec<Source>,
         emit: impl Fn(&[&Call<'_>], &mut Stream) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self { sources, packing: None, emit: Box::new(emit) }
+        Self { sources, packing: None, collective: None, emit: Box::new(emit) }
+    }
+
+    pub(crate) fn exchanging(collective: Collective) -> Self {
+        let alone =
+            |_: &[&Call<'_>], _: &mut Stream| Err(Error::internal("a collective was launched without its group"));
+        Self { collective: Some(collective), ..Self::batched(Vec::new(), alone) }
     }
 
     /// For a step whose calls run one after another, and so can use the same scratch memory.

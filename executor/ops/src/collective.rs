@@ -2,6 +2,7 @@
 //!
 //! The compiler gives each its `$ranks` and `$instance`. Without them there is one rank, and each is the identity.
 
+mod device;
 mod group;
 mod reduction;
 
@@ -9,6 +10,7 @@ use std::ops::Div;
 
 use millrace_ir::{DType, Data, Dim, Element, Error, Op, OwnedData, Result, Shape, Tensor, View, ensure, show_shape};
 
+pub use self::device::{Connection, DeviceTensors, Watch};
 pub use self::group::{Collective, Group, Kind};
 pub use self::reduction::Reduction;
 use crate::microsoft::DOMAIN as MICROSOFT_DOMAIN;
@@ -53,6 +55,21 @@ pub fn is_collective(op: &Op) -> bool {
         _ => &[],
     };
     table.iter().any(|definition| definition.name == op.name)
+}
+
+/// A collective between several ranks, if its shares lie one after another whatever its operand's shape.
+pub fn flat(op: &Op) -> Option<Collective> {
+    let (mut attributes, axis) = (Attributes::new(op, 1), 0);
+    let reduction = reduction(&mut attributes).ok()?;
+    let kind = match op.name.as_str() {
+        _ if !is_collective(op) || op.int("axis").is_some_and(|axis| axis != 0) => return None,
+        "AllReduce" => Kind::AllReduce { reduction },
+        "AllGather" => Kind::AllGather { axis },
+        "ReduceScatter" => Kind::ReduceScatter { reduction, axis },
+        "AllToAll" => Kind::AllToAll { axis },
+        _ => Kind::Broadcast { root: op.int("root").unwrap_or(0) as usize },
+    };
+    Some(Collective { instance: op.int("$instance")? as u32, kind })
 }
 
 fn axis(attributes: &mut Attributes<'_>) -> Result<i64> {

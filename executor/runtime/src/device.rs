@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use millrace_ir::{DType, Error, Op, Result, Value, View};
+use millrace_ops::collective::Group;
 
 use crate::Packing;
 
@@ -67,6 +68,11 @@ pub trait Queue {
 
     /// `step` is what a fault will name. After an error the calls may be launched again, apart.
     fn launch(&self, kernel: usize, step: usize, calls: &[DeviceCall<'_>]) -> Result<()>;
+
+    /// Runs a collective, outside any stretch, with a call for each of the group's requests, even if it is empty.
+    fn exchange(&self, _kernel: usize, _group: &dyn Group, _calls: &[DeviceCall<'_>]) -> Result<()> {
+        Err(Error::internal("the device has no collectives"))
+    }
 
     /// Starts anything that was held back, and ends a stretch. It may be replayed only if it `is_whole`.
     fn submit(&self, is_whole: bool) -> Result<()>;

@@ -3,6 +3,8 @@
 //! Steps are enqueued, and the host waits only when it needs a result. A kernel's failure therefore shows at the next
 //! wait, before anything that was computed from it is read.
 
+mod joint;
+
 use std::ops::Range;
 
 use millrace_ir::{Device, Error, Result, Step, StepKind, Tensor, ValueId, byte_size};
@@ -121,6 +123,7 @@ impl Offload<'_, '_, '_> {
         self.takers(index).map(|scope| &self.scopes[scope]).all(|scope| {
             let is_in_binding = |operand| matches!(scope.slots[self.site.base(operand).index()], Slot::Empty);
             step.kind == StepKind::Compute
+                && !step.op.is_joint()
                 && scope.binding.timings[index] == Timing::Bound
                 && self.host_operands(step).all(is_in_binding)
         })
@@ -162,8 +165,10 @@ impl Offload<'_, '_, '_> {
                 self.fail(scope, Some(index), error);
             }
         }
-        if step.kind == StepKind::Compute {
-            self.launch(index);
+        match step.kind {
+            StepKind::Compute if step.op.is_joint() => self.exchange(index),
+            StepKind::Compute => self.launch(index),
+            _ => {}
         }
         Ok(())
     }

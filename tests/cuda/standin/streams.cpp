@@ -9,18 +9,24 @@ constexpr unsigned NON_BLOCKING = 1;
 
 Handles<Stream> streams;
 
-void finish(Stream& stream) {
+// Runs as much as is ready, and says whether that was all.
+bool advance(Stream& stream) {
   Device& device = stream.device;
   if (!stream.waiting.empty() && injected("fatal-" + std::to_string(device.ordinal))) device.fatal = ECC_UNCORRECTABLE;
+  std::vector<Work> all = std::exchange(stream.waiting, {});
+  auto next = all.begin();
   try {
-    for (Work& work : std::exchange(stream.waiting, {}))
-      if (!device.fatal) work();
+    for (; next != all.end() && !device.fatal; next++) (*next)();
   } catch (const Refusal& refusal) {
+    if (refusal.status == NOT_READY) return stream.waiting.assign(next, all.end()), false;
     report_violation(refusal.broken_rule);
     device.fatal = ILLEGAL_ADDRESS;
   }
   device.check_alive();
+  return true;
 }
+
+void finish(Stream& stream) { require(advance(stream), "it waits for other ranks, which may never come"); }
 
 }  // namespace
 
@@ -59,6 +65,13 @@ API Status cuStreamDestroy_v2(void* handle) {
     streams[handle].forbid_in_capture("the stream is being captured");
     finish(streams[handle]);
     streams.destroy(handle);
+  });
+}
+
+API Status cuStreamQuery(void* handle) {
+  return call(__func__, [&] {
+    stream_of(handle).forbid_in_capture("the stream is being captured");
+    if (!advance(stream_of(handle))) throw Refusal{NOT_READY};
   });
 }
 

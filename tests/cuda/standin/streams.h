@@ -8,6 +8,7 @@
 
 namespace standin {
 
+// One that waits for other ranks throws NOT_READY, and is tried again.
 using Work = std::function<void()>;
 
 // A capture in thread-local mode.

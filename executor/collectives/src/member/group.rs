@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use millrace_ir::{DType, Error, ErrorKind, Result};
-use millrace_ops::collective::{Collective, Kind};
+use millrace_ops::collective::{Collective, Connection, Kind};
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::{SetOnce, mpsc};
@@ -39,6 +39,8 @@ pub struct Group {
     pub(super) assemblies: Mutex<HashMap<(u64, usize), Assembly>>,
     /// Links to rank 0 that no call is using.
     pub(super) idle_links: Mutex<Vec<TcpStream>>,
+    /// By rank here, once its GPU has tried to connect to the others. `None` if they could not.
+    pub(super) connections: Mutex<HashMap<usize, Option<Connection>>>,
     /// For whatever the host keeps for as long as the epoch lasts.
     pub kept: OnceLock<Box<dyn Any + Send + Sync>>,
 }
@@ -57,6 +59,7 @@ impl Group {
             idle_circuits: Mutex::default(),
             assemblies: Mutex::default(),
             idle_links: Mutex::default(),
+            connections: Mutex::default(),
             kept: OnceLock::new(),
         })
     }
@@ -102,6 +105,7 @@ impl Group {
             );
         }
         self.ended.cancel();
+        self.connections.lock().clear();
         self.retire();
         self.why_ended()
     }

@@ -83,7 +83,11 @@ pub struct Member {
     /// Or why there is none.
     session: Mutex<Result<Arc<Session>, String>>,
     sent_bytes: Arc<AtomicU64>,
+    turns: Turns,
 }
+
+/// By device, what a step holds while it may use NCCL there.
+type Turns = Vec<Arc<tokio::sync::Mutex<()>>>;
 
 /// One stay with the sidecar.
 struct Session {
@@ -103,11 +107,13 @@ struct Contact {
     life: CancellationToken,
     runtime: tokio::runtime::Handle,
     sent_bytes: Arc<AtomicU64>,
+    turns: Turns,
 }
 
 impl Member {
     pub fn new(config: Config) -> Self {
-        Self { config, session: Mutex::new(Err("it has yet to answer".into())), sent_bytes: Arc::default() }
+        let turns = (0..config.node.device_count).map(|_| Arc::default()).collect();
+        Self { turns, config, session: Mutex::new(Err("it has yet to answer".into())), sent_bytes: Arc::default() }
     }
 
     /// Tensors' bytes that collectives have sent to other ranks.
@@ -145,6 +151,7 @@ impl Member {
             life: CancellationToken::new(),
             runtime: tokio::runtime::Handle::current(),
             sent_bytes: self.sent_bytes.clone(),
+            turns: self.turns.clone(),
         });
         let _life = contact.life.clone().drop_guard();
         let session = Arc::new(Session { contact, nodes: Mutex::new(nodes), groups: Mutex::default() });

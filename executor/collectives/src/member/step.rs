@@ -1,5 +1,7 @@
 //! One batch on one rank: its collectives, and the failures that ranks share.
 
+mod direct;
+
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -7,9 +9,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use millrace_ir::{DType, Error, Result, View};
-use millrace_ops::collective::{self, Collective, Kind};
+use millrace_ops::collective::{self, Collective, DeviceTensors, Kind};
 use parking_lot::Mutex;
 
+use self::direct::Route;
 use super::circuit::Circuit;
 use super::rounds::{self, Verdict, judge};
 use super::wire::{Waiter, Wires};
@@ -45,6 +48,7 @@ struct State {
     /// For the next round.
     untold: Vec<Loss>,
     listened: Instant,
+    route: Route,
     is_closed: bool,
 }
 
@@ -62,7 +66,8 @@ impl Step {
         let now = Instant::now();
         let wires = Wires { group, circuit, deadline: now + patience, waiter: Box::new(()), aside: None };
         let fates = vec![None; batch.len()];
-        let state = State { id, wires, fates, untold: Vec::new(), listened: now, is_closed: false };
+        let state =
+            State { id, wires, fates, untold: Vec::new(), listened: now, route: Route::Undecided, is_closed: false };
         Arc::new(Self { rank, state: Mutex::new(state) })
     }
 
@@ -90,8 +95,7 @@ impl Step {
             Some(fate) if fate.is_dispute && error.message.ends_with(&fate.error.message) => error,
             Some(fate) => fate.error.clone(),
             None => {
-                state.untold.push(Loss { position: position as u32, failure: Some(error.clone().into()) });
-                state.fates[position] = Some(Fate { error: error.clone(), is_dispute: false });
+                state.lose(position, error.clone());
                 error
             }
         }
@@ -114,6 +118,7 @@ impl Step {
     /// Waits until every rank has run all that it has. Only then does [`Step::check`] say that a request succeeded.
     pub fn close(&self) {
         let mut state = self.state.lock();
+        state.route = Route::Undecided;
         state.attempt(|state| {
             while !state.round(self.rank, Round::default())?.0.is_over {}
             Ok(())
@@ -157,6 +162,12 @@ impl State {
         }
         self.wires.come_back();
         self.listened = Instant::now();
+    }
+
+    /// Fails a request here, and has the next round say so.
+    fn lose(&mut self, position: usize, error: Error) {
+        self.untold.push(Loss { position: position as u32, failure: Some(error.clone().into()) });
+        self.fates[position].get_or_insert(Fate { error, is_dispute: false });
     }
 
     fn settle(&mut self, position: usize, rank: Option<usize>, error: Error) {
@@ -268,6 +279,20 @@ impl collective::Group for Seat {
         });
         let parts = parts.collect::<Option<_>>().ok_or_else(|| Error::internal("merged rows do not add up"))?;
         self.step.exchange(collective, dtype, parts);
+        Ok(())
+    }
+
+    fn exchange_on_device(
+        &self,
+        collective: Collective,
+        dtype: DType,
+        shapes: &[&[usize]],
+        tensors: &mut dyn DeviceTensors,
+    ) -> Result<()> {
+        let position = |part: usize| self.merged.as_ref().map_or(self.position, |requests| requests[part].0);
+        let offers: Vec<_> = shapes.iter().enumerate().map(|(part, &shape)| (position(part), shape)).collect();
+        let Step { rank, state } = &*self.step;
+        state.lock().attempt(|state| state.exchange_on_device(*rank, (collective, dtype), &offers, tensors));
         Ok(())
     }
 

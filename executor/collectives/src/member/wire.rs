@@ -211,12 +211,16 @@ impl Wires {
         }
         match self.aside {
             Some(since) => self.waiter.still_waiting(since.elapsed()),
-            None => {
-                self.aside = Some(Instant::now());
-                self.waiter.step_aside();
-            }
+            None => self.step_aside(),
         }
         Ok(())
+    }
+
+    pub fn step_aside(&mut self) {
+        if self.aside.is_none() {
+            self.aside = Some(Instant::now());
+            self.waiter.step_aside();
+        }
     }
 
     pub fn come_back(&mut self) {

@@ -9,6 +9,7 @@ mod layout;
 mod linear;
 mod normalization;
 mod selections;
+mod shares;
 pub mod transposes;
 
 use millrace_ir::Graph;
@@ -46,6 +47,7 @@ pub const RECOGNITION: &[Pass] = &[
 
 pub const FUSION: &[Pass] = &[
     Pass { name: "recognising quantised layers", run: linear::recognise_quantized },
+    Pass { name: "moving the axes of collectives first", run: shares::lead_with_axis },
     Pass { name: "moving channels last", run: layout::channels_last },
     Pass { name: "removing unused layouts", run: dead::remove },
     Pass { name: "cancelling layout changes", run: transposes::join },

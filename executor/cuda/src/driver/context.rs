@@ -11,7 +11,7 @@ use super::libraries::{CUDA_MAJORS, DRIVER};
 
 /// Starts the driver. Gives the newest major version of CUDA that it runs, and how many GPUs it shows.
 pub fn start_driver() -> Result<(i32, i32), String> {
-    if !DRIVER.open_by_name()? {
+    if DRIVER.open_by_name()?.is_none() {
         return Err("the NVIDIA driver is not installed, or its libcuda.so.1 is not on the library path".into());
     }
     let (mut version, mut count) = (0, 0);

@@ -56,12 +56,12 @@ impl Lane {
     /// Puts weights on the GPU, ready for any stream.
     pub fn load(&mut self, gpu: &Gpu, weights: &[u8]) -> Result<DeviceMemory> {
         let memory = self.obtain(gpu, weights.len())?;
-        if !weights.is_empty() {
-            // SAFETY: both ranges outlive the wait that follows.
-            let copied = unsafe { self.stream.upload(weights.as_ptr(), memory.address, weights.len()) };
-            self.stream.wait().and(copied)?;
-        }
-        Ok(memory)
+        self.stream.write(weights, memory.address).map(|()| memory)
+    }
+
+    /// For work that bypasses the lane, after all that it has been given.
+    pub fn stream(&mut self) -> Result<&Stream> {
+        self.flush().map(|()| &self.stream)
     }
 
     pub fn allocate(&mut self, gpu: &Gpu, bytes: usize) -> Result<Address> {

@@ -24,7 +24,7 @@ pub const DRIVER: Wanted = Wanted {
         cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
         cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel
         cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamBeginCapture_v2 cuStreamEndCapture
-        cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy",
+        cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy cuStreamQuery",
     companions: &[],
     major: Some(1),
     wheel: "",
@@ -62,28 +62,31 @@ pub const DNN: Wanted = Wanted {
     wheel: "nvidia-cudnn",
 };
 
+/// Its symbols are checked as they are bound.
+pub const NCCL: Wanted = Wanted { name: "nccl", symbols: "", companions: &[], major: Some(2), wheel: "nvidia-nccl" };
+
 /// The versions of CUDA whose libraries cudarc looks for, newest first.
 pub const CUDA_MAJORS: [i32; 2] = [13, 12];
 
 impl Wanted {
     /// Opens the library from the loader's path, by the names that cudarc will try and in its order.
-    /// `Ok(false)` if it is not there.
-    pub fn open_by_name(&self) -> Result<bool, String> {
-        let Some(library) = cudarc::get_lib_name_candidates(self.name).iter().find_map(|name| open(name).ok()) else {
-            return Ok(false);
-        };
+    /// `Ok(None)` if it is not there.
+    pub fn open_by_name(&self) -> Result<Option<&'static Library>, String> {
+        let versioned = self.major.map(|major| format!("lib{}.so.{major}", self.name));
+        let mut names = cudarc::get_lib_name_candidates(self.name).into_iter().chain(versioned);
+        let Some(library) = names.find_map(|name| open(name).ok()) else { return Ok(None) };
         // SAFETY: the symbol's address is not used.
         let is_missing = |symbol: &&str| unsafe { library.get::<*const ()>(symbol.as_bytes()) }.is_err();
         match self.symbols.split_whitespace().find(is_missing) {
             Some(symbol) => Err(format!("lib{}.so has no {symbol}, so it is too old or is not NVIDIA's", self.name)),
-            None => Ok(true),
+            None => Ok(Some(library)),
         }
     }
 
     /// Opens the library from the loader's path, or else from a wheel or toolkit that this driver can run.
-    pub fn open(&self, driver_major: i32) -> Result<(), String> {
-        if self.open_by_name()? {
-            return Ok(());
+    pub fn open(&self, driver_major: i32) -> Result<&'static Library, String> {
+        if let Some(library) = self.open_by_name()? {
+            return Ok(library);
         }
         let usable = CUDA_MAJORS.into_iter().filter(|&major| major <= driver_major);
         let majors = self.major.map_or_else(|| usable.collect(), |major| vec![major]);
@@ -95,8 +98,8 @@ impl Wanted {
             let companions = self.companions.iter().flat_map(|start| beside.iter().filter(|it| is_named(it, start)));
             // Once it is open, the loader knows it by the name that cudarc asks for.
             companions.chain([&path]).try_for_each(|path| open(path).map(drop))?;
-            if self.open_by_name()? {
-                return Ok(());
+            if let Some(library) = self.open_by_name()? {
+                return Ok(library);
             }
         }
         let suffix = if driver_major < 13 || self.major.is_some() {

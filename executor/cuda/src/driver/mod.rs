@@ -1,8 +1,10 @@
 //! Runs plans on GPUs, through libraries that are loaded when the pool opens.
 
 mod blas;
+mod communicator;
 mod context;
 mod dnn;
+mod exchange;
 mod foreign;
 mod gpu;
 mod graphs;
@@ -11,6 +13,7 @@ mod lane;
 mod libraries;
 mod memory;
 mod module;
+mod nccl;
 mod nvrtc;
 mod pool;
 mod program;
@@ -18,6 +21,7 @@ mod queue;
 mod staging;
 mod stream;
 
+pub use self::exchange::try_nccl;
 pub use self::gpu::Gpu;
 pub use self::nvrtc::CubinCache;
 pub use self::pool::{Pool, Task};

@@ -3,8 +3,11 @@
 use std::cell::RefCell;
 
 use millrace_ir::{Error, Result};
+use millrace_ops::collective::Group;
 use millrace_runtime::{Address, DeviceCall, DeviceOperand, DeviceView, Queue};
 
+use super::communicator::Buffers;
+use super::exchange::Exchange;
 use super::gpu::{Gpu, Resident};
 use super::issuer::Code;
 use super::lane::Lane;
@@ -54,6 +57,28 @@ impl Queue for LaneQueue<'_> {
         let calls: Vec<_> = calls.iter().map(call).collect();
         let scratch = lane.scratch(self.gpu, self.code, kernel.scratch_bytes(&calls)?)?;
         lane.enqueue(self.code, kernel.commands(&calls, step as u32, scratch)?)
+    }
+
+    fn exchange(&self, kernel: usize, group: &dyn Group, calls: &[DeviceCall<'_>]) -> Result<()> {
+        let tensors = calls.iter().map(|call| match (&call.operands[..], &call.results[..]) {
+            ([Some(DeviceOperand::Device(operand))], [result]) => Some((*operand, result.address)),
+            _ => None,
+        });
+        let tensors: Option<Vec<_>> = tensors.collect();
+        let (Some(collective), Some(tensors @ [(DeviceView { dtype, .. }, _), ..])) =
+            (self.program.kernels[kernel].collective, tensors.as_deref())
+        else {
+            return Err(Error::internal("the step is not a collective on the GPU"));
+        };
+        let buffers = |(operand, result): &(DeviceView<'_>, Address)| {
+            let bytes = operand.shape.iter().product::<usize>() * dtype.size();
+            Buffers { operand: operand.address, result: *result, bytes }
+        };
+        let (mut lane, parts) = (self.lane.borrow_mut(), tensors.iter().map(buffers).collect());
+        let mut exchange =
+            Exchange { gpu: self.gpu, stream: lane.stream()?, kind: collective.kind, dtype: *dtype, parts };
+        let shapes: Vec<_> = tensors.iter().map(|(operand, _)| operand.shape).collect();
+        group.exchange_on_device(collective, *dtype, &shapes, &mut exchange)
     }
 
     fn submit(&self, is_whole: bool) -> Result<()> {

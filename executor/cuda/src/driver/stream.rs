@@ -38,6 +38,29 @@ impl Stream {
         explain("cuStreamSynchronize", status).map_err(|reason| self.context.lose(reason))
     }
 
+    /// Whether [`Self::wait`] would return at once.
+    pub fn is_idle(&self) -> Result<bool> {
+        // SAFETY: the stream is alive.
+        match unsafe { sys::cuStreamQuery(self.raw()) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status => explain("cuStreamQuery", status).map(|()| true).map_err(|reason| self.context.lose(reason)),
+        }
+    }
+
+    /// Copies to the GPU, and waits.
+    pub fn write(&self, from: &[u8], to: Address) -> Result<()> {
+        // SAFETY: both ranges outlive the wait that follows.
+        let copied = if from.is_empty() { Ok(()) } else { unsafe { self.upload(from.as_ptr(), to, from.len()) } };
+        self.wait().and(copied)
+    }
+
+    /// Copies from the GPU, and waits.
+    pub fn read(&self, from: Address, to: &mut [u8]) -> Result<()> {
+        // SAFETY: both ranges outlive the wait that follows.
+        let copied = if to.is_empty() { Ok(()) } else { unsafe { self.download(from, to.as_mut_ptr(), to.len()) } };
+        self.wait().and(copied)
+    }
+
     /// # Safety
     /// Both ranges must be valid, and left alone by the host, until the next [`Self::wait`].
     pub unsafe fn upload(&self, from: *const u8, to: Address, bytes: usize) -> Result<()> {

@@ -1,6 +1,7 @@
 //! Which operators run on the GPU, and how. Each family's file lowers to the templates in `cu/`.
 
 mod attention;
+mod collective;
 mod convolution;
 mod expression;
 mod generate;
@@ -72,6 +73,7 @@ pub fn lower(op: &Op, operands: &[Option<&Value>]) -> Option<Lowered> {
     }
     let node = Node { op: op.clone(), wrapper: None, operands, result };
     match op.name.as_str() {
+        _ if op.is_joint() => collective::lower(op, operands.len(), result),
         _ if op.domain.is_empty() => standard(&op.name).unwrap_or(pointwise::lower)(&node),
         _ if op.is_fused("Attention") => attention::lower(&node),
         _ if op.is_fused("Linear") => product::linear(&node),

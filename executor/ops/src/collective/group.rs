@@ -3,9 +3,9 @@
 use std::fmt::Debug;
 use std::sync::Arc;
 
-use millrace_ir::{Result, View};
+use millrace_ir::{DType, Error, Result, View};
 
-use super::Reduction;
+use super::{DeviceTensors, Reduction};
 
 /// The other ranks, as one request on one rank sees them.
 pub trait Group: Debug + Send + Sync {
@@ -17,6 +17,12 @@ pub trait Group: Debug + Send + Sync {
     /// The operand is flat here: the operator has laid its shares one after another, whatever the axis, and its shape
     /// serves only for agreement. `result` has the operand's type and is aligned for it.
     fn exchange(&self, collective: Collective, operand: View<'_>, result: &mut [u8]) -> Result<()>;
+
+    /// As [`Self::exchange`], with a part and an operand's shape for each of this group's requests. Their own
+    /// [`Group::check`] then says which have results.
+    fn exchange_on_device(&self, _: Collective, _: DType, _: &[&[usize]], _: &mut dyn DeviceTensors) -> Result<()> {
+        Err(Error::internal("the group takes only tensors that are on the host"))
+    }
 
     /// Fails once the request has failed on any rank (C11).
     fn check(&self) -> Result<()> {

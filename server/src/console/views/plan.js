@@ -76,6 +76,7 @@ function describePlan(plans, order) {
   const transfer = ({ value, from, to }) => [name(value), place(from), place(to)];
   return [
     figures,
+    shown.unsharded.length > 0 && card("Whole on every rank", ...shown.unsharded.map((reason) => h("p", reason))),
     memoryChart(plans, shown),
     transfers.length > 0 &&
       card("Copies between regions", table("Copies", ["Value", "From", "To"], transfers, transfer)),
