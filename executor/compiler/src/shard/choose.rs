@@ -100,7 +100,7 @@ impl<'a> Chooser<'a, '_> {
 
     fn blocks(&mut self, notes: &mut Vec<String>) {
         // An output head is far wider than its input, and adding its results would cost more than gathering them.
-        for (index, node, product) in self.products().filter(|(.., it)| it.is_bare && it.columns / 8 < it.depth) {
+        for (index, node, product) in self.products().filter(|(.., it)| it.is_sum && it.columns / 8 < it.depth) {
             if let Some((cut, block)) = self.block_ending_in(node, product, self.ranks) {
                 self.choices.splits.insert(index, Split::Rows(cut));
                 self.choices.parts.extend(block.parts);
@@ -116,7 +116,7 @@ impl<'a> Chooser<'a, '_> {
     fn block_ending_in(&self, node: &Node, product: Product, ranks: usize) -> Option<(Cut, Block)> {
         let input = node.input(0)?;
         let cut = Cut::even(self.graph.fact(input).rank()?.checked_sub(1)?, product.depth, ranks)?;
-        let block = self.trace(input, cut);
+        let block = product.rows_for(cut).map(|_| self.trace(input, cut))?;
         // A classifier or a low-rank adapter saves too little to pay for an all-reduce.
         let is_narrow = product.depth / 16 > product.columns;
         let pays = block.bytes > 0 && (!is_narrow || self.scale.is_heavy(block.bytes + product.bytes));

@@ -1,41 +1,53 @@
 //! Products with a constant matrix, however they are spelled.
 
 use millrace_ir::{Graph, Node};
-use millrace_ops::fused::ACTIVATION;
+use millrace_ops::fused::{ACTIVATION, BIAS, RESIDUAL};
+
+use super::cut::Cut;
+
+/// The attribute in which a product with weights of a few bits states its depth.
+pub const DEPTH: &str = "K";
 
 #[derive(Clone, Copy)]
 pub struct Product {
     pub depth: usize,
     pub columns: usize,
-    /// The matrix is the second operand. Its columns lie along this axis, and its depth along the other.
+    /// The matrix is the second operand. Its columns lie along this one of its first two axes.
     pub column_axis: usize,
+    /// The size of the other: the depth, or the number of blocks in which that is quantised.
+    rows: usize,
     pub bytes: usize,
-    /// Whether the result is only a sum over the depth, so that ranks can each sum a part.
-    pub is_bare: bool,
+    /// Whether the result is only a sum over the depth and perhaps a bias, so that ranks can each sum a part.
+    pub is_sum: bool,
 }
 
 impl Product {
     pub fn of(graph: &Graph, node: &Node) -> Option<Self> {
-        let (transposed, is_bare) = match node.op.standard_name() {
+        let (op, mut depth, mut axes) = (&node.op, None, 2);
+        let (transposed, is_sum) = match op.standard_name() {
             "MatMul" => (false, true),
             "MatMulInteger" => (false, false),
-            "Gemm" => (node.op.flag("transB"), !node.op.flag("transA") && node.input(2).is_none()),
-            _ if node.op.is_fused("Linear") => (
-                node.op.flag("transposed"),
-                node.operands().count() == 2 && !node.op.attributes.contains_key(ACTIVATION),
-            ),
+            "Gemm" => (op.flag("transB"), !op.flag("transA") && node.input(BIAS).is_none()),
+            _ if op.is_fused("Linear") => {
+                (op.flag("transposed"), node.input(RESIDUAL).is_none() && !op.attributes.contains_key(ACTIVATION))
+            }
+            _ if op.is_fused("BlockLinear") => {
+                (depth, axes) = (Some(op.int(DEPTH)? as usize), 3);
+                (true, op.int(DEPTH)? % op.int("block_size")? == 0)
+            }
             _ => return None,
         };
         let matrix = graph.value(node.input(1)?);
-        let sizes: [usize; 2] = matrix.constant.and(matrix.fact.sizes())?.try_into().ok()?;
+        let sizes = matrix.constant.and(matrix.fact.sizes()).filter(|sizes| sizes.len() == axes)?;
         let is_ranked = node.operands().chain([node.outputs[0]]).all(|id| graph.fact(id).shape.is_some());
         let column_axis = usize::from(!transposed);
-        is_ranked.then(|| Self {
-            depth: sizes[1 - column_axis],
-            columns: sizes[column_axis],
-            column_axis,
-            bytes: sizes[0] * sizes[1] * matrix.fact.dtype.size(),
-            is_bare,
-        })
+        let (columns, rows) = (sizes[column_axis], sizes[1 - column_axis]);
+        let bytes = sizes.iter().product::<usize>() * matrix.fact.dtype.size();
+        is_ranked.then_some(Self { depth: depth.unwrap_or(rows), columns, column_axis, rows, bytes, is_sum })
+    }
+
+    /// The rows of the matrix that multiply a part of the input.
+    pub fn rows_for(self, input: Cut) -> Option<Cut> {
+        input.on(1 - self.column_axis).rescaled(self.rows)
     }
 }

@@ -8,12 +8,12 @@ use std::ops::Range;
 
 use millrace_ir::{DType, Dim, Fact, Node, Op, Tensor, ValueId, shape_of};
 use millrace_ops::Role;
-use millrace_ops::fused::cast;
+use millrace_ops::fused::{BIAS, cast};
 
 use super::builder::Builder;
 use super::choose::{Choices, Part, Split};
 use super::cut::{Cut, resized};
-use super::product::Product;
+use super::product::{DEPTH, Product};
 use super::rules::{Form, rule};
 use super::{is_measure, role};
 
@@ -84,7 +84,7 @@ impl Writer<'_, '_> {
         }
         let (is_random, mut exchanges) = (role(&node) == Some(Role::Random), Vec::new());
         // Of a cache and what is joined to it, only the new part is worth gathering.
-        for output in node.outputs.iter_mut().filter(|_| !node.op.is("Concat")) {
+        for output in node.outputs.iter_mut().filter(|_| !matches!(node.op.standard_name(), "Concat" | "GatherND")) {
             let (whole, fact) = (*output, self.builder.fact(*output));
             let even =
                 self.distributed.get(&whole).into_iter().flatten().find(|it| it.is_even(&fact, self.builder.ranks));
@@ -109,15 +109,20 @@ impl Writer<'_, '_> {
         result
     }
 
-    /// The bias and the residual are later nodes, so they are added once (C22).
+    /// The bias is added once, after the sums (C22). The residual is still a later node.
     fn by_rows(&mut self, mut node: Node, cut: Cut) {
-        let Some(product) = Product::of(self.builder.graph, &node) else { return self.whole(node) };
-        for (input, cut) in node.inputs.iter_mut().zip([cut, cut.on(1 - product.column_axis)]) {
-            *input = input.map(|whole| self.part(whole, cut));
+        let rows = Product::of(self.builder.graph, &node).and_then(|product| product.rows_for(cut));
+        let Some(rows) = rows else { return self.whole(node) };
+        let (bias, result, fact) = (node.input(BIAS), node.outputs[0], self.builder.fact(node.outputs[0]));
+        node.inputs =
+            node.inputs.iter().zip([cut, rows]).map(|(input, cut)| input.map(|it| self.part(it, cut))).collect();
+        if node.op.int(DEPTH).is_some() {
+            node.op.set(DEPTH, cut.len as i64);
         }
-        let result = node.outputs[0];
-        let sums = self.redirect(node, self.builder.fact(result));
-        self.builder.collective(Op::new("AllReduce"), sums, result);
+        let sums = self.redirect(node, fact.clone());
+        let total = if bias.is_some() { self.builder.value(result, fact) } else { result };
+        self.builder.collective(Op::new("AllReduce"), sums, total);
+        self.builder.graph.nodes.extend(bias.map(|bias| Node::new(Op::new("Add"), [total, bias], result)));
     }
 
     /// The most that a rank takes of an axis that need not divide, and what this one takes.

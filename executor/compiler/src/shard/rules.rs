@@ -70,6 +70,9 @@ impl Question<'_, '_> {
             "Split" => self.piece(),
             "Slice" => self.slice(),
             "Gather" => self.gather(),
+            "GatherND" if (cut.axis as i64) < node.op.int("batch_dims")? => {
+                self.each(|at| self.stretched(at, Some(cut.axis)).filter(Option::is_some))
+            }
             "Tile" if self.shape_of(0)?[cut.axis].same(&self.shape[cut.axis]) => self.first(cut),
             "Expand" if self.shape[cut.axis].known().is_some() => {
                 let operand = self.aligned(0)?;

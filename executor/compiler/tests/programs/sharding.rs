@@ -12,6 +12,7 @@ use crate::transformers::{LAYERS, Transformer};
 struct Outcome {
     ranks: Ranks,
     all_reduces: usize,
+    exchanges: usize,
     /// The most that a rank holds of the weights.
     share: f64,
 }
@@ -36,7 +37,7 @@ fn check(source: &Source, ranks: usize, inputs: &[(impl AsRef<str>, Tensor)], ca
     let most = ranks.0.iter().map(|model| explained(model).weights_bytes).max().unwrap();
     let all_reduces = issued.iter().filter(|it| it.kind.name() == "AllReduce").count();
     let written: usize = program.literals.iter().filter_map(|literal| Some(literal.bytes()?.len())).sum();
-    Outcome { ranks, all_reduces, share: most as f64 / written as f64 }
+    Outcome { ranks, all_reduces, exchanges: issued.len(), share: most as f64 / written as f64 }
 }
 
 fn check_transformer(model: Transformer, ranks: usize, rng: &mut Rng) -> Outcome {
@@ -141,6 +142,53 @@ fn products_of_other_types_are_split() {
     for (to, nodes, all_reduces) in cases {
         let outcome = check(&typed(to, nodes), 2, &[("x", noise(&[3, 16], 0))], nodes);
         assert!(outcome.all_reduces == all_reduces && outcome.plan().unsharded.is_empty(), "{nodes}");
+    }
+}
+
+#[test]
+fn attention_as_one_operator_is_split_by_heads() {
+    let cases = [
+        "o = Attention q k v q_num_heads=4 kv_num_heads=2 is_causal=1",
+        "o,keys,values = Attention q k v _ past past q_num_heads=4 kv_num_heads=2 softcap=5.0",
+        "r = RotaryEmbedding q cos sin at num_heads=4; o = Attention r k v q_num_heads=4 kv_num_heads=2",
+        "o = com.microsoft.MultiHeadAttention q q q num_heads=4",
+        "o = com.microsoft.Attention x joined bias num_heads=4",
+        "o,keys,values = com.microsoft.GroupQueryAttention q k v past past last total cos sin num_heads=4 \
+         kv_num_heads=2 do_rotary=1",
+    ];
+    let inputs = [
+        ("x", noise(&[1, 3, 16], 0)),
+        ("past", noise(&[1, 2, 2, 4], 1)),
+        ("at", Tensor::from_vec(vec![1, 3], vec![2i64, 3, 4])),
+        ("last", Tensor::vector(vec![4i32])),
+        ("total", Tensor::scalar(5i32)),
+    ];
+    for nodes in cases {
+        let signature = "x:FP32[n,length,16] past:FP32[n,2,past,4] at:INT64[n,length] last:INT32[n] total:INT32[]";
+        let source = Source::new(signature, if nodes.contains("keys") { "y keys values" } else { "y" });
+        let source = source.weights("wq", &[16, 16]).weights("wk", &[16, 8]).weights("wv", &[16, 8]);
+        let source = source.weights("joined", &[16, 48]).weights("bias", &[48]).weights("wo", &[16, 16]);
+        let source = source.weights("cos", &[8, 2]).weights("sin", &[8, 2]);
+        let source = source.ops("q = MatMul x wq; k = MatMul x wk; v = MatMul x wv").ops(nodes).ops("y = MatMul o wo");
+        let outcome = check(&source, 2, &inputs, nodes);
+        let gathers = if nodes.contains("keys") { 2 } else { 0 };
+        assert_eq!((outcome.all_reduces, outcome.exchanges), (1, 1 + gathers), "{nodes}");
+    }
+}
+
+#[test]
+fn weights_of_four_bits_are_split_in_whole_blocks() {
+    let product = |source: Source, y: &str, x: &str, depth: usize, columns: usize| {
+        let source = source.weights(&format!("{y}w"), &[columns, depth / 16, 8]).weights(&format!("{y}b"), &[columns]);
+        source.weights(&format!("{y}s"), &[columns * depth / 16]).ops(&format!(
+            "{y}m = Mul {y}w 127; {y}a = Abs {y}m; {y}q = Cast {y}a to=UINT8; \
+             {y} = com.microsoft.MatMulNBits {x} {y}q {y}s _ _ {y}b K={depth} N={columns} block_size=16"
+        ))
+    };
+    let source =
+        product(product(Source::new("x:FP32[n,32]", "y"), "h", "x", 32, 64).ops("a = Relu h"), "y", "a", 64, 32);
+    for (ranks, exchanges) in [(2, 1), (8, 0)] {
+        assert_eq!(check(&source, ranks, &[("x", noise(&[3, 32], 0))], "4 bits").exchanges, exchanges);
     }
 }
 
