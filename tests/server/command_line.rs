@@ -1,7 +1,7 @@
 //! `millrace serve`: its arguments, and what it says when it cannot start.
 
 use std::fs;
-use std::net::TcpListener;
+use std::net::{Shutdown, TcpListener, TcpStream};
 
 use serde_json::json;
 
@@ -68,12 +68,41 @@ fn a_fault_at_the_start_is_named() {
     for (arguments, status, naming) in cases {
         let mut command = millrace();
         command.current_dir(&folder).env("MILLRACE_LISTEN", "127.0.0.1:0").env("MILLRACE_DATA_DIR", "data");
-        command.env("CUDA_VISIBLE_DEVICES", "");
+        command.env("CUDA_VISIBLE_DEVICES", "").env("MILLRACE_DATABASE_WAIT", "1s");
         let output = command.arg("serve").args(arguments).output().unwrap();
         let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
         assert_eq!(output.status.code(), Some(status), "{said}");
         assert!(said.contains(naming) && !said.contains("hunter2"), "{said}");
     }
+}
+
+#[test]
+fn a_database_that_is_not_up_yet_is_waited_for_and_one_that_refuses_is_not() {
+    let Some(database) = Database::postgres() else { return };
+    let url = database.url();
+    let (head, rest) = url.split_once('@').unwrap();
+    let (postgres, name) = rest.split_once('/').unwrap();
+    // A relay that hangs up on its first three callers.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (late, postgres) = (format!("{head}@{}/{name}", listener.local_addr().unwrap()), postgres.to_owned());
+    std::thread::spawn(move || {
+        for client in listener.incoming().skip(3) {
+            let ends = [client.unwrap(), TcpStream::connect(&postgres).unwrap()];
+            for (from, to) in [(0, 1), (1, 0)] {
+                let (mut from, mut to) = (ends[from].try_clone().unwrap(), ends[to].try_clone().unwrap());
+                std::thread::spawn(move || std::io::copy(&mut from, &mut to).and_then(|_| to.shutdown(Shutdown::Both)));
+            }
+        }
+    });
+    let server = Server::start(&["--database-url", &late, "--database-wait", "2m"]);
+    assert_eq!(server.log().matches("waiting up to 2m").count(), 1);
+    server.upload("double", times(2));
+
+    let mut command = millrace();
+    command.args(["serve", "--listen", "127.0.0.1:0", "--database-url", &format!("{url}_absent"), "--data-dir"]);
+    let output = command.arg(&server.data_dir).output().unwrap();
+    let said = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(1) && said.contains("_absent") && !said.contains("waiting"), "{said}");
 }
 
 #[test]

@@ -23,4 +23,5 @@ mod peers;
 mod repositories;
 mod rollouts;
 mod scheduling;
+mod secret_files;
 mod sequences;

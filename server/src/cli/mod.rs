@@ -1,9 +1,11 @@
 //! The command line.
 
 mod client;
+mod database_wait;
 mod doctor;
 mod logging;
 mod sample;
+mod secret_files;
 mod serve;
 mod sidecar;
 mod sources;
@@ -61,6 +63,11 @@ enum Command {
 }
 
 pub fn run() -> ExitCode {
+    // SAFETY: this is the first thing that `main` does, so there is no other thread.
+    if let Err(error) = unsafe { secret_files::load() } {
+        LogFormat::Text.report_fatal(&error);
+        return ExitCode::FAILURE;
+    }
     let command = Cli::parse().command;
     let log_format = match &command {
         Command::Serve(arguments) => Some(arguments.log_format),

@@ -9,10 +9,10 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
-use millrace_store::Store;
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+use super::database_wait::DatabaseWait;
 use super::logging::LogFormat;
 use super::positive_duration as timeout;
 use super::sidecar::SidecarFlags;
@@ -47,6 +47,9 @@ pub struct Arguments {
 
     #[command(flatten)]
     storage: Storage,
+
+    #[command(flatten)]
+    database_wait: DatabaseWait,
 
     /// Where models run
     #[arg(long, env = "MILLRACE_DEVICE", default_value = "auto")]
@@ -120,6 +123,7 @@ impl Arguments {
     fn data_folder(&self) -> Result<PathBuf> {
         let folder = self.storage.folder()?;
         std::fs::create_dir_all(&folder).with_context(|| format!("cannot create --data-dir {}", folder.display()))?;
+        tempfile::tempfile_in(&folder).with_context(|| format!("cannot write in --data-dir {}", folder.display()))?;
         Ok(folder)
     }
 
@@ -161,7 +165,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let gpu_memory_limit = arguments.gpu_memory_limit.map(|size| size.0 as usize);
     let devices = Devices::open(arguments.device, limits.threads, gpu_memory_limit)?;
     tracing::info!("running on {devices}");
-    let store = Store::open(&location).await.with_context(|| format!("cannot open {location}"))?;
+    let store = arguments.database_wait.open(&location).await?;
     let service = Service::start(store, devices, &folder.join("cache"), limits, arguments.sidecar.contact()).await?;
     let membership = cluster::start(&service);
     tracing::info!("storing models in {location}");

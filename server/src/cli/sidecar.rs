@@ -10,8 +10,9 @@ use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 use millrace_collectives::sidecar::{Config, Sidecar, Tls};
 use millrace_collectives::{PATIENCE, Secret};
-use millrace_store::{Location, Store};
+use millrace_store::Location;
 
+use super::database_wait::DatabaseWait;
 use super::logging::LogFormat;
 use super::serve::Stops;
 use crate::cluster::{SidecarContact, StoredDirectory};
@@ -38,6 +39,9 @@ pub struct Arguments {
     /// postgres://USER:PASSWORD@HOST/DATABASE, as the servers have it
     #[arg(long, env = "MILLRACE_DATABASE_URL", value_name = "URL", hide_env_values = true)]
     database_url: String,
+
+    #[command(flatten)]
+    database_wait: DatabaseWait,
 
     /// What all the cluster's servers and sidecars share. Prefer the variable, since other users can see flags
     #[arg(long, env = "MILLRACE_CLUSTER_SECRET", value_name = "SECRET", hide_env_values = true)]
@@ -130,7 +134,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let bound = listener.local_addr()?;
     let address = arguments.advertised(bound)?;
     let location = Location::postgres(&arguments.database_url).context("--database-url")?;
-    let store = Store::open(&location).await.with_context(|| format!("cannot open {location}"))?;
+    let store = arguments.database_wait.open(&location).await?;
 
     let mut stops = Stops::listen()?;
     // A closed standard output is no reason not to serve.

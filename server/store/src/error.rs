@@ -41,6 +41,18 @@ impl From<sqlx::Error> for Error {
 }
 
 impl Error {
+    /// Whether Postgres could not be reached, or is starting or stopping, so that a later try may succeed.
+    pub fn is_unreachable(&self) -> bool {
+        const CANNOT_CONNECT_NOW: &str = "57P03";
+        match self {
+            Self::Timeout(_) => true,
+            // A certificate that is refused comes as invalid data.
+            Self::Database(sqlx::Error::Io(error)) => error.kind() != std::io::ErrorKind::InvalidData,
+            Self::Database(sqlx::Error::Database(error)) => error.code().is_some_and(|code| code == CANNOT_CONNECT_NOW),
+            _ => false,
+        }
+    }
+
     pub(crate) fn is_foreign_key_violation(&self) -> bool {
         matches!(self, Self::Database(sqlx::Error::Database(error)) if error.is_foreign_key_violation())
     }
