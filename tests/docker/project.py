@@ -1,0 +1,75 @@
+"""A Compose project of its own, from the files in docker/, and curl to call it."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parents[2]
+PATIENCE = 180
+
+
+def run(*command: str, **options: Any) -> str:
+    done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE, **options)
+    assert done.returncode == 0, f"{' '.join(command)} gave {done.returncode}:\n{done.stdout}{done.stderr}"
+    return str(done.stdout).strip()
+
+
+def eventually(what: str, holds: Callable[[], bool]) -> None:
+    deadline = time.monotonic() + PATIENCE
+    while not holds():
+        assert time.monotonic() < deadline, f"it never happened that {what}"
+        time.sleep(0.5)
+
+
+class Project:
+    def __init__(self, name: str, *flags: str) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.address = f"127.0.0.1:{free.getsockname()[1]}"
+        self.name = f"{os.environ['MILLRACE_IMAGE']}-{name}"
+        self.command = [*os.environ["COMPOSE"].split(), "-p", self.name, *flags]
+        self.env = {name: value for name, value in os.environ.items() if name != "MILLRACE_ADMIN_KEY"}
+        # No image has this name yet, so `up` builds one, as it does for a new user.
+        self.env |= {
+            "MILLRACE_IMAGE": self.name,
+            "MILLRACE_PUBLISH": self.address,
+            "COMPOSE_HTTP_TIMEOUT": str(PATIENCE),
+        }
+        self.key = ""
+
+    def compose(self, *arguments: str) -> str:
+        return run(*self.command, *arguments, cwd=ROOT / "docker", env=self.env, stdin=subprocess.DEVNULL)
+
+    def up(self) -> None:
+        self.compose("up", "-d")
+        self.key = self.compose("exec", "-T", "postgres", "cat", "/secrets/admin-key")
+        eventually("the service is ready", lambda: self.curl("/v2/health/ready")[0] == 200)
+
+    def inspect(self, service: str) -> Any:
+        labels = {"project": self.name, "service": service}
+        filters = [f"--filter=label=com.docker.compose.{label}={value}" for label, value in labels.items()]
+        return json.loads(run("docker", "inspect", run("docker", "ps", "-aq", *filters)))[0]
+
+    def is_healthy(self, service: str) -> bool:
+        return bool(self.inspect(service)["State"]["Health"]["Status"] == "healthy")
+
+    def curl(self, path: str, *flags: str, body: str | None = None) -> tuple[int, str]:
+        """The status is 0 if there was no reply."""
+        command = ["curl", "-s", "-m", str(PATIENCE), "-w", "%{http_code}", "-H", f"Authorization: Bearer {self.key}"]
+        url = f"http://{self.address}{path}"
+        reply = subprocess.run([*command, *flags, url], input=body, capture_output=True, text=True, cwd=ROOT).stdout
+        return int(reply[-3:]), reply[:-3]
+
+    def json(self, path: str, *flags: str, body: str | None = None) -> Any:
+        """On a busy machine a first connection to Postgres may time out, and such a request is safe to repeat."""
+        deadline = time.monotonic() + PATIENCE
+        status, text = self.curl(path, *flags, body=body)
+        while status == 503 and "the store is unavailable" in text and time.monotonic() < deadline:
+            time.sleep(0.5)
+            status, text = self.curl(path, *flags, body=body)
+        assert status in (200, 201), f"{path} gave {status}: {text}"
+        return json.loads(text)

@@ -1,0 +1,172 @@
+"""The image and the Compose files, on a real engine. tests/docker/run builds the images."""
+
+import json
+import os
+import subprocess
+import unittest
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import yaml
+from project import PATIENCE, Project, eventually, run
+
+SEVEN = [1, 1, 1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0, 1, 0]
+NODES = [f"{part}-{number}" for part in ("server", "sidecar") for number in (1, 2, 3)]
+
+# Two layers, which the compiler splits. Small whole numbers keep every sum exact, in any order.
+WIDTH, HIDDEN = 96, 384
+UP = [[(row * 7 + column * 3) % 5 - 2 for column in range(HIDDEN)] for row in range(WIDTH)]
+DOWN = [[(row * 5 + column) % 7 - 3 for column in range(WIDTH)] for row in range(HIDDEN)]
+X = [index % 4 for index in range(WIDTH)]
+LAYERS = {
+    "inputs": [{"name": "x", "datatype": "FP32", "shape": ["batch", WIDTH]}],
+    "constants": [
+        {"name": "up", "datatype": "FP32", "shape": [WIDTH, HIDDEN], "data": UP},
+        {"name": "down", "datatype": "FP32", "shape": [HIDDEN, WIDTH], "data": DOWN},
+    ],
+    "ops": [
+        {"op": "MatMul", "inputs": ["x", "up"], "outputs": ["raised"]},
+        {"op": "Relu", "inputs": ["raised"], "outputs": ["hidden"]},
+        {"op": "MatMul", "inputs": ["hidden", "down"], "outputs": ["y"]},
+    ],
+    "outputs": ["y"],
+}
+
+
+def product(row: list[int], matrix: list[list[int]]) -> list[int]:
+    return [sum(a * b for a, b in zip(row, column, strict=True)) for column in zip(*matrix, strict=True)]
+
+
+def request(name: str, shape: list[int], data: list[int]) -> str:
+    return json.dumps({"inputs": [{"name": name, "datatype": "FP32", "shape": shape, "data": data}]})
+
+
+@contextmanager
+def running(name: str, *flags: str) -> Iterator[Project]:
+    project = Project(name, *flags)
+    try:
+        project.up()
+        yield project
+    except BaseException:
+        print(project.compose("logs", "--tail=30"))
+        raise
+    finally:
+        project.compose("down", "--volumes", "--timeout=1")
+
+
+class Compose(unittest.TestCase):
+    def upload_digits(self, project: Project) -> None:
+        project.json("/v1/models/digits/versions", "--data-binary", "@examples/digits.json")
+
+    def assert_reads_digits(self, project: Project) -> None:
+        reply = project.json("/v2/models/digits/infer", "-d", request("pixels", [1, 5, 3], SEVEN))
+        self.assertEqual(reply["outputs"][0]["data"], [7])
+
+    def sharded_model_answers(self, project: Project) -> bool:
+        status, text = project.curl("/v2/models/layers/infer", "-d", request("x", [1, WIDTH], X))
+        # The gateway's own 502 and 504 are for a request that was on its way to a server as that died.
+        self.assertIn(status, (200, 502, 503, 504), text)
+        if status == 200:
+            want = product([max(0, each) for each in product(X, UP)], DOWN)
+            self.assertEqual(json.loads(text)["outputs"][0]["data"], want)
+        return status == 200
+
+    def await_nodes(self, project: Project, count: int) -> None:
+        def listed() -> bool:
+            status, text = project.curl("/v1/nodes")
+            return status == 200 and [bool(node["sidecar"]) for node in json.loads(text)["nodes"]] == [True] * count
+
+        eventually(f"{count} nodes are live", listed)
+
+    def test_one_server_keeps_its_models_and_its_generated_key(self) -> None:
+        with running("single") as project:
+            self.assertRegex(project.key, "^[0-9a-f]{64}$")
+            self.upload_digits(project)
+            self.assert_reads_digits(project)
+            self.assertIn("<title>Millrace</title>", project.curl("/")[1])
+            eventually("the health check passes", lambda: project.is_healthy("server"))
+            server = project.inspect("server")
+            self.assertEqual(server["Config"]["User"], "65532:65532")
+            self.assertNotIn(project.key, json.dumps(server) + project.compose("logs"))
+
+            generated, project.key = project.key, "a guess"
+            self.assertEqual(project.curl("/v1/models")[0], 401)
+            project.compose("stop")
+            self.assertEqual(project.inspect("server")["State"]["ExitCode"], 0)
+
+            # An engine that restarts brings containers back in any order.
+            run("docker", "start", server["Id"])
+            eventually("the server waits", lambda: "--database-wait" in project.compose("logs", "server"))
+            project.up()
+            self.assertEqual((project.key, project.inspect("server")["RestartCount"]), (generated, 0))
+            self.assert_reads_digits(project)
+
+            project.env["MILLRACE_ADMIN_KEY"] = "a-key-of-the-operator's-own"
+            project.compose("down")
+            project.up()
+            self.assertEqual(project.key, project.env["MILLRACE_ADMIN_KEY"])
+            self.assert_reads_digits(project)
+
+    def test_a_cluster_shards_a_model_and_survives_a_kill_and_a_restart(self) -> None:
+        with running("cluster", "--profile", "cluster") as project:
+            self.await_nodes(project, 3)
+            for service in ["postgres", *NODES]:
+                (network,) = project.inspect(service)["NetworkSettings"]["Networks"]
+                self.assertEqual(run("docker", "network", "inspect", "-f", "{{.Internal}}", network), "true")
+            self.upload_digits(project)
+            form = ["-F", "program=@-", "-F", 'settings={"ranks": 3}']
+            project.json("/v1/models/layers/versions", *form, body=json.dumps(LAYERS))
+            plan = project.json("/v1/models/layers/versions/1/plan")
+            self.assertIn("AllReduce", [step["op"] for step in plan["steps"]])
+            eventually("the sharded model answers", lambda: self.sharded_model_answers(project))
+            self.assert_gateway_routes(project)
+
+            project.compose("kill", "server-2", "sidecar-2")
+            self.await_nodes(project, 2)
+            self.assertFalse(self.sharded_model_answers(project))
+            for _ in range(6):
+                self.assert_reads_digits(project)
+            project.up()
+            eventually("the group forms again", lambda: self.sharded_model_answers(project))
+
+            project.compose("stop")
+            self.assertEqual([project.inspect(node)["State"]["ExitCode"] for node in NODES], [0] * len(NODES))
+            project.compose("down")
+            project.up()
+            self.assertEqual([model["name"] for model in project.json("/v1/models")["models"]], ["digits", "layers"])
+            self.assert_reads_digits(project)
+            eventually("the sharded model answers after a restart", lambda: self.sharded_model_answers(project))
+
+    def assert_gateway_routes(self, project: Project) -> None:
+        def servers(*flags: str) -> int:
+            lines = (line for _ in range(6) for line in project.curl("/metrics", *flags)[1].splitlines())
+            return len({line for line in lines if line.startswith("millrace_start_time_seconds")})
+
+        eventually("requests take turns", lambda: servers() == 3)
+        self.assertEqual(servers("-H", "Affinity: one sequence"), 1)
+        grpc = ["--http2-prior-knowledge", "-H", "Content-Type: application/grpc", "--data-binary", "@-"]
+        reply = project.curl("/inference.GRPCInferenceService/ServerLive", *grpc, body="\0" * 5)
+        self.assertEqual(reply, (200, "\0\0\0\0\2\x08\1"))
+
+    def test_the_gpu_override_merges(self) -> None:
+        for profile, names in ("single", ["server"]), ("cluster", NODES):
+            project = Project("gpu", "-f", "compose.yaml", "-f", "compose.gpu.yaml", "--profile", profile)
+            merged = yaml.safe_load(project.compose("config"))["services"]
+            services = [merged[name] for name in names]
+            self.assertEqual({service["image"] for service in services}, {f"{project.name}:cuda"})
+            self.assertEqual([service["build"]["target"] for service in services if "build" in service], ["cuda"])
+            for server in (merged[name] for name in names if name.startswith("server")):
+                self.assertEqual(server["deploy"]["resources"]["reservations"]["devices"][0]["driver"], "nvidia")
+
+    def test_a_missing_secret_or_an_unwritable_volume_is_named(self) -> None:
+        anonymous = ["-e", "MILLRACE_ALLOW_ANONYMOUS=1"]
+        for flags, naming in [
+            ([], "--admin-key"),
+            (["-e", "MILLRACE_ADMIN_KEY_FILE=/secrets/absent"], "MILLRACE_ADMIN_KEY_FILE /secrets/absent"),
+            ([*anonymous, "--read-only"], "--data-dir /data"),
+            ([*anonymous, "--user", "1234"], "--data-dir /data"),
+        ]:
+            command = ["docker", "run", "--rm", "--network=none", *flags, f"{os.environ['MILLRACE_IMAGE']}:cpu"]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+            self.assertEqual(done.returncode, 1, done.stderr)
+            self.assertIn(naming, done.stderr)
