@@ -1,5 +1,6 @@
 """Uploading, trying, routing and inspecting models in the console."""
 
+import itertools
 import json
 import re
 import time
@@ -62,16 +63,17 @@ class Models(ConsoleCase):
     def test_an_upload_shows_its_progress_and_can_be_cancelled(self) -> None:
         self.page.goto("/")
         self.press("Choose files")
-        files = {"weights.bin": bytes(16 << 20), "m.json": unary("Relu").encode()}
-        chosen = [{"name": name, "mimeType": "text/plain", "buffer": content} for name, content in files.items()]
-        self.page.get_by_label("Files").set_input_files(chosen)
+        weights, source = self.server.folder / "weights.bin", self.server.folder / "m.json"
+        weights.write_bytes(bytes(16 << 20))
+        source.write_text(unary("Relu"))
+        self.page.get_by_role("dialog").get_by_label("Files").set_input_files([weights, source])
         self.sees("m.json and 1 more file, 16 MiB")
         slow = {"offline": False, "latency": 0, "downloadThroughput": -1, "uploadThroughput": 50_000}
         network = self.page.context.new_cdp_session(self.page)
         network.send("Network.enable")
         network.send("Network.emulateNetworkConditions", slow)
         self.press("Upload")
-        self.sees("KiB of 16 MiB")
+        self.sees("B of 16 MiB")
         with self.page.expect_event("requestfailed"):
             self.press("Cancel")
         self.assertEqual(self.api("GET", "/v1/models")["models"], [])
@@ -149,20 +151,31 @@ class Models(ConsoleCase):
         expect(median).to_have_text(re.compile(r"\d m?s"))
         self.check_looks("activity")
 
+    def test_the_nodes_are_listed(self) -> None:
+        self.page.goto("/#/nodes")
+        self.sees("1 live server, 0 with a sidecar")
+        (node,) = self.api("GET", "/v1/nodes")["nodes"]
+        self.sees(node["id"])
+        self.sees(node["devices"][0]["name"])
+        self.check_looks("nodes")
+
     def test_rates_are_summed_over_servers_that_answer_in_turn(self) -> None:
-        began, turns = time.monotonic(), iter(range(10**6))
+        seconds = itertools.count()
 
         def reading() -> str:
-            server = next(turns) % 2
-            count = round(server * 10**9 + (time.monotonic() - began) * 1000)
+            second = next(seconds)
+            server, count = second % 2, second % 2 * 10**9 + second * 1000
             series = f'millrace_requests_total{{model="m",version="1",status="200"}} {count}'
             return f"millrace_start_time_seconds {server}\nmillrace_store_up 0\n{series}\n"
 
+        # A clock that gains a second at each reading.
+        self.page.add_init_script("let now = 0; performance.now = () => (now += 1000);")
         self.page.route("**/metrics", lambda route: route.fulfill(body=reading()))
         self.page.goto("/#/activity")
         self.sees("The sum over 2 servers")
         self.sees("The database is down")
-        expect(self.page.locator(".tiles dd").first).to_have_text(re.compile(r"^(1,[5-9]|2,[0-4])\d\d$"))
+        self.page.get_by_role("img", name="Requests a second").press("End")
+        self.sees("answered 2,000")
 
     def test_names_and_values_from_programs_stay_exact_text(self) -> None:
         name, size, output = '<b>it\'s</b> & "x"', "<i>n</i>", "<em>" + "long" * 40
