@@ -16,6 +16,7 @@ mod hub;
 mod inference;
 mod keys;
 mod logs;
+mod manual;
 mod memory;
 mod models;
 mod operations;
