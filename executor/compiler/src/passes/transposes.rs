@@ -1,13 +1,16 @@
 //! Joins transposes that follow one another.
 
-use millrace_ir::{Graph, Node, Op, ValueId};
+use millrace_ir::{Graph, Node, Op, Tensor, ValueId};
 use millrace_ops::axis_indices;
+use millrace_ops::fused::ChannelsLast;
 
 use super::Context;
 use crate::editor::{Editor, Replacement};
 
 pub fn join(graph: &mut Graph, context: &mut Context<'_, '_>) {
-    Editor::rewrite(graph, context, |editor, node| through_reshapes(editor, node).or_else(|| joined(editor, node)));
+    Editor::rewrite(graph, context, |editor, node| {
+        through_reshapes(editor, node).or_else(|| joined(editor, node)).or_else(|| pixels_as_tokens(editor, node))
+    });
     skip_identities(graph);
 }
 
@@ -62,6 +65,23 @@ fn through_reshapes(editor: &Editor<'_, '_>, node: &Node) -> Option<Replacement>
     let matrices_kept = perm == [0, 2, 1] && middle[1..] == before[rank - 2..];
     let restored = after.iter().eq(wanted.iter().map(|&axis| &before[axis as usize]));
     (matrices_kept && restored).then(|| transpose(operand, wanted, swapped))
+}
+
+/// A vision transformer flattens its patches and puts their channels last, where a convolution had them already.
+fn pixels_as_tokens(editor: &mut Editor<'_, '_>, node: &Node) -> Option<Replacement> {
+    let (flat, second) = as_transpose(editor, node.outputs[0])?;
+    let (pixels, first) = as_transpose(editor, editor.made_by(flat, "Reshape")?.input(0)?)?;
+    let ([batch, .., channels], [flat_batch, flat_channels, count]) = (editor.shape(pixels)?, editor.shape(flat)?)
+    else {
+        return None;
+    };
+    let undone = first == ChannelsLast::leaving(first.len()) && second == [0, 2, 1];
+    let sizes = vec![0, count.known().filter(|&count| count > 0)?, channels.known().filter(|&count| count > 0)?];
+    if !(undone && batch.same(flat_batch) && channels.same(flat_channels)) {
+        return None;
+    }
+    let sizes = editor.constants.inline(Tensor::vector(sizes));
+    Some(Replacement::new(Op::new("Reshape"), [pixels, editor.constant_value(sizes)], node.outputs[0]))
 }
 
 fn skip_identities(graph: &mut Graph) {

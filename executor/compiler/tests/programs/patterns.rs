@@ -159,3 +159,16 @@ fn slices_and_padding_keep_channels_last() {
         Source::new("x:FP32[n,6,9]", "y").weights("k", &[6, 6, 3]).ops(ops).check(&[("x", noise(&[2, 6, 9], 1))]);
     assert_eq!(found, ["Transpose", "Conv", "Slice", "Pad", "Conv", "Transpose"]);
 }
+
+#[test]
+fn patches_become_tokens_without_being_moved() {
+    let steps = |flat: &str| {
+        let ops = format!("a = Conv x k strides=[2,2]; f = Reshape a {flat}; y = Transpose f perm=[0,2,1]");
+        Source::new("x:FP32[n,3,4,6]", "y")
+            .weights("k", &[4, 3, 2, 2])
+            .ops(&ops)
+            .check(&[("x", noise(&[2, 3, 4, 6], 1))])
+    };
+    assert_eq!(steps("[0,4,6]"), ["Transpose", "Conv"]);
+    assert_eq!(steps("[0,8,3]").len(), 4);
+}
