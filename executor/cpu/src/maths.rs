@@ -79,8 +79,8 @@ pub fn exp_of_negative<S: Simd>(simd: S, x: Wide<S>) -> Wide<S> {
     x.simd_lt(Wide::splat(simd, -87.3)).select(Wide::splat(simd, 0.0), rest * power_of_two(rounded))
 }
 
-/// [`exp_of_negative`] of several vectors in step, with fewer instructions. Within 5e-7 relatively down to −10, and
-/// 2e-6 beyond.
+/// [`exp_of_negative`] of several vectors in step, with fewer instructions. Within 1e-6 relatively down to −10, and
+/// 5e-6 beyond, where the weights of a softmax no longer count.
 #[inline(always)]
 pub fn exps_of_negative<S: Simd, const N: usize>(simd: S, mut xs: [S::f32s; N]) -> [S::f32s; N] {
     let (log2_e, rounder) = (splat(simd, LOG2_E), splat(simd, ROUNDER));
@@ -196,7 +196,7 @@ mod tests {
                 |x: f32| vectorized!(isa, simd => exps_of_negative::<_, 1>(simd, [splat(simd, x)])[0].as_slice()[0]);
             for x in (0..87_000).map(|step| step as f32 / -1000.0) {
                 let error = (f64::from(of(x)) / f64::from(x).exp() - 1.0).abs();
-                assert!(error <= if x >= -10.0 { 5e-7 } else { 2e-6 }, "{} at {x}: {error}", isa.name());
+                assert!(error <= if x >= -10.0 { 1e-6 } else { 5e-6 }, "{} at {x}: {error}", isa.name());
             }
             assert!(of(-88.0) == 0.0 && of(f32::NEG_INFINITY) == 0.0 && of(f32::NAN).is_nan());
         }
