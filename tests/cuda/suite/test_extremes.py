@@ -10,7 +10,9 @@ from comparison import Comparison
 from graph import Graph, ints
 
 # Each type is a compilation, so only a few are tried unless this is set.
-TYPES = sorted(DATATYPES.keys() - {"bool"}) if "TEST_EVERY_TYPE" in os.environ else ["float32", "int8", "uint64"]
+# The GPU has no text, and NumPy has no BF16.
+PLAIN = {dtype: name for dtype, name in DATATYPES.items() if name not in ("BYTES", "BF16")}
+TYPES = sorted(PLAIN.keys() - {"bool"}) if "TEST_EVERY_TYPE" in os.environ else ["float32", "int8", "uint64"]
 TOLERANCES = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-12}
 
 FOR_NUMBERS = "Abs Sign Shrink", "Add Sub Mul Min Max Div Mod Pow PRelu Equal Less GreaterOrEqual"
@@ -59,7 +61,7 @@ class Extremes(Comparison):
             own = FOR_FLOATS if is_float else FOR_INTEGERS
             unary = [g(op, a) for op in f"{FOR_NUMBERS[0]} {own[0]}".split()]
             binary = [g(op, a, b) for op in f"{FOR_NUMBERS[1]} {own[1]}".split()]
-            others = [g("Mod", a, b, fmod=1), *(g("Cast", a, to=to) for to in DATATYPES.values())]
+            others = [g("Mod", a, b, fmod=1), *(g("Cast", a, to=to) for to in PLAIN.values())]
             others.append(g("Cast", g("Cast", a, to="BF16"), to="FP32"))
             if is_float:
                 # The CPU evaluates this plainly, and so keeps Gelu's NaN at minus infinity.
