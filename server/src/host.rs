@@ -115,6 +115,17 @@ pub fn unload_mapped_files() {
     }
 }
 
+/// Awaits work that streams mapped files, without letting their pages pile up.
+pub async fn unloading_mapped_files<T>(work: impl Future<Output = T>) -> T {
+    let mut work = std::pin::pin!(work);
+    loop {
+        unload_mapped_files();
+        if let Ok(done) = tokio::time::timeout(std::time::Duration::from_millis(20), &mut work).await {
+            return done;
+        }
+    }
+}
+
 /// Gives a file its disk blocks now, since a full disk under a writable mapping is a signal and not an error.
 pub fn reserve(file: &File, len: u64) -> io::Result<()> {
     #[cfg(target_os = "linux")]

@@ -55,7 +55,7 @@ impl Service {
         });
         let plan = Some(plan.await?);
         let new = NewVersion { model, content, bytes, settings: settings.to_stored(), signature, plan, duplicates };
-        let published = self.store.publish(&new).await?;
+        let published = host::unloading_mapped_files(self.store.publish(&new)).await?;
         if published.is_new {
             tracing::info!(model = new.model, version = published.version, "stored");
         }
