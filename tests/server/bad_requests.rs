@@ -76,6 +76,32 @@ fn malformed_binary_tensors_are_refused() {
 }
 
 #[test]
+fn every_json_body_is_decoded_alike() {
+    let server = Server::start(&["--memory-limit", "8MiB"]);
+    server.upload("m", times(2));
+    let infer = json!({"id": "é𝄞", "inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [3]}]});
+    let utf16 = |text: &str| format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>();
+    for (path, json) in [
+        ("/v2/models/m/infer", &*infer.to_string()),
+        ("/v2/repository/index", r#"{"ready": true}"#),
+        ("/v2/repository/models/m/load", "{}"),
+    ] {
+        let expected = server.post(path, &[], json).json(200);
+        assert_eq!(server.post(path, &[], format!("\u{feff}{json}")).json(200), expected);
+        assert_eq!(server.post(path, &[], utf16(json)).json(200), expected);
+        server.post(path, &[], &utf16(json)[2..]).assert_refused(400, "invalid_request", &["byte-order mark"]);
+        server.post(path, &[], b"{\n\"\xe9\": 1}").assert_refused(400, "invalid_request", &["UTF-8 at line 2"]);
+    }
+
+    let unannounced = [infer.to_string().as_bytes(), &1f32.to_le_bytes()].concat();
+    let path = "/v2/models/m/infer";
+    server.post(path, &[], unannounced).assert_refused(400, "invalid_request", &["Inference-Header-Content-Length"]);
+    // Only text that must be copied is counted a second time.
+    assert_eq!(server.post(path, &[], infer.to_string() + &" ".repeat(3 << 20)).status, 200);
+    server.post(path, &[], vec![0xff; 3 << 20]).assert_refused(413, "too_large", &["not UTF-8", "--memory-limit"]);
+}
+
+#[test]
 fn outsize_requests_are_refused_and_the_server_goes_on() {
     let server = Server::start(&["--max-request-bytes", "1MiB", "--memory-limit", "64MiB"]);
     server.upload("m", times(2));

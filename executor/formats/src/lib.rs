@@ -14,16 +14,18 @@ mod sniff;
 mod support;
 #[cfg(test)]
 mod testing;
+mod text;
 mod upgrade;
 mod written;
 
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
-use millrace_ir::{Program, Result};
+use millrace_ir::{Error, Program, Result};
 
 pub use limits::{MAX_DEPTH, MAX_NODES};
 pub use support::operators;
+pub use text::{decode_text, decoding_bytes};
 pub use upgrade::NEWEST_OPSET;
 
 use crate::support::IsKnown;
@@ -42,7 +44,8 @@ pub fn external_files(program: &Bytes) -> Result<Vec<String>> {
 }
 
 fn import_knowing(program: Bytes, files: &BTreeMap<String, Bytes>, is_known: IsKnown) -> Result<Program> {
-    let text = sniff::is_json(&program).then(|| json::decode_text(&program)).transpose()?;
+    let text = sniff::is_json(&program).then(|| decode_text(&program)).transpose();
+    let text = text.map_err(|error| Error::invalid(format!("the program is {error}")))?;
     let upload_bytes = program.len() + files.values().map(Bytes::len).sum::<usize>();
     let mut import = Import::new(upload_bytes, text.as_deref());
     let mut root = match &text {

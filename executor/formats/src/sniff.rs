@@ -1,8 +1,8 @@
 //! Tells what a file is from its first bytes.
 
-pub(crate) const UTF8_MARK: &[u8] = b"\xEF\xBB\xBF";
-pub(crate) const UTF16_LITTLE_MARK: &[u8] = b"\xFF\xFE";
-pub(crate) const UTF16_BIG_MARK: &[u8] = b"\xFE\xFF";
+use encoding_rs::UTF_8;
+
+const HEAD_BYTES: usize = 4096;
 
 /// Files that people upload by mistake: the offset of a signature, the signature, and what to say.
 const SIGNATURES: &[(usize, &[u8], &str)] = &[
@@ -14,31 +14,29 @@ const SIGNATURES: &[(usize, &[u8], &str)] = &[
     (4, b"TFL3", "a TFLite model; convert it to ONNX"),
     (4, b"ORTM", "in ONNX Runtime's own format; upload the ONNX file that it was made from"),
     (0, b"\x1F\x8B", "compressed with gzip; unpack it and upload the ONNX file"),
-    (0, b"{\0", UNMARKED_UTF16),
-    (0, b"\0{", UNMARKED_UTF16),
 ];
-const UNMARKED_UTF16: &str = "UTF-16 text without a byte-order mark; save it as UTF-8";
 
 /// No ONNX file starts as JSON does: none of these bytes is the key of one of a model's fields.
 pub(crate) fn is_json(file: &[u8]) -> bool {
-    let marked = file.starts_with(UTF16_LITTLE_MARK) || file.starts_with(UTF16_BIG_MARK);
-    (marked || matches!(text_of(file), [b'{' | b'[', ..])) && mistake(file).is_none()
+    matches!(first_character(file), None | Some('{' | '[')) && mistake(file).is_none()
 }
 
 /// What a file is instead of a program. Only a guess, so it is for files that cannot be read.
 pub(crate) fn mistake(file: &[u8]) -> Option<&'static str> {
     let signed = SIGNATURES.iter().find(|(at, mark, _)| file.get(*at..).is_some_and(|rest| rest.starts_with(mark)));
-    signed.map(|signature| signature.2).or(match text_of(file) {
-        [] => Some("empty; send an ONNX file or a JSON program"),
-        [0x80, 2..=5, ..] => Some("a Python pickle, such as a PyTorch or scikit-learn model; export it to ONNX"),
-        [b'<', ..] => Some("an HTML or XML page; download the ONNX file itself, not the page that shows it"),
-        [b'@', ..] => Some("a file's name; with curl, send the file itself by `--data-binary @model.onnx`"),
+    signed.map(|signature| signature.2).or(match (file, first_character(file)) {
+        ([0x80, 2..=5, ..], _) => Some("a Python pickle, such as a PyTorch or scikit-learn model; export it to ONNX"),
+        (_, None) if file.len() <= HEAD_BYTES => Some("empty; send an ONNX file or a JSON program"),
+        (_, Some('<')) => Some("an HTML or XML page; download the ONNX file itself, not the page that shows it"),
+        (_, Some('@')) => Some("a file's name; with curl, send the file itself by `--data-binary @model.onnx`"),
         _ => None,
     })
 }
 
-fn text_of(file: &[u8]) -> &[u8] {
-    file.strip_prefix(UTF8_MARK).unwrap_or(file).trim_ascii_start()
+/// The first that is not blank, if the file's head has one.
+fn first_character(file: &[u8]) -> Option<char> {
+    let head = UTF_8.decode(&file[..file.len().min(HEAD_BYTES)]).0;
+    head.chars().find(|&each| !each.is_ascii_whitespace() && each != '\0')
 }
 
 #[cfg(test)]
@@ -61,6 +59,8 @@ mod tests {
             (b"\x14\0\0\0ORTM", "ONNX Runtime's own format"),
             (b"\x1f\x8b\x08\0", "gzip"),
             (b"\n<!DOCTYPE html>", "HTML"),
+            (b"\xFF\xFE<\0p\0>\0", "HTML"),
+            (b"\0{\0}", "byte-order mark"),
             (b"@model.onnx", "--data-binary"),
             (b"{\0}\0", "byte-order mark"),
             (b"model.onnx", "neither an ONNX file nor a JSON program"),

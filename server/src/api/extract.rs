@@ -16,6 +16,7 @@ use utoipa::IntoParams;
 use crate::error::{Code, Error, Result};
 use crate::models::{Version, Which};
 use crate::service::Service;
+use crate::wire::decode_text;
 
 const MAX_JSON_BYTES: usize = 64 << 10;
 
@@ -47,8 +48,9 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for InJson<T> {
                 return Err(Code::TooLarge.error("the body is larger than 64 KiB"));
             }
         }
-        let json: &[u8] = if json.is_empty() { b"{}" } else { &json };
-        let object: Map<String, Value> = serde_json::from_slice(json).map_err(|error| invalid(&error))?;
+        let json = decode_text(&json).map_err(|error| invalid(&error))?;
+        let json = if json.is_empty() { "{}" } else { &json };
+        let object: Map<String, Value> = serde_json::from_str(json).map_err(|error| invalid(&error))?;
         serde_path_to_error::deserialize(object).map(Self).map_err(|error| invalid(&error))
     }
 }

@@ -16,7 +16,7 @@ use super::{Calling, State};
 use crate::error::{Error, Result};
 use crate::protocol::messages::{IndexEntry, Statistics};
 use crate::protocol::{Expected, Override};
-use crate::wire::{Admit, Pairs};
+use crate::wire::{Admit, Pairs, admit_text, decode_text};
 
 const MAX_PARAMETERS: usize = 1 << 16;
 
@@ -70,13 +70,15 @@ pub async fn load_model(
 
 fn read_override(json: &[u8], admit: &mut Admit<'_>) -> Result<Override> {
     let mut sent = Override::default();
+    admit_text(json, admit)?;
+    let json = decode_text(json).map_err(|error| error.within("the body"))?;
     if json.trim_ascii().is_empty() {
         return Ok(sent);
     }
     // Each file as a string, and then as bytes.
     admit(2 * json.len())?;
     let request: LoadRequest =
-        serde_json::from_slice(json).map_err(|error| Error::invalid(format!("the body: {error}")))?;
+        serde_json::from_str(&json).map_err(|error| Error::invalid(format!("the body: {error}")))?;
     for (key, value) in request.parameters.into_iter().flat_map(|pairs| pairs.0) {
         sent.add(&key, |expected| {
             let text: String = serde_json::from_str(value.get()).map_err(|_| Error::invalid("it must be a string"))?;

@@ -14,4 +14,4 @@ pub use coding::Coding;
 pub use layout::{Datatype, Layout};
 pub use reply::{InferResponse, ReplyForm};
 pub use request::{Admit, InferRequest, RequestParameters, decode};
-pub use text::decode_text;
+pub use text::{admit_text, decode_text};

@@ -10,13 +10,14 @@ use utoipa::ToSchema;
 
 use super::bounded::AtMost;
 use super::layout::dtype_named;
-use super::{Datatype, Layout, ReplyForm, binary, json_data};
+use super::{Datatype, Layout, ReplyForm, admit_text, binary, decode_text, json_data};
 use crate::error::{Error, Result};
 use crate::inference::Inference;
 use crate::models::{Dimension, Signature};
 use crate::sequences::{SequenceId, SequenceStep};
 
 const MAX_TENSORS: usize = 1 << 16;
+const BINARY_HINT: &str = "binary tensors need the Inference-Header-Content-Length header";
 
 /// Asked before each tensor is made, for the bytes that it takes beyond the body's.
 pub type Admit<'a> = dyn FnMut(usize) -> Result<()> + 'a;
@@ -132,23 +133,26 @@ pub fn decode(
         )));
     }
     let (json, tensors) = (&body[..json_len], body.slice(json_len..));
-    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-    match serde_json::from_slice(json) {
+    admit_text(json, admit)?;
+    let json = decode_text(json).map_err(|error| invalid_json(&format_args!("{error}; {BINARY_HINT}")))?;
+    match serde_json::from_str(&json) {
         Ok(request) => convert(request, tensors, admit),
         // Only a request that has failed pays for mending bare words, and for tracking where its fault lies.
         Err(_) => {
-            let quoted = json_data::quote_non_finite(json);
-            convert(parse_with_path(quoted.as_deref().unwrap_or(json))?, tensors, admit)
+            let quoted = json_data::quote_non_finite(json.as_bytes());
+            convert(parse_with_path(quoted.as_deref().unwrap_or(json.as_bytes()))?, tensors, admit)
         }
     }
 }
 
+fn invalid_json(why: &dyn std::fmt::Display) -> Error {
+    Error::invalid(format!("the request's JSON is invalid: {why}"))
+}
+
 fn parse_with_path(json: &[u8]) -> Result<InferRequest<'_>> {
-    let invalid = |why: &dyn std::fmt::Display| Error::invalid(format!("the request's JSON is invalid: {why}"));
     let mut parser = serde_json::Deserializer::from_slice(json);
-    let request = serde_path_to_error::deserialize(&mut parser).map_err(|error| invalid(&error))?;
-    let hint = "binary tensors need the Inference-Header-Content-Length header";
-    parser.end().map_err(|error| invalid(&format_args!("{error}; {hint}")))?;
+    let request = serde_path_to_error::deserialize(&mut parser).map_err(|error| invalid_json(&error))?;
+    parser.end().map_err(|error| invalid_json(&format_args!("{error}; {BINARY_HINT}")))?;
     Ok(request)
 }
 

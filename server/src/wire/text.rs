@@ -1,14 +1,18 @@
-//! Text files, as people save them.
+//! Text in files and bodies, as people save it.
 
 use std::borrow::Cow;
 
-use encoding_rs::{Encoding, UTF_8};
-
+use super::Admit;
 use crate::error::{Error, Result};
 
 pub fn decode_text(file: &[u8]) -> Result<Cow<'_, str>> {
-    let (encoding, mark_len) = Encoding::for_bom(file).unwrap_or((UTF_8, 0));
-    let text = encoding.decode_without_bom_handling_and_without_replacement(&file[mark_len..]);
-    let text = text.filter(|text| !text.contains('\0'));
-    text.ok_or_else(|| Error::invalid("it is not text in UTF-8, or in UTF-16 with a byte-order mark"))
+    millrace_formats::decode_text(file).map_err(|error| Error::invalid(format!("it is {error}")))
+}
+
+/// Counts the copy that [`decode_text`] makes of anything but clean UTF-8.
+pub fn admit_text(body: &[u8], admit: &mut Admit<'_>) -> Result<()> {
+    match millrace_formats::decoding_bytes(body) {
+        0 => Ok(()),
+        bytes => admit(bytes).map_err(|error| error.within("the JSON is not UTF-8, so decoding it takes more memory")),
+    }
 }

@@ -1,6 +1,5 @@
 //! JSON values that know where they stand in their text.
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 use std::fmt::Display;
 
@@ -8,29 +7,7 @@ use millrace_ir::{Error, Result};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-use crate::sniff::{UTF8_MARK, UTF16_BIG_MARK, UTF16_LITTLE_MARK};
 use crate::support::nearest;
-
-pub(crate) fn decode_text(file: &[u8]) -> Result<Cow<'_, str>> {
-    let not_text =
-        |encoding: &str, line: usize| Error::invalid(format!("the program is not valid {encoding} at line {line}"));
-    let (units, unit): (_, fn([u8; 2]) -> u16) = match file.split_at_checked(2) {
-        Some((UTF16_LITTLE_MARK, units)) => (units, u16::from_le_bytes),
-        Some((UTF16_BIG_MARK, units)) => (units, u16::from_be_bytes),
-        _ => {
-            let bytes = file.strip_prefix(UTF8_MARK).unwrap_or(file);
-            let text =
-                str::from_utf8(bytes).map_err(|error| not_text("UTF-8", last_line(&bytes[..error.valid_up_to()])));
-            return text.map(Cow::Borrowed);
-        }
-    };
-    let (pairs, odd) = units.as_chunks();
-    let mut text = String::with_capacity(pairs.len());
-    for character in char::decode_utf16(pairs.iter().map(|pair| unit(*pair))) {
-        text.push(character.map_err(|_| not_text("UTF-16", last_line(text.as_bytes())))?);
-    }
-    if odd.is_empty() { Ok(text.into()) } else { Err(not_text("UTF-16", last_line(text.as_bytes()))) }
-}
 
 fn last_line(text: &[u8]) -> usize {
     1 + text.iter().filter(|&&byte| byte == b'\n').count()

@@ -9,8 +9,8 @@ use std::collections::HashSet;
 
 use millrace_ir::{Attribute, Axis, Literal, Op, Result, Text};
 
+pub(crate) use self::document::place;
 use self::document::{Items, Json, Object};
-pub(crate) use self::document::{decode_text, place};
 use crate::limits::check_depth;
 use crate::support::{self, IsKnown};
 use crate::written::{self, Body, Constant, Import, Name, Node, Offset, Port};
@@ -172,6 +172,8 @@ mod tests {
         let utf16 = |bytes: fn(u16) -> [u8; 2]| marked.encode_utf16().flat_map(bytes).collect::<Vec<_>>();
         let files = [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), text.into_bytes(), marked.clone().into_bytes()];
         check_imports(files.map(|file| (file, "é𝄞 = Neg(x); y = Abs(é𝄞)")));
+        let padded = format!("\u{FEFF}{}{}", " ".repeat(10_000), program(21, [plain("y = Abs(x)")]));
+        check_imports([(padded.into_bytes(), "y = Abs(x)")]);
         check_refusals::<&[u8]>([
             (&b"{\n\"\xE9\": 1}"[..], "not valid UTF-8 at line 2"),
             (b"\xFF\xFE{\0\0\xD8", "not valid UTF-16"),
