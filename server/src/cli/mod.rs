@@ -68,7 +68,7 @@ pub fn run() -> ExitCode {
         LogFormat::Text.report_fatal(&error);
         return ExitCode::FAILURE;
     }
-    let command = Cli::parse().command;
+    let command = Cli::try_parse().unwrap_or_else(|error| terminal::exit_with_usage(error)).command;
     let log_format = match &command {
         Command::Serve(arguments) => Some(arguments.log_format),
         Command::Sidecar(arguments) => Some(arguments.log_format),

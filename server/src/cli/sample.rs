@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use serde_json::{Value, json};
 
+use super::terminal::printable;
 use crate::models::{TensorInfo, Version};
 
 const MAX_ELEMENTS: usize = 16;
@@ -15,7 +16,7 @@ pub fn curl_line(address: SocketAddr, version: &Version) -> String {
     let inputs: Option<Vec<Value>> = version.signature.inputs.iter().map(ones).collect();
     let body = inputs.map(|inputs| json!({ "inputs": inputs }).to_string());
     // Names come from the program, and must not be able to end the shell's quotes or steer the terminal.
-    let is_safe = |body: &String| !body.contains(|each: char| each == '\'' || each.is_control());
+    let is_safe = |body: &String| !body.contains('\'') && printable(body) == *body;
     match body.filter(|body| body.len() <= MAX_BODY_BYTES && is_safe(body)) {
         Some(body) => format!("curl {url}/infer -d '{body}'"),
         None => format!("curl {url}"),

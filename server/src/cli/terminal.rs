@@ -1,16 +1,19 @@
 //! Output for people. Names come from programs and servers, so all of it passes through [`printable`].
 
+use std::error::Error as _;
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
+use clap::builder::StyledStr;
+use clap::error::ContextValue;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 /// Control characters, and those that break or reorder a line.
 fn steers(character: char) -> bool {
     character.is_control()
-        || matches!(character, '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        || matches!(character, '\u{61c}' | '\u{200e}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// One line, with escapes in place of what would steer a terminal. The escapes are JSON's, so JSON keeps its meaning.
@@ -44,6 +47,27 @@ pub fn warn(text: impl Display) {
     let _ = writeln!(std::io::stderr(), "millrace: warning: {}", printable(text));
 }
 
+/// Prints a usage error, or the help that was asked for, and exits.
+pub fn exit_with_usage(mut error: clap::Error) -> ! {
+    let escape = |(kind, value): (_, &ContextValue)| match value {
+        ContextValue::String(text) => Some((kind, ContextValue::String(printable(text)))),
+        ContextValue::StyledStrs(tips) => {
+            Some((kind, ContextValue::StyledStrs(tips.iter().map(|tip| printable(tip).into()).collect())))
+        }
+        _ => None,
+    };
+    for (kind, value) in error.context().filter_map(escape).collect::<Vec<_>>() {
+        error.insert(kind, value);
+    }
+    // A parser's own message may quote the argument too, and clap has no way to replace it.
+    let Some(cause) = error.source().map(ToString::to_string).filter(|cause| cause.contains(steers)) else {
+        error.exit()
+    };
+    let text = error.render().ansi().to_string().replace(&cause, &printable(&cause));
+    let _ = write!(std::io::stderr(), "{}", StyledStr::from(text));
+    std::process::exit(error.exit_code())
+}
+
 pub fn size(bytes: u64) -> String {
     ByteSize(bytes).display().iec().to_string()
 }
@@ -71,6 +95,13 @@ pub fn progress(what: &str, bytes: Option<u64>) -> ProgressBar {
     let bar = bytes.map_or_else(ProgressBar::no_length, ProgressBar::new);
     let style = ProgressStyle::with_template(template).expect("the templates are valid");
     bar.with_style(style).with_message(printable(what)).with_finish(ProgressFinish::AndClear)
+}
+
+/// A line on standard error, if that is a terminal, which vanishes when it is dropped.
+pub fn notice(text: impl Display) -> ProgressBar {
+    let notice = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
+    notice.set_message(printable(text));
+    notice
 }
 
 /// Columns under their headings. A heading that starts with `>` is of a column that is aligned to the right.
