@@ -34,7 +34,8 @@ impl Shell {
 
     /// Gives a command this shell's folder and variables, and none of the developer's settings for the hub.
     pub fn prepare(&self, command: &mut Command) {
-        for name in ["HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"] {
+        let is_of_hub = |name: &str| ["HF_", "HUGGING", "TRANSFORMERS_"].iter().any(|start| name.starts_with(start));
+        for (name, _) in std::env::vars_os().filter(|(name, _)| is_of_hub(&name.to_string_lossy())) {
             command.env_remove(name);
         }
         command.current_dir(&self.folder).env("HF_HOME", "hf").envs(self.variables.iter().cloned());

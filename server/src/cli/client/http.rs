@@ -9,9 +9,9 @@ use reqwest::{ClientBuilder, Response, Url};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Errors do not quote the text, which may hold a password.
-pub fn parse_url(text: &str) -> Result<Url> {
-    let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("http://{text}")) }?;
+/// `scheme` is for a text that names none. Errors do not quote the text, which may hold a password.
+pub fn parse_url(text: &str, scheme: &str) -> Result<Url> {
+    let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("{scheme}://{text}")) }?;
     ensure!(matches!(url.scheme(), "http" | "https"), "it must start with http:// or https://");
     Ok(url)
 }
@@ -20,9 +20,12 @@ pub fn parse_url(text: &str) -> Result<Url> {
 pub fn builder(url: &Url) -> ClientBuilder {
     let builder = reqwest::Client::builder().redirect(Policy::none()).connect_timeout(CONNECT_TIMEOUT);
     let builder = builder.user_agent(concat!("millrace/", env!("CARGO_PKG_VERSION")));
+    if is_local(url) { builder.no_proxy() } else { builder }
+}
+
+pub fn is_local(url: &Url) -> bool {
     let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
-    let is_local = host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback() || it.is_unspecified());
-    if is_local { builder.no_proxy() } else { builder }
+    host == "localhost" || host.parse().is_ok_and(|it: IpAddr| it.is_loopback() || it.is_unspecified())
 }
 
 /// Each segment is escaped.

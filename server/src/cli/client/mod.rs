@@ -15,7 +15,7 @@ mod request;
 use std::fmt;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use clap::Args;
 use clap::builder::BoolishValueParser;
@@ -60,9 +60,14 @@ impl Remote {
     }
 
     pub fn connect(&self) -> Result<Client> {
-        let url = http::parse_url(self.named_url().unwrap_or(DEFAULT_URL)).context("--url")?;
+        let text = self.named_url().unwrap_or(DEFAULT_URL);
+        let url = http::parse_url(text, "http").context("--url")?;
         let mut headers = HeaderMap::new();
         if let Some(key) = self.key.as_deref().map(str::trim).filter(|key| !key.is_empty()) {
+            ensure!(
+                text.contains("://") || http::is_local(&url),
+                "start --url with https://, or with http:// to send the key in the clear"
+            );
             let mut value = HeaderValue::try_from(format!("Bearer {key}")).context("--key")?;
             value.set_sensitive(true);
             headers.insert(AUTHORIZATION, value);

@@ -4,21 +4,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
 use crate::host;
-
-pub fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
-}
-
-/// `HF_HOME`, or its default.
-pub fn home() -> Option<PathBuf> {
-    let caches = || variable("XDG_CACHE_HOME").map(PathBuf::from).or_else(|| Some(dirs::home_dir()?.join(".cache")));
-    variable("HF_HOME").map(PathBuf::from).or_else(|| Some(caches()?.join("huggingface")))
-}
 
 /// A Git object's name or a SHA-256. Nothing else that a hub sends is used in a path.
 pub fn is_hash(text: &str) -> bool {
@@ -27,10 +18,23 @@ pub fn is_hash(text: &str) -> bool {
 
 pub struct HubCache(PathBuf);
 
+/// A download in progress.
+pub struct PartialBlob {
+    pub file: File,
+    /// Where a later run finds it. With none, it vanishes however the process ends.
+    path: Option<PathBuf>,
+}
+
+impl PartialBlob {
+    pub fn discard(self) -> io::Result<()> {
+        self.path.as_ref().map_or(Ok(()), fs::remove_file)
+    }
+}
+
 impl HubCache {
-    pub fn open(repository: &str, spare: Option<&Path>) -> Result<Self> {
-        let chosen = variable("HF_HUB_CACHE").map(PathBuf::from).or_else(|| Some(home()?.join("hub")));
-        let usable = [chosen.as_deref(), spare].into_iter().flatten().find(|it| fs::create_dir_all(it).is_ok());
+    /// In the first of the folders that can be made.
+    pub fn open(repository: &str, folders: [Option<&Path>; 2]) -> Result<Self> {
+        let usable = folders.into_iter().flatten().find(|folder| fs::create_dir_all(folder).is_ok());
         let folder = usable.context("cannot make a folder for downloads; set HF_HOME to one that is writable")?;
         Ok(Self(folder.join(format!("models--{}", repository.replace('/', "--")))))
     }
@@ -60,14 +64,29 @@ impl HubCache {
         self.blob(hash).metadata().is_ok_and(|found| size.is_none_or(|size| size == found.len()))
     }
 
-    /// It has no name, so it vanishes however the process ends.
-    pub fn begin_blob(&self) -> io::Result<File> {
-        tempfile::tempfile_in(make_parent(&self.blob("any"))?)
+    /// Takes up what an earlier run left of this blob. If another process is at work on that, this one downloads a copy
+    /// of its own, so that neither waits for the other.
+    pub fn begin_blob(&self, hash: Option<&str>) -> io::Result<PartialBlob> {
+        let folder = self.0.join("blobs");
+        fs::create_dir_all(&folder)?;
+        // Not `HASH.incomplete`, which other clients write under a lock of their own.
+        let path = hash.map(|hash| folder.join(format!("{hash}.millrace.incomplete")));
+        match path.as_deref().and_then(open_alone) {
+            Some(file) => Ok(PartialBlob { file, path }),
+            None => Ok(PartialBlob { file: tempfile::tempfile_in(folder)?, path: None }),
+        }
     }
 
-    pub fn keep_blob(&self, file: &File, hash: &str) -> io::Result<()> {
-        file.sync_all()?;
-        host::name_file(file, &self.blob(hash))
+    pub fn keep_blob(&self, partial: PartialBlob, hash: &str) -> io::Result<()> {
+        partial.file.sync_all()?;
+        match &partial.path {
+            Some(path) => fs::rename(path, self.blob(hash)),
+            None => host::name_file(&partial.file, &self.blob(hash)),
+        }
+    }
+
+    pub fn unwritable(&self) -> String {
+        format!("cannot write in {self}")
     }
 
     pub fn link(&self, commit: &str, file: &str, hash: &str) -> io::Result<()> {
@@ -84,6 +103,14 @@ impl HubCache {
     pub fn blob(&self, hash: &str) -> PathBuf {
         self.0.join("blobs").join(hash)
     }
+}
+
+/// Opens or makes a file, and locks it until it is closed.
+fn open_alone(path: &Path) -> Option<File> {
+    let file = File::options().read(true).write(true).create(true).truncate(false).open(path).ok()?;
+    file.try_lock().ok()?;
+    // The lock's last holder may have renamed or removed the file since it was opened here.
+    (file.metadata().ok()?.ino() == path.symlink_metadata().ok()?.ino()).then_some(file)
 }
 
 fn make_parent(path: &Path) -> io::Result<&Path> {
