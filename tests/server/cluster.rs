@@ -56,8 +56,10 @@ fn a_lone_server_lists_itself_and_keeps_a_model_that_it_cannot_run() {
 
 #[test]
 fn wrong_flags_are_named() {
-    let sidecar = "sidecar --database-url postgres://nobody:hidden@127.0.0.1:1/none --cluster-secret s --listen";
+    let guessable = "sidecar --database-url postgres://nobody:hidden@127.0.0.1:1/none --cluster-secret short";
+    let sidecar = format!("{guessable}-no-longer-at-all --listen");
     let cases = [
+        (format!("{guessable} --listen 127.0.0.1:0"), 1, "at least 16 characters"),
         ("serve --listen 127.0.0.1:0 --sidecar 127.0.0.1:1".into(), 2, "--cluster-secret"),
         (format!("{sidecar} 7000"), 2, "HOST:PORT"),
         (format!("{sidecar} 127.0.0.1:0 --advertise 0.0.0.0:7000"), 1, "--advertise"),

@@ -166,7 +166,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let devices = Devices::open(arguments.device, limits.threads, gpu_memory_limit)?;
     tracing::info!("running on {devices}");
     let store = arguments.database_wait.open(&location).await?;
-    let service = Service::start(store, devices, &folder.join("cache"), limits, arguments.sidecar.contact()).await?;
+    let service = Service::start(store, devices, &folder.join("cache"), limits, arguments.sidecar.contact()?).await?;
     let membership = cluster::start(&service);
     tracing::info!("storing models in {location}");
 

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use clap::builder::NonEmptyStringValueParser;
 use millrace_collectives::sidecar::{Config, Sidecar, Tls};
 use millrace_collectives::{PATIENCE, Secret};
 use millrace_store::Location;
@@ -16,11 +15,12 @@ use super::database_wait::DatabaseWait;
 use super::logging::LogFormat;
 use super::serve::Stops;
 use crate::cluster::{SidecarContact, StoredDirectory};
+use crate::wire::decode_text;
 use crate::{connections, host};
 
 /// A server that was told to stop at the same time needs its sidecar for the requests that it has accepted.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
-const SOUND_SECRET_LEN: usize = 16;
+const MIN_SECRET_LEN: usize = 16;
 
 #[derive(Args)]
 #[command(after_help = "Example, on each node:
@@ -43,9 +43,9 @@ pub struct Arguments {
     #[command(flatten)]
     database_wait: DatabaseWait,
 
-    /// What all the cluster's servers and sidecars share. Prefer the variable, since other users can see flags
+    /// What all the cluster's nodes share: at least 16 characters. Prefer the variable, since other users can see flags
     #[arg(long, env = "MILLRACE_CLUSTER_SECRET", value_name = "SECRET", hide_env_values = true)]
-    #[arg(allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(allow_hyphen_values = true)]
     cluster_secret: String,
 
     /// Turns on TLS between sidecars: a PEM certificate for the advertised host, as both server and client
@@ -73,16 +73,26 @@ pub struct SidecarFlags {
     #[arg(requires_all = ["cluster_secret", "database_url"])]
     sidecar: Option<String>,
 
-    /// What all the cluster's servers and sidecars share. Prefer the variable, since other users can see flags
+    /// What all the cluster's nodes share: at least 16 characters. Prefer the variable, since other users can see flags
     #[arg(long, env = "MILLRACE_CLUSTER_SECRET", value_name = "SECRET", hide_env_values = true)]
-    #[arg(allow_hyphen_values = true, value_parser = NonEmptyStringValueParser::new())]
+    #[arg(allow_hyphen_values = true)]
     cluster_secret: Option<String>,
 }
 
 impl SidecarFlags {
-    pub fn contact(&self) -> Option<SidecarContact> {
-        Some(SidecarContact { address: self.sidecar.clone()?, secret: Secret::new(self.cluster_secret.as_ref()?) })
+    pub fn contact(&self) -> Result<Option<SidecarContact>> {
+        let (Some(address), Some(text)) = (&self.sidecar, &self.cluster_secret) else { return Ok(None) };
+        Ok(Some(SidecarContact { address: address.clone(), secret: secret(text)? }))
     }
+}
+
+/// Not a value parser, since a usage error would print the secret.
+fn secret(text: &str) -> Result<Secret> {
+    ensure!(
+        text.len() >= MIN_SECRET_LEN,
+        "--cluster-secret needs at least {MIN_SECRET_LEN} characters; make one with `openssl rand -hex 32`"
+    );
+    Ok(Secret::new(text))
 }
 
 fn host_and_port(text: &str) -> Result<String> {
@@ -98,7 +108,8 @@ impl Arguments {
             return Ok(None);
         };
         let read = |flag: &str, path: &PathBuf| {
-            std::fs::read(path).with_context(|| format!("cannot read {flag} {}", path.display()))
+            let text = || anyhow::Ok(decode_text(&std::fs::read(path)?)?.into_owned().into_bytes());
+            text().with_context(|| format!("cannot read {flag} {}", path.display()))
         };
         let tls = Tls::new(&read("--tls-cert", certificate)?, &read("--tls-key", key)?, &read("--tls-ca", authority)?);
         tls.map(Some).map_err(|why| anyhow!("--tls-cert, --tls-key and --tls-ca: {why}"))
@@ -124,10 +135,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 }
 
 async fn serve(arguments: Arguments) -> Result<()> {
-    let (tls, secret) = (arguments.tls()?, Secret::new(&arguments.cluster_secret));
-    if arguments.cluster_secret.len() < SOUND_SECRET_LEN {
-        tracing::warn!("--cluster-secret has fewer than {SOUND_SECRET_LEN} characters, so it could be guessed");
-    }
+    let (tls, secret) = (arguments.tls()?, secret(&arguments.cluster_secret)?);
     let failure = || format!("cannot listen on {}", arguments.listen);
     let addresses: Vec<_> = tokio::net::lookup_host(&arguments.listen).await.with_context(failure)?.collect();
     let listener = connections::listen(&addresses).with_context(failure)?;

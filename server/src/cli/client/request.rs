@@ -48,7 +48,8 @@ impl RequestBody {
                 let tensors: Result<Vec<_>> = arrays.into_iter().map(|array| fit(array, inputs)).collect();
                 return Self::of(&tensors?, binary_outputs);
             }
-            let text = decode_text(&file).map_err(|error| anyhow::anyhow!("{error}, and not an .npz or an .npy"))?;
+            let text =
+                decode_text(&file).map_err(|error| anyhow::anyhow!("it is not an .npz or an .npy, and {error}"))?;
             Ok(Self { bytes: text.into_owned().into(), json_len: None })
         };
         read().with_context(|| format!("cannot read {}", path.display()))
@@ -91,7 +92,9 @@ fn fit((name, tensor): (String, Tensor), inputs: &[TensorInfo]) -> Result<(Strin
         true => before.is_finite() == after.is_finite(),
         false => before == after,
     };
-    let is_faithful = before.data::<f64>().iter().zip(after.data()).all(is_kept);
+    // A double rounds the largest integers, so those must also come back as they were.
+    let is_faithful = before.data::<f64>().iter().zip(after.data()).all(is_kept)
+        && (from.is_float() || cast(converted.view(), from)? == tensor);
     ensure!(is_faithful, "array {name:?} is {from}, and has values that the model's {to} cannot hold");
     Ok((input.name.clone(), converted))
 }
