@@ -18,6 +18,8 @@ COPY --from=build /out/bin/millrace /usr/local/bin/millrace
 COPY --from=build /source/LICENSE /usr/share/doc/millrace/LICENSE
 # A new volume takes its owner from this folder.
 COPY --from=build --chown=65532:65532 /out/data /data
+# So that models outlast a container that was run without -v.
+VOLUME /data
 USER 65532:65532
 ENV MILLRACE_LISTEN=0.0.0.0:8000 MILLRACE_DATA_DIR=/data
 EXPOSE 8000

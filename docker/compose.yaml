@@ -68,6 +68,7 @@ services:
     restart: unless-stopped
     environment:
       POSTGRES_USER: millrace
+      POSTGRES_INITDB_ARGS: --data-checksums
       POSTGRES_PASSWORD_FILE: /secrets/postgres-password
     networks: [internal]
     volumes: ["database:/var/lib/postgresql/data", "secrets:/secrets:ro"]
@@ -88,7 +89,7 @@ services:
     build: *build
     environment: *server-environment
     networks: [internal, default]
-    ports: ["${MILLRACE_PUBLISH}:8000"]
+    ports: ["${MILLRACE_PUBLISH:-127.0.0.1:8000}:8000"]
     volumes: ["cache:/data", "secrets:/secrets:ro"]
 
   # A server depends on its sidecar so that it is stopped first, and can drain.
@@ -125,7 +126,7 @@ services:
     profiles: [cluster]
     image: ${HAPROXY_IMAGE:-haproxy:3.2}
     networks: [internal, default]
-    ports: ["${MILLRACE_PUBLISH}:8000"]
+    ports: ["${MILLRACE_PUBLISH:-127.0.0.1:8000}:8000"]
     volumes: ["./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro"]
     depends_on: [server-1, server-2, server-3]
     stop_signal: SIGUSR1

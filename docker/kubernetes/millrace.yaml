@@ -69,6 +69,8 @@ spec:
             - {name: MILLRACE_DATABASE_URL_FILE, value: /secrets/database-url}
             - {name: MILLRACE_DATABASE_WAIT, value: 2m}
             - {name: MILLRACE_CLUSTER_SECRET_FILE, value: /secrets/cluster-secret}
+            # Below the volume's root, which belongs to root, so that the server can keep it private.
+            - {name: MILLRACE_DATA_DIR, value: /data/millrace}
             - {name: MILLRACE_ADMIN_KEY_FILE, value: /secrets/admin-key}
           ports:
             - {name: api, containerPort: 8000}
@@ -100,6 +102,8 @@ spec:
         - name: secrets
           secret:
             secretName: millrace
+            # 0440: only the pod's group reads them.
+            defaultMode: 288
             items:
               - {key: admin-key, path: admin-key}
               - {key: cluster-secret, path: cluster-secret}

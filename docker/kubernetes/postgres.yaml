@@ -35,6 +35,7 @@ spec:
           image: postgres:17-bookworm
           env:
             - {name: POSTGRES_USER, value: millrace}
+            - {name: POSTGRES_INITDB_ARGS, value: --data-checksums}
             - name: POSTGRES_PASSWORD
               valueFrom:
                 secretKeyRef: {name: millrace, key: postgres-password}

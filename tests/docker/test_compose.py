@@ -32,13 +32,23 @@ LAYERS = {
     "outputs": ["y"],
 }
 
+SUMS = {
+    "inputs": [{"name": name, "datatype": "FP32", "shape": [1]} for name in ("x", "past")],
+    "ops": [
+        {"op": "Add", "inputs": ["past", "x"], "outputs": ["present"]},
+        {"op": "Identity", "inputs": ["present"], "outputs": ["y"]},
+    ],
+    "outputs": ["y", "present"],
+}
+
 
 def product(row: list[int], matrix: list[list[int]]) -> list[int]:
     return [sum(a * b for a, b in zip(row, column, strict=True)) for column in zip(*matrix, strict=True)]
 
 
-def request(name: str, shape: list[int], data: list[int]) -> str:
-    return json.dumps({"inputs": [{"name": name, "datatype": "FP32", "shape": shape, "data": data}]})
+def request(name: str, shape: list[int], data: list[int], **parameters: int) -> str:
+    inputs = [{"name": name, "datatype": "FP32", "shape": shape, "data": data}]
+    return json.dumps({"inputs": inputs, "parameters": parameters})
 
 
 @contextmanager
@@ -144,6 +154,12 @@ class Compose(unittest.TestCase):
 
         eventually("requests take turns", lambda: servers() == 3)
         self.assertEqual(servers("-H", "Affinity: one sequence"), 1)
+        form = ["-F", "program=@-", "-F", 'settings={"state": [{"input": "past", "output": "present"}]}']
+        project.json("/v1/models/sums/versions", *form, body=json.dumps(SUMS))
+        for step in range(1, 7):
+            body = request("x", [1], [1], sequence_id=1, sequence_start=step == 1)
+            self.assertEqual(project.json("/v2/models/sums/infer", "-d", body)["outputs"][0]["data"], [step])
+        self.assertEqual(project.curl("/v1/models/sums", "-X", "DELETE")[0], 204)
         grpc = ["--http2-prior-knowledge", "-H", "Content-Type: application/grpc", "--data-binary", "@-"]
         reply = project.curl("/inference.GRPCInferenceService/ServerLive", *grpc, body="\0" * 5)
         self.assertEqual(reply, (200, "\0\0\0\0\2\x08\1"))
@@ -158,12 +174,17 @@ class Compose(unittest.TestCase):
             for server in (merged[name] for name in names if name.startswith("server")):
                 self.assertEqual(server["deploy"]["resources"]["reservations"]["devices"][0]["driver"], "nvidia")
 
+    def test_the_port_stays_on_loopback_without_the_settings_file(self) -> None:
+        project = Project("bare", "--env-file", os.devnull, "--profile", "single")
+        del project.env["MILLRACE_PUBLISH"]
+        self.assertIn("127.0.0.1", str(yaml.safe_load(project.compose("config"))["services"]["server"]["ports"]))
+
     def test_a_missing_secret_or_an_unwritable_volume_is_named(self) -> None:
         anonymous = ["-e", "MILLRACE_ALLOW_ANONYMOUS=1"]
         for flags, naming in [
             ([], "--admin-key"),
             (["-e", "MILLRACE_ADMIN_KEY_FILE=/secrets/absent"], "MILLRACE_ADMIN_KEY_FILE /secrets/absent"),
-            ([*anonymous, "--read-only"], "--data-dir /data"),
+            ([*anonymous, "--tmpfs", "/data:ro"], "--data-dir /data"),
             ([*anonymous, "--user", "1234"], "--data-dir /data"),
         ]:
             command = ["docker", "run", "--rm", "--network=none", *flags, f"{os.environ['MILLRACE_IMAGE']}:cpu"]
