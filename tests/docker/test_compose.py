@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+import tempfile
 import unittest
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -175,9 +176,11 @@ class Compose(unittest.TestCase):
                 self.assertEqual(server["deploy"]["resources"]["reservations"]["devices"][0]["driver"], "nvidia")
 
     def test_the_port_stays_on_loopback_without_the_settings_file(self) -> None:
-        project = Project("bare", "--env-file", os.devnull, "--profile", "single")
-        del project.env["MILLRACE_PUBLISH"]
-        self.assertIn("127.0.0.1", str(yaml.safe_load(project.compose("config"))["services"]["server"]["ports"]))
+        with tempfile.NamedTemporaryFile() as empty:
+            project = Project("bare", "--env-file", empty.name, "--profile", "single")
+            del project.env["MILLRACE_PUBLISH"]
+            server = yaml.safe_load(project.compose("config"))["services"]["server"]
+        self.assertIn("127.0.0.1", str(server["ports"]))
 
     def test_a_missing_secret_or_an_unwritable_volume_is_named(self) -> None:
         anonymous = ["-e", "MILLRACE_ALLOW_ANONYMOUS=1"]
