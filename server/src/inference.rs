@@ -11,7 +11,7 @@ use crate::cache::Loaded;
 use crate::error::{Code, Error, Result};
 use crate::keys::Caller;
 use crate::memory::Charge;
-use crate::models::Version;
+use crate::models::{Version, Which};
 use crate::protocol::Ranking;
 use crate::scheduler::{Finished, Outcome, Place, Task};
 use crate::sequences::{SequenceStep, Turn, Zeros};
@@ -30,6 +30,8 @@ pub struct Inference {
     /// 1 is first, and 0 is last.
     pub priority: u64,
     pub sequence: Option<SequenceStep>,
+    /// The version that the request names, if any.
+    pub which: Option<Which>,
     /// What the transport holds for it on the ledger.
     pub input_bytes: usize,
     /// Where to record each step. The request then runs alone.
@@ -78,7 +80,6 @@ impl Service {
         encode: impl FnOnce(Answer) -> F,
     ) -> Result<T> {
         version.check_not_unloaded()?;
-        let rows = if version.has_batch_axis { version.signature.fit_batch(&mut inference.inputs)? } else { 1 };
         let rankings = std::mem::take(&mut inference.rankings);
         let timeout = inference.timeout.unwrap_or(self.limits.request_timeout).min(LONGEST_TIMEOUT);
         let arrived = Instant::now();
@@ -89,7 +90,7 @@ impl Service {
             input_bytes: inference.input_bytes,
         };
         let answered = tokio::time::timeout_at(terms.deadline.into(), self.answer(caller, version, inference, terms));
-        let (mut answer, sequence) = match answered.await {
+        let (mut answer, rows, sequence) = match answered.await {
             // The run may notice the deadline before the timer does.
             Err(_) | Ok(Err(Error { code: Code::DeadlineExceeded, .. })) => Err(Code::DeadlineExceeded.error(format!(
                 "no answer within {}; allow more with the timeout parameter (microseconds) or --request-timeout",
@@ -114,17 +115,18 @@ impl Service {
         &self,
         caller: &Caller,
         version: &mut Arc<Version>,
-        Inference { mut inputs, mut outputs, sequence, profile, .. }: Inference,
+        Inference { mut inputs, mut outputs, sequence, which, profile, .. }: Inference,
         mut terms: Terms,
-    ) -> Result<(Answer, Option<(Turn<'_>, Vec<Tensor>)>)> {
+    ) -> Result<(Answer, usize, Option<(Turn<'_>, Vec<Tensor>)>)> {
         let mut place = version.line.join().ok_or_else(|| queue_is_full(version))?;
         let waiting = sequence.as_ref().map(|_| self.cpu.ledger.tie(terms.input_bytes));
-        let turn = self.sequences.turn(&caller.id, version, sequence).await?;
+        let turn = self.sequences.turn(&caller.id, version, which, sequence).await?;
         let carried = turn.as_ref().and_then(Turn::carried);
         if let Some((own, _)) = carried {
             *version = own.clone();
             place = version.line.rejoin();
         }
+        let rows = if version.has_batch_axis { version.signature.fit_batch(&mut inputs)? } else { 1 };
         self.cpu.ledger.give_way().await;
         let loaded = version.load(&self.loader).await?;
 
@@ -160,7 +162,7 @@ impl Service {
         let state = state.filter_map(|carrier| outputs.iter().find(|(name, _)| *name == carrier));
         let sequence = turn.map(|turn| (turn, state.map(|(_, tensor)| tensor.clone()).collect()));
         outputs.truncate(shown);
-        Ok((Answer { version: version.clone(), outputs, charge, queued, ran }, sequence))
+        Ok((Answer { version: version.clone(), outputs, charge, queued, ran }, rows, sequence))
     }
 
     /// Runs a request, and runs it again if it is handed back, once there is room. With a group, this is its rank 0.

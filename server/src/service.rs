@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -41,6 +42,8 @@ pub struct Service {
     pub doorway: Arc<Doorway>,
     pub sequences: Sequences,
     pub cluster: Cluster,
+    /// Until the models that were named at the start can answer.
+    pub is_starting: AtomicBool,
 }
 
 impl Service {
@@ -67,7 +70,7 @@ impl Service {
         .with_context(|| format!("cannot use the cache folder {}", cache_folder.display()))?;
         let loader = Arc::new(loader);
         let keys = Arc::new(Keyring::default());
-        let catalog = Catalog::new(store.clone(), metrics.clone(), loader.clone(), keys.clone());
+        let catalog = Catalog::new(store.clone(), metrics.clone(), keys.clone());
         catalog.sync().await?;
         let cpu = Device::new(devices.cpu.clone(), ledger.clone());
         let gpus = devices.pool().map(|pool| Device::new(pool.clone(), ledger.clone()));
@@ -86,6 +89,7 @@ impl Service {
             doorway,
             sequences,
             cluster,
+            is_starting: AtomicBool::new(false),
         });
         tokio::spawn(memory::sweep(Arc::downgrade(&service)));
         Ok(service)

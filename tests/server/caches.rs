@@ -5,12 +5,13 @@ use std::fs;
 use serde_json::json;
 
 use crate::harness::programs::Dense;
-use crate::harness::{Database, Server, on_both_databases, together};
+use crate::harness::{Database, Form, Server, eventually, on_both_databases, together};
 
 on_both_databases!(
     one_plan_serves_every_shape_and_a_restart_never_reads_the_program,
     a_damaged_or_stale_plan_is_compiled_again_and_replaced,
     a_damaged_weights_file_is_packed_again,
+    packed_weights_go_with_their_last_version_though_it_is_not_loaded,
 );
 
 fn one_plan_serves_every_shape_and_a_restart_never_reads_the_program(database: Database) {
@@ -59,6 +60,28 @@ fn a_damaged_weights_file_is_packed_again(database: Database) {
         assert!(fs::read(file).unwrap() == sound);
         assert_eq!(server.plan_counts(), [0.0, 1.0]);
     }
+}
+
+fn packed_weights_go_with_their_last_version_though_it_is_not_loaded(database: Database) {
+    let mut server = database.serve();
+    for (model, seed) in [("m", 1), ("m", 2), ("m", 3), ("m", 4), ("twin", 1), ("twin", 5)] {
+        server.upload(model, Dense::new(64, seed).onnx());
+    }
+    let settings = r#"{"state": [{"input": "absent", "output": "y"}]}"#;
+    let refused = Form::default().part("program", Dense::new(64, 6).onnx()).part("settings", settings);
+    assert_eq!((server.post_form("m", refused).status, server.weight_files().len()), (400, 5));
+
+    server.restart();
+    for (path, left) in [("/v1/models/m/versions/2", 4), ("/v1/models/m", 2)] {
+        assert_eq!(server.delete(path).status, 204);
+        eventually("the weights are deleted", || server.weight_files().len() == left);
+    }
+
+    // As when another replica deletes the model while this one is down.
+    server.kill();
+    database.execute("DELETE FROM versions");
+    server.restart();
+    eventually("the rest are deleted", || server.weight_files().is_empty());
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use serde_json::{Value, json};
 
 use crate::harness::programs::{Dense, echo, negate_and_pick, spinner, times};
-use crate::harness::{Database, Server, Shell, on_both_databases, provided};
+use crate::harness::{Database, Form, Server, Shell, on_both_databases, provided};
 
 const REQUEST: &str =
     "{\"inputs\": [\r\n{\"name\": \"x\", \"datatype\": \"FP32\", \"shape\": [2], \"data\": [1, NaN]}]}\r\n";
@@ -44,6 +44,17 @@ fn a_model_is_pushed_with_its_files_and_settings_then_listed_and_planned() {
         shell.json("plan dense --target cuda"),
         server.get("/v1/models/dense/versions/2/plan?target=cuda").json(200)
     );
+}
+
+#[test]
+fn a_change_of_settings_keeps_the_files_that_the_version_has() {
+    let server = Server::start(&[]);
+    let form = Form::default().part("program", times(2)).file("labels.txt", "cat\ndog\n");
+    let (first, shell) = (server.post_form("m", form).json(201), Shell::of(&server));
+    shell.write("m.json", times(2));
+    assert_has(&shell.rows("push m.json"), &["Nothing changed"]);
+    let second = shell.json("push m.json --set max_queue=5");
+    assert_eq!((&second["version"], &second["files"]), (&json!(2), &first["files"]));
 }
 
 #[test]

@@ -177,7 +177,7 @@ fn a_model_comes_with_its_external_data_and_the_token_stays_with_the_hub() {
     server.restart_with(|command| {
         shell.prepare(command.args(["hf://acme/net/onnx/model.onnx", "hf://acme/net@refs/pr/7/m.json"]))
     });
-    dense.assert_served(&server, "model", 2);
+    dense.assert_served(&server, "net", 2);
     assert_eq!(server.factor("m"), 7.0);
     let seen = hub.0.lock().seen_elsewhere.clone();
     assert!(seen.len() == 6 && !seen.concat().contains(TOKEN) && !server.log().contains(TOKEN), "{seen:?}");

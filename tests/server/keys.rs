@@ -12,7 +12,10 @@ const LOCKED: &[&str] = &["--admin-key", ADMIN];
 const ROLES: [&str; 3] = ["infer", "deploy", "admin"];
 const ONE: &str = r#"{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]}"#;
 
-on_both_databases!(a_key_is_stored_hashed_outlives_a_restart_and_can_be_revoked);
+on_both_databases!(
+    a_key_is_stored_hashed_outlives_a_restart_and_can_be_revoked,
+    a_store_with_keys_is_never_served_open,
+);
 
 struct Key {
     id: String,
@@ -113,6 +116,40 @@ fn a_key_is_stored_hashed_outlives_a_restart_and_can_be_revoked(database: Databa
     assert_eq!(server.delete(&format!("/v1/keys/{}", key.id)).status, 204);
     assert_eq!((key.infer(&server), other.infer(&server)), (401, 200));
     server.delete(&format!("/v1/keys/{}", key.id)).assert_refused(404, "not_found", &[]);
+}
+
+fn a_store_with_keys_is_never_served_open(database: Database) {
+    let (locked, mut earlier) = (database.serve_with(LOCKED), database.serve());
+    earlier.upload("m", times(2));
+    let key = Key::new(&locked, "infer", &["*"]);
+    let is_closed = |server: &Server| server.get("/v1/models/m/versions/1/program").status == 401;
+    eventually("the key closes a running server", || is_closed(&earlier));
+    for later in [database.serve(), database.serve_with(&["--allow-anonymous"])] {
+        assert!(is_closed(&later) && later.log().contains("the store has keys"));
+        assert_eq!((key.infer(&later), key.call(&later, "DELETE", "/v1/models/m", "").status), (200, 403));
+    }
+
+    assert_eq!(locked.delete(&format!("/v1/keys/{}", key.id)).status, 204);
+    eventually("the revocation spreads", || key.infer(&earlier) == 401);
+    assert!(is_closed(&earlier));
+    earlier.restart();
+    assert_eq!(earlier.factor("m"), 2.0);
+}
+
+#[test]
+fn a_key_that_a_restore_has_lost_stops_working() {
+    let Some(database) = Database::postgres() else { return };
+    let (mut server, away) = (database.serve_with(LOCKED), database.serve_with(LOCKED));
+    server.upload("m", times(2));
+    let lost = Key::new(&server, "infer", &["*"]);
+    eventually("the key spreads", || lost.infer(&away) == 200);
+
+    away.signal(libc::SIGSTOP);
+    database.execute("DELETE FROM api_keys; UPDATE catalog SET revision = 1, keys_revision = 0");
+    server.restart();
+    server.upload("m", times(3));
+    away.signal(libc::SIGCONT);
+    eventually("it follows", || lost.infer(&away) == 401 && away.factor("m") == 3.0);
 }
 
 #[test]

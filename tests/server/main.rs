@@ -26,3 +26,4 @@ mod rollouts;
 mod scheduling;
 mod secret_files;
 mod sequences;
+mod served_files;

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::json;
 
-use crate::harness::programs::{Dense, times};
+use crate::harness::programs::{Dense, echo, times};
 use crate::harness::{Database, Server, eventually, on_both_databases, together};
 
 on_both_databases!(weights_share_the_traffic_and_guard_their_versions);
@@ -105,15 +105,17 @@ fn a_replica_serves_the_old_version_until_it_has_loaded_the_new_one() {
     let (server, replica) = (database.serve(), database.serve());
     replica.upload("m", times(1));
 
-    // The replica hears of both changes at a time when it can load nothing.
+    // The replica hears of the upload at a time when it can load nothing.
     replica.signal(libc::SIGSTOP);
     server.upload("m", times(2));
-    server.delete("/v1/models/m/versions/1");
     database.execute("ALTER TABLE plans RENAME TO hidden");
     replica.signal(libc::SIGCONT);
     eventually("it tries", || replica.log().contains("traffic cannot move yet"));
-    assert_eq!(replica.get("/v1/models/m").json(200)["versions"], json!([2]));
+    assert_eq!(replica.get("/v1/models/m").json(200)["versions"], json!([1, 2]));
     assert_eq!([replica.factor("m"), replica.factor("m/versions/latest")], [1.0, 1.0]);
+
+    server.delete("/v1/models/m/versions/1");
+    eventually("the deleted version stops", || replica.infer_ones("m", &[1]).status == 503);
 
     database.execute("ALTER TABLE hidden RENAME TO plans");
     eventually("the new version is live", || replica.factor("m") == 2.0);
@@ -131,4 +133,51 @@ fn a_replica_that_cannot_run_a_new_version_keeps_the_old_one_until_that_is_delet
 
     server.delete("/v1/models/m/versions/1");
     eventually("the deleted version stops", || small.get("/v2/models/m/ready").status == 503);
+}
+
+#[test]
+fn a_deleted_version_stops_answering_though_no_other_can() {
+    let server = Server::start(&[]);
+    server.upload("m", times(2));
+    server.upload_with("m", times(3), json!({"ranks": 2}));
+    assert_eq!(server.factor("m"), 2.0);
+    assert_eq!(server.delete("/v1/models/m/versions/1").status, 204);
+    for model in ["m", "m/versions/latest"] {
+        server.infer_ones(model, &[1]).assert_refused(503, "unavailable", &["version 2"]);
+    }
+}
+
+#[test]
+fn only_versions_that_take_the_same_inputs_share_traffic() {
+    let server = Server::start(&[]);
+    server.upload("m", times(2));
+    for (program, naming) in [
+        (echo("INT64"), "INT64"),
+        (times(2).replace(r#""x""#, r#""z""#), "absent"),
+        (times(2).replace(r#"["n"]"#, "[3]"), "[3]"),
+        (times(2).replace(r#"["n"]"#, r#"["n",2]"#), "[-1, 2]"),
+    ] {
+        let other = server.upload("m", program).to_string();
+        server.put_traffic("m", json!({"1": 1, &other: 1})).assert_refused(409, "conflict", &["inputs", naming]);
+    }
+    assert_eq!(server.get("/v1/models/m").json(200)["weights"], json!({}));
+    server.upload("m", times(3).replace(r#"["n"]"#, r#"["batch"]"#));
+    server.put_traffic("m", json!({"1": 1, "2": 0, "6": 1})).json(200);
+}
+
+#[test]
+fn a_replica_follows_a_restore_that_fills_the_tables_one_by_one() {
+    let Some(database) = Database::postgres() else { return };
+    let replica = database.serve();
+    replica.upload("m", times(2));
+    database.execute("CREATE TABLE backup AS SELECT * FROM versions");
+    replica.upload("m", times(3));
+    database.execute(
+        "DELETE FROM versions; UPDATE catalog SET revision = 1; UPDATE models SET revision = 1, last_version = 1;
+         UPDATE blobs SET leased_until = 9000000000000",
+    );
+    eventually("it reads the tables half filled", || replica.get("/v1/models/m").status == 404);
+    database.execute("INSERT INTO versions SELECT * FROM backup");
+    eventually("it reads them again", || replica.get("/v1/models/m").status == 200);
+    assert_eq!(replica.factor("m"), 2.0);
 }

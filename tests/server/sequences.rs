@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::harness::programs::echo;
 use crate::harness::{Form, Reply, Server, eventually, together};
 
 /// `total = y = count + step * x`, which fails unless `x` is 0, 1 or -1. `count` has `width` elements.
@@ -88,10 +89,36 @@ fn a_sequence_belongs_to_its_key_and_stays_on_its_version() {
     reply.assert_refused(400, "invalid_request", &["sequence 1"]);
 
     upload_counter(&server, 10, 1);
-    assert_eq!(server.delete("/v1/models/m/versions/1").status, 204);
-    let reply = add(&server, 1, 1, &[]);
-    assert_eq!(reply.json(200)["model_version"], "1");
-    assert_eq!((total(reply), total(add(&server, 1, 1, &["start"]))), (2, 10));
+    for (model, expected) in [("m", 2), ("m/versions/latest", 3), ("m/versions/1", 4)] {
+        let reply = server.infer(model, request(1, 1, &[]));
+        assert_eq!(reply.json(200)["model_version"], "1");
+        assert_eq!(total(reply), expected);
+    }
+    assert_eq!(total(add(&server, 1, 1, &["start"])), 10);
+}
+
+#[test]
+fn a_request_that_names_a_version_is_answered_by_no_other() {
+    let server = Server::start(&[]);
+    upload_counter(&server, 1, 1);
+    upload_counter(&server, 10, 1);
+    server.upload("m", echo("INT64").replace(r#"["n"]"#, "[]"));
+    let send = |version: u64, flags: &[&str]| server.infer(&format!("m/versions/{version}"), request(1, 7, flags));
+    assert_eq!([total(send(1, &["start"])), total(send(2, &["start"]))], [1, 10]);
+    send(1, &[]).assert_refused(400, "invalid_request", &["sequence 7", "version 2"]);
+    assert_eq!([total(send(3, &["end"])), total(send(2, &[]))], [1, 20]);
+}
+
+#[test]
+fn a_sequence_ends_with_its_version_and_with_its_model() {
+    let server = Server::start(&[]);
+    upload_counter(&server, 1, 1);
+    for path in ["/v1/models/m/versions/1", "/v1/models/m"] {
+        add(&server, 1, 1, &["start"]).json(200);
+        assert_eq!(server.delete(path).status, 204);
+        upload_counter(&server, 1, 1);
+        add(&server, 1, 1, &[]).assert_refused(400, "invalid_request", &["deleted", "sequence_start"]);
+    }
 }
 
 #[test]

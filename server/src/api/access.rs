@@ -42,7 +42,7 @@ fn operations(item: &mut PathItem) -> impl Iterator<Item = (Method, &mut Operati
 }
 
 pub fn with_key_scheme(mut spec: OpenApi) -> OpenApi {
-    let description = "Needed if the server has --admin-key. Each operation names the least role that may call it.";
+    let description = "Needed if the server has --admin-key, or its store has keys. Each operation names the least role that may call it.";
     let bearer = HttpBuilder::new().scheme(HttpAuthScheme::Bearer).description(Some(description)).build();
     spec.components.get_or_insert_default().add_security_scheme(SCHEME, SecurityScheme::Http(bearer));
     spec.security = security(Some(Role::Admin));
@@ -84,7 +84,7 @@ impl Gate {
 
     /// For the log.
     pub fn note_caller(&self, caller: Arc<Caller>, response: &mut Response) {
-        if self.admin_key.is_some() {
+        if self.admin_key.is_some() || self.service.keys.has_had_keys() {
             response.extensions_mut().insert(caller);
         }
     }

@@ -14,13 +14,13 @@ use bytes::Bytes;
 
 use super::State;
 use super::body::{self, INLINE_BYTES, SizeLimit};
-use super::extract::{ModelPath, Served, VersionPath, header};
+use super::extract::{ModelPath, Named, Served, VersionPath, header};
 use super::models::Binary;
 use crate::error::{Error, Result};
 use crate::inference::{Answer, Inference};
 use crate::keys::Caller;
 use crate::memory::Intake;
-use crate::models::Version;
+use crate::models::{Version, Which};
 use crate::service::Service;
 use crate::wire::{self, Coding, InferRequest, InferResponse, ReplyForm};
 
@@ -44,9 +44,9 @@ const COMPRESSED_SIZES: RangeInclusive<usize> = 1024..=32 << 20;
         headers(("Server-Timing" = String, description = "`queue;dur=MS, run;dur=MS`")),
     ))
 )]
-pub async fn infer(service: State, Served(mut version): Served, request: Request) -> Result<Response> {
+pub async fn infer(service: State, named: Named, Served(mut version): Served, request: Request) -> Result<Response> {
     let started = Instant::now();
-    let response = answer(&service, &mut version, request).await;
+    let response = answer(&service, &mut version, named.1, request).await;
     version.answered(&response, started.elapsed());
     response
 }
@@ -61,11 +61,16 @@ pub async fn infer(service: State, Served(mut version): Served, request: Request
         headers(("Server-Timing" = String, description = "`queue;dur=MS, run;dur=MS`")),
     ))
 )]
-pub async fn infer_version(service: State, version: Served, request: Request) -> Result<Response> {
-    infer(service, version, request).await
+pub async fn infer_version(service: State, named: Named, version: Served, request: Request) -> Result<Response> {
+    infer(service, named, version, request).await
 }
 
-async fn answer(service: &Service, version: &mut Arc<Version>, request: Request) -> Result<Response> {
+async fn answer(
+    service: &Service,
+    version: &mut Arc<Version>,
+    which: Option<Which>,
+    request: Request,
+) -> Result<Response> {
     let caller = request.extensions().get::<Arc<Caller>>().cloned().expect("the guard admits every request");
     let accepted = header(request.headers(), ACCEPT_ENCODING).and_then(Coding::from_accept_encoding);
     let (inference, form, intake) = read(service, request, version.clone()).await?;
@@ -73,7 +78,7 @@ async fn answer(service: &Service, version: &mut Arc<Version>, request: Request)
         drop(intake);
         reply(answer, form, accepted)
     };
-    service.infer(&caller, version, inference, encode).await
+    service.infer(&caller, version, Inference { which, ..inference }, encode).await
 }
 
 async fn reply(mut answer: Answer, form: ReplyForm, accepted: Option<Coding>) -> Result<Response> {

@@ -99,7 +99,7 @@ pub struct Api {
 }
 
 impl Api {
-    /// With no admin key, everybody may do everything.
+    /// With no admin key and no stored keys, everybody may do everything.
     pub fn new(service: Arc<Service>, admin_key: Option<AdminKey>, sites: Sites) -> Self {
         let (router, spec) = routes().split_for_parts();
         let gate = Arc::new(Gate::new(service.clone(), admin_key, &spec));

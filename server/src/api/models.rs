@@ -159,7 +159,7 @@ pub async fn delete_model(service: State, InPath(path): InPath<ModelPath>) -> Re
 
 /// Share a model's traffic among its versions
 ///
-/// The reply comes once this server has loaded those versions and routes to them.
+/// The reply comes once this server has loaded those versions and routes to them. It is 409 if their inputs differ.
 #[utoipa::path(
     put, path = "/v1/models/{name}/traffic", tag = "models", params(ModelPath), request_body = Traffic,
     responses((status = 200, description = "The model", body = Model))

@@ -45,20 +45,20 @@ pub async fn server_metadata() -> Json<ServerMetadata> {
 #[utoipa::path(
     get, path = "/v2/health/live", tag = "operations", responses((status = 200, description = "It is", body = Health))
 )]
-pub async fn server_live() -> Json<Health> {
-    Json(Health { live: true, ready: true })
+pub async fn server_live(service: State) -> Json<Health> {
+    Json(Health { live: true, ready: service.check_server_ready().is_ok() })
 }
 
 /// Ask whether the server takes requests
 ///
-/// It does whatever the state of single models or of the store, until all its GPUs have failed.
+/// It does from when the models that were named at its start can answer, until all its GPUs have failed.
 #[utoipa::path(
     get, path = "/v2/health/ready", tag = "operations",
     responses((status = 200, description = "It does", body = Health))
 )]
 pub async fn server_ready(service: State) -> Result<Json<Health>> {
-    service.devices.check_ready()?;
-    Ok(server_live().await)
+    service.check_server_ready()?;
+    Ok(Json(Health { live: true, ready: true }))
 }
 
 /// List the operators that programs may use

@@ -8,7 +8,7 @@ use millrace_compiler::{ExplainedStep, explain_step};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::extract::{Served, VersionPath};
+use super::extract::{Named, Served, VersionPath};
 use super::{Calling, State, infer};
 use crate::error::Result;
 use crate::inference::{Answer, Inference};
@@ -54,12 +54,13 @@ pub struct ProfiledStep {
 pub async fn profile_version(
     service: State,
     caller: Calling,
+    named: Named,
     Served(mut version): Served,
     request: Request,
 ) -> Result<Json<Profile>> {
     let (inference, _, _intake) = infer::read(&service, request, version.clone()).await?;
     let recorded = Arc::new(millrace_runtime::Profile::default());
-    let inference = Inference { profile: Some(recorded.clone()), ..inference };
+    let inference = Inference { which: named.1, profile: Some(recorded.clone()), ..inference };
     let ran = service.infer(&caller, &mut version, inference, async |answer: Answer| Ok(answer.ran)).await?;
 
     let mut steps = Vec::new();

@@ -14,7 +14,6 @@ use crate::memory::{Evictable, Fixed, Idle};
 /// Shared by all the versions that have its recipe. Eviction spares the plan, so loading again needs no store.
 pub struct Loaded {
     pub plan: Arc<Plan>,
-    pub weights_key: String,
     pub weights_bytes: usize,
     pub on_gpus: Option<Arc<OnGpus>>,
     pub(super) recipe: Recipe,

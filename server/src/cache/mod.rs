@@ -5,6 +5,7 @@
 
 mod flights;
 mod loaded;
+mod owners;
 mod weights;
 
 use std::collections::BTreeMap;
@@ -21,11 +22,12 @@ use millrace_runtime::Prepared;
 use millrace_store::{Blob, Content, Digest, Digester, Store, StoredPlan};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use self::flights::Flights;
 pub use self::loaded::Loaded;
 use self::loaded::Resident;
+use self::owners::{Claim, Owners};
 use self::weights::WeightCache;
 use crate::devices::{Devices, OnGpus, Runnable, StoredCubins};
 use crate::error::{Error, Result};
@@ -50,13 +52,22 @@ pub struct Recipe {
 
 impl Recipe {
     fn key(&self, target: &str) -> String {
-        let Options { order, priorities, typical_dims, cpu_ops, state, rank, ranks } = &self.options;
+        self.digest(self.options.rank, &[target, BUILD]).to_string()
+    }
+
+    /// Stands for the versions that have this recipe, on any rank, target and build.
+    fn owner(&self) -> String {
+        self.digest(0, &[]).as_str().trim_start_matches("sha256:").into()
+    }
+
+    fn digest(&self, rank: u32, more: &[&str]) -> Digest {
+        let Options { order, priorities, typical_dims, cpu_ops, state, rank: _, ranks } = &self.options;
         let options = serde_json::json!([order, priorities, typical_dims, cpu_ops, state, rank, ranks]).to_string();
         let mut digester = Digester::default();
-        for field in [self.content.digest().as_str(), &options, target, BUILD] {
+        for field in [self.content.digest().as_str(), &options].iter().chain(more) {
             digester.field(field);
         }
-        digester.finish().to_string()
+        digester.finish()
     }
 
     pub fn stored_plan(&self, target: &str, data: Vec<u8>) -> StoredPlan {
@@ -71,6 +82,8 @@ pub struct Loader {
     ledger: Arc<Ledger>,
     folder: PathBuf,
     weights: WeightCache,
+    owners: Owners,
+    packed: Notify,
     plans: Flights<Loaded>,
     reloads: Flights<Runnable>,
     compilations: Arc<Semaphore>,
@@ -87,6 +100,8 @@ impl Loader {
     ) -> io::Result<Self> {
         Ok(Self {
             weights: WeightCache::open(folder, folder_limit)?,
+            owners: Owners::new(folder.with_extension("owners")),
+            packed: Notify::new(),
             store,
             metrics,
             devices,
@@ -149,8 +164,19 @@ impl Loader {
         self.compilations.clone().acquire_owned().await.expect("the semaphore is never closed")
     }
 
-    pub fn delete_weights(&self, key: &str) {
-        self.weights.delete(key);
+    /// While it is held, the recipe's packed weights are kept though no version has them.
+    pub fn claim_weights(&self, recipe: &Recipe) -> Claim {
+        self.owners.claim(&recipe.owner())
+    }
+
+    /// `stored` gives every version's recipe.
+    pub fn delete_unused_weights(&self, stored: impl FnOnce() -> Vec<Recipe>) -> io::Result<()> {
+        self.owners.delete_unowned(&self.weights, || stored().iter().map(Recipe::owner).collect())
+    }
+
+    /// Waits until weights have been packed since the last call.
+    pub async fn weights_packed(&self) {
+        self.packed.notified().await;
     }
 }
 
@@ -180,7 +206,7 @@ impl Load {
             Some(prepared) => prepared,
             None => self.compile()?,
         };
-        let (weights_key, weights_bytes) = (prepared.weights_key().to_owned(), prepared.weights_len());
+        let weights_bytes = prepared.weights_len();
         let on_gpus = self.install(kernels, &prepared)?;
         // Every node needs the first of several ranks' plans, and only the node that is that rank needs its weights.
         let (root, Options { rank, ranks, .. }) = (prepared.plan().clone(), &self.recipe.options);
@@ -189,7 +215,6 @@ impl Load {
         tracing::info!(%program, plan, read_program = self.program.is_some(), took = ?started.elapsed(), "loaded");
         Ok(Loaded {
             plan: root,
-            weights_key,
             weights_bytes,
             on_gpus,
             recipe: self.recipe,
@@ -250,15 +275,22 @@ impl Load {
     fn weights(&mut self, prepared: &Prepared) -> Result<Bytes> {
         let (loader, key, len) = (self.loader.clone(), prepared.weights_key(), prepared.weights_len());
         loader.ledger.check_could_fit(len, WEIGHTS)?;
+        if len > 0
+            && let Err(error) = loader.owners.add(key, &self.recipe.owner())
+        {
+            tracing::warn!(%error, "these weights will not stay in the cache");
+        }
         if let Some(weights) = loader.weights.get(key, len, || self.room_for_weights(len))? {
             return Ok(weights);
         }
         self.program()?;
         let memory = self.room_for_weights(len)?;
         let program = self.program()?;
-        loader.weights.get_or_pack(key, len, memory, |into| {
+        let weights = loader.weights.get_or_pack(key, len, memory, |into| {
             Ok(prepared.pack_weights(program, into, &host::unload_mapped_files)?)
-        })
+        });
+        loader.packed.notify_one();
+        weights
     }
 
     fn room_for_weights(&mut self, len: usize) -> Result<Charge> {

@@ -4,7 +4,7 @@
 //! that also covers the key. Files are never changed in place, and never synced: one that a crash has torn fails its
 //! checksum and is packed again.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -86,6 +86,15 @@ impl WeightCache {
         pack: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<Bytes> {
         self.share(key, len, || Ok(Some((self.pack(key, len, pack)?, memory)))).map(Option::unwrap_or_default)
+    }
+
+    /// Of the finished files.
+    pub fn keys(&self) -> io::Result<HashSet<String>> {
+        let names = fs::read_dir(&self.folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+        Ok(names
+            .iter()
+            .filter_map(|name| Some(name.to_str()?.strip_suffix(FINISHED)?.strip_suffix('.')?.into()))
+            .collect())
     }
 
     /// Mappings of the file stay valid.
@@ -206,7 +215,7 @@ fn is_in_use(slot: &Slot) -> bool {
     Arc::strong_count(slot) > 1 || slot.try_lock().is_none_or(|mapping| mapping.strong_count() > 0)
 }
 
-fn remove(path: &Path) {
+pub(super) fn remove(path: &Path) {
     match fs::remove_file(path) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => tracing::warn!(file = ?path, %error, "cannot delete"),
         _ => {}

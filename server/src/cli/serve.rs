@@ -16,7 +16,7 @@ use super::database_wait::DatabaseWait;
 use super::logging::LogFormat;
 use super::positive_duration as timeout;
 use super::sidecar::SidecarFlags;
-use super::sources::ModelPath;
+use super::sources::{self, DataFolder, ModelPath};
 use super::storage::Storage;
 use crate::api::{Api, Origin, Sites};
 use crate::connections::{self, Connections};
@@ -37,7 +37,7 @@ const SPARE_THREAD_LIFE: Duration = Duration::from_millis(250);
   millrace serve --database-url postgres://millrace@db/millrace --listen 0.0.0.0:8000")]
 pub struct Arguments {
     /// An ONNX file, a JSON program, a Triton model repository or hf://OWNER/REPO[@REVISION]/FILE.
-    /// NAME defaults to the file's stem
+    /// NAME defaults to the file's stem, or to REPO for the hub's model*.onnx
     #[arg(value_name = "[NAME=]PATH", value_parser = ModelPath::parse)]
     models: Vec<ModelPath>,
 
@@ -102,7 +102,8 @@ pub struct Arguments {
     #[arg(long, env = "MILLRACE_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
     pub(super) log_format: LogFormat,
 
-    /// Serve on any address and host name with no key. Whoever can connect can upload, run and delete models
+    /// Serve on any address and host name with no key, unless the store has keys. Whoever can connect can upload, run
+    /// and delete models
     #[arg(long, env = "MILLRACE_ALLOW_ANONYMOUS", value_parser = BoolishValueParser::new())]
     allow_anonymous: bool,
 }
@@ -162,6 +163,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let listener = arguments.bind().await?;
     let (folder, limits) = (arguments.data_folder()?, arguments.limits());
     let location = arguments.storage.location(&folder)?;
+    let mut data_folder = DataFolder::inspect(&folder, &location);
     let gpu_memory_limit = arguments.gpu_memory_limit.map(|size| size.0 as usize);
     let devices = Devices::open(arguments.device, limits.threads, gpu_memory_limit)?;
     tracing::info!("running on {devices}");
@@ -169,12 +171,13 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let service = Service::start(store, devices, &folder.join("cache"), limits, arguments.sidecar.contact()?).await?;
     let membership = cluster::start(&service);
     tracing::info!("storing models in {location}");
-
-    let mut first = None;
-    for model in &arguments.models {
-        first = first.or(model.store(&service, &folder).await.with_context(|| format!("cannot serve {model}"))?);
+    if admin_key.is_none() && service.keys.has_had_keys() {
+        tracing::warn!("the store has keys, so requests need one, though there is no --admin-key");
     }
-    let upkeep = upkeep::start(&service);
+
+    let named = sources::store_all(&arguments.models, &service, &location, &mut data_folder).await?;
+    let first = named.first().cloned();
+    let upkeep = upkeep::start(&service, named);
     let mut stops = Stops::listen()?;
     greet(listener.local_addr()?, &service, first, &arguments);
 
@@ -229,7 +232,11 @@ fn greet(mut address: SocketAddr, service: &Service, first: Option<String>, argu
         Some(model) => super::sample::curl_line(address, model.route().heaviest()),
         None => format!("curl --data-binary @model.onnx http://{address}/v1/models/my-model/versions"),
     };
-    let key = if arguments.admin_key.is_some() { r#" -H "Authorization: Bearer $MILLRACE_ADMIN_KEY""# } else { "" };
+    let key = match arguments.admin_key {
+        Some(_) => r#" -H "Authorization: Bearer $MILLRACE_ADMIN_KEY""#,
+        None if service.keys.has_had_keys() => r#" -H "Authorization: Bearer $MILLRACE_KEY""#,
+        None => "",
+    };
     text += &format!("Try: {sample}{key}\n");
     // A closed standard output is no reason not to serve.
     let _ = std::io::stdout().write_all(text.as_bytes());

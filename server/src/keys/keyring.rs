@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use millrace_store::KeyRecord;
@@ -41,12 +42,19 @@ impl Key {
 #[derive(Default)]
 pub struct Keyring {
     by_id: RwLock<HashMap<Arc<str>, Arc<Key>>>,
+    has_had_keys: AtomicBool,
 }
 
 impl Keyring {
     pub fn replace(&self, records: Vec<KeyRecord>) {
+        self.has_had_keys.fetch_or(!records.is_empty(), Ordering::Relaxed);
         let keys = records.into_iter().filter_map(Key::from_record);
         *self.by_id.write() = keys.map(|key| (key.caller.id.clone(), Arc::new(key))).collect();
+    }
+
+    /// Since the server started. Revoking the last key must not let everybody in.
+    pub fn has_had_keys(&self) -> bool {
+        self.has_had_keys.load(Ordering::Relaxed)
     }
 
     pub(super) fn get(&self, id: &str) -> Option<Arc<Key>> {

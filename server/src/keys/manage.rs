@@ -15,9 +15,11 @@ static ADMIN: LazyLock<Arc<Caller>> = LazyLock::new(|| Caller::unlimited("admin"
 static ANONYMOUS: LazyLock<Arc<Caller>> = LazyLock::new(|| Caller::unlimited("anonymous"));
 
 impl Service {
-    /// With no admin key, everybody is one caller who may do anything.
+    /// With no admin key and no stored keys, everybody is one caller who may do anything.
     pub async fn authenticate(&self, admin: Option<&AdminKey>, authorization: Option<&str>) -> Result<Arc<Caller>> {
-        let Some(AdminKey(admin)) = admin else { return Ok(ANONYMOUS.clone()) };
+        if admin.is_none() && !self.keys.has_had_keys() {
+            return Ok(ANONYMOUS.clone());
+        }
         let Some((_, key)) = authorization
             .and_then(|text| text.split_once(' '))
             .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
@@ -26,7 +28,7 @@ impl Service {
         };
         let key = key.trim();
         let hash = Hash::of(key);
-        if hash.equals(admin) {
+        if admin.is_some_and(|AdminKey(admin)| hash.equals(admin)) {
             return Ok(ADMIN.clone());
         }
         if let Some(id) = secret::id_of(key)

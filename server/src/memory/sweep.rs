@@ -4,7 +4,6 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use crate::host;
-use crate::models::Which;
 use crate::service::Service;
 
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -16,7 +15,7 @@ pub async fn sweep(service: Weak<Service>) {
         let Some(service) = service.upgrade() else { return };
         // A panic has been logged, and the next sweep may fare better.
         let _ = tokio::task::spawn_blocking(move || {
-            service.sequences.expire(Instant::now(), |model| service.catalog.get(model, Which::Latest).is_ok());
+            service.sequences.expire(Instant::now());
             service.gpus.iter().chain([&service.cpu]).for_each(|device| device.trim());
             if service.cpu.ledger.has_ebbed() {
                 host::trim_heap();

@@ -10,7 +10,6 @@ use parking_lot::RwLock;
 use tokio::sync::{Mutex, Notify, watch};
 
 use super::{Route, Version, Which};
-use crate::cache::Loader;
 use crate::error::{Code, Error, Result};
 use crate::keys::Keyring;
 use crate::metrics::Metrics;
@@ -18,6 +17,10 @@ use crate::metrics::Metrics;
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// The longest that a reader waits for news from a slow store before it answers from memory.
 const CATCH_UP_PATIENCE: Duration = Duration::from_millis(250);
+/// A restore fills the tables one by one and raises no revision, so the whole catalog is read again from time to time:
+/// soon after any sign of one, and then ever less often.
+const FIRST_REREAD: Duration = Duration::from_secs(1);
+const LONGEST_REREAD: Duration = Duration::from_secs(60);
 
 /// Oldest first, and never empty.
 pub type Versions = Vec<Arc<Version>>;
@@ -26,7 +29,7 @@ pub type Versions = Vec<Arc<Version>>;
 pub struct Model {
     pub versions: Versions,
     pub weights: Weights,
-    /// Where requests that name no version go.
+    /// Where requests that name no version go. It never has a deleted version.
     live: Arc<Route>,
     /// Where they will go, once this server has loaded what is there.
     next: Option<Arc<Route>>,
@@ -38,15 +41,9 @@ impl Model {
     }
 
     pub fn route(&self) -> &Arc<Route> {
-        // A version that was never loaded spares nobody a wait, and one that is deleted cannot be loaded again.
-        let can_serve = |version: &Arc<Version>| {
-            version.is_resident() || (matches!(version.load_outcome(), Some(Ok(_))) && self.has(version))
-        };
+        // A version that was never loaded spares nobody a wait.
+        let can_serve = |version: &Arc<Version>| matches!(version.load_outcome(), Some(Ok(_)));
         self.next.as_ref().filter(|_| !self.live.versions().all(can_serve)).unwrap_or(&self.live)
-    }
-
-    fn has(&self, version: &Version) -> bool {
-        self.version(Which::Number(version.number)).is_ok()
     }
 
     fn version(&self, which: Which) -> Result<&Arc<Version>> {
@@ -74,28 +71,33 @@ struct Poll {
     succeeded: bool,
 }
 
+/// How far the store has been read.
+struct Progress {
+    revision: u64,
+    read_whole_at: Instant,
+    reread_after: Duration,
+}
+
 pub struct Catalog {
     store: Store,
     metrics: Arc<Metrics>,
-    loader: Arc<Loader>,
     keys: Arc<Keyring>,
     models: RwLock<BTreeMap<String, Model>>,
     /// Locked for the length of a sync, so that changes are applied in order.
-    revision: Mutex<u64>,
+    progress: Mutex<Progress>,
     poll_now: Notify,
     last_poll: watch::Sender<Poll>,
     changed: watch::Sender<()>,
 }
 
 impl Catalog {
-    pub fn new(store: Store, metrics: Arc<Metrics>, loader: Arc<Loader>, keys: Arc<Keyring>) -> Self {
+    pub fn new(store: Store, metrics: Arc<Metrics>, keys: Arc<Keyring>) -> Self {
         Self {
             store,
             metrics,
-            loader,
             keys,
             models: RwLock::default(),
-            revision: Mutex::new(0),
+            progress: Mutex::new(Progress { revision: 0, read_whole_at: Instant::now(), reread_after: Duration::ZERO }),
             poll_now: Notify::new(),
             last_poll: watch::Sender::new(Poll { began: Instant::now(), succeeded: true }),
             changed: watch::Sender::new(()),
@@ -169,17 +171,13 @@ impl Catalog {
         self.models.read().get(model)?.next.clone()
     }
 
-    /// Ends the wait for a route. One that cannot be loaded goes live only in place of deleted versions.
+    /// Ends the wait for a route. One that cannot be loaded does not go live.
     pub(super) fn settle(&self, model: &str, route: &Arc<Route>, is_loaded: bool) {
         let mut models = self.models.write();
         let Some(model) = models.get_mut(model) else { return };
-        let is_last = model.next.take_if(|next| Arc::ptr_eq(next, route)).is_some();
-        let is_deleted = |version: &Arc<Version>| !model.has(version);
-        if route.is_later_than(&model.live) && (is_loaded || (is_last && model.live.versions().any(is_deleted))) {
-            let replaced = std::mem::replace(&mut model.live, route.clone());
-            // Freeing a deleted version takes time, for which requests should not wait.
-            drop(models);
-            drop(replaced);
+        model.next.take_if(|next| Arc::ptr_eq(next, route));
+        if is_loaded && route.is_later_than(&model.live) && !route.versions().any(|version| version.is_deleted()) {
+            model.live = route.clone();
         }
     }
 
@@ -219,17 +217,27 @@ impl Catalog {
 
     /// Reads whatever has changed in the store.
     pub async fn sync(&self) -> Result<()> {
-        let mut revision = self.revision.lock().await;
-        let changes = self.store.changes_since(*revision).await;
+        let mut progress = self.progress.lock().await;
+        let is_due = progress.read_whole_at.elapsed() >= progress.reread_after;
+        let changes = self.store.changes_since(if is_due { 0 } else { progress.revision }).await;
         self.metrics.store_up.set(changes.is_ok().into());
-        let changes = changes?;
-        if std::mem::replace(&mut *revision, changes.revision) != changes.revision {
-            self.apply(changes);
+        let changes = changes.inspect_err(|_| progress.reread_after = Duration::ZERO)?;
+        let (is_complete, has_moved) = (changes.is_complete, changes.revision != progress.revision);
+        progress.revision = changes.revision;
+        let has_changed = self.apply(changes);
+        if is_complete {
+            let longer = (2 * progress.reread_after).clamp(FIRST_REREAD, LONGEST_REREAD);
+            progress.reread_after = if is_due && !has_changed { longer } else { FIRST_REREAD };
+            progress.read_whole_at = Instant::now();
+        }
+        if has_moved || has_changed {
+            self.changed.send_replace(());
         }
         Ok(())
     }
 
-    fn apply(&self, mut changes: Changes) {
+    /// Says whether any model has changed.
+    fn apply(&self, mut changes: Changes) -> bool {
         if let Some(keys) = changes.keys {
             self.keys.replace(keys);
         }
@@ -239,33 +247,47 @@ impl Catalog {
             let gone = models.keys().filter(|name| !stored.contains(*name));
             changes.models.extend(gone.map(|name| ModelRecord { name: name.clone(), ..Default::default() }));
         }
-        let deleted: Versions = changes.models.into_iter().flat_map(|model| self.replace(model)).collect();
-        self.delete_unused_weights(&deleted);
-        self.changed.send_replace(());
+        changes.models.into_iter().map(|model| self.replace(model)).filter(|&has_changed| has_changed).count() > 0
     }
 
-    /// Gives the versions that have gone.
-    fn replace(&self, model: ModelRecord) -> Versions {
+    /// Says whether the model has changed.
+    fn replace(&self, model: ModelRecord) -> bool {
+        // Freeing a deleted version takes time, so this holds it until the lock is released.
         let previous = self.model(&model.name).ok();
-        let known = previous.iter().flat_map(|previous| previous.versions.iter().cloned());
-        // The time tells a version from its namesake in a database that was since restored.
-        let mut known: BTreeMap<_, _> = known.map(|each| ((each.number, each.created_at), each)).collect();
-        let mut versions = Versions::new();
+        let known = previous.iter().flat_map(|previous| &previous.versions);
+        // The time and content tell a version from its namesake in a database that was since restored.
+        let mut gone: BTreeMap<_, _> =
+            known.map(|each| ((each.number, each.created_at, each.content.digest()), each)).collect();
+        let (mut versions, mut has_new) = (Versions::new(), false);
         for record in model.versions {
             let number = record.version;
-            let kept = known.remove(&(number, record.created_at));
-            match kept.map_or_else(|| Version::new(&model.name, record, &self.metrics).map(Arc::new), Ok) {
-                Ok(version) => versions.push(version),
+            if let Some(kept) = gone.remove(&(number, record.created_at, record.content.digest())) {
+                versions.push(kept.clone());
+                continue;
+            }
+            match Version::new(&model.name, record, &self.metrics) {
+                Ok(version) => {
+                    versions.push(Arc::new(version));
+                    has_new = true;
+                }
                 Err(error) => {
                     tracing::warn!(model = model.name, version = number, error = error.message, "skipping a version");
                 }
             }
         }
+        if !has_new && gone.is_empty() && previous.as_ref().is_none_or(|previous| previous.weights == model.weights) {
+            return false;
+        }
+
         let mut models = self.models.write();
+        gone.values().for_each(|version| version.mark_deleted());
         if let Some(route) = Route::new(&versions, &model.weights).map(Arc::new) {
-            let is_in_use = |live: &Route| live.versions().any(|version| version.load_outcome().is_some());
+            let may_stay = |live: &Route| {
+                live.versions().any(|version| version.load_outcome().is_some())
+                    && !live.versions().any(|version| version.is_deleted())
+            };
             let (live, next) = match models.get(&model.name).map(Model::route) {
-                Some(live) if is_in_use(live) && !route.versions().all(|each| each.is_resident()) => {
+                Some(live) if may_stay(live) && !route.versions().all(|each| each.is_resident()) => {
                     (live.clone(), Some(route))
                 }
                 _ => (route, None),
@@ -275,22 +297,7 @@ impl Catalog {
             models.remove(&model.name);
             self.metrics.forget_model(&model.name);
         }
-        drop(models);
-        known.into_values().collect()
-    }
-
-    fn delete_unused_weights(&self, deleted: &[Arc<Version>]) {
-        let keys_of = |version: &Arc<Version>| version.loads().map(|it| it.weights_key.clone()).collect::<Vec<_>>();
-        let mut unused: HashSet<String> = deleted.iter().flat_map(keys_of).collect();
-        if unused.is_empty() {
-            return;
-        }
-        for key in self.models.read().values().flat_map(|model| &model.versions).flat_map(keys_of) {
-            unused.remove(&key);
-        }
-        for key in unused {
-            self.loader.delete_weights(&key);
-        }
+        true
     }
 }
 

@@ -1,13 +1,14 @@
 //! Adding, deleting and routing to versions.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use millrace_store::{Content, Duplicates, NewVersion, VersionRecord, Weights};
 
 use super::catalog::{no_such_model, no_such_version};
-use super::{Settings, Signature, Version, Which};
+use super::{Model, Settings, Signature, TensorInfo, Version, Which};
 use crate::cache::{LocalBlobs, Recipe};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::host;
 use crate::sequences::check_state;
 use crate::service::Service;
@@ -31,6 +32,9 @@ impl Service {
         let service = self.clone();
         tokio::spawn(async move {
             let deployed = service.load_and_publish(model, upload, duplicates).await;
+            if deployed.is_err() {
+                service.delete_unused_weights().await;
+            }
             tokio::task::spawn_blocking(host::trim_heap);
             deployed
         })
@@ -44,6 +48,7 @@ impl Service {
         duplicates: Duplicates,
     ) -> Result<(Arc<Version>, bool)> {
         let recipe = Recipe { content: content.clone(), options: settings.compile_options() };
+        let _claim = self.loader.claim_weights(&recipe);
         // Held until the catalog's version has taken it from the loader.
         let loaded = self.loader.load(recipe.clone(), bytes.clone()).await?;
         check_state(&settings.state, &loaded.plan)?;
@@ -95,6 +100,7 @@ impl Service {
                 _ => tracing::info!(model, version, "deleted"),
             }
             service.take_up_change(&model).await;
+            service.delete_unused_weights().await;
             Ok(())
         })
         .await?
@@ -109,6 +115,9 @@ impl Service {
         }
         let service = self.clone();
         tokio::spawn(async move {
+            // Another replica may have stored one of the versions a moment ago.
+            service.catalog.sync().await?;
+            check_same_inputs(&service.catalog.model(&model)?, &weights)?;
             if !service.store.set_traffic(&model, &weights).await? {
                 return Err(no_such_model(&model));
             }
@@ -119,9 +128,54 @@ impl Service {
         .await?
     }
 
+    /// Deletes the files of packed weights that no stored version uses.
+    pub(super) async fn delete_unused_weights(self: &Arc<Self>) {
+        let service = self.clone();
+        let delete = move || {
+            let stored = || service.catalog.all_versions(|_| true).iter().map(|version| version.recipe()).collect();
+            if let Err(error) = service.loader.delete_unused_weights(stored) {
+                tracing::warn!(%error, "could not delete unused packed weights");
+            }
+        };
+        // A panic has been logged.
+        let _ = tokio::task::spawn_blocking(delete).await;
+    }
+
     /// Lets the client's next request see its change, which is durable whether or not this works.
     async fn take_up_change(&self, model: &str) {
         self.catalog.read_back().await;
         self.roll_out(model).await;
     }
+}
+
+/// A request is drawn at random, so each version that takes a share must take the same requests.
+fn check_same_inputs(model: &Model, weights: &Weights) -> Result<()> {
+    let mut sharing = model.versions.iter().filter(|version| weights.get(&version.number).is_some_and(|&it| it > 0));
+    let Some(first) = sharing.next() else { return Ok(()) };
+    match sharing.find_map(|other| Some((other.number, difference(first, other)?))) {
+        None => Ok(()),
+        Some((other, difference)) => Err(Code::Conflict.error(format!(
+            "versions {} and {other} cannot share traffic, since their inputs differ: {difference}; give one of them \
+             all the weight, and let the other's clients name it",
+            first.number
+        ))),
+    }
+}
+
+fn difference(one: &Version, other: &Version) -> Option<String> {
+    // What a size that varies is called makes no difference to a request.
+    let form = |input: &TensorInfo| {
+        let sizes = input.shape.iter().flatten().map(|axis| axis.fixed_size().map_or(-1, |size| size as i64));
+        let shape =
+            if input.shape.is_some() { format!("{:?}", sizes.collect::<Vec<_>>()) } else { "of any shape".into() };
+        format!("{} {shape}", input.datatype)
+    };
+    let forms = [one, other].map(|version| {
+        version.signature.inputs.iter().map(|input| (&input.name, form(input))).collect::<BTreeMap<_, _>>()
+    });
+    if let Some(name) = forms.iter().flat_map(BTreeMap::keys).find(|&name| forms[0].get(name) != forms[1].get(name)) {
+        let [first, second] = forms.each_ref().map(|forms| forms.get(name).map_or("absent", String::as_str));
+        return Some(format!("{name:?} is {first} in the first and {second} in the second"));
+    }
+    (one.settings.state.is_empty() != other.settings.state.is_empty()).then(|| "only one has state".into())
 }

@@ -3,6 +3,7 @@
 mod catalog;
 mod deploy;
 mod names;
+mod readiness;
 mod rollout;
 mod route;
 mod settings;

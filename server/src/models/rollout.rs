@@ -8,7 +8,7 @@ use tokio::task::JoinSet;
 
 use crate::service::Service;
 
-const RETRY_DELAY: Duration = Duration::from_secs(2);
+pub(super) const RETRY_DELAY: Duration = Duration::from_secs(2);
 
 impl Service {
     /// Loads the model's next route, if it has one, and switches to it. False if that is worth trying again.

@@ -13,13 +13,15 @@ const COLLECTION_INTERVAL: Duration = Duration::from_secs(10 * 60);
 /// Lets a burst of changes settle, and keeps collection out of the way of a start.
 const COLLECTION_DELAY: Duration = Duration::from_secs(2);
 
-/// The work stops when the set is dropped.
-pub fn start(service: &Arc<Service>) -> JoinSet<()> {
+/// The work stops when the set is dropped. The server is ready once the `named` models can answer.
+pub fn start(service: &Arc<Service>, named: Vec<String>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
     tasks.spawn(follow_the_store(service.clone()));
     tasks.spawn(super::rollout::roll_out_changes(service.clone()));
+    tasks.spawn(super::readiness::load_named_models(service.clone(), named));
     tasks.spawn(load_live_versions(service.clone()));
     tasks.spawn(collect_garbage(service.clone()));
+    tasks.spawn(delete_unused_weights(service.clone()));
     tasks
 }
 
@@ -45,6 +47,20 @@ async fn load_live_versions(service: Arc<Service>) {
         if changes.changed().await.is_err() {
             return;
         }
+    }
+}
+
+/// A version may be deleted by another replica, while this one is down, or while its weights are being packed.
+async fn delete_unused_weights(service: Arc<Service>) {
+    let mut changes = service.catalog.watch();
+    loop {
+        service.delete_unused_weights().await;
+        tokio::select! {
+            _ = changes.changed() => {}
+            () = service.loader.weights_packed() => {}
+        }
+        tokio::time::sleep(COLLECTION_DELAY).await;
+        changes.mark_unchanged();
     }
 }
 

@@ -29,6 +29,7 @@ pub struct Version {
     /// The text of its files of class labels, once a request has needed them.
     pub labels: OnceCell<Vec<Arc<str>>>,
     is_unloaded: AtomicBool,
+    is_deleted: AtomicBool,
     /// By rank. Each holds a failure only if trying again could not help.
     loaded: Vec<OnceLock<Result<Arc<Loaded>>>>,
 }
@@ -53,6 +54,7 @@ impl Version {
             metrics,
             labels: OnceCell::new(),
             is_unloaded: AtomicBool::new(false),
+            is_deleted: AtomicBool::new(false),
         })
     }
 
@@ -75,6 +77,20 @@ impl Version {
     pub fn unload(&self) {
         self.is_unloaded.store(true, Relaxed);
         self.loads().for_each(|loaded| loaded.release());
+    }
+
+    /// Whether it has left the store. Only the requests that it has already taken still hold it.
+    pub fn is_deleted(&self) -> bool {
+        self.is_deleted.load(Relaxed)
+    }
+
+    pub(super) fn mark_deleted(&self) {
+        self.is_deleted.store(true, Relaxed);
+    }
+
+    /// Of rank 0.
+    pub fn recipe(&self) -> Recipe {
+        Recipe { content: self.content.clone(), options: self.settings.compile_options() }
     }
 
     pub(super) fn resume(&self) {
@@ -109,7 +125,7 @@ impl Version {
     }
 
     async fn load_first_time(self: Arc<Self>, loader: Arc<Loader>, rank: usize) -> Result<Arc<Loaded>> {
-        let mut recipe = Recipe { content: self.content.clone(), options: self.settings.compile_options() };
+        let mut recipe = self.recipe();
         recipe.options.rank = rank as u32;
         let outcome = match loader.load(recipe, LocalBlobs::new()).await {
             Ok(loaded) => Ok(loaded),

@@ -15,7 +15,7 @@ pub use self::state::{Zeros, check_state};
 pub use self::step::{SequenceId, SequenceStep};
 use crate::error::{Error, Result};
 use crate::memory::{Charge, Ledger, Tied};
-use crate::models::Version;
+use crate::models::{Version, Which};
 
 pub const IDLE_LIFE: Duration = Duration::from_secs(60);
 /// What a sequence costs beyond its tensors, so that empty ones meet the limit too.
@@ -44,10 +44,13 @@ pub struct Sequences(Mutex<HashMap<Key, Slot>>);
 
 impl Sequences {
     /// Waits for the sequence's earlier requests. None if there is no state to carry.
+    ///
+    /// `which` is what the request named. With a number, no other version may answer it.
     pub async fn turn(
         &self,
         owner: &Arc<str>,
         version: &Version,
+        which: Option<Which>,
         step: Option<SequenceStep>,
     ) -> Result<Option<Turn<'_>>> {
         let has_state = !version.settings.state.is_empty();
@@ -55,14 +58,26 @@ impl Sequences {
             let advice = "send sequence_id, and sequence_start with the first request";
             return if has_state { Err(Error::invalid(format!("{version} has state; {advice}"))) } else { Ok(None) };
         };
+        let is_pinned = matches!(which, Some(Which::Number(_)));
+        if is_pinned && !has_state {
+            return Ok(None);
+        }
         let key = Key { owner: owner.clone(), model: version.model.clone(), id };
         let slot = self.0.lock().entry(key.clone()).or_default().clone();
         let mut turn = Turn { sequences: self, key, state: slot.lock_owned().await, starts, ends };
+        turn.state.take_if(|state| state.version.is_deleted());
         if let Some(state) = &mut *turn.state {
+            if is_pinned && !starts && state.version.number != version.number {
+                return Err(Error::invalid(format!(
+                    "{} is on {}, not on version {}; give each version's sequences their own ids",
+                    turn.key.id, state.version, version.number
+                )));
+            }
             state.last_used = Instant::now();
         } else if has_state && !starts {
             return Err(Error::invalid(format!(
-                "{} has not started, has ended, or was idle for {} s; send sequence_start to begin it",
+                "{} has not started, has ended, was idle for {} s, or was on a version that is deleted; send \
+                 sequence_start to begin it",
                 turn.key.id,
                 IDLE_LIFE.as_secs()
             )));
@@ -70,10 +85,10 @@ impl Sequences {
         Ok((has_state || turn.state.is_some()).then_some(turn))
     }
 
-    /// Drops the sequences that have been idle too long by `now`, and those whose model is gone.
-    pub fn expire(&self, now: Instant, model_exists: impl Fn(&str) -> bool) {
-        let is_over = |key: &Key, slot: &mut Slot| {
-            let is_live = |state: &State| now < state.last_used + IDLE_LIFE && model_exists(&key.model);
+    /// Drops the sequences that have been idle too long by `now`, and those whose version is deleted.
+    pub fn expire(&self, now: Instant) {
+        let is_over = |_: &Key, slot: &mut Slot| {
+            let is_live = |state: &State| now < state.last_used + IDLE_LIFE && !state.version.is_deleted();
             Arc::strong_count(slot) == 1 && slot.try_lock().is_ok_and(|state| !state.as_ref().is_some_and(is_live))
         };
         // Bound to a name so that the tensors are freed after the lock is.
@@ -140,18 +155,19 @@ mod tests {
         };
         let version = Arc::new(Version::new("m", record, &Metrics::new()).unwrap());
         let (sequences, ledger, owner) = (Sequences::default(), Ledger::of(1 << 20), "owner".into());
-        let turn =
-            |starts| sequences.turn(&owner, &version, SequenceStep::new(SequenceId::Number(1), starts, false).unwrap());
+        let turn = |starts| {
+            sequences.turn(&owner, &version, None, SequenceStep::new(SequenceId::Number(1), starts, false).unwrap())
+        };
         let first = turn(true).await.unwrap().unwrap();
         first.succeed(version.clone(), vec![Tensor::scalar(1i64)], ledger.record(8), &ledger);
 
-        sequences.expire(Instant::now(), |_| true);
+        sequences.expire(Instant::now());
         let second = turn(false).await.unwrap();
-        sequences.expire(Instant::now() + IDLE_LIFE, |_| true);
+        sequences.expire(Instant::now() + IDLE_LIFE);
         drop(second);
         assert_eq!(ledger.used(), 8 + OVERHEAD_BYTES);
 
-        sequences.expire(Instant::now() + IDLE_LIFE, |_| true);
+        sequences.expire(Instant::now() + IDLE_LIFE);
         assert!(turn(false).await.is_err());
         assert_eq!((ledger.used(), sequences.0.lock().len()), (0, 0));
     }

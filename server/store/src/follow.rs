@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sqlx::any::AnyConnectOptions;
-use sqlx::{AnyConnection, ConnectOptions, Connection};
+use sqlx::{AnyConnection, ConnectOptions, Connection, FromRow};
 use tokio::sync::{Mutex, watch};
 
 use crate::keys::all_keys;
@@ -28,13 +28,15 @@ pub struct Changes {
 pub(crate) struct Follower {
     options: AnyConnectOptions,
     connection: Mutex<Option<AnyConnection>>,
+    /// The revision that was last given out, and its stamp.
+    given: Mutex<(u64, Option<i64>)>,
     /// Why the last poll failed.
     outage: watch::Sender<Option<String>>,
 }
 
 impl Follower {
     pub fn new(options: AnyConnectOptions) -> Self {
-        Self { options, connection: Mutex::default(), outage: watch::Sender::new(None) }
+        Self { options, connection: Mutex::default(), given: Mutex::default(), outage: watch::Sender::new(None) }
     }
 
     /// Waits until the last poll is one that failed.
@@ -51,51 +53,74 @@ impl Follower {
         }
     }
 
-    async fn poll(&self, kept: Option<AnyConnection>) -> Result<(AnyConnection, Revisions)> {
+    async fn poll(&self, kept: Option<AnyConnection>, seen: u64) -> Result<(AnyConnection, Revisions)> {
         // A connection that a restart of the database has cut is no sign of an outage now.
         if let Some(mut connection) = kept
-            && let Ok(revisions) = revisions(&mut connection).await
+            && let Ok(revisions) = revisions(&mut connection, seen).await
         {
             return Ok((connection, revisions));
         }
         let mut connection = self.options.connect().await?;
-        let revisions = revisions(&mut connection).await?;
+        let revisions = revisions(&mut connection, seen).await?;
         Ok((connection, revisions))
     }
 }
 
-/// The catalog's, and that at which its keys last changed.
-type Revisions = (i64, i64);
+#[derive(Clone, Copy, FromRow)]
+struct Revisions {
+    revision: i64,
+    keys_revision: i64,
+    stamp: Option<i64>,
+    /// The stamp that the revision which the caller has seen has now.
+    seen_stamp: Option<i64>,
+}
 
-async fn revisions(connection: &mut AnyConnection) -> Result<Revisions> {
-    Ok(sqlx::query_as("SELECT revision, keys_revision FROM catalog").fetch_one(connection).await?)
+async fn revisions(connection: &mut AnyConnection, seen: u64) -> Result<Revisions> {
+    let select = sqlx::query_as(
+        "SELECT c.revision, c.keys_revision, latest.stamp, seen.stamp AS seen_stamp FROM catalog c
+         LEFT JOIN revision_stamps latest ON latest.revision = c.revision
+         LEFT JOIN revision_stamps seen ON seen.revision = $1",
+    );
+    Ok(select.bind(seen as i64).fetch_one(connection).await?)
+}
+
+impl Revisions {
+    /// Whether the database has come from the state that had this revision and stamp, and was not restored since.
+    fn follow_from(self, seen: u64, stamp: Option<i64>) -> bool {
+        let revision = self.revision as u64;
+        self.seen_stamp == stamp && if stamp.is_some() { revision >= seen } else { revision == seen }
+    }
 }
 
 /// The revisions were read first, so a change that has landed since is given twice, never missed.
-async fn changes(connection: &mut AnyConnection, seen: u64, (revision, keys_revision): Revisions) -> Result<Changes> {
-    let revision = revision as u64;
-    if revision == seen {
-        return Ok(Changes { revision, is_complete: false, models: Vec::new(), keys: None });
+async fn changes(connection: &mut AnyConnection, since: u64, revisions: Revisions) -> Result<Changes> {
+    let (revision, is_complete) = (revisions.revision as u64, since == 0);
+    if revision == since && !is_complete {
+        return Ok(Changes { revision, is_complete, models: Vec::new(), keys: None });
     }
-    // A revision that went back means a database restored from a backup.
-    let since = if revision < seen { 0 } else { seen };
-    let keys = if since == 0 || keys_revision as u64 > since { Some(all_keys(connection).await?) } else { None };
-    Ok(Changes { revision, is_complete: since == 0, models: changed_models(connection, since).await?, keys })
+    let has_keys = is_complete || revisions.keys_revision as u64 > since;
+    let keys = if has_keys { Some(all_keys(connection).await?) } else { None };
+    Ok(Changes { revision, is_complete, models: changed_models(connection, since).await?, keys })
 }
 
 impl Store {
-    /// What changed after `seen`, which is 0 at first. When nothing has, this reads one row.
+    /// What changed after `seen`, which is 0 at first. When nothing has, this reads one row. If the database was
+    /// restored since the call that gave `seen`, everything has.
     ///
     /// From when this fails to reach Postgres until it next succeeds, every other call fails at once.
     pub async fn changes_since(&self, seen: u64) -> Result<Changes> {
         let follower = &self.follower;
         let mut kept = follower.connection.lock().await;
-        let polled = within(POLL_TIMEOUT, follower.poll(kept.take())).await;
+        let polled = within(POLL_TIMEOUT, follower.poll(kept.take(), seen)).await;
         if self.single_writer.is_none() {
             follower.outage.send_replace(polled.as_ref().err().map(Error::to_string));
         }
         let (mut connection, revisions) = polled?;
-        let changes = within(STEP_TIMEOUT, changes(&mut connection, seen, revisions)).await?;
+        let mut given = follower.given.lock().await;
+        let stamp = if given.0 == seen { given.1 } else { revisions.seen_stamp };
+        let since = if revisions.follow_from(seen, stamp) { seen } else { 0 };
+        let changes = within(STEP_TIMEOUT, changes(&mut connection, since, revisions)).await?;
+        *given = (changes.revision, revisions.stamp);
         *kept = Some(connection);
         Ok(changes)
     }

@@ -12,6 +12,7 @@ mod keys;
 mod members;
 mod plans;
 mod publish;
+mod served;
 mod traffic;
 mod versions;
 
@@ -28,6 +29,7 @@ pub use keys::KeyRecord;
 pub use members::{LeaseRecord, NodeRecord, SidecarRecord};
 pub use plans::StoredPlan;
 pub use publish::{Duplicates, NewVersion, Published};
+pub use served::{ServedFiles, UnrecordedDeletions};
 pub use traffic::Weights;
 pub use versions::{ModelRecord, VersionRecord};
 

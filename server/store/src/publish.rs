@@ -30,8 +30,6 @@ pub struct NewVersion {
 pub enum Duplicates {
     /// The newest, if its content and settings are equal.
     Newest,
-    /// Any with equal content, whatever its settings.
-    AnyWithContent,
     /// The one with this number, if its content is equal. A new one takes the number, which must be above all before.
     Numbered(u64),
 }
@@ -100,10 +98,6 @@ async fn find_duplicate(connection: &mut AnyConnection, new: &NewVersion) -> Res
              AND version = (SELECT MAX(version) FROM versions WHERE model = $2)",
         )
         .bind(&new.settings),
-        Duplicates::AnyWithContent => sqlx::query_as(
-            "SELECT version, created_at FROM versions WHERE model = $1 AND content_digest = $2
-             ORDER BY version DESC LIMIT 1",
-        ),
         Duplicates::Numbered(number) => sqlx::query_as(
             "SELECT version, created_at FROM versions WHERE version = $1 AND model = $2 AND content_digest = $3",
         )

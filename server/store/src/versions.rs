@@ -7,6 +7,9 @@ use sqlx::{AnyConnection, FromRow};
 
 use crate::{Blob, Content, Digest, Error, Result, Store, Weights, from_millis};
 
+/// A replica that is further behind than this reads the whole catalog.
+const STAMPS_KEPT: i64 = 1000;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct VersionRecord {
     pub version: u64,
@@ -137,5 +140,10 @@ pub(crate) async fn mark_model_changed(connection: &mut AnyConnection, model: &s
 /// The first statement of every transaction that changes the catalog: it is also the lock that orders them.
 pub(crate) async fn next_revision(connection: &mut AnyConnection) -> Result<i64> {
     let raise = sqlx::query_scalar("UPDATE catalog SET revision = revision + 1 RETURNING revision");
-    Ok(raise.fetch_one(connection).await?)
+    let revision: i64 = raise.fetch_one(&mut *connection).await?;
+    let prune = sqlx::query("DELETE FROM revision_stamps WHERE revision < $1 OR revision >= $2");
+    prune.bind(revision - STAMPS_KEPT).bind(revision).execute(&mut *connection).await?;
+    let stamp = sqlx::query("INSERT INTO revision_stamps (revision, stamp) VALUES ($1, $2)");
+    stamp.bind(revision).bind(fastrand::i64(..)).execute(connection).await?;
+    Ok(revision)
 }

@@ -80,6 +80,8 @@ on_both_databases!(
     an_existing_version_stands_in_for_its_duplicate,
     racing_replicas_migrate_once_and_take_a_number_each,
     a_follower_gets_only_what_changed,
+    a_follower_gets_everything_once_the_database_is_restored,
+    a_follower_misses_nothing_that_an_earlier_release_writes,
     traffic_weights_guard_the_versions_that_they_name,
     keys_reach_a_follower_only_when_they_change,
     a_newer_schema_is_refused,
@@ -178,7 +180,6 @@ async fn an_existing_version_stands_in_for_its_duplicate(database: Database) {
     assert_eq!(publish(&store, NewVersion { settings: "other".into(), ..first() }).await, (2, true));
     assert_eq!(publish(&store, version("m", b"a", &[("w", b"2")])).await, (3, true));
     assert_eq!(publish(&store, version("m", b"a", &[("v", b"2")])).await, (4, true));
-    assert_eq!(publish(&store, NewVersion { duplicates: Duplicates::AnyWithContent, ..first() }).await, (2, false));
     assert_eq!(publish(&store, NewVersion { bytes: HashMap::new(), ..first() }).await, (5, true));
 }
 
@@ -216,6 +217,45 @@ async fn a_follower_gets_only_what_changed(database: Database) {
     let after_a_restore = follower.changes_since(1000).await.unwrap();
     assert!(after_a_restore.is_complete);
     assert_eq!(numbers(&after_a_restore), [("a", vec![]), ("b", vec![1, 2])]);
+}
+
+async fn a_follower_gets_everything_once_the_database_is_restored(database: Database) {
+    let (writer, follower) = (database.open().await, database.open().await);
+    publish(&writer, version("kept", b"1", &[])).await;
+    // The revision comes back to below what the follower saw, to the same, and to above it.
+    for changes_since_the_restore in 0..3 {
+        publish(&writer, version("lost", b"1", &[])).await;
+        let seen = follower.changes_since(0).await.unwrap().revision;
+        let restore = "DELETE FROM versions WHERE model = 'lost'; DELETE FROM models WHERE name = 'lost';
+                       UPDATE catalog SET revision = revision - 1;
+                       DELETE FROM revision_stamps WHERE revision > (SELECT revision FROM catalog)";
+        database.execute(restore).await.unwrap();
+        for _ in 0..changes_since_the_restore {
+            writer.set_traffic("kept", &Weights::new()).await.unwrap();
+        }
+        let changes = follower.changes_since(seen).await.unwrap();
+        assert!(changes.is_complete && changes.keys.is_some(), "{changes_since_the_restore}");
+        assert_eq!(numbers(&changes), [("kept", vec![1])]);
+        assert!(!follower.changes_since(changes.revision).await.unwrap().is_complete);
+    }
+}
+
+async fn a_follower_misses_nothing_that_an_earlier_release_writes(database: Database) {
+    let store = database.open().await;
+    for program in [b"1", b"2", b"3"] {
+        publish(&store, version("m", program, &[])).await;
+    }
+    let mut seen = store.changes_since(0).await.unwrap().revision;
+    for left in [vec![1, 2], vec![1]] {
+        let unstamped = "UPDATE catalog SET revision = revision + 1;
+                         DELETE FROM versions WHERE version = (SELECT MAX(version) FROM versions);
+                         UPDATE models SET revision = (SELECT revision FROM catalog)";
+        database.execute(unstamped).await.unwrap();
+        let changes = store.changes_since(seen).await.unwrap();
+        assert_eq!(numbers(&changes), [("m", left)]);
+        seen = changes.revision;
+        assert_eq!(store.changes_since(seen).await.unwrap().models, []);
+    }
 }
 
 async fn traffic_weights_guard_the_versions_that_they_name(database: Database) {

@@ -76,9 +76,10 @@ impl Call {
         mut version: Arc<Version>,
         kind: Kind,
     ) -> Result<Vec<Bytes>> {
+        let which = self.version.parse().ok();
         let Self { id, inference, intake, arrived, .. } = self;
         let answered = async {
-            let inference = Inference { input_bytes: intake.bytes(), ..inference? };
+            let inference = Inference { which, input_bytes: intake.bytes(), ..inference? };
             let encode = |answer| {
                 drop(intake);
                 encode(answer, id, kind)

@@ -79,7 +79,7 @@ async fn dispatch(gate: &Arc<Gate>, request: Request, known: &mut Option<Arc<Cal
     let path = head.uri.path();
     match method(path) {
         Some("ServerLive") => return Ok(reply::of(&ServerLiveResponse { live: true })),
-        Some("ServerReady") => return Ok(reply::of(&ReadyResponse { ready: service.devices.check_ready().is_ok() })),
+        Some("ServerReady") => return Ok(reply::of(&ReadyResponse { ready: service.check_server_ready().is_ok() })),
         None if path == HEALTH_CHECK => return check_health(service, &read_small(messages).await?),
         _ => {}
     }
@@ -145,7 +145,7 @@ fn check_health(service: &Service, request: &HealthCheckRequest) -> Result<Respo
     if !["", SERVICE].contains(&&*request.service) {
         return Err(Code::NotFound.error(format!("there is no service {:?}, only {SERVICE}", request.service)));
     }
-    let status = if service.devices.check_ready().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
+    let status = if service.check_server_ready().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
     Ok(reply::of(&HealthCheckResponse { status: status.into() }))
 }
 

@@ -1,5 +1,6 @@
 //! `millrace push`.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::path::Path;
 
@@ -30,7 +31,7 @@ const CHUNK_BYTES: usize = 256 << 10;
   millrace push decoder=model.onnx --settings settings.json")]
 pub struct Arguments {
     /// An ONNX file, a JSON program, a Triton model repository or hf://OWNER/REPO[@REVISION]/FILE.
-    /// NAME defaults to the file's stem
+    /// NAME defaults to the file's stem, or to REPO for the hub's model*.onnx
     #[arg(value_name = "[NAME=]PATH", value_parser = ModelPath::parse)]
     model: ModelPath,
 
@@ -107,7 +108,7 @@ async fn push(client: &Client, source: &Source) -> Result<(Value, bool)> {
     let described = stored.as_ref().map(typed::<Version>).transpose()?;
     let is_stored = described.as_ref().is_some_and(|version| holds(version, &content));
     if let (Some(number), Some(stored), Some(described)) = (source.number, stored, described) {
-        if !is_stored {
+        if !is_stored || described.files.len() != content.files.len() {
             return Err(source.other_content());
         }
         if source.settings.iter().any(|(name, value)| described.settings.get(name) != Some(value)) {
@@ -138,10 +139,11 @@ async fn push(client: &Client, source: &Source) -> Result<(Value, bool)> {
     reply.and_then(|reply| Ok((reply.json()?, reply.status == StatusCode::CREATED)))
 }
 
+/// The version may have more files, such as labels, which a change of settings must not lose.
 fn holds(version: &Version, content: &Content) -> bool {
-    let theirs = version.files.iter().map(|file| (&file.name, file.digest.as_str()));
+    let theirs: HashMap<_, _> = version.files.iter().map(|file| (&file.name, file.digest.as_str())).collect();
     version.digest == content.program.digest.as_str()
-        && theirs.eq(content.files.iter().map(|(name, blob)| (name, blob.digest.as_str())))
+        && content.files.iter().all(|(name, blob)| theirs.get(name) == Some(&blob.digest.as_str()))
 }
 
 /// A part that moves the bar as it is sent.

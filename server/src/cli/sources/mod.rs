@@ -2,8 +2,11 @@
 
 mod hub;
 mod hub_cache;
+mod links;
 mod pbtxt;
 mod repository;
+mod served_file;
+mod start;
 mod triton_config;
 
 use std::collections::BTreeMap;
@@ -18,7 +21,8 @@ use millrace_store::{Blob, Content, Duplicates};
 use serde_json::{Map, Value, json};
 
 use self::hub::HubFile;
-use super::terminal::printable;
+pub use self::links::resolve_within;
+pub use self::start::{DataFolder, store_all};
 use crate::cache::LocalBlobs;
 use crate::error::Code;
 use crate::host;
@@ -56,7 +60,8 @@ impl ModelPath {
             check_model_name(&name).map(|()| name).map_err(|it| anyhow::anyhow!("{it}; choose one with NAME=PATH"))
         };
         if let Some(rest) = path.strip_prefix("hf://") {
-            return Ok(Self::Hub { file: HubFile::parse(rest)?, name: checked(name)? });
+            let file = HubFile::parse(rest)?;
+            return Ok(Self::Hub { file, name: checked(name.or_else(|| repository_as_name(rest)))? });
         }
         ensure!(
             !path.starts_with("http://") && !path.starts_with("https://"),
@@ -77,16 +82,12 @@ impl ModelPath {
         };
         Ok(vec![Source { name: name.clone(), number: None, program, settings: Map::new() }])
     }
+}
 
-    /// Stores what is there, and gives the first model's name.
-    pub async fn store(&self, service: &Arc<Service>, data_folder: &Path) -> Result<Option<String>> {
-        let warn = |warning: String| tracing::warn!("{}", printable(warning));
-        let sources = self.sources(Some(&data_folder.join("huggingface")), &warn).await?;
-        for source in &sources {
-            source.store(service, &warn).await.map_err(|error| source.blame(error))?;
-        }
-        Ok(sources.into_iter().next().map(|source| source.name))
-    }
+/// Most repositories call their file `model.onnx` or the like, which would give them all one name.
+fn repository_as_name(hub_path: &str) -> Option<String> {
+    let (repository, file) = (hub_path.split(['/', '@']).nth(1)?, hub_path.rsplit('/').next()?);
+    (file.starts_with("model") && file.ends_with(".onnx")).then(|| repository.into())
 }
 
 impl fmt::Display for ModelPath {
@@ -127,18 +128,13 @@ impl Source {
         )
     }
 
-    /// Content that is already a version is skipped, so that a restart never rolls a model back.
-    async fn store(&self, service: &Arc<Service>, warn: Warn<'_>) -> Result<()> {
+    async fn upload(&self) -> Result<Upload> {
         let (content, bytes) = self.read().await?;
-        let settings = Settings::parse(json!(self.settings).to_string().as_bytes())?;
-        let upload = Upload { content, bytes, settings };
-        let Some(number) = self.number else {
-            let versions = service.catalog.versions(&self.name).unwrap_or_default();
-            if !versions.iter().any(|version| version.content == upload.content) {
-                service.deploy(self.name.clone(), upload, Duplicates::AnyWithContent).await?;
-            }
-            return Ok(());
-        };
+        Ok(Upload { content, bytes, settings: Settings::parse(json!(self.settings).to_string().as_bytes())? })
+    }
+
+    async fn store_numbered(&self, service: &Arc<Service>, warn: Warn<'_>) -> Result<()> {
+        let (number, upload) = (self.number.context("it has no number")?, self.upload().await?);
         match service.catalog.get(&self.name, Which::Number(number)) {
             Ok(stored) if stored.content != upload.content => return Err(self.other_content()),
             Ok(stored) if stored.settings != upload.settings => warn(self.other_settings(number)),
@@ -163,8 +159,9 @@ fn read(path: &Path) -> Result<(Content, LocalBlobs)> {
     let program = map(path)?;
     let mut files = BTreeMap::new();
     for name in external_files(&program)? {
-        let beside = path.parent().unwrap_or(path).join(&name);
-        let file = map(&beside).with_context(|| format!("its external data {}", beside.display()))?;
+        let folder = path.parent().unwrap_or(path);
+        let file = resolve_within(folder, &name).and_then(|real| map(&real));
+        let file = file.with_context(|| format!("its external data {}", folder.join(&name).display()))?;
         files.insert(name, keep(file));
     }
     Ok((Content { program: keep(program), files }, bytes))

@@ -1,0 +1,106 @@
+//! `serve NAME=FILE`. A file that has changed takes the model's traffic. One that has not changes nothing, so a restart
+//! undoes no upload, deletion or traffic weight.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+use std::{fs, io};
+
+use anyhow::{Context, Result};
+use millrace_store::{Content, Digest, Duplicates, Weights};
+
+use super::{DataFolder, Source, Warn};
+use crate::models::{Upload, Version, Which};
+use crate::service::Service;
+
+pub async fn store(source: &Source, service: &Arc<Service>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
+    let (name, upload) = (&source.name, source.upload().await?);
+    let (content, digest) = (upload.content.clone(), upload.content.digest());
+    let (history, note) = (service.store.served_files(name).await?, Note::of(name, folder));
+    let (revision, last) = (history.revisions.get(&digest).copied(), history.revisions.values().copied().max());
+
+    // In a rolling restart, a replica that still has the old file may restart after another has brought the new one.
+    let had_it = |revision: &u64| note.revision_of(&digest).is_some_and(|noted| noted <= *revision);
+    let unchanged = revision.filter(|revision| Some(*revision) == last || had_it(revision));
+    // Only its age tells a new file from a version whose deletion left no record.
+    let was_deleted = history.unrecorded.is_some_and(|deletions| {
+        let stored_before = deletions.stored_before.or(folder.last_used).unwrap_or_else(SystemTime::now);
+        !is_modified_after(stored_before, &source.program, &content)
+    });
+
+    if !answers_with(service, name, &content) {
+        if unchanged.is_some() || was_deleted {
+            let path = source.program.display();
+            warn(format!(
+                "model {name:?} does not answer with {path} alone: the model was changed or deleted after that file \
+                 was stored, and a restart does not undo that; `millrace push {name}={path}` stores it again"
+            ));
+        } else {
+            if service.catalog.model(name).is_ok() {
+                folder.check_may_replace(name)?;
+            }
+            note.remove().with_context(|| note.failure())?;
+            take_traffic(service, name, upload, warn).await?;
+        }
+    }
+    // Last, so that a start which is killed half way is done again.
+    let revision = match unchanged {
+        Some(revision @ 1..) => revision,
+        _ => service.store.record_served_file(name, &digest).await?,
+    };
+    note.write(&digest, revision).with_context(|| note.failure())
+}
+
+/// A version may have been given more files, such as labels, and other settings.
+fn holds(version: &Version, content: &Content) -> bool {
+    version.content.program == content.program
+        && content.files.iter().all(|(name, file)| version.content.files.get(name) == Some(file))
+}
+
+fn answers_with(service: &Service, name: &str, content: &Content) -> bool {
+    service.catalog.model(name).is_ok_and(|model| model.route().versions().all(|version| holds(version, content)))
+}
+
+async fn take_traffic(service: &Arc<Service>, name: &str, upload: Upload, warn: Warn<'_>) -> Result<()> {
+    if !service.catalog.get(name, Which::Latest).is_ok_and(|newest| holds(&newest, &upload.content)) {
+        service.deploy(name.into(), upload, Duplicates::Newest).await?;
+    }
+    let weights = service.catalog.model(name)?.weights;
+    if !weights.is_empty() {
+        service.set_traffic(name.into(), Weights::new()).await?;
+        warn(format!("model {name:?} has a new file, which replaces its traffic weights {weights:?}"));
+    }
+    Ok(())
+}
+
+fn is_modified_after(time: SystemTime, program: &Path, content: &Content) -> bool {
+    let mut paths = content.files.keys().map(|name| program.with_file_name(name)).chain([program.to_owned()]);
+    paths.any(|path| path.metadata().and_then(|found| found.modified()).is_ok_and(|modified| modified > time))
+}
+
+/// A file in this server's data folder: the content that it was last given for a model, and that content's revision.
+struct Note(PathBuf);
+
+impl Note {
+    fn of(model: &str, folder: &DataFolder) -> Self {
+        Self(folder.path.join("served").join(model))
+    }
+
+    fn revision_of(&self, content: &Digest) -> Option<u64> {
+        fs::read_to_string(&self.0).ok()?.strip_prefix(content.as_str())?.trim().parse().ok()
+    }
+
+    fn write(&self, content: &Digest, revision: u64) -> io::Result<()> {
+        self.0.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::write(&self.0, format!("{content} {revision}\n"))
+    }
+
+    fn remove(&self) -> io::Result<()> {
+        fs::remove_file(&self.0)
+            .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    }
+
+    fn failure(&self) -> String {
+        format!("cannot write {}", self.0.display())
+    }
+}

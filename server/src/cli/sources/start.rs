@@ -1,0 +1,117 @@
+//! Storing the paths that `serve` is given.
+
+use std::collections::HashMap;
+use std::fs::{File, TryLockError};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, bail, ensure};
+use millrace_store::Location;
+
+use super::{ModelPath, Source, Warn, served_file};
+use crate::cli::terminal::printable;
+use crate::service::Service;
+
+/// The data folder, as a server that is starting finds it.
+pub struct DataFolder {
+    pub(super) path: PathBuf,
+    /// When an earlier server last wrote to the store, if that is in this folder.
+    pub(super) last_used: Option<SystemTime>,
+    /// Every server on the folder's SQLite store holds a shared lock on this while it runs.
+    presence: Option<File>,
+    has_other_server: bool,
+}
+
+impl DataFolder {
+    /// Call it before the store is opened.
+    pub fn inspect(path: &Path, location: &Location) -> Self {
+        let entries = path.read_dir().into_iter().flatten().filter(|_| matches!(location, Location::Sqlite(_)));
+        let last_used = entries.filter_map(|entry| entry.ok()?.metadata().ok()?.modified().ok()).max();
+        Self { path: path.into(), last_used, presence: None, has_other_server: false }
+    }
+
+    /// Gives a lock that keeps other servers from starting meanwhile.
+    async fn join_other_servers(&mut self) -> io::Result<File> {
+        let starting = File::create(self.path.join("starting.lock"))?;
+        let starting = tokio::task::spawn_blocking(move || starting.lock().map(|()| starting)).await??;
+        let presence = File::options().read(true).append(true).create(true).open(self.path.join("running.lock"))?;
+        match presence.try_lock() {
+            Ok(()) => presence.unlock()?,
+            Err(TryLockError::WouldBlock) => self.has_other_server = true,
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+        presence.lock_shared()?;
+        self.presence = Some(presence);
+        Ok(starting)
+    }
+
+    /// Replicas share a Postgres on purpose. Two servers most likely share a folder because neither named one.
+    pub(super) fn check_may_replace(&self, model: &str) -> Result<()> {
+        ensure!(
+            !self.has_other_server,
+            "another server is running on {}, and this would replace its model {model:?}; give this one its own \
+             --data-dir, or the model another name with NAME=PATH",
+            self.path.display()
+        );
+        Ok(())
+    }
+}
+
+/// Gives the models' names, in order.
+pub async fn store_all(
+    paths: &[ModelPath],
+    service: &Arc<Service>,
+    location: &Location,
+    folder: &mut DataFolder,
+) -> Result<Vec<String>> {
+    let warn = |warning: String| tracing::warn!("{}", printable(warning));
+    let mut found = Vec::new();
+    for path in paths {
+        let sources = path.sources(Some(&folder.path.join("huggingface")), &warn).await;
+        found.push((path, sources.with_context(|| format!("cannot serve {path}"))?));
+    }
+    let names = distinct_names(&found)?;
+    let _starting = match location {
+        Location::Sqlite(_) => Some(folder.join_other_servers().await.context("cannot lock --data-dir")?),
+        _ => None,
+    };
+    for (path, sources) in &found {
+        store(sources, service, folder, &warn).await.with_context(|| format!("cannot serve {path}"))?;
+    }
+    Ok(names)
+}
+
+fn distinct_names(found: &[(&ModelPath, Vec<Source>)]) -> Result<Vec<String>> {
+    let (mut names, mut paths) = (Vec::new(), HashMap::new());
+    for (path, sources) in found {
+        for name in sources.chunk_by(|one, next| one.name == next.name).map(|versions| &versions[0].name) {
+            if let Some(other) = paths.insert(name, path) {
+                bail!("{other} and {path} both have a model named {name:?}; name one apart with NAME=PATH");
+            }
+            names.push(name.clone());
+        }
+    }
+    Ok(names)
+}
+
+/// Stores what one path holds.
+async fn store(sources: &[Source], service: &Arc<Service>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
+    // Downloads and other servers' starts take time.
+    service.catalog.sync().await?;
+    for versions in sources.chunk_by(|one, next| one.name == next.name) {
+        let newest = &versions[versions.len() - 1];
+        let Some(number) = newest.number else {
+            served_file::store(newest, service, folder, warn).await?;
+            continue;
+        };
+        if service.catalog.model(&newest.name).is_ok_and(|model| model.route().newest().number != number) {
+            folder.check_may_replace(&newest.name)?;
+        }
+        for source in versions {
+            source.store_numbered(service, warn).await.map_err(|error| source.blame(error))?;
+        }
+    }
+    Ok(())
+}
