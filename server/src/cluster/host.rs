@@ -23,10 +23,14 @@ pub(super) async fn serve(service: Arc<Service>) {
         let mut changes = service.catalog.watch();
         while changes.changed().await.is_ok() {
             // An invitation can come before the news of its version does.
-            member.retain_groups(|group| group.kept.get().is_none() || service.version_with_key(group.key()).is_some());
+            member.retain_groups(|group| kept_version(group).is_none_or(|version| !version.is_deleted()));
         }
     };
     tokio::join!(member.serve(Arc::new(Ranks(service.clone()))), forget_deleted);
+}
+
+fn kept_version(group: &Group) -> Option<&Arc<Version>> {
+    group.kept.get()?.downcast_ref()
 }
 
 impl Service {
@@ -38,7 +42,7 @@ impl Service {
 
     /// The group keeps it, so that requests in flight get their answers though it is deleted.
     async fn version_of(&self, group: &Group) -> Result<Arc<Version>> {
-        if let Some(version) = group.kept.get().and_then(|kept| kept.downcast_ref::<Arc<Version>>()) {
+        if let Some(version) = kept_version(group) {
             return Ok(version.clone());
         }
         if self.version_with_key(group.key()).is_none() {
