@@ -21,6 +21,8 @@ mod memory;
 mod models;
 mod operations;
 mod peers;
+mod postgres;
+mod postgres_tls;
 mod repositories;
 mod rollouts;
 mod scheduling;

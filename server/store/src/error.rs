@@ -1,6 +1,8 @@
+use std::borrow::Cow;
 use std::time::Duration;
 
 use crate::Digest;
+use crate::postgres::tunnel;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -10,10 +12,20 @@ pub enum Error {
     Location(String),
     #[error("its schema is at migration {0}, which is newer than this build of millrace; upgrade millrace")]
     SchemaTooNew(i64),
+    #[error(
+        "its schema needs migration {0}, which this role may not apply; start this build of `millrace serve` once as the \
+         role that owns the tables, and grant this role SELECT, INSERT, UPDATE and DELETE on all of them"
+    )]
+    MayNotMigrate(i64),
     #[error("migrating its schema failed: {0}")]
     Migration(sqlx::migrate::MigrateError),
     #[error("{0}")]
     Database(sqlx::Error),
+    /// A later try may connect.
+    #[error("{0}")]
+    Unreachable(String),
+    #[error("{0}")]
+    Refused(String),
     #[error("no answer within {} s", .0.as_secs())]
     Timeout(Duration),
     /// The last poll failed, for this reason.
@@ -36,8 +48,21 @@ pub enum Error {
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        Self::Database(error)
+        let message = error.as_database_error().map_or("", |error| error.message());
+        match sqlstate(&error).as_deref() {
+            Some(tunnel::UNREACHABLE) => Self::Unreachable(message.into()),
+            Some(tunnel::REFUSED) => Self::Refused(message.into()),
+            // sqlx always sends it, and nothing here depends on it.
+            _ if message == "unsupported startup parameter: extra_float_digits" => {
+                Self::Refused(format!("{message}; add it to ignore_startup_parameters in PgBouncer's configuration"))
+            }
+            _ => Self::Database(error),
+        }
     }
+}
+
+pub(crate) fn sqlstate(error: &sqlx::Error) -> Option<Cow<'_, str>> {
+    error.as_database_error()?.code()
 }
 
 impl Error {
@@ -45,7 +70,7 @@ impl Error {
     pub fn is_unreachable(&self) -> bool {
         const CANNOT_CONNECT_NOW: &str = "57P03";
         match self {
-            Self::Timeout(_) => true,
+            Self::Timeout(_) | Self::Unreachable(_) => true,
             // A certificate that is refused comes as invalid data.
             Self::Database(sqlx::Error::Io(error)) => error.kind() != std::io::ErrorKind::InvalidData,
             Self::Database(sqlx::Error::Database(error)) => error.code().is_some_and(|code| code == CANNOT_CONNECT_NOW),

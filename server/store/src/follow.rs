@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use sqlx::any::AnyConnectOptions;
-use sqlx::{AnyConnection, ConnectOptions, Connection, FromRow};
+use sqlx::{AnyConnection, AssertSqlSafe, ConnectOptions, Connection, Executor, FromRow};
 use tokio::sync::{Mutex, watch};
 
 use crate::keys::all_keys;
@@ -76,12 +76,13 @@ struct Revisions {
 }
 
 async fn revisions(connection: &mut AnyConnection, seen: u64) -> Result<Revisions> {
-    let select = sqlx::query_as(
+    // Raw, so that it needs no transaction and takes one round trip.
+    let select = sqlx::raw_sql(AssertSqlSafe(format!(
         "SELECT c.revision, c.keys_revision, latest.stamp, seen.stamp AS seen_stamp FROM catalog c
          LEFT JOIN revision_stamps latest ON latest.revision = c.revision
-         LEFT JOIN revision_stamps seen ON seen.revision = $1",
-    );
-    Ok(select.bind(seen as i64).fetch_one(connection).await?)
+         LEFT JOIN revision_stamps seen ON seen.revision = {seen}"
+    )));
+    Ok(Revisions::from_row(&connection.fetch_one(select).await?)?)
 }
 
 impl Revisions {
@@ -99,8 +100,11 @@ async fn changes(connection: &mut AnyConnection, since: u64, revisions: Revision
         return Ok(Changes { revision, is_complete, models: Vec::new(), keys: None });
     }
     let has_keys = is_complete || revisions.keys_revision as u64 > since;
-    let keys = if has_keys { Some(all_keys(connection).await?) } else { None };
-    Ok(Changes { revision, is_complete, models: changed_models(connection, since).await?, keys })
+    let mut transaction = crate::pool::begin(connection).await?;
+    let keys = if has_keys { Some(all_keys(&mut transaction).await?) } else { None };
+    let models = changed_models(&mut transaction, since).await?;
+    transaction.commit().await?;
+    Ok(Changes { revision, is_complete, models, keys })
 }
 
 impl Store {

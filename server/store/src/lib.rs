@@ -11,8 +11,12 @@ mod follow;
 mod keys;
 mod members;
 mod plans;
+mod pool;
+mod postgres;
 mod publish;
+mod schema;
 mod served;
+mod sqlite;
 mod traffic;
 mod versions;
 
@@ -28,18 +32,22 @@ pub use follow::Changes;
 pub use keys::KeyRecord;
 pub use members::{LeaseRecord, NodeRecord, SidecarRecord};
 pub use plans::StoredPlan;
+pub use postgres::PostgresUrl;
 pub use publish::{Duplicates, NewVersion, Published};
 pub use served::{ServedFiles, UnrecordedDeletions};
+pub use sqlite::copy_sqlite;
 pub use traffic::Weights;
 pub use versions::{ModelRecord, VersionRecord};
 
 /// A pool of connections to one database. Clones share it.
 #[derive(Clone)]
 pub struct Store {
-    pool: sqlx::AnyPool,
+    pool: pool::Pool,
     follower: Arc<follow::Follower>,
-    /// SQLite has one writer, and makes the others poll. Queueing here instead is fair and has no timeout.
-    single_writer: Option<Arc<tokio::sync::Mutex<()>>>,
+    /// Only SQLite has one.
+    single_writer: Option<Arc<sqlite::Writer>>,
+    /// SQLite's checkpoints, or the tunnel to Postgres. They stop with the last clone.
+    _tasks: Arc<tokio::task::JoinSet<()>>,
 }
 
 /// The longest that one step may take, so that a database which stops answering fails its callers.
@@ -56,7 +64,7 @@ impl Store {
 
     async fn write<T>(&self, step: impl Future<Output = Result<T>>) -> Result<T> {
         let _turn = match &self.single_writer {
-            Some(writer) => Some(writer.lock().await),
+            Some(writer) => Some(writer.take_turn().await),
             None => None,
         };
         self.read(step).await

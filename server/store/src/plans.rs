@@ -26,7 +26,12 @@ impl Store {
 
     /// Replaces any plan with the same key, since that one may be damaged.
     pub async fn put_plan(&self, plan: &StoredPlan) -> Result<()> {
-        self.write(async { upsert(&mut *self.pool.acquire().await?, plan).await }).await
+        self.write(async {
+            let mut transaction = self.pool.begin().await?;
+            upsert(&mut transaction, plan).await?;
+            Ok(transaction.commit().await?)
+        })
+        .await
     }
 }
 

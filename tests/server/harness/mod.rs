@@ -6,6 +6,7 @@ mod database;
 mod http;
 #[cfg(target_os = "linux")]
 pub mod network;
+mod postgres;
 pub mod programs;
 mod server;
 
@@ -14,8 +15,9 @@ use std::time::{Duration, Instant};
 
 pub use cluster::{Node, SECRET, await_nodes};
 pub use command::Shell;
-pub use database::Database;
+pub use database::{Database, refusal, store_check};
 pub use http::{Form, Reply};
+pub use postgres::Postgres;
 pub use server::{Server, millrace};
 
 /// Only so that a fault ends in a failure and not a hang. No test depends on how long anything takes.
