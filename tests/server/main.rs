@@ -10,6 +10,7 @@ mod cluster;
 mod cluster_faults;
 mod command_line;
 mod connections;
+mod data_folder;
 mod durability;
 mod examples;
 mod hub;

@@ -1,9 +1,11 @@
 //! The command line.
 
+mod backup;
 mod client;
 mod database_wait;
 mod doctor;
 mod logging;
+mod private_folder;
 mod sample;
 mod secret_files;
 mod serve;
@@ -54,6 +56,8 @@ enum Command {
     Ready(client::ready::Arguments),
     /// Check this machine's CPU and CUDA, the store and the server
     Doctor(doctor::Arguments),
+    /// Copy a SQLite store to a new file, even while its server runs
+    Backup(backup::Arguments),
     /// Print a script that completes these commands in a shell
     #[command(after_help = "Examples:
   source <(millrace completions bash)
@@ -85,6 +89,7 @@ pub fn run() -> ExitCode {
         Command::Bench(arguments) => on_this_thread(arguments.run()),
         Command::Ready(arguments) => on_this_thread(arguments.run()),
         Command::Doctor(arguments) => on_this_thread(arguments.run()),
+        Command::Backup(arguments) => on_this_thread(arguments.run()),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "millrace", &mut script);

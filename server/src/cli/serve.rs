@@ -2,7 +2,6 @@
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -121,13 +120,6 @@ impl Arguments {
         }
     }
 
-    fn data_folder(&self) -> Result<PathBuf> {
-        let folder = self.storage.folder()?;
-        std::fs::create_dir_all(&folder).with_context(|| format!("cannot create --data-dir {}", folder.display()))?;
-        tempfile::tempfile_in(&folder).with_context(|| format!("cannot write in --data-dir {}", folder.display()))?;
-        Ok(folder)
-    }
-
     fn may_face_the_network(&self) -> bool {
         self.admin_key.is_some() || self.allow_anonymous
     }
@@ -161,9 +153,10 @@ async fn serve(arguments: Arguments) -> Result<()> {
     }
     // Bound first, so that a taken port fails at once and early clients wait instead of being refused.
     let listener = arguments.bind().await?;
-    let (folder, limits) = (arguments.data_folder()?, arguments.limits());
+    let (folder, limits) = (arguments.storage.folder()?, arguments.limits());
     let location = arguments.storage.location(&folder)?;
     let mut data_folder = DataFolder::inspect(&folder, &location);
+    super::private_folder::prepare(&folder)?;
     let gpu_memory_limit = arguments.gpu_memory_limit.map(|size| size.0 as usize);
     let devices = Devices::open(arguments.device, limits.threads, gpu_memory_limit)?;
     tracing::info!("running on {devices}");

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
 use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -34,9 +35,11 @@ impl DataFolder {
 
     /// Gives a lock that keeps other servers from starting meanwhile.
     async fn join_other_servers(&mut self) -> io::Result<File> {
-        let starting = File::create(self.path.join("starting.lock"))?;
+        // Whoever could read these could lock them.
+        let open = |name| File::options().read(true).append(true).create(true).mode(0o600).open(self.path.join(name));
+        let starting = open("starting.lock")?;
         let starting = tokio::task::spawn_blocking(move || starting.lock().map(|()| starting)).await??;
-        let presence = File::options().read(true).append(true).create(true).open(self.path.join("running.lock"))?;
+        let presence = open("running.lock")?;
         match presence.try_lock() {
             Ok(()) => presence.unlock()?,
             Err(TryLockError::WouldBlock) => self.has_other_server = true,
