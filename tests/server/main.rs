@@ -24,6 +24,7 @@ mod operations;
 mod peers;
 mod postgres;
 mod postgres_tls;
+mod released;
 mod repositories;
 mod rollouts;
 mod scheduling;
