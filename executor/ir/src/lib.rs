@@ -11,6 +11,7 @@ mod plan;
 mod program;
 mod target;
 mod tensor;
+mod threshold;
 
 pub use dim::{Dim, Symbol};
 pub use dtype::DType;
@@ -22,6 +23,7 @@ pub use plan::{Block, Buffer, Constant, Order, Plan, Region, Source, Step, StepK
 pub use program::{Axis, DeclaredOutput, Literal, Program, TensorSpec};
 pub use target::{Device, Speeds, Target};
 pub use tensor::{ALIGNMENT, Data, DataMut, Element, OwnedData, Tensor, Text, View, byte_size, element_count};
+pub use threshold::Threshold;
 
 /// The most axes that a tensor may have.
 pub const MAX_RANK: usize = 32;

@@ -10,6 +10,7 @@ use millrace_ir::{DType, Dim, Error, Formula, Op, Result, Shape, Tensor, Term, V
 
 pub use self::quantized::QuantizedLinear;
 use crate::broadcast::{broadcast, broadcast_all, broadcast_row_axes, check_stretches};
+use crate::shape::batch_rows;
 use crate::{
     Attributes, Definition, Facts, Inferred, Inputs, Instance, NoBlocks, Operand, Operator, Output, Role, Stop, Types,
     build, evaluate, operations,
@@ -169,8 +170,7 @@ impl Operator for Linear {
     }
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
-        let residual_varies = operands.optional(RESIDUAL).is_none_or(|residual| !residual.constant);
-        if residual_varies { operands.rank(0).saturating_sub(1) } else { 0 }
+        batch_rows(operands, &[0, RESIDUAL]) * operands.rank(0).saturating_sub(1)
     }
 
     fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
@@ -243,11 +243,7 @@ impl Operator for ChannelsLast {
     }
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
-        usize::from(
-            (1..operands.count())
-                .filter_map(|index| Some(operands.optional(index)?.constant == (index != RESIDUAL)))
-                .all(|fits| fits),
-        )
+        batch_rows(operands, &[0, RESIDUAL])
     }
 
     fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
@@ -388,5 +384,32 @@ impl Operator for Dims {
 
     fn role(&self) -> Role {
         Role::Measure
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{case, cast, check, counting, floats};
+
+    #[test]
+    fn products_add_their_bias_and_residual() {
+        let (bias, residual) = (floats(&[1], &[10.0]), floats(&[2, 1], &[100.0, 200.0]));
+        let bytes = |shape| cast(&counting(shape), DType::U8);
+        let as_image = |rows: Tensor| rows.clone().reshaped(vec![2, 1, rows.shape()[1]]).unwrap();
+        check([
+            case(Op::fused("Linear"), [counting(&[2, 2]), counting(&[2, 1]), bias.clone(), residual.clone()])
+                .gives([floats(&[2, 1], &[111.0, 213.0])]),
+            case(
+                Op::fused("QuantizedLinear"),
+                [bytes(&[2, 2]), bytes(&[2, 1]), bias.clone(), residual.clone(), Tensor::scalar(2f32)],
+            )
+            .gives([floats(&[2, 1], &[112.0, 216.0])]),
+            case(
+                ChannelsLast::wrap(&Op::new("Conv")),
+                [as_image(counting(&[2, 2])), counting(&[1, 2, 1]), bias, as_image(residual)],
+            )
+            .gives([floats(&[2, 1, 1], &[111.0, 213.0])]),
+        ]);
     }
 }

@@ -14,7 +14,7 @@ use millrace_ir::{Attribute, DType, Error, ErrorKind, Fact, Op, Result, Tensor, 
 
 use crate::number::converted;
 use crate::testing::cast;
-use crate::{Blocks, Inputs, Output, Types, build};
+use crate::{Blocks, Inputs, Output, Types, build, merging};
 
 const MEMORY_LIMIT: usize = 1 << 16;
 /// What one allocation may take. A temporary need not be admitted if it is in proportion to something that was.
@@ -165,7 +165,7 @@ impl Trial {
         operator.eval(&Inputs::new(&views, &Impatient(Cell::new(0))), &mut results)?;
         let tensors = results.into_iter().map(Output::into_tensor).collect::<Result<Vec<_>>>()?;
         *stage += usize::from(tensors.iter().any(|tensor| !tensor.view().is_empty()));
-        Ok(())
+        merging::fault(&operator, &self.operands, &tensors).map_or(Ok(()), |fault| Err(Error::internal(fault)))
     }
 
     /// How far it got, or else what it did that no operator may.

@@ -18,6 +18,8 @@ mod hostile;
 pub mod indexing;
 mod loss;
 pub mod matmul;
+#[cfg(test)]
+mod merging;
 pub mod microsoft;
 pub mod ml;
 pub mod movement;

@@ -70,7 +70,7 @@ pub trait Operator: Send + Sync {
     ///
     /// With a result of `k`, the first `k` axes of all results and all operands that are not constant may be replaced
     /// by `[rows, 1, ..]`, and each row's bits must come out the same. The caller lowers `k` until those axes are
-    /// equal on all of them. An operator that can fail because of its data must say 0, so that it fails one request.
+    /// equal on all of them. Some operand is not constant, but the first may be. An operator that can fail because of its data must say 0, so that it fails one request.
     fn row_axes(&self, _operands: &Facts<'_>) -> usize {
         0
     }
@@ -117,8 +117,9 @@ impl Instance {
         self.operator.makes_own_memory()
     }
 
+    /// Constants have no rows of any request, so a step that reads nothing else is never merged.
     pub fn row_axes(&self, operands: &Facts<'_>) -> usize {
-        self.operator.row_axes(operands)
+        if operands.constant_from(0) { 0 } else { self.operator.row_axes(operands) }
     }
 
     pub fn expand(&self, operands: &Facts<'_>, keeps_fp16: bool) -> Option<Expansion> {
@@ -174,8 +175,8 @@ impl Instance {
         self.evaluate_within(&Inputs::new(operands, &NoBlocks), limit)
     }
 
-    /// [`Instance::evaluate`] as part of a request.
-    pub(crate) fn evaluate_within(&self, inputs: &Inputs<'_>, limit: usize) -> Result<Vec<Tensor>> {
+    /// [`Instance::evaluate`] on behalf of something that can stop it.
+    pub fn evaluate_within(&self, inputs: &Inputs<'_>, limit: usize) -> Result<Vec<Tensor>> {
         let operands = inputs.all();
         let dtypes: Vec<_> = operands.iter().map(|view| view.map(|view| view.dtype)).collect();
         let types = self.types(&Types::new(&dtypes, &[] as &[Vec<Fact>]))?;

@@ -4,7 +4,7 @@ use millrace_ir::{DType, Dim, Op, Result, Symbol, Tensor, shape_of};
 
 use crate::hostile::Trial;
 use crate::number::converted;
-use crate::{Facts, Operand, Output, build};
+use crate::{Facts, Operand, Output, build, merging};
 
 pub fn floats(shape: &[usize], elements: &[f32]) -> Tensor {
     Tensor::from_vec(shape.to_vec(), elements.to_vec())
@@ -63,7 +63,8 @@ impl Case {
                 let trial = Trial { op: self.op.clone(), operands: self.operands.clone(), results: count };
                 let symbolic = [true, false].into_iter().find_map(|known| self.symbolic_fault(actual, known));
                 let is_small = self.operands.iter().flatten().all(|operand| operand.view().len() <= 512);
-                symbolic.or_else(|| is_small.then(|| trial.explore(60).err())?)
+                let merging = || merging::fault(&build(&self.op, views.len(), count).ok()?, &self.operands, actual);
+                symbolic.or_else(merging).or_else(|| is_small.then(|| trial.explore(60).err())?)
             }
             (Err(words), Err(error)) if error.message.contains(words) => None,
             _ => Some(format!("gave {actual:?}, not {:?}", self.expected)),

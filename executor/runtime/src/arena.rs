@@ -1,5 +1,6 @@
 //! The memory that runs reuse.
 
+use std::cell::RefCell;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -7,6 +8,7 @@ use memmap2::MmapMut;
 use millrace_ir::{Error, Result};
 
 use crate::ledger::{Ledger, Private};
+use crate::poison::{self, Written};
 
 const HUGE_PAGE: usize = 2 << 20;
 
@@ -115,6 +117,8 @@ impl Workspace {
         arena.lent = bytes;
         arena.touched = arena.touched.max(bytes);
         arena.recent_peak = arena.recent_peak.max(bytes);
+        // SAFETY: nothing has been given any of it yet.
+        unsafe { arena.discard(arena.whole()) };
         Ok(arena)
     }
 
@@ -131,7 +135,7 @@ impl Drop for Workspace {
     }
 }
 
-/// Mapped memory. Its contents are whatever the last run left.
+/// Mapped memory. Its contents are whatever the last run left, or poison in a debug build.
 pub(crate) struct Arena {
     _mapping: MmapMut,
     start: NonNull<u8>,
@@ -140,6 +144,8 @@ pub(crate) struct Arena {
     /// The most that it was ever lent for.
     touched: usize,
     recent_peak: usize,
+    /// Kept only in debug builds.
+    written: RefCell<Written>,
 }
 
 // SAFETY: `start` points into the mapping, which the arena owns.
@@ -159,7 +165,15 @@ impl Arena {
         }
         let skipped = mapping.as_ptr().align_offset(alignment);
         let start = NonNull::from(&mut mapping[skipped..]).cast();
-        Ok(Self { _mapping: mapping, start, capacity, lent: 0, touched: 0, recent_peak: 0 })
+        Ok(Self {
+            _mapping: mapping,
+            start,
+            capacity,
+            lent: 0,
+            touched: 0,
+            recent_peak: 0,
+            written: RefCell::default(),
+        })
     }
 
     /// All that it was lent for.
@@ -167,10 +181,23 @@ impl Arena {
         Extent { offset: 0, len: self.lent }
     }
 
+    /// Says that these bytes hold nothing any more. A debug build poisons them, and refuses to read them.
+    ///
+    /// # Safety
+    /// Nothing else may be using this extent.
+    pub(crate) unsafe fn discard(&self, extent: Extent) {
+        if poison::IS_ON {
+            // SAFETY: the caller rules out other users.
+            unsafe { self.write(extent) }.fill(poison::BYTE);
+            self.written.borrow_mut().remove(extent);
+        }
+    }
+
     /// # Safety
     /// Nothing may write this extent while the slice lives.
     pub(crate) unsafe fn read(&self, extent: Extent) -> &[u8] {
         assert!(extent.end() <= self.lent);
+        assert!(!poison::IS_ON || self.written.borrow().covers(extent), "{extent:?} is read before it is written");
         // SAFETY: the extent is inside the mapping, and the caller rules out writers.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().add(extent.offset), extent.len) }
     }
@@ -180,6 +207,9 @@ impl Arena {
     #[expect(clippy::mut_from_ref, reason = "a step holds several disjoint extents of one arena")]
     pub(crate) unsafe fn write(&self, extent: Extent) -> &mut [u8] {
         assert!(extent.end() <= self.lent);
+        if poison::IS_ON {
+            self.written.borrow_mut().insert(extent);
+        }
         // SAFETY: the extent is inside the mapping, and the caller rules out other users.
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().add(extent.offset), extent.len) }
     }

@@ -49,6 +49,7 @@ pub trait Queue {
     /// Where [`crate::Model::device_weights`] are.
     fn weights(&self) -> Address;
 
+    /// The memory is dirty. A debug build must fill it with [`crate::poison::BYTE`].
     fn allocate(&self, bytes: usize) -> Result<Address>;
 
     /// Work that is already enqueued may still use the memory.

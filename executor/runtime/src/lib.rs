@@ -10,6 +10,7 @@ mod merge;
 mod model;
 mod offload;
 mod phases;
+pub mod poison;
 mod prepared;
 mod profile;
 mod request;

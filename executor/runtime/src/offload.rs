@@ -16,7 +16,7 @@ use crate::model::Site;
 use crate::phases::Phase;
 use crate::run::{Answer, Run};
 use crate::scope::{Scope, Slot};
-use crate::{Address, DeviceCall, DeviceOperand, DeviceView, Queue};
+use crate::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, poison};
 
 /// What one run of a block holds on the device. Dropping it frees that.
 pub(crate) struct Holdings<'a> {
@@ -315,6 +315,7 @@ fn receive(run: &Run<'_, '_>, scope: &mut Scope<'_>, value: ValueId, bytes: &[u8
     if scope.answered {
         return Ok(());
     }
+    poison::check(run.site.block.fact(value).dtype, bytes)?;
     if let Some(extent) = scope.extent(value) {
         // SAFETY: no step is running, and the plan keeps this space for the value from its transfer on (M10).
         unsafe { run.arena.write(extent) }.copy_from_slice(bytes);

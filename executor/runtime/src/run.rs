@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use millrace_ir::{DType, Data, Error, ErrorKind, Fact, Result, StepKind, Tensor, ValueId, View, byte_size};
+use millrace_ir::{DType, Data, Error, ErrorKind, Fact, Result, StepKind, Tensor, Threshold, ValueId, View, byte_size};
 use millrace_ops::collective::Group;
 use millrace_ops::{Blocks, Inputs, Output};
 
@@ -19,7 +19,7 @@ use crate::model::Site;
 use crate::offload::{self, Holdings};
 use crate::phases::has_device_region;
 use crate::scope::{Scope, Slot};
-use crate::{Control, Workspace};
+use crate::{Control, Workspace, poison};
 
 pub(crate) type Answer<'a> = dyn FnMut(usize, Result<Vec<Tensor>>) + 'a;
 
@@ -135,7 +135,13 @@ impl Run<'_, '_> {
     pub fn end_values(&self, index: usize, scopes: &mut [Scope<'_>]) {
         for scope in scopes {
             let workspace = &mut self.workspace.borrow_mut();
-            self.site.prepared.steps[index].ends.iter().for_each(|&value| scope.end(value, workspace));
+            for &value in &self.site.prepared.steps[index].ends {
+                if let Slot::Arena(extent) = scope.slots[value.index()] {
+                    // SAFETY: no step is running, and the space is this value's until now.
+                    unsafe { self.arena.discard(extent) };
+                }
+                scope.end(value, workspace);
+            }
         }
     }
 
@@ -225,12 +231,12 @@ impl Run<'_, '_> {
     /// Gives a late step's large results memory that is reused, since fresh pages cost more than most kernels do.
     /// The block's outputs stay on the heap, from where they leave without a copy.
     fn place_alone(&self, index: usize, sizes: &[Option<Vec<usize>>], scope: &mut Scope<'_>) -> Result<()> {
-        const LARGE_BYTES: usize = 1 << 20;
+        const LARGE_BYTES: Threshold = Threshold::new(1 << 20, 96);
         let (block, step) = (self.site.block, &self.site.block.steps[index]);
         for (&output, shape) in step.outputs.iter().zip(sizes).filter(|_| step.blocks.is_empty()) {
             let (dtype, Some(shape)) = (block.fact(output).dtype, shape) else { continue };
             let (bytes, leaves) = (byte_size(dtype, shape)?, |&it: &ValueId| self.site.base(it) == output);
-            if bytes >= LARGE_BYTES && dtype != DType::Text && !block.outputs.iter().any(leaves) {
+            if bytes >= LARGE_BYTES.get() && dtype != DType::Text && !block.outputs.iter().any(leaves) {
                 scope.slots[output.index()] = Slot::Alone(Box::new(self.workspace.borrow_mut().lend(bytes)?));
                 scope.set_late_shape(output, shape.clone());
             }
@@ -288,9 +294,16 @@ impl Run<'_, '_> {
         let (control, tensors) = (shared.as_ref().unwrap_or(scope.control), scope.tensors);
         let blocks = Nested { run: self, index, control, tensors, held: Cell::new(0) };
         let inputs = Inputs::new(&operands, &blocks);
-        let launch = AssertUnwindSafe(|| match &prepared.kernel {
-            Some(kernel) if !results.iter().all(Output::is_known_empty) => kernel.launch(&inputs, &mut results),
-            _ => prepared.operator.eval(&inputs, &mut results),
+        let launch = |results: &mut [Output<'_>]| match &prepared.kernel {
+            Some(kernel) if !results.iter().all(Output::is_known_empty) => kernel.launch(&inputs, results),
+            _ => prepared.operator.eval(&inputs, results),
+        };
+        let launch = AssertUnwindSafe(|| {
+            if !poison::IS_ON {
+                return launch(&mut results);
+            }
+            let is_repeatable = prepared.operator.role().is_pure() && step.blocks.is_empty();
+            poison::checked_launch(&mut results, |at| on_heap.binary_search(&at).is_err(), is_repeatable, launch)
         });
         self.workspace.borrow_mut().charge(foreseen)?;
         let outcome = catch_unwind(launch);

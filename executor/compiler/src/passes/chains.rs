@@ -1,12 +1,12 @@
 //! Fuses pointwise FP32 or FP16 operators into formulas, which read and write memory once.
 
-use millrace_ir::{Attribute, Formula, Graph, Node, Op, Term, ValueId};
+use millrace_ir::{Attribute, Formula, Graph, Node, Op, Term, Threshold, ValueId};
 
 use super::Context;
 use crate::editor::{Editor, Replacement};
 
 /// Bounds a kernel's working set, and keeps this pass linear.
-const MAX_TERMS: usize = 40;
+const MAX_TERMS: Threshold = Threshold::new(40, 6);
 
 pub fn fuse(graph: &mut Graph, context: &mut Context<'_, '_>) {
     Editor::rewrite(graph, context, |editor, node| match formula_of(node) {
@@ -59,7 +59,7 @@ fn single(editor: &Editor<'_, '_>, node: &Node) -> Option<Replacement> {
 /// Inlines the formula that makes `operand`.
 fn absorb(editor: &Editor<'_, '_>, node: &Node, formula: &Formula, operand: ValueId) -> Option<Replacement> {
     let maker = editor.sole_maker(operand)?;
-    let inner = formula_of(maker).filter(|inner| inner.terms.len() + formula.terms.len() <= MAX_TERMS)?;
+    let inner = formula_of(maker).filter(|inner| inner.terms.len() + formula.terms.len() <= MAX_TERMS.get())?;
     // What is broadcast would be computed again for every copy.
     if let (Some(part), Some(whole)) = (editor.shape(operand), editor.shape(node.outputs[0]))
         && (part.len() < whole.len() || part.iter().zip(whole).any(|(part, whole)| part.is(1) && !whole.is(1)))

@@ -40,13 +40,14 @@ impl Source {
         self.0[list].as_array_mut().unwrap().push(item);
     }
 
+    pub fn constant(&mut self, name: &str, datatype: &str, shape: &[usize], data: Json) {
+        self.push("constants", json!({"name": name, "datatype": datatype, "shape": shape, "data": data}));
+    }
+
     /// Adds a constant of seeded noise.
     pub fn weights(mut self, name: &str, shape: &[usize]) -> Self {
         let seed = name.bytes().fold(0, |seed, byte| seed * 31 + u64::from(byte));
-        self.push(
-            "constants",
-            json!({"name": name, "datatype": "FP32", "shape": shape, "data": noise(shape, seed).data::<f32>()}),
-        );
+        self.constant(name, "FP32", shape, json!(noise(shape, seed).data::<f32>()));
         self
     }
 
@@ -80,7 +81,7 @@ impl Source {
             Err(_) => return word.trim_start_matches('_').to_owned(),
         };
         let name = format!("{node}.{position}");
-        self.push("constants", json!({"name": name, "datatype": datatype, "shape": shape, "data": data}));
+        self.constant(&name, datatype, &shape, json!(data));
         name
     }
 

@@ -9,7 +9,7 @@ use millrace_compiler::{Options, compile};
 use millrace_ir::{Device, Error, Op, Result, Speeds, Target, Tensor, Value, byte_size};
 use millrace_runtime::{
     Address, Backend, DeviceBackend, DeviceCall, DeviceKernel, DeviceOperand, DeviceView, Model, Prepared, Queue,
-    Request, Workspace,
+    Request, Workspace, poison,
 };
 
 use crate::harness::{MEMORY_LIMIT, Source};
@@ -145,7 +145,7 @@ impl Queue for MockDevice {
             return Err(Error::too_large("the mock is out of memory"));
         }
         let block = (1..).find(|&block| self.allocated.borrow_mut().insert(block)).unwrap();
-        self.enqueue(move |memory| drop(memory.blocks.insert(block, vec![0xff; bytes])));
+        self.enqueue(move |memory| drop(memory.blocks.insert(block, vec![poison::BYTE; bytes])));
         Ok(block << 32)
     }
 

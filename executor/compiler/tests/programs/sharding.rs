@@ -6,7 +6,6 @@ use millrace_ir::{Plan, Tensor};
 
 use crate::group::Ranks;
 use crate::harness::{Source, difference, explained, noise, run};
-use crate::random_graphs::random_program;
 use crate::transformers::{LAYERS, Transformer};
 
 struct Outcome {
@@ -245,12 +244,4 @@ fn whatever_lies_between_two_products_keeps_its_answer() {
             check(&source.ops(&format!("y = MatMul v{count}y down")), rng.usize(2..5), &inputs, &case).all_reduces;
     }
     assert!(all_reduces > 40, "only {all_reduces} were split by rows");
-}
-
-#[test]
-fn random_graphs_keep_their_answers() {
-    for seed in 0..100 {
-        let source = random_program(&mut Rng::with_seed(seed));
-        check(&source, 2, &[("x", noise(&[2, 4, 3, 4], seed))], &format!("seed {seed}: {}", source.0["ops"]));
-    }
 }

@@ -1,6 +1,7 @@
 //! One stream with all that it keeps between runs: arenas, scratch memory, staging and graphs.
 
 use millrace_ir::{Error, ErrorKind, Result};
+use millrace_runtime::poison;
 
 use super::gpu::Gpu;
 use super::graphs::{Advice, Graphs};
@@ -80,7 +81,18 @@ impl Lane {
         };
         let address = block.address;
         self.lent.push(block);
+        self.poison(address, bytes).inspect_err(|_| self.free(address))?;
         Ok(address)
+    }
+
+    /// In a debug build, hides what earlier runs left in a block and in the scratch memory.
+    fn poison(&mut self, address: Address, bytes: usize) -> Result<()> {
+        if !poison::IS_ON {
+            return Ok(());
+        }
+        self.flush()?;
+        self.stream.fill(address, poison::BYTE, bytes)?;
+        self.scratch.iter().try_for_each(|scratch| self.stream.fill(scratch.address, poison::BYTE, scratch.len))
     }
 
     pub fn free(&mut self, address: Address) {

@@ -1,6 +1,7 @@
 //! Copies between host and GPU through pinned memory, so that they overlap the work of both.
 
 use millrace_ir::Result;
+use millrace_runtime::poison;
 
 use super::memory::PinnedMemory;
 use super::stream::Stream;
@@ -70,6 +71,10 @@ impl Staging {
         let piece = Piece { chunk: self.chunks.len() - 1, offset: self.used, len };
         assert!(piece.offset + len <= self.chunks[piece.chunk].len, "a copy was not reserved");
         self.used += len;
+        if poison::IS_ON {
+            // SAFETY: the piece is inside its chunk, and no copy has been given it yet.
+            unsafe { self.start(piece).write_bytes(poison::BYTE, len) };
+        }
         match &mut self.held {
             Some((way, held, start))
                 if (*way, held.chunk, *start + held.len as Address) == (direction, piece.chunk, address) =>
