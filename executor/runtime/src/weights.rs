@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use millrace_ir::{ALIGNMENT, ConstId, Constant, Device, Error, Plan, Program, Result, Source, Tensor};
+use millrace_ir::{ALIGNMENT, ConstId, Constant, Device, Error, Op, Plan, Program, Result, Source, Tensor};
 
 use crate::Packing;
 
@@ -88,7 +88,7 @@ impl WeightLayout {
             }
         }
         let mut held: Vec<Option<Tensor>> = vec![None; plan.constants.len()];
-        let mut read = SOME_BYTES;
+        let (mut read, mut last) = (SOME_BYTES, None);
         for (index, constant) in plan.constants.iter().enumerate() {
             // Literals come first, and an aligned copy of each would be the whole model, of which a rank keeps a part.
             let is_held = readers[index] > 0 && !matches!(constant.source, Source::Literal { .. });
@@ -115,7 +115,7 @@ impl WeightLayout {
                 }
                 continue;
             }
-            let tensor = make(constant, plan, program, &held)?;
+            let tensor = make(constant, plan, program, &held, &mut last)?;
             for input in ingredients(constant) {
                 readers[input] -= 1;
                 held[input].take_if(|_| readers[input] == 0);
@@ -155,22 +155,47 @@ fn ingredients(constant: &Constant) -> impl Iterator<Item = usize> {
     inputs.iter().flatten().map(|input| input.index())
 }
 
-fn make(constant: &Constant, plan: &Plan, program: &Program, held: &[Option<Tensor>]) -> Result<Tensor> {
+/// An operator, its operands and all its results. Those are neighbours among the constants, and share one evaluation.
+type Evaluation<'a> = (&'a Op, &'a [Option<ConstId>], Vec<Tensor>);
+
+fn make<'a>(
+    constant: &'a Constant,
+    plan: &Plan,
+    program: &Program,
+    held: &[Option<Tensor>],
+    last: &mut Option<Evaluation<'a>>,
+) -> Result<Tensor> {
     let foreign = || Error::internal("the plan was compiled from another program");
     let tensor = match &constant.source {
         Source::Inline(tensor) => tensor.clone(),
         Source::Literal { index, .. } => program.literals.get(*index as usize).ok_or_else(foreign)?.to_tensor()?,
         Source::Derived { op, inputs, outputs, output } => {
-            let ingredient = |id: ConstId| {
-                held[id.index()].clone().map_or_else(|| make(&plan.constants[id.index()], plan, program, held), Ok)
+            let (inputs, outputs) = (&inputs[..], *outputs as usize);
+            let results = match last.take().filter(|last| (last.0, last.1, last.2.len()) == (op, inputs, outputs)) {
+                Some((.., results)) => results,
+                None => evaluate(op, inputs, outputs, plan, program, held)?,
             };
-            let tensors = inputs.iter().map(|input| input.map(ingredient).transpose()).collect::<Result<Vec<_>>>()?;
-            let operands: Vec<_> = tensors.iter().map(|tensor| tensor.as_ref().map(Tensor::view)).collect();
-            let results = millrace_ops::build(op, operands.len(), *outputs as usize)?.evaluate(&operands, usize::MAX);
-            results
-                .map_err(|error| error.within(format_args!("{} of constants", op.name)))?
-                .swap_remove(*output as usize)
+            let tensor = results[*output as usize].clone();
+            *last = (outputs > 1).then_some((op, inputs, results));
+            tensor
         }
     };
     if (tensor.dtype(), tensor.shape()) == (constant.dtype, &constant.shape[..]) { Ok(tensor) } else { Err(foreign()) }
+}
+
+fn evaluate(
+    op: &Op,
+    inputs: &[Option<ConstId>],
+    outputs: usize,
+    plan: &Plan,
+    program: &Program,
+    held: &[Option<Tensor>],
+) -> Result<Vec<Tensor>> {
+    let ingredient = |id: ConstId| {
+        held[id.index()].clone().map_or_else(|| make(&plan.constants[id.index()], plan, program, held, &mut None), Ok)
+    };
+    let tensors = inputs.iter().map(|input| input.map(ingredient).transpose()).collect::<Result<Vec<_>>>()?;
+    let operands: Vec<_> = tensors.iter().map(|tensor| tensor.as_ref().map(Tensor::view)).collect();
+    let results = millrace_ops::build(op, operands.len(), outputs)?.evaluate(&operands, usize::MAX);
+    results.map_err(|error| error.within(format_args!("{} of constants", op.name)))
 }

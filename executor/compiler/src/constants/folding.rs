@@ -138,12 +138,20 @@ impl Constants<'_> {
             && inputs.iter().flatten().all(|&id| !self.needs_recipe(id));
 
         if !is_small && let Some(written) = written.filter(|_| self.is_deferrable(op, operator, inputs, &predicted)) {
+            if operator.role() == Role::Pointwise && written <= self.folding.room(read) {
+                // Each operand is broadcast to the result, however small it is.
+                let elements = (written / predicted.first()?.0.size()) as u64;
+                self.folding.operations.spend(elements.saturating_mul(inputs.len() as u64)).ok()?;
+            }
             self.folding.grow(read, written)?;
             let add = |(output, (dtype, shape)): (u32, Predicted)| Some(self.add(dtype, shape?, recipe(output)));
             return (0..).zip(predicted).map(add).collect();
         }
 
         let room = self.folding.room(read).max(if is_small { SMALL_BYTES.get() } else { 0 });
+        // Plans hold text themselves, so it must stay small.
+        let has_text = predicted.iter().any(|result| result.0 == DType::Text);
+        let room = if has_text { room.min(SMALL_BYTES.get()) } else { room };
         if written > Some(room) {
             return None;
         }
@@ -154,8 +162,7 @@ impl Constants<'_> {
         let results = self.folding.operations.evaluate(operator, &views, room).ok()?;
         let size = results.iter().map(Tensor::size_bytes).sum();
         let is_small = is_small && size <= SMALL_BYTES.get();
-        // Plans hold text themselves, so it must stay small.
-        if size > SMALL_BYTES.get() && results.iter().any(|result| result.dtype() == DType::Text) {
+        if has_text && size > SMALL_BYTES.get() {
             return None;
         }
         if is_small {

@@ -77,3 +77,27 @@ fn one_that_would_take_too_long_is_left_to_the_request_and_its_deadline() {
     let steps = explained(&source.load()).steps;
     assert!(steps[0].op == "MatMul" && !steps[0].merged);
 }
+
+#[test]
+fn one_with_many_results_runs_once_for_all_of_them() {
+    let parts: Vec<_> = (0..4096).map(|part| format!("p{part}")).collect();
+    let split = format!("all = Range 0.0 4194304.0 1.0; {} = Split all num_outputs=4096", parts.join(","));
+    let model = Source::new("x:FP32[1]", &format!("y {}", parts.join(" "))).ops(&split).ops("y = Neg x").load();
+    assert_eq!(explained(&model).steps.len(), 1);
+    let counting = |part: usize| Tensor::vector((1024 * part..1024 * (part + 1)).map(|it| it as f32).collect());
+    assert_eq!(run(&model, &[], &["p0", "p1", "p4095"]), Ok([0, 1, 4095].map(counting).into()));
+}
+
+#[test]
+fn a_sum_of_too_many_broadcast_operands_is_left_to_the_request() {
+    let ops = format!("c = ConstantOfShape [8000000]; one = Neg -1.0; s = Sum c{}; y = Add x s", " one".repeat(5000));
+    assert_eq!(explained(&Source::new("x:FP32[1]", "y").ops(&ops).load()).steps[0].op, "Sum");
+}
+
+#[test]
+fn thousands_of_tiny_ones_do_not_use_up_the_arithmetic() {
+    let chain: String = (0..6000).map(|link| format!("m{} = Max m{link} 1.0;", link + 1)).collect();
+    let model = Source::new("x:FP32[1]", "m6000 y").ops(&format!("m0 = Neg -2.0; {chain} y = Neg x")).load();
+    assert_eq!(model.plan().root.steps.len(), 1);
+    assert_eq!(run(&model, &[], &["m6000"]), Ok(vec![Tensor::scalar(2f32)]));
+}

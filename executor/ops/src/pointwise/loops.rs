@@ -7,6 +7,7 @@ use millrace_ir::{DType, Result, View};
 
 use crate::broadcast::broadcast_walk;
 use crate::number::{Number, converted};
+use crate::pace::Pace;
 use crate::strided::Walk;
 use crate::{Inputs, Output};
 
@@ -132,12 +133,12 @@ pub(crate) fn fold<T: Number>(
     identity: T,
     combine: impl Fn(T, T) -> T,
 ) -> Result<()> {
-    let shape = result.shape()?;
+    let (shape, mut pace) = (result.shape()?, Pace::new(operands));
     result.compute(|to| {
         to.fill(identity);
         operands.all().iter().flatten().try_for_each(|&operand| {
             update(to, &shape, operand, &combine);
-            operands.blocks.check_wanted()
+            pace.spend(to.len())
         })
     })
 }
