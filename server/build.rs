@@ -12,10 +12,13 @@ use zip::ZipArchive;
 type Result = std::result::Result<(), Box<dyn Error>>;
 
 /// These are HTTP replies too.
-const ALSO_JSON: [&str; 15] = [
+const ALSO_JSON: [&str; 18] = [
     "BatchStatistics",
+    "ConfigInitialState",
     "ConfigInput",
     "ConfigOutput",
+    "ConfigReshape",
+    "ConfigState",
     "DynamicBatching",
     "IndexEntry",
     "MemoryUsage",
@@ -33,7 +36,7 @@ const ALSO_JSON: [&str; 15] = [
 /// Attributes for the JSON of fields, by the ends of their paths. Protobuf makes every nested message optional.
 const JSON_FIELDS: [(&[&str], &str); 4] = [
     (
-        &["dynamic_batching", "sequence_batching"],
+        &["dynamic_batching", "sequence_batching", "reshape", "label_filename", "zero_data", "data_file"],
         r#"#[serde(skip_serializing_if = "Option::is_none")] #[schema(nullable = false)]"#,
     ),
     (

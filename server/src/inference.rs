@@ -7,14 +7,14 @@ use millrace_collectives::member::Group;
 use millrace_ir::{Plan, Tensor};
 use millrace_runtime::{Profile, Request};
 
-use crate::cache::Loaded;
+use crate::cache::{Loaded, LocalBlobs};
 use crate::error::{Code, Error, Result};
 use crate::keys::Caller;
 use crate::memory::Charge;
-use crate::models::{Version, Which};
+use crate::models::{Files, Version, Which, reshape_all};
 use crate::protocol::Ranking;
 use crate::scheduler::{Finished, Outcome, Place, Task};
-use crate::sequences::{SequenceStep, Turn, Zeros};
+use crate::sequences::{FirstState, SequenceStep, Turn};
 use crate::service::Service;
 
 /// Keeps a deadline within what a clock can hold.
@@ -130,6 +130,8 @@ impl Service {
         self.cpu.ledger.give_way().await;
         let loaded = version.load(&self.loader).await?;
 
+        reshape_all(&version.settings.reshape_inputs, &mut inputs, "input", Code::InvalidRequest)?;
+        keep_to_listed_outputs(version, &mut outputs)?;
         let pairs = &version.settings.state;
         let (mut shown, mut _zeros_charge) = (usize::MAX, None);
         if !pairs.is_empty() {
@@ -139,10 +141,13 @@ impl Service {
             let state = match carried {
                 Some((_, state)) => state.to_vec(),
                 None => {
-                    let zeros = Zeros::new(pairs, &loaded.plan, &inputs)?;
-                    _zeros_charge = Some(self.cpu.ledger.take(zeros.size_bytes(), "the sequence's state").await?);
-                    terms.input_bytes += zeros.size_bytes();
-                    zeros.make()?
+                    let files = Files { content: &version.content, at_hand: &LocalBlobs::new() };
+                    let read = || Box::pin(self.read_initial_state(pairs, &loaded.plan, files));
+                    let values = version.initial_state.get_or_try_init(read).await?;
+                    let first = FirstState::new(pairs, &loaded.plan, values, &inputs)?;
+                    _zeros_charge = Some(self.cpu.ledger.take(first.size_bytes(), "the sequence's state").await?);
+                    terms.input_bytes += first.size_bytes();
+                    first.make()?
                 }
             };
             inputs.extend(pairs.iter().map(|pair| pair.input.clone()).zip(state));
@@ -162,6 +167,7 @@ impl Service {
         let state = state.filter_map(|carrier| outputs.iter().find(|(name, _)| *name == carrier));
         let sequence = turn.map(|turn| (turn, state.map(|(_, tensor)| tensor.clone()).collect()));
         outputs.truncate(shown);
+        reshape_all(&version.settings.reshape_outputs, &mut outputs, "output", Code::ExecutionFailed)?;
         Ok((Answer { version: version.clone(), outputs, charge, queued, ran }, rows, sequence))
     }
 
@@ -221,6 +227,20 @@ impl Service {
             }
         }
     }
+}
+
+fn keep_to_listed_outputs(version: &Version, outputs: &mut Vec<String>) -> Result<()> {
+    let listed = &version.settings.outputs;
+    if listed.is_empty() {
+        return Ok(());
+    }
+    if let Some(name) = outputs.iter().find(|name| !listed.contains(*name)) {
+        return Err(Error::invalid(format!("the model has no output {name:?}; it has {:?}", Vec::from_iter(listed))));
+    }
+    if outputs.is_empty() {
+        outputs.extend(version.signature.outputs.iter().map(|output| output.name.clone()));
+    }
+    Ok(())
 }
 
 /// Adds the state's outputs after those that the client is to see, and says how many those are.

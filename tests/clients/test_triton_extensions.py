@@ -37,6 +37,23 @@ class Repository(WithTriton):
             version = call(self.server, "GET", "/v1/models/sum/versions/latest").json()
             self.assertEqual((version["settings"]["state"], version["files"][0]["name"]), (STATE, "data/w"))
 
+    def test_a_config_labels_and_reshapes_with_files_or_without(self) -> None:
+        y = {"name": "y", "dataType": "TYPE_FP32", "dims": ["1", "2"], "reshape": {"shape": [2]}}
+        labelled = {"maxBatchSize": 4, "output": [y | {"labelFilename": "names"}]}
+        files = {"file:1/model.onnx": times(2, ("n", 2)), "file:names": b"cat\ndog"}
+        for triton in self.both():
+            model, outputs = triton.module.__name__, [triton.module.InferRequestedOutput("y", class_count=1)]
+            triton.client.load_model(model, config=json.dumps(labelled), files=files)
+            self.assertEqual(triton.infer(model, floats([1, 2])).tolist(), [[[2, 4]]])
+            self.assertEqual(triton.infer(model, floats([1, 2]), outputs=outputs).tolist(), [[b"4.000000:1:dog"]])
+
+            config = triton.read("get_model_config", model)
+            triton.client.load_model(model, config=json.dumps(config["config"] if triton.is_grpc else config))
+            self.assertEqual(states(triton, model), [("1", "READY")])
+            triton.client.load_model(model, config='{"max_batch_size": 4}')
+            self.assertEqual(triton.infer(model, floats([1, 2])).tolist(), [[2, 4]])
+            self.assertEqual(triton.infer(model, floats([1, 2]), outputs=outputs).tolist(), [[b"4.000000:1"]])
+
     def test_an_unloaded_model_is_kept_and_is_not_ready(self) -> None:
         for triton in self.both():
             model = self.server.upload(times(2))
@@ -64,6 +81,10 @@ class Repository(WithTriton):
             ("{}", {"file:1/model.plan": b""}, "no file:1/model.onnx"),
             ("{}", {"file:1/model.onnx": times(2)[:-9]}, "JSON|EOF"),
             ("name: 'm'", sound, 'parameter "config"'),
+            ('{"batch_input": [{"target_name": ["n"]}]}', sound, "batch_input is not supported"),
+            ('{"backend": "python"}', sound, "python"),
+            ('{"output": [{"name": "y", "label_filename": "names"}]}', sound, "no file:names"),
+            ('{"version_policy": {"specific": {"versions": [2]}}}', sound, "version_policy leaves out"),
             ("{}", {}, "there is no model"),
         ]
         for triton in self.both():

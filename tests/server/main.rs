@@ -31,3 +31,4 @@ mod scheduling;
 mod secret_files;
 mod sequences;
 mod served_files;
+mod triton_configs;

@@ -60,8 +60,22 @@ impl Model {
         match which {
             None => Ok(pick(self.route())),
             Some(Which::Latest) if self.weights.is_empty() => Ok(self.route().newest()),
-            Some(which) => self.version(which),
+            Some(Which::Latest) => {
+                Ok(self.versions.iter().rfind(|it| self.serves(it)).unwrap_or(self.route().newest()))
+            }
+            Some(which) => self.version(which).and_then(|version| self.check_served(version).map(|()| version)),
         }
+    }
+
+    /// A version that its repository leaves out is served only if it has since been given traffic.
+    pub fn serves(&self, version: &Version) -> bool {
+        !version.is_left_out() || self.route().versions().any(|routed| routed.number == version.number)
+    }
+
+    fn check_served(&self, version: &Version) -> Result<()> {
+        let left_out =
+            || Code::NotFound.error(format!("{version} is stored, but this server's repository leaves it out"));
+        self.serves(version).then_some(()).ok_or_else(left_out)
     }
 }
 
@@ -131,6 +145,10 @@ impl Catalog {
     /// Only work is shared out. A description that changed from call to call would be of no use.
     pub async fn describing(&self, model: &str, which: Option<Which>) -> Result<Arc<Version>> {
         self.find(model, |model| model.serving(which, Route::heaviest)).await
+    }
+
+    pub fn check_served(&self, version: &Version) -> Result<()> {
+        self.read(&version.model, |model| model.check_served(version))
     }
 
     /// Undoes an unload.

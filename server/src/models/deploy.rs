@@ -6,11 +6,10 @@ use std::sync::Arc;
 use millrace_store::{Content, Duplicates, NewVersion, VersionRecord, Weights};
 
 use super::catalog::{no_such_model, no_such_version};
-use super::{Model, Settings, Signature, TensorInfo, Version, Which};
+use super::{Files, Model, Settings, Signature, TensorInfo, Version, Which};
 use crate::cache::{LocalBlobs, Recipe};
 use crate::error::{Code, Error, Result};
 use crate::host;
-use crate::sequences::check_state;
 use crate::service::Service;
 
 pub struct Upload {
@@ -51,9 +50,9 @@ impl Service {
         let _claim = self.loader.claim_weights(&recipe);
         // Held until the catalog's version has taken it from the loader.
         let loaded = self.loader.load(recipe.clone(), bytes.clone()).await?;
-        check_state(&settings.state, &loaded.plan)?;
+        self.check_settings(&settings, &loaded.plan, Files { content: &content, at_hand: &bytes }).await?;
         self.cpu.ledger.check_could_fit(loaded.weights_bytes, "a rank's share of the weights")?;
-        let signature = serde_json::json!(Signature::of(&loaded.plan, &settings.state)).to_string();
+        let signature = serde_json::json!(Signature::of(&loaded.plan, &settings)?).to_string();
         let plan = host::on_large_stack({
             let loaded = loaded.clone();
             move || Ok(recipe.stored_plan(&loaded.plan.target, loaded.plan.to_bytes()))
@@ -65,6 +64,9 @@ impl Service {
             tracing::info!(model = new.model, version = published.version, "stored");
         }
 
+        if duplicates == Duplicates::Newest || (published.is_new && matches!(duplicates, Duplicates::Numbered(_))) {
+            self.unpin(&new.model).await?;
+        }
         self.take_up_change(&new.model).await;
         self.catalog.resume(&new.model);
         let version = match self.catalog.get(&new.model, Which::Number(published.version)) {
@@ -100,6 +102,7 @@ impl Service {
                 _ => tracing::info!(model, version, "deleted"),
             }
             service.take_up_change(&model).await;
+            service.pass_over_left_out(&model).await?;
             service.delete_unused_weights().await;
             Ok(())
         })
@@ -142,7 +145,7 @@ impl Service {
     }
 
     /// Lets the client's next request see its change, which is durable whether or not this works.
-    async fn take_up_change(&self, model: &str) {
+    pub(super) async fn take_up_change(&self, model: &str) {
         self.catalog.read_back().await;
         self.roll_out(model).await;
     }

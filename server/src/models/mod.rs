@@ -2,8 +2,11 @@
 
 mod catalog;
 mod deploy;
+mod files;
 mod names;
+mod pin;
 mod readiness;
+mod reshape;
 mod rollout;
 mod route;
 mod settings;
@@ -14,9 +17,12 @@ mod version;
 
 pub use catalog::{Catalog, Model};
 pub use deploy::Upload;
+pub use files::Files;
 pub use names::{Which, check_file_count, check_file_name, check_model_name, parse_version_number};
+pub use pin::{pin, pinned};
+pub use reshape::{Reshape, reshape_all};
 use route::Route;
-pub use settings::{Precision, Settings, StatePair, StepOrder};
+pub use settings::{Classes, InitialState, Precision, Settings, StatePair, StepOrder};
 pub use signature::{Dimension, Signature, TensorInfo};
 pub use spool::Spool;
 pub use version::Version;

@@ -4,8 +4,9 @@ use millrace_ir::{Axis, Plan, Tensor, TensorSpec};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::StatePair;
-use crate::error::Result;
+use super::Settings;
+use super::reshape::{Reshape, convert};
+use crate::error::{Error, Result};
 use crate::wire::Datatype;
 
 /// A size, the name of a size that varies, or -1 for one that varies and has no name.
@@ -39,6 +40,25 @@ impl TensorInfo {
     fn axes(&self) -> &[Dimension] {
         self.shape.as_deref().unwrap_or_default()
     }
+
+    /// `own` and `shown` are the two ends of `reshape`.
+    fn show_as(&mut self, reshape: &Reshape, own: &[i64], shown: &[i64]) -> Result<()> {
+        let Reshape { from, to } = reshape;
+        let invalid =
+            |why| Error::invalid(format!("settings: cannot reshape {:?} from {from:?} to {to:?}: {why}", self.name));
+        if !reshape.is_sound() {
+            return Err(invalid("they must have as many elements, and as many sizes of -1".into()));
+        }
+        let axes = self.shape.clone().unwrap_or_else(|| vec![Dimension::Size(-1); own.len()]);
+        let misfit = || invalid(format!("the program has {}", serde_json::json!(axes)));
+        self.shape = Some(convert(&axes, own, shown).ok_or_else(misfit)?);
+        Ok(())
+    }
+}
+
+fn named<'a>(tensors: &'a mut [TensorInfo], name: &str, setting: &str) -> Result<&'a mut TensorInfo> {
+    let missing = || Error::invalid(format!("settings: {setting}: the model has no such tensor as {name:?}"));
+    tensors.iter_mut().find(|tensor| tensor.name == name).ok_or_else(missing)
 }
 
 impl From<&TensorSpec> for TensorInfo {
@@ -60,15 +80,30 @@ pub struct Signature {
 }
 
 impl Signature {
-    /// State is the server's business, so it is left out.
-    pub fn of(plan: &Plan, state: &[StatePair]) -> Self {
+    /// What clients see. State is the server's business, so it is left out. Fails if the settings do not fit the plan.
+    pub fn of(plan: &Plan, settings: &Settings) -> Result<Self> {
         let describe = |specs: &[TensorSpec]| specs.iter().map(TensorInfo::from).collect();
         let (mut inputs, mut outputs): (Vec<TensorInfo>, Vec<TensorInfo>) =
             (describe(&plan.inputs), describe(&plan.outputs));
-        inputs.retain(|input| state.iter().all(|pair| pair.input != input.name));
+        inputs.retain(|input| settings.state.iter().all(|pair| pair.input != input.name));
         outputs.retain(|output| !plan.carriers.contains(&output.name));
-        outputs.retain(|output| state.iter().all(|pair| pair.output != output.name));
-        Self { inputs, outputs }
+        for name in &settings.outputs {
+            named(&mut outputs, name, "outputs")?;
+        }
+        outputs.retain(|output| settings.outputs.is_empty() || settings.outputs.contains(&output.name));
+        for name in settings.labels.keys() {
+            named(&mut outputs, name, "labels")?;
+        }
+        for (name, reshape) in &settings.reshape_inputs {
+            named(&mut inputs, name, "reshape_inputs")?.show_as(reshape, &reshape.to, &reshape.from)?;
+        }
+        for (name, reshape) in &settings.reshape_outputs {
+            named(&mut outputs, name, "reshape_outputs")?.show_as(reshape, &reshape.from, &reshape.to)?;
+        }
+        if settings.outputs.is_empty() {
+            outputs.retain(|output| settings.state.iter().all(|pair| pair.output != output.name));
+        }
+        Ok(Self { inputs, outputs })
     }
 
     /// Whether Triton would take the first axis for a batch. A program of plain vectors is taken to have none.

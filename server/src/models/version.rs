@@ -13,7 +13,9 @@ use super::{Settings, Signature};
 use crate::cache::{Loaded, Loader, LocalBlobs, Recipe};
 use crate::error::{Code, Error, Result};
 use crate::metrics::{Metrics, VersionMetrics};
+use crate::protocol::Labels;
 use crate::scheduler::Line;
+use crate::sequences::InitialValues;
 
 pub struct Version {
     pub model: String,
@@ -21,15 +23,17 @@ pub struct Version {
     pub content: Content,
     pub settings: Settings,
     pub signature: Signature,
-    /// As [`Signature::has_batch_axis`].
+    /// As [`Settings::has_batch_axis`].
     pub has_batch_axis: bool,
     pub created_at: SystemTime,
     pub metrics: VersionMetrics,
     pub line: Arc<Line>,
-    /// The text of its files of class labels, once a request has needed them.
-    pub labels: OnceCell<Vec<Arc<str>>>,
+    /// Read once a request needs them.
+    pub labels: OnceCell<Labels>,
+    pub initial_state: OnceCell<InitialValues>,
     is_unloaded: AtomicBool,
     is_deleted: AtomicBool,
+    is_left_out: AtomicBool,
     /// By rank. Each holds a failure only if trying again could not help.
     loaded: Vec<OnceLock<Result<Arc<Loaded>>>>,
 }
@@ -44,8 +48,8 @@ impl Version {
         Ok(Self {
             line: Line::new(model, &settings, metrics.queue_duration.clone(), metrics.batch_size.clone()),
             loaded: vec![OnceLock::new(); settings.ranks as usize],
+            has_batch_axis: settings.has_batch_axis(&signature),
             settings,
-            has_batch_axis: signature.has_batch_axis(),
             signature,
             model: model.into(),
             number: record.version,
@@ -53,8 +57,10 @@ impl Version {
             created_at: record.created_at,
             metrics,
             labels: OnceCell::new(),
+            initial_state: OnceCell::new(),
             is_unloaded: AtomicBool::new(false),
             is_deleted: AtomicBool::new(false),
+            is_left_out: AtomicBool::new(false),
         })
     }
 
@@ -86,6 +92,15 @@ impl Version {
 
     pub(super) fn mark_deleted(&self) {
         self.is_deleted.store(true, Relaxed);
+    }
+
+    /// Whether the repository that this server was started with no longer has it, or its policy passes it over.
+    pub fn is_left_out(&self) -> bool {
+        self.is_left_out.load(Relaxed)
+    }
+
+    pub fn leave_out(&self) {
+        self.is_left_out.store(true, Relaxed);
     }
 
     /// Of rank 0.

@@ -1,20 +1,17 @@
-//! Turns an output into its highest elements along the last axis, each as `VALUE:INDEX` or `VALUE:INDEX:LABEL`.
+//! Turns an output into its highest elements, each as `VALUE:INDEX` or `VALUE:INDEX:LABEL`.
 
 use std::cmp::Ordering;
 use std::fmt::Display;
-use std::sync::Arc;
 
 use half::{bf16, f16};
 use millrace_ir::{DType, Element, Tensor, Text};
 
+use crate::cache::LocalBlobs;
 use crate::error::{Error, Result};
 use crate::inference::Answer;
-use crate::models::Version;
+use crate::models::{Classes, Files};
 use crate::service::Service;
 
-/// How the name of a version's file ends if it has a label on each line.
-const LABELS: &str = "labels.txt";
-const MAX_LABELS_BYTES: u64 = 8 << 20;
 /// About what an entry takes before its label.
 const ENTRY_BYTES: usize = size_of::<Text>() + 64;
 
@@ -28,42 +25,46 @@ pub struct Ranking {
 impl Service {
     pub async fn classify(&self, answer: &mut Answer, rankings: Vec<Ranking>) -> Result<()> {
         let version = answer.version.clone();
-        let files = version.labels.get_or_try_init(|| self.read_labels(&version)).await?;
+        let files = Files { content: &version.content, at_hand: &LocalBlobs::new() };
+        let labels = version.labels.get_or_try_init(|| self.read_labels(&version.settings, files)).await?;
         for Ranking { output, classes } in rankings {
             let (name, scores) = answer.outputs[output].clone();
-            let width = scores.shape().last().copied().unwrap_or(1);
-            let labels = files.iter().find(|text| text.lines().count() == width).cloned().unwrap_or_default();
+            let shape = rows_of_classes(scores.shape(), version.settings.classes, version.has_batch_axis);
+            let (width, scores) = (shape[shape.len() - 1], scores.reshaped(shape)?);
+            let labels = labels.of(&version.settings, &name, width);
             let entries = scores.view().len() / width.max(1) * classes.min(width);
             let longest = labels.lines().map(str::len).max().unwrap_or(0);
             let bytes = entries
                 .saturating_mul(ENTRY_BYTES + longest)
-                .saturating_add(width.min(scores.view().len()) * size_of::<usize>());
+                .saturating_add(width.min(scores.view().len().max(labels.len())) * size_of::<(usize, &str)>());
             answer.charge.grow(bytes, "the classes").await?;
             let ranked = tokio::task::spawn_blocking(move || rank(&scores, classes, &labels)).await?;
             answer.outputs[output].1 = ranked.map_err(|error| error.within(format_args!("output {name:?}")))?;
         }
         Ok(())
     }
+}
 
-    async fn read_labels(&self, version: &Version) -> Result<Vec<Arc<str>>> {
-        let (mut files, mut left) = (Vec::new(), MAX_LABELS_BYTES);
-        for (name, blob) in &version.content.files {
-            if name.ends_with(LABELS) && blob.size_bytes <= left {
-                left -= blob.size_bytes;
-                let (mut reader, mut bytes) = (self.store.read_blob(blob), Vec::new());
-                while let Some(chunk) = reader.next_chunk().await? {
-                    bytes.extend_from_slice(&chunk);
-                }
-                files.push(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim_end().into());
-            }
+/// The shape that has each ranking's classes on its last axis.
+fn rows_of_classes(shape: &[usize], classes: Classes, has_batch_axis: bool) -> Vec<usize> {
+    let batch = usize::from(has_batch_axis).min(shape.len());
+    let (start, end) = match classes {
+        Classes::AllAxes => (0, batch),
+        // An image model's classes are followed by a height and a width of 1.
+        Classes::LastAxis if shape.len() > 2 && shape.ends_with(&[1]) => {
+            let end = shape.iter().rposition(|&size| size != 1).unwrap_or(0).max(batch);
+            (usize::from(!has_batch_axis && end > 0 && shape[0] == 1), end)
         }
-        Ok(files)
-    }
+        Classes::LastAxis => (0, shape.len().saturating_sub(1)),
+    };
+    let width = shape[end..].iter().fold(1, |width: usize, &size| width.saturating_mul(size));
+    [&shape[start..end], &[width]].concat()
 }
 
 fn rank(scores: &Tensor, classes: usize, labels: &str) -> Result<Tensor> {
     let (width, rows) = scores.shape().split_last().unwrap_or((&1, &[]));
-    let top = Top { scores, width: *width, classes: classes.min(*width), labels: labels.lines().collect() };
+    let labels = labels.lines().take(*width).collect();
+    let top = Top { scores, width: *width, classes: classes.min(*width), labels };
     let entries = match scores.dtype() {
         DType::U8 => top.entries::<u8>(),
         DType::U16 => top.entries::<u16>(),
@@ -107,7 +108,7 @@ impl Top<'_> {
             }
             order.sort_unstable_by(compare);
             // Integers ignore the precision.
-            entries.extend(order.iter().map(|&index| match self.labels.get(index) {
+            entries.extend(order.iter().map(|&index| match self.labels.get(index).filter(|it| !it.is_empty()) {
                 Some(label) => Text::from(format!("{:.6}:{index}:{label}", row[index])),
                 None => Text::from(format!("{:.6}:{index}", row[index])),
             }));
@@ -119,6 +120,27 @@ impl Top<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn classes_are_told_from_rows() {
+        let cases: [(&[usize], bool, &[usize], &[usize]); 11] = [
+            (&[2, 3, 1, 1], true, &[2, 3], &[2, 3]),
+            (&[1, 3, 1, 1], true, &[1, 3], &[1, 3]),
+            (&[2, 1, 1, 1], true, &[2, 1], &[2, 1]),
+            (&[1, 3, 1, 1], false, &[3], &[3]),
+            (&[3, 1, 1], false, &[3], &[3]),
+            (&[2, 3, 1, 1], false, &[2, 3], &[6]),
+            (&[2, 3, 4], true, &[2, 3, 4], &[2, 12]),
+            (&[1, 3], false, &[1, 3], &[3]),
+            (&[2, 1], true, &[2, 1], &[2, 1]),
+            (&[2], true, &[2], &[2, 1]),
+            (&[], true, &[1], &[1]),
+        ];
+        for (shape, is_batched, by_last_axis, by_all_axes) in cases {
+            assert_eq!(rows_of_classes(shape, Classes::LastAxis, is_batched), by_last_axis, "{shape:?}");
+            assert_eq!(rows_of_classes(shape, Classes::AllAxes, is_batched), by_all_axes, "{shape:?}");
+        }
+    }
 
     #[test]
     fn the_last_axis_is_ranked() {

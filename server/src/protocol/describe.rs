@@ -1,12 +1,12 @@
 //! The server's and a model's metadata, and the configuration that Triton would have been given.
 
+use super::config::INITIAL_STATE_FOLDER;
 use super::messages::{
-    ConfigInput, ConfigOutput, DataType, DynamicBatching, ModelConfig, ModelMetadata, SequenceBatching, ServerMetadata,
-    TensorMetadata,
+    ConfigInitialState, ConfigInput, ConfigOutput, ConfigReshape, ConfigState, DataType, DynamicBatching, ModelConfig,
+    ModelMetadata, SequenceBatching, ServerMetadata, TensorMetadata,
 };
 use crate::error::Result;
-use crate::models::{Dimension, TensorInfo, Version};
-use crate::sequences::IDLE_LIFE;
+use crate::models::{Dimension, InitialState, StatePair, TensorInfo, Version};
 use crate::service::Service;
 
 const PLATFORM: &str = "onnx_onnxv1";
@@ -37,9 +37,15 @@ impl Service {
             datatype: info.datatype.clone(),
             shape: sizes(info),
         };
+        let model = self.catalog.model(&version.model)?;
         Ok(ModelMetadata {
             name: version.model.clone(),
-            versions: self.catalog.versions(&version.model)?.iter().map(|each| each.number.to_string()).collect(),
+            versions: model
+                .versions
+                .iter()
+                .filter(|each| model.serves(each))
+                .map(|each| each.number.to_string())
+                .collect(),
             platform: PLATFORM.into(),
             inputs: version.signature.inputs.iter().map(describe).collect(),
             outputs: version.signature.outputs.iter().map(describe).collect(),
@@ -58,9 +64,33 @@ impl Service {
 
 pub fn model_config(version: &Version) -> ModelConfig {
     let Version { signature, settings, has_batch_axis, .. } = version;
-    let dims = |info| sizes(info).split_off(usize::from(*has_batch_axis));
-    let input = |info| ConfigInput { dims: dims(info), data_type: data_type(info), name: info.name.clone() };
-    let output = |info| ConfigOutput { dims: dims(info), data_type: data_type(info), name: info.name.clone() };
+    let unbatched = |sizes: &[i64]| sizes.iter().copied().skip(usize::from(*has_batch_axis)).collect::<Vec<_>>();
+    let input = |info: &TensorInfo| ConfigInput {
+        name: info.name.clone(),
+        data_type: data_type(info),
+        dims: unbatched(&sizes(info)),
+        reshape: settings.reshape_inputs.get(&info.name).map(|it| ConfigReshape { shape: unbatched(&it.to) }),
+    };
+    let output = |info: &TensorInfo| ConfigOutput {
+        name: info.name.clone(),
+        data_type: data_type(info),
+        dims: unbatched(&sizes(info)),
+        reshape: settings.reshape_outputs.get(&info.name).map(|it| ConfigReshape { shape: unbatched(&it.from) }),
+        label_filename: settings.labels.get(&info.name).cloned(),
+    };
+    let initial = |InitialState { shape, file }: &InitialState| ConfigInitialState {
+        dims: unbatched(shape),
+        zero_data: file.is_none().then_some(true),
+        data_file: file
+            .as_ref()
+            .map(|file| file.strip_prefix(&format!("{INITIAL_STATE_FOLDER}/")).unwrap_or(file).into()),
+    };
+    let state = |pair: &StatePair| {
+        // Triton's initial_state cannot have a size that varies, but the dims of a state that has none can.
+        let (fixed, varying) = pair.initial.iter().map(initial).partition::<Vec<_>, _>(|it| !it.dims.contains(&-1));
+        let dims = fixed.iter().chain(&varying).flat_map(|it| it.dims.clone()).collect();
+        ConfigState { input_name: pair.input.clone(), output_name: pair.output.clone(), dims, initial_state: fixed }
+    };
     let has_state = !settings.state.is_empty();
     ModelConfig {
         name: version.model.clone(),
@@ -70,8 +100,10 @@ pub fn model_config(version: &Version) -> ModelConfig {
         input: signature.inputs.iter().map(input).collect(),
         output: signature.outputs.iter().map(output).collect(),
         dynamic_batching: (!has_state && settings.max_batch_requests > 1).then(DynamicBatching::default),
-        sequence_batching: has_state
-            .then_some(SequenceBatching { max_sequence_idle_microseconds: IDLE_LIFE.as_micros() as u64 }),
+        sequence_batching: has_state.then(|| SequenceBatching {
+            max_sequence_idle_microseconds: settings.max_sequence_idle_microseconds,
+            state: settings.state.iter().map(state).collect(),
+        }),
     }
 }
 

@@ -1,12 +1,15 @@
 //! What the inference protocol and Triton's extensions mean, whichever transport carries them.
 
 mod classification;
+pub mod config;
 mod describe;
+mod labels;
 mod repository;
 mod statistics;
 
 pub use classification::Ranking;
 pub use describe::{model_config, server_metadata};
+pub use labels::Labels;
 pub use repository::{Expected, Override};
 pub use statistics::Counters;
 

@@ -4,18 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use millrace_store::{Blob, Content, Duplicates};
-use serde::Deserialize;
+use millrace_ir::DeclaredOutput;
+use millrace_store::{Blob, Content, Duplicates, Weights};
 
+use super::config::{Config, DEFAULT_PROGRAM, MAX_CONFIG_BYTES, Policy};
 use super::messages::IndexEntry;
-use crate::cache::LocalBlobs;
+use crate::cache::{Loaded, LocalBlobs, Recipe};
 use crate::error::{Code, Error, Result};
 use crate::keys::Caller;
 use crate::memory::Intake;
-use crate::models::{Settings, Spool, StatePair, Upload, Version, check_file_count, check_file_name, check_model_name};
+use crate::models::{
+    Settings, Spool, Upload, Version, Which, check_file_count, check_file_name, check_model_name, pin, pinned,
+};
 use crate::service::Service;
 
-const MAX_CONFIG_BYTES: usize = 1 << 20;
 const SPOOLED_BYTES: usize = 1 << 20;
 
 pub enum Expected {
@@ -26,33 +28,9 @@ pub enum Expected {
 /// What the parameters of a load send in place of a repository's folder.
 #[derive(Default)]
 pub struct Override {
-    config: Option<Config>,
+    config: Config,
     /// By their paths in the model's folder.
     files: BTreeMap<String, Bytes>,
-}
-
-/// The parts of a ModelConfig that change what a model means. Protobuf's JSON has two spellings of each key.
-#[derive(Default, Deserialize)]
-#[serde(default, expecting = "an object")]
-struct Config {
-    #[serde(alias = "defaultModelFilename")]
-    default_model_filename: String,
-    #[serde(alias = "sequenceBatching")]
-    sequence_batching: SequenceBatching,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct SequenceBatching {
-    state: Vec<State>,
-}
-
-#[derive(Deserialize)]
-struct State {
-    #[serde(alias = "inputName")]
-    input_name: String,
-    #[serde(alias = "outputName")]
-    output_name: String,
 }
 
 impl Override {
@@ -77,35 +55,58 @@ impl Override {
         if json.len() > MAX_CONFIG_BYTES {
             return Err(Code::TooLarge.error("it is larger than 1 MiB"));
         }
-        self.config = Some(serde_json::from_slice(json).map_err(|error| Error::invalid(error.to_string()))?);
+        self.config = Config::from_json(json).map_err(invalid)?;
+        self.config.check().map_err(invalid)?;
         Ok(())
     }
 
     /// The program, and the files that go with it by the names that it would use for them.
-    fn sort_files(&mut self, program_name: &str) -> Result<(Bytes, BTreeMap<String, Bytes>)> {
+    fn sort_files(&mut self) -> Result<(Bytes, BTreeMap<String, Bytes>)> {
         let is_number = |folder: &str| folder.bytes().all(|byte| byte.is_ascii_digit());
         let mut folders = self.files.keys().filter_map(|path| Some(path.split_once('/')?.0)).filter(|f| is_number(f));
         let version = folders.next().unwrap_or("1").to_owned();
         if let Some(other) = folders.find(|&folder| folder != version) {
             return Err(Error::invalid(format!("the files are of versions {version} and {other}; load one at a time")));
         }
-        let named = format!("{version}/{}", if program_name.is_empty() { "model.onnx" } else { program_name });
+        if let Some(Policy::Specific(numbers)) = &self.config.policy
+            && !version.parse().is_ok_and(|number| numbers.contains(&number))
+        {
+            return Err(Error::invalid(format!("the files are of version {version}, which version_policy leaves out")));
+        }
+        let named = format!("{version}/{}", self.config.program());
         // Triton keeps a program with external data in a folder of the program's name.
-        let places = [format!("{named}/model.onnx"), format!("{version}/model.json"), named];
+        let places = [format!("{named}/{DEFAULT_PROGRAM}"), format!("{version}/model.json"), named];
         let Some((path, program)) = places.iter().rev().find_map(|path| self.files.remove_entry(path)) else {
             return Err(Error::invalid(format!("there is no file:{}; only ONNX and JSON programs run", places[2])));
         };
         let beside = &path[..=path.rfind('/').expect("it is in the version's folder")];
-        let rename = |(path, bytes): (String, Bytes)| (path.strip_prefix(beside).unwrap_or(&path).to_owned(), bytes);
-        Ok((program, std::mem::take(&mut self.files).into_iter().map(rename).collect()))
+        if let Some((field, name)) = self.config.files().find(|(_, name)| !self.files.contains_key(*name)) {
+            return Err(Error::invalid(format!("there is no file:{name}, which the config's {field} names")));
+        }
+        let mut files = BTreeMap::new();
+        for (path, bytes) in &self.files {
+            let own = path.strip_prefix(beside).unwrap_or(path);
+            let configured = self.config.files().any(|(_, name)| name == path).then_some(path.as_str());
+            for name in configured.into_iter().chain([own]) {
+                if files.insert(name.to_owned(), bytes.clone()).is_some_and(|other| other != bytes) {
+                    return Err(Error::invalid(format!("two files would both be stored as {name:?}; rename one")));
+                }
+            }
+        }
+        self.files.clear();
+        Ok((program, files))
     }
+}
+
+fn invalid(error: anyhow::Error) -> Error {
+    Error::invalid(format!("{error:#}"))
 }
 
 impl Service {
     pub async fn repository_index(&self, caller: &Caller, only_ready: bool) -> Vec<IndexEntry> {
         self.catalog.catch_up().await;
         let entry = |version: Arc<Version>| {
-            let (state, reason) = match self.check_ready(&version) {
+            let (state, reason) = match self.catalog.check_served(&version).and_then(|()| self.check_ready(&version)) {
                 Ok(()) => ("READY", String::new()),
                 Err(_) if only_ready => return None,
                 Err(error) => ("UNAVAILABLE", error.message),
@@ -120,23 +121,25 @@ impl Service {
         self.catalog.all_versions(|model| caller.may_use(model)).into_iter().filter_map(entry).collect()
     }
 
-    /// Adds a version if there are files, and returns once the model is ready. `intake` is the memory of the files.
-    pub async fn load_model(self: &Arc<Self>, model: &str, sent: Override, intake: Intake) -> Result<()> {
+    /// Adds a version if there are files or the config changes anything, and returns once the model is ready.
+    /// `intake` is the memory of the files.
+    pub async fn load_model(self: &Arc<Self>, model: &str, mut sent: Override, intake: Intake) -> Result<()> {
         check_model_name(model)?;
-        if sent.config.is_some() {
-            tracing::warn!(
-                model,
-                "a load's config is ignored, except for the program's name and state among its files"
-            );
+        for ignored in sent.config.check().map_err(invalid)? {
+            tracing::warn!(model, "a load's config: {ignored}");
         }
         if !sent.files.is_empty() {
-            let upload = self.spool_files(sent).await?;
+            let mut upload = self.spool_files(&mut sent).await?;
             // Compiling may need the room.
             drop(intake);
+            let _loaded = self.configure(&mut upload, &sent.config).await?;
             return self.deploy(model.into(), upload, Duplicates::Newest).await.map(drop);
         }
         drop(intake);
         self.catalog.catch_up().await;
+        if sent.config.is_set {
+            self.reconfigure(model, &sent.config).await?;
+        }
         for version in self.catalog.model(model)?.route().versions() {
             self.make_resident(version).await?;
         }
@@ -155,17 +158,73 @@ impl Service {
         Ok(())
     }
 
-    async fn spool_files(&self, mut sent: Override) -> Result<Upload> {
-        let config = sent.config.take().unwrap_or_default();
-        let (program, files) = sent.sort_files(&config.default_model_filename)?;
+    /// Gives an upload the configuration's settings. The plan is to be held until it is deployed, to spare compiling.
+    async fn configure(&self, upload: &mut Upload, config: &Config) -> Result<Arc<Loaded>> {
+        let options = Settings { state: Vec::new(), ..upload.settings.clone() }.compile_options();
+        let loaded =
+            self.loader.load(Recipe { content: upload.content.clone(), options }, upload.bytes.clone()).await?;
+        let outputs = loaded.plan.outputs.iter().cloned();
+        let outputs: Vec<_> =
+            outputs.map(|it| DeclaredOutput { name: it.name, dtype: Some(it.dtype), shape: it.shape }).collect();
+        let settings = config.settings(&loaded.plan.inputs, &outputs);
+        let settings = settings.map_err(|error| invalid(error).within("parameter \"config\""))?;
+        // Triton has no word for these.
+        let Settings { max_batch_requests, order, priorities, typical_dims, precision, cpu_ops, ranks, .. } =
+            std::mem::take(&mut upload.settings);
+        upload.settings =
+            Settings { max_batch_requests, order, priorities, typical_dims, precision, cpu_ops, ranks, ..settings };
+        Ok(loaded)
+    }
+
+    /// Versions never change, so a stored program takes a new configuration as a new version.
+    async fn reconfigure(self: &Arc<Self>, name: &str, config: &Config) -> Result<()> {
+        let model = self.catalog.model(name)?;
+        let base = match &config.policy {
+            None => model.route().heaviest().clone(),
+            Some(policy) => {
+                let served = model.versions.iter().filter(|version| model.serves(version));
+                let chosen = policy.choose(&Vec::from_iter(served.map(|version| version.number))).pop();
+                let none = || Error::invalid(format!("version_policy names no version that model {name:?} serves"));
+                self.catalog.get(name, Which::Number(chosen.ok_or_else(none)?))?
+            }
+        };
+        let (content, settings) = (base.content.clone(), base.settings.clone());
+        let mut upload = Upload { content, bytes: LocalBlobs::new(), settings };
+        let _loaded = self.configure(&mut upload, config).await?;
+        let is_new = !upload.settings.amount_to(&base.settings, &base.signature);
+        let is_users = !model.weights.is_empty() && pinned(&model.weights).is_none();
+        if is_users {
+            let is_chosen = |number| match &config.policy {
+                Some(Policy::Specific(numbers)) => numbers.contains(&number),
+                Some(Policy::Latest(count)) => model.versions.iter().rev().take(*count).any(|it| it.number == number),
+                _ => true,
+            };
+            if is_new || !model.route().versions().all(|version| is_chosen(version.number)) {
+                return Err(Code::Conflict.error(format!(
+                    "the traffic weights of model {name:?} would keep requests from this config; first clear them \
+                     with PUT /v1/models/{name}/traffic"
+                )));
+            }
+        }
+        if is_new {
+            return self.deploy(name.into(), upload, Duplicates::Newest).await.map(drop);
+        }
+        let is_newest = model.versions.last().is_some_and(|newest| newest.number == base.number);
+        let wanted = if is_newest { Weights::new() } else { pin(base.number) };
+        if !is_users && model.weights != wanted {
+            self.set_traffic(name.into(), wanted).await?;
+        }
+        Ok(())
+    }
+
+    async fn spool_files(&self, sent: &mut Override) -> Result<Upload> {
+        let (program, files) = sent.sort_files()?;
         let mut bytes = LocalBlobs::new();
         let mut content = Content { program: self.spool(program, &mut bytes).await?, files: BTreeMap::new() };
         for (name, file) in files {
             content.files.insert(name, self.spool(file, &mut bytes).await?);
         }
-        let pair = |state: State| StatePair { input: state.input_name, output: state.output_name };
-        let state = config.sequence_batching.state.into_iter().map(pair).collect();
-        Ok(Upload { content, bytes, settings: Settings { state, ..Settings::default() } })
+        Ok(Upload { content, bytes, settings: Settings::default() })
     }
 
     async fn spool(&self, file: Bytes, into: &mut LocalBlobs) -> Result<Blob> {

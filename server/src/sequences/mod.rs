@@ -5,19 +5,18 @@ mod step;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use millrace_ir::Tensor;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
-pub use self::state::{Zeros, check_state};
+pub use self::state::{FirstState, InitialValues, check_state};
 pub use self::step::{SequenceId, SequenceStep};
 use crate::error::{Error, Result};
 use crate::memory::{Charge, Ledger, Tied};
 use crate::models::{Version, Which};
 
-pub const IDLE_LIFE: Duration = Duration::from_secs(60);
 /// What a sequence costs beyond its tensors, so that empty ones meet the limit too.
 const OVERHEAD_BYTES: usize = 1024;
 
@@ -76,10 +75,10 @@ impl Sequences {
             state.last_used = Instant::now();
         } else if has_state && !starts {
             return Err(Error::invalid(format!(
-                "{} has not started, has ended, was idle for {} s, or was on a version that is deleted; send \
+                "{} has not started, has ended, was idle for {:?}, or was on a version that is deleted; send \
                  sequence_start to begin it",
                 turn.key.id,
-                IDLE_LIFE.as_secs()
+                version.settings.sequence_idle_life()
             )));
         }
         Ok((has_state || turn.state.is_some()).then_some(turn))
@@ -88,7 +87,10 @@ impl Sequences {
     /// Drops the sequences that have been idle too long by `now`, and those whose version is deleted.
     pub fn expire(&self, now: Instant) {
         let is_over = |_: &Key, slot: &mut Slot| {
-            let is_live = |state: &State| now < state.last_used + IDLE_LIFE && !state.version.is_deleted();
+            let is_live = |state: &State| {
+                now.duration_since(state.last_used) < state.version.settings.sequence_idle_life()
+                    && !state.version.is_deleted()
+            };
             Arc::strong_count(slot) == 1 && slot.try_lock().is_ok_and(|state| !state.as_ref().is_some_and(is_live))
         };
         // Bound to a name so that the tensors are freed after the lock is.
@@ -163,11 +165,11 @@ mod tests {
 
         sequences.expire(Instant::now());
         let second = turn(false).await.unwrap();
-        sequences.expire(Instant::now() + IDLE_LIFE);
+        sequences.expire(Instant::now() + version.settings.sequence_idle_life());
         drop(second);
         assert_eq!(ledger.used(), 8 + OVERHEAD_BYTES);
 
-        sequences.expire(Instant::now() + IDLE_LIFE);
+        sequences.expire(Instant::now() + version.settings.sequence_idle_life());
         assert!(turn(false).await.is_err());
         assert_eq!((ledger.used(), sequences.0.lock().len()), (0, 0));
     }

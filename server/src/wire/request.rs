@@ -109,7 +109,7 @@ struct OutputParameters {
     /// Send this output as binary.
     #[schema(nullable = false)]
     binary_data: Option<bool>,
-    /// In place of the output, send its highest elements along the last axis: so many, each as `VALUE:INDEX`.
+    /// In place of the output, send its highest classes: so many, each as `VALUE:INDEX`.
     #[schema(nullable = false)]
     classification: Option<u64>,
 }

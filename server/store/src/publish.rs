@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use sqlx::AnyConnection;
 
-use crate::versions::next_revision;
+use crate::versions::{mark_model_changed, next_revision};
 use crate::{Content, Digest, Error, Result, Store, StoredPlan, plans, to_millis};
 
 /// A blob can be collected between its staging and its use. That is rare, and twice running rarer still.
@@ -32,6 +32,8 @@ pub enum Duplicates {
     Newest,
     /// The one with this number, if its content is equal. A new one takes the number, which must be above all before.
     Numbered(u64),
+    /// The same, for a number that the caller knows the model to have passed without using it.
+    Skipped(u64),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,7 +100,7 @@ async fn find_duplicate(connection: &mut AnyConnection, new: &NewVersion) -> Res
              AND version = (SELECT MAX(version) FROM versions WHERE model = $2)",
         )
         .bind(&new.settings),
-        Duplicates::Numbered(number) => sqlx::query_as(
+        Duplicates::Numbered(number) | Duplicates::Skipped(number) => sqlx::query_as(
             "SELECT version, created_at FROM versions WHERE version = $1 AND model = $2 AND content_digest = $3",
         )
         .bind(number as i64),
@@ -112,6 +114,10 @@ async fn find_duplicate(connection: &mut AnyConnection, new: &NewVersion) -> Res
 }
 
 async fn take_number(connection: &mut AnyConnection, new: &NewVersion, revision: i64) -> Result<i64> {
+    if let Duplicates::Skipped(number) = new.duplicates {
+        mark_model_changed(connection, &new.model, revision).await?;
+        return Ok(number as i64);
+    }
     let next: i64 = sqlx::query_scalar(
         "INSERT INTO models (name, last_version, revision) VALUES ($1, 1, $2)
          ON CONFLICT (name) DO UPDATE SET last_version = models.last_version + 1, revision = $2

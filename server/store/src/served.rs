@@ -13,6 +13,8 @@ pub struct ServedFiles {
     pub revisions: HashMap<Digest, u64>,
     /// Set if versions were deleted before this record began.
     pub unrecorded: Option<UnrecordedDeletions>,
+    /// The highest number that the model has had, or 0.
+    pub last_version: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,7 +30,10 @@ impl Store {
             let rows: Vec<(String, i64)> = select.bind(model).fetch_all(&self.pool).await?;
             let select = sqlx::query_scalar("SELECT stored_before FROM unrecorded_deletions WHERE model = $1");
             let unrecorded: Option<Option<i64>> = select.bind(model).fetch_optional(&self.pool).await?;
+            let select = sqlx::query_scalar("SELECT last_version FROM models WHERE name = $1");
+            let last_version: Option<i64> = select.bind(model).fetch_optional(&self.pool).await?;
             Ok(ServedFiles {
+                last_version: last_version.unwrap_or(0) as u64,
                 revisions: rows.into_iter().map(|(content, revision)| (Digest(content), revision as u64)).collect(),
                 unrecorded: unrecorded.map(|time| UnrecordedDeletions { stored_before: time.map(from_millis) }),
             })

@@ -9,6 +9,7 @@ mod numpy;
 pub mod plan;
 mod profile;
 pub mod push;
+mod push_folder;
 pub mod ready;
 mod request;
 

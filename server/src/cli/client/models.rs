@@ -26,10 +26,10 @@ pub struct Arguments {
 }
 
 #[derive(Deserialize)]
-struct Model {
+pub(super) struct Model {
     name: String,
-    versions: Vec<u64>,
-    weights: BTreeMap<u64, u32>,
+    pub versions: Vec<u64>,
+    pub weights: BTreeMap<u64, u32>,
 }
 
 #[derive(Deserialize)]

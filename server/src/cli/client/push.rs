@@ -15,9 +15,10 @@ use serde_json::{Map, Value, json};
 
 use super::models::Version;
 use super::request::read_file;
-use super::{Client, Refusal, Remote, Target, typed};
-use crate::cli::sources::{ModelPath, Source};
-use crate::cli::terminal::{self, line, warn};
+use super::{Client, Refusal, Remote, Reply, Target, push_folder, typed};
+use crate::cache::LocalBlobs;
+use crate::cli::sources::{Found, ModelPath, Source};
+use crate::cli::terminal::{self, warn};
 use crate::wire::decode_text;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -61,25 +62,17 @@ impl Arguments {
         let (client, settings) = (self.remote.connect()?, self.settings()?);
         // An absent server or a wrong key shows before anything is downloaded.
         client.get(&["v2"]).await?;
-        let mut sources = self.model.sources(None, &warn).await?;
-        sources.iter_mut().for_each(|source| source.settings.extend(settings.clone()));
-        for (index, source) in sources.iter().enumerate() {
-            let is_newest = sources.get(index + 1).is_none_or(|next| next.name != source.name);
-            let (version, is_new) = match push(&client, source).await {
-                // An old version that was deleted must not keep out those after it.
-                Err(error) if !is_newest && Refusal::is(&error, "conflict") => {
-                    warn(format!("model {:?}: {error}", source.name));
-                    continue;
+        for found in self.model.sources(None, &warn).await? {
+            match found {
+                Found::Folder(model) => push_folder::push(&model, &client, &self.remote, &settings).await?,
+                Found::File(source) => {
+                    let reply = push(&client, &source, &settings).await?;
+                    let verb =
+                        if reply.status == StatusCode::CREATED { "Pushed" } else { "Nothing changed: the server has" };
+                    let version: Value = reply.json()?;
+                    self.remote.show(&version, || Ok(format!("{verb} {}", typed::<Version>(&version)?.describe())))?;
                 }
-                outcome => outcome.map_err(|error| source.blame(error))?,
-            };
-            self.remote.show(&version, || {
-                let verb = if is_new { "Pushed" } else { "Nothing changed: the server has" };
-                Ok(match source.number {
-                    Some(number) => line(format!("{verb} {} version {number}", source.name)),
-                    None => format!("{verb} {}", typed::<Version>(&version)?.describe()),
-                })
-            })?;
+            }
         }
         Ok(())
     }
@@ -97,46 +90,41 @@ impl Arguments {
     }
 }
 
-/// Gives the Version, and whether it is new. Bytes that the server has are not sent again.
-async fn push(client: &Client, source: &Source) -> Result<(Value, bool)> {
+/// Bytes that the server has are not sent again.
+async fn push(client: &Client, source: &Source, settings: &Map<String, Value>) -> Result<Reply> {
     let (content, bytes) = source.read().await?;
-    let mut rival = Target { name: source.name.clone(), version: source.number.map(|number| number.to_string()) };
-    let stored = match rival.pin(client).await {
-        Err(error) if Refusal::is(&error, "not_found") => None,
-        outcome => Some(outcome?),
+    let mut rival = Target { name: source.name.clone(), version: None };
+    let is_stored = match rival.pin(client).await {
+        Err(error) if Refusal::is(&error, "not_found") => false,
+        outcome => holds(&typed(&outcome?)?, &content),
     };
-    let described = stored.as_ref().map(typed::<Version>).transpose()?;
-    let is_stored = described.as_ref().is_some_and(|version| holds(version, &content));
-    if let (Some(number), Some(stored), Some(described)) = (source.number, stored, described) {
-        if !is_stored || described.files.len() != content.files.len() {
-            return Err(source.other_content());
-        }
-        if source.settings.iter().any(|(name, value)| described.settings.get(name) != Some(value)) {
-            warn(source.other_settings(number));
-        }
-        return Ok((stored, false));
-    }
+    let mut texts = vec![("settings", json!(settings).to_string())];
+    texts.extend(rival.version.filter(|_| is_stored).map(|version| ("from", version)));
+    send(client, &source.name, texts, (!is_stored).then_some((&content, &bytes))).await
+}
 
-    // The settings go first, so that a fault in them is found before the upload.
-    let mut form = Form::new().percent_encode_noop().text("settings", json!(source.settings).to_string());
-    if let Some(number) = source.number {
-        form = form.text("version", number.to_string());
-    }
-    let total = content.blobs().map(|blob| blob.size_bytes).sum();
-    let bar = terminal::progress(&format!("Uploading {}", source.name), Some(total));
-    if let Some(version) = rival.version.filter(|_| is_stored) {
-        form = form.text("from", version);
-    } else {
+/// Uploads a version. The text parts go first, so that a fault in the settings is found before the files are sent.
+pub(super) async fn send(
+    client: &Client,
+    model: &str,
+    texts: Vec<(&'static str, String)>,
+    files: Option<(&Content, &LocalBlobs)>,
+) -> Result<Reply> {
+    let mut form =
+        texts.into_iter().fold(Form::new().percent_encode_noop(), |form, (name, text)| form.text(name, text));
+    let total = files.map(|(content, _)| content.blobs().map(|blob| blob.size_bytes).sum());
+    let bar = terminal::progress(&format!("Uploading {model}"), total);
+    if let Some((content, bytes)) = files {
         let part = |blob: &Blob| counted(bytes[&blob.digest].clone(), bar.clone());
         form = form.part("program", part(&content.program));
         for (name, blob) in &content.files {
             form = form.part("file", part(blob).file_name(name.clone()));
         }
     }
-    let url = client.route(&["v1", "models", &source.name, "versions"]);
+    let url = client.route(&["v1", "models", model, "versions"]);
     let reply = client.send(client.http.post(url).multipart(form)).await;
     bar.finish_and_clear();
-    reply.and_then(|reply| Ok((reply.json()?, reply.status == StatusCode::CREATED)))
+    reply
 }
 
 /// The version may have more files, such as labels, which a change of settings must not lose.

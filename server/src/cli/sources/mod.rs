@@ -3,31 +3,26 @@
 mod hub;
 mod hub_cache;
 mod links;
-mod pbtxt;
 mod repository;
 mod served_file;
 mod start;
-mod triton_config;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
-use millrace_store::{Blob, Content, Duplicates};
-use serde_json::{Map, Value, json};
+use millrace_store::{Blob, Content};
 
 use self::hub::HubFile;
 pub use self::links::resolve_within;
+pub use self::repository::{Destination, ModelFolder, Stored, StoredModel};
 pub use self::start::{DataFolder, store_all};
 use crate::cache::LocalBlobs;
-use crate::error::Code;
 use crate::host;
-use crate::models::{Settings, Upload, Which, check_file_name, check_model_name};
-use crate::service::Service;
+use crate::models::{Settings, Upload, check_file_name, check_model_name};
 
 /// Told of what is passed over or may surprise.
 pub type Warn<'a> = &'a dyn Fn(String);
@@ -40,13 +35,16 @@ pub enum ModelPath {
     Hub { name: String, file: HubFile },
 }
 
-/// One version to store.
+/// A model that a path holds.
+pub enum Found {
+    File(Source),
+    Folder(ModelFolder),
+}
+
+/// A program on this machine.
 pub struct Source {
     pub name: String,
-    /// A repository's folders keep their numbers.
-    pub number: Option<u64>,
     pub program: PathBuf,
-    pub settings: Map<String, Value>,
 }
 
 impl ModelPath {
@@ -73,14 +71,16 @@ impl ModelPath {
         Ok(Self::File { name: checked(name)?, path: path.into() })
     }
 
-    /// By name, and then by number. Downloads go to `spare_cache` if the user's own cache cannot be made.
-    pub async fn sources(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<Vec<Source>> {
+    /// By name. Downloads go to `spare_cache` if the user's own cache cannot be made.
+    pub async fn sources(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<Vec<Found>> {
         let (name, program) = match self {
-            Self::Folder { name, path } => return repository::read(path, name.as_deref(), warn),
+            Self::Folder { name, path } => {
+                return Ok(repository::read(path, name.as_deref(), warn)?.into_iter().map(Found::Folder).collect());
+            }
             Self::File { name, path } => (name, path.clone()),
             Self::Hub { name, file } => (name, file.download(spare_cache, warn).await?),
         };
-        Ok(vec![Source { name: name.clone(), number: None, program, settings: Map::new() }])
+        Ok(vec![Found::File(Source { name: name.clone(), program })])
     }
 }
 
@@ -106,46 +106,9 @@ impl Source {
         host::on_large_stack(move || Ok(read(&path))).await?
     }
 
-    /// Says which of a repository's programs is at fault.
-    pub fn blame(&self, error: anyhow::Error) -> anyhow::Error {
-        match self.number {
-            Some(number) => error.context(format!("model {:?} version {number}", self.name)),
-            None => error,
-        }
-    }
-
-    pub fn other_content(&self) -> anyhow::Error {
-        let program = self.program.display();
-        anyhow::anyhow!(
-            "it is stored with other content than {program}, and versions never change; give the folder a higher number"
-        )
-    }
-
-    pub fn other_settings(&self, number: u64) -> String {
-        format!(
-            "model {:?} version {number} keeps the settings that it was stored with; new ones need a new number",
-            self.name
-        )
-    }
-
     async fn upload(&self) -> Result<Upload> {
         let (content, bytes) = self.read().await?;
-        Ok(Upload { content, bytes, settings: Settings::parse(json!(self.settings).to_string().as_bytes())? })
-    }
-
-    async fn store_numbered(&self, service: &Arc<Service>, warn: Warn<'_>) -> Result<()> {
-        let (number, upload) = (self.number.context("it has no number")?, self.upload().await?);
-        match service.catalog.get(&self.name, Which::Number(number)) {
-            Ok(stored) if stored.content != upload.content => return Err(self.other_content()),
-            Ok(stored) if stored.settings != upload.settings => warn(self.other_settings(number)),
-            Ok(_) => {}
-            Err(_) => match service.deploy(self.name.clone(), upload, Duplicates::Numbered(number)).await {
-                // Most likely it was deleted, which a restart must not undo.
-                Err(error) if error.code == Code::Conflict => warn(format!("model {:?}: {error}", self.name)),
-                outcome => drop(outcome?),
-            },
-        }
-        Ok(())
+        Ok(Upload { content, bytes, settings: Settings::default() })
     }
 }
 

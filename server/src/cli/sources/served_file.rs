@@ -79,18 +79,18 @@ fn is_modified_after(time: SystemTime, program: &Path, content: &Content) -> boo
 }
 
 /// A file in this server's data folder: the content that it was last given for a model, and that content's revision.
-struct Note(PathBuf);
+pub(super) struct Note(PathBuf);
 
 impl Note {
-    fn of(model: &str, folder: &DataFolder) -> Self {
+    pub fn of(model: &str, folder: &DataFolder) -> Self {
         Self(folder.path.join("served").join(model))
     }
 
-    fn revision_of(&self, content: &Digest) -> Option<u64> {
+    pub fn revision_of(&self, content: &Digest) -> Option<u64> {
         fs::read_to_string(&self.0).ok()?.strip_prefix(content.as_str())?.trim().parse().ok()
     }
 
-    fn write(&self, content: &Digest, revision: u64) -> io::Result<()> {
+    pub fn write(&self, content: &Digest, revision: u64) -> io::Result<()> {
         self.0.parent().map_or(Ok(()), fs::create_dir_all)?;
         fs::write(&self.0, format!("{content} {revision}\n"))
     }
@@ -100,7 +100,7 @@ impl Note {
             .or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
     }
 
-    fn failure(&self) -> String {
+    pub fn failure(&self) -> String {
         format!("cannot write {}", self.0.display())
     }
 }

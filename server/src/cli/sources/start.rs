@@ -11,7 +11,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result, bail, ensure};
 use millrace_store::Location;
 
-use super::{ModelPath, Source, Warn, served_file};
+use super::{Found, ModelPath, Warn, repository, served_file};
 use crate::cli::terminal::printable;
 use crate::service::Service;
 
@@ -86,10 +86,15 @@ pub async fn store_all(
     Ok(names)
 }
 
-fn distinct_names(found: &[(&ModelPath, Vec<Source>)]) -> Result<Vec<String>> {
+fn distinct_names(found: &[(&ModelPath, Vec<Found>)]) -> Result<Vec<String>> {
     let (mut names, mut paths) = (Vec::new(), HashMap::new());
     for (path, sources) in found {
-        for name in sources.chunk_by(|one, next| one.name == next.name).map(|versions| &versions[0].name) {
+        for source in sources {
+            let name = match source {
+                Found::File(file) => &file.name,
+                Found::Folder(model) if model.has_versions() => &model.name,
+                Found::Folder(_) => continue,
+            };
             if let Some(other) = paths.insert(name, path) {
                 bail!("{other} and {path} both have a model named {name:?}; name one apart with NAME=PATH");
             }
@@ -100,20 +105,13 @@ fn distinct_names(found: &[(&ModelPath, Vec<Source>)]) -> Result<Vec<String>> {
 }
 
 /// Stores what one path holds.
-async fn store(sources: &[Source], service: &Arc<Service>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
+async fn store(sources: &[Found], service: &Arc<Service>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
     // Downloads and other servers' starts take time.
     service.catalog.sync().await?;
-    for versions in sources.chunk_by(|one, next| one.name == next.name) {
-        let newest = &versions[versions.len() - 1];
-        let Some(number) = newest.number else {
-            served_file::store(newest, service, folder, warn).await?;
-            continue;
-        };
-        if service.catalog.model(&newest.name).is_ok_and(|model| model.route().newest().number != number) {
-            folder.check_may_replace(&newest.name)?;
-        }
-        for source in versions {
-            source.store_numbered(service, warn).await.map_err(|error| source.blame(error))?;
+    for source in sources {
+        match source {
+            Found::File(file) => served_file::store(file, service, folder, warn).await?,
+            Found::Folder(model) => repository::serve(model, service, folder, warn).await?,
         }
     }
     Ok(())

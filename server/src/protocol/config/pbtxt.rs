@@ -1,6 +1,6 @@
-//! Protocol Buffers' text format, read with no schema, so that a field from any release of Triton is understood.
+//! Protocol Buffers' text format, read with no schema, so that a field from any release of Triton can be named.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 const MAX_DEPTH: usize = 32;
 
@@ -26,6 +26,10 @@ impl Field {
 
     pub fn get(&self, name: &str) -> Option<&Self> {
         self.fields().find(|field| field.0 == name).map(|field| field.1)
+    }
+
+    pub fn list(&self, name: &'static str) -> impl Iterator<Item = &Self> {
+        self.fields().filter(move |field| field.0 == name).map(|field| field.1)
     }
 }
 
@@ -95,21 +99,45 @@ impl Parser<'_> {
             return self.word("a value").map(Field::Scalar);
         }
         // Strings side by side are one.
-        let mut text = String::new();
+        let mut bytes = Vec::new();
         while let Some(quote @ ('"' | '\'')) = self.peek() {
-            let mut characters = self.rest[1..].chars();
+            self.rest = &self.rest[1..];
             loop {
-                match characters.next() {
-                    Some(each) if each == quote => break,
-                    // The strings that are used are names, in which only quotes and backslashes are escaped.
-                    Some('\\') => text.extend(characters.next()),
-                    Some('\n') | None => bail!("a string has no closing quote"),
-                    Some(each) => text.push(each),
+                let end = self.rest.find([quote, '\\', '\n']).filter(|&end| !self.rest[end..].starts_with('\n'));
+                let (plain, rest) = self.rest.split_at(end.context("a string has no closing quote")?);
+                bytes.extend(plain.bytes());
+                self.rest = &rest[1..];
+                if rest.starts_with(quote) {
+                    break;
                 }
+                self.escape(&mut bytes).context("a string has a backslash that starts no escape")?;
             }
-            self.rest = characters.as_str();
         }
-        Ok(Field::Scalar(text))
+        Ok(Field::Scalar(String::from_utf8(bytes).context("a string's escapes are not UTF-8")?))
+    }
+
+    /// What follows a backslash. Protobuf writes every byte above 127 in octal.
+    fn escape(&mut self, into: &mut Vec<u8>) -> Option<()> {
+        let first = self.rest.chars().next()?;
+        let (digits, radix, most) = match first {
+            '0'..='7' => (self.rest, 8, 3),
+            'x' | 'X' => (&self.rest[1..], 16, 2),
+            'u' => (&self.rest[1..], 16, 4),
+            'U' => (&self.rest[1..], 16, 8),
+            _ => {
+                into.push(b"\x07\x08\x0c\n\r\t\x0b\\?'\""["abfnrtv\\?'\"".find(first)?]);
+                self.rest = &self.rest[1..];
+                return Some(());
+            }
+        };
+        let (digits, rest) = digits.split_at(digits.chars().take(most).take_while(|it| it.is_digit(radix)).count());
+        let number = u32::from_str_radix(digits, radix).ok()?;
+        match first {
+            'u' | 'U' => into.extend(char::from_u32(number)?.to_string().bytes()),
+            _ => into.push(number.try_into().ok()?),
+        }
+        self.rest = rest;
+        Some(())
     }
 }
 
@@ -131,6 +159,12 @@ mod tests {
     }
 
     #[test]
+    fn escapes_give_the_bytes_that_they_name() {
+        let read = parse(r#"a: "\303\251\xc3" '\xA9\u00e9\t\\\"0'"#).unwrap();
+        assert_eq!(read.get("a").unwrap().text(), "ééé\t\\\"0");
+    }
+
+    #[test]
     fn a_fault_is_named_with_its_line() {
         for (text, naming) in [
             ("a: 1\nb {\n", "line 3: expected a field's name or '}', but the file ends"),
@@ -139,6 +173,8 @@ mod tests {
             ("a: [1 2]", "expected ',' or ']'"),
             ("a: [1,", "expected a value, but the file ends"),
             ("a: “b”", "but found '“'"),
+            (r#"a: "\é""#, "starts no escape"),
+            (r#"a: "\351""#, "not UTF-8"),
             ("}", "but found '}'"),
             (&"a{".repeat(100_000), "nested"),
         ] {

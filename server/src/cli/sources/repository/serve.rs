@@ -1,0 +1,131 @@
+//! `serve FOLDER`. The store records which versions came from folders, and which of them last took the traffic, so a
+//! start can tell a folder that was removed from a version that was uploaded.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use millrace_store::{Digest, Digester, Duplicates, ServedFiles, Weights};
+
+use super::{Destination, ModelFolder, Stored, StoredModel};
+use crate::cli::sources::served_file::Note;
+use crate::cli::sources::{DataFolder, Warn};
+use crate::error::{Code, Error};
+use crate::models::{Upload, Which};
+use crate::service::Service;
+
+const HAD_FOLDER: &str = "a version's folder";
+/// Numbers are never reused, but one that was passed while its folder was not stored is still free for that folder.
+const SKIPPED: &str = "a folder that was passed";
+const ANSWERED: &str = "the folder that answers";
+
+pub async fn serve(model: &ModelFolder, service: &Arc<Service>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
+    let name = &model.name;
+    let own = OwnStore { name, service, folder, history: service.store.served_files(name).await? };
+    let (revisions, note) = (&own.history.revisions, Note::of(name, folder));
+    let last = revisions.values().copied().max();
+    let left_out = model.store(&own, warn).await?;
+
+    let choice = record(ANSWERED, model.chosen.last().copied().unwrap_or(0));
+    let revision = revisions.get(&choice).copied();
+    let is_unchanged = revision.is_some() && revision == last;
+    // In a rolling restart, a replica that still has the old folders may restart after another has brought new ones.
+    if !is_unchanged && note.revision_of(&choice).is_some_and(|noted| Some(noted) <= revision) {
+        warn(format!("model {name:?} is left as it is, since another server has been given other folders for it"));
+        return Ok(());
+    }
+    model.route(&own, &left_out, !is_unchanged && last > Some(0), warn).await?;
+    left_out.iter().flat_map(|&number| service.catalog.get(name, Which::Number(number))).for_each(|it| it.leave_out());
+    if !model.has_versions() {
+        return Ok(());
+    }
+
+    // Last, so that a start which is killed half way is done again.
+    let folders =
+        model.chosen.iter().filter(|&&number| own.is_stored(number) || own.may_be_deleted(number)).chain(&left_out);
+    let passed = own.history.last_version + 1..model.answering(&own.model().await?).unwrap_or(0);
+    let skipped = model.numbers.iter().filter(|&&it| passed.contains(&it) && !own.is_stored(it));
+    let records = folders.map(|&it| record(HAD_FOLDER, it)).chain(skipped.map(|&it| record(SKIPPED, it)));
+    let new: Vec<_> = records.filter(|it| !revisions.contains_key(it)).collect();
+    for record in &new {
+        service.store.record_served_file(name, record).await?;
+    }
+    let revision = match revision {
+        Some(revision) if is_unchanged && new.is_empty() => revision,
+        _ => service.store.record_served_file(name, &choice).await?,
+    };
+    note.write(&choice, revision).with_context(|| note.failure())
+}
+
+/// Stands for a folder where a file would have the digest of its content.
+fn record(kind: &str, number: u64) -> Digest {
+    let mut digester = Digester::default();
+    digester.field(kind);
+    digester.field(&number.to_string());
+    digester.finish()
+}
+
+struct OwnStore<'a> {
+    name: &'a str,
+    service: &'a Arc<Service>,
+    folder: &'a DataFolder,
+    history: ServedFiles,
+}
+
+impl OwnStore<'_> {
+    fn is_stored(&self, number: u64) -> bool {
+        self.service.catalog.get(self.name, Which::Number(number)).is_ok()
+    }
+
+    /// Before there were records.
+    fn may_be_deleted(&self, number: u64) -> bool {
+        self.history.unrecorded.is_some() && number <= self.history.last_version
+    }
+
+    fn has_record(&self, kind: &str, number: u64) -> bool {
+        self.history.revisions.contains_key(&record(kind, number))
+    }
+}
+
+impl Destination for OwnStore<'_> {
+    async fn model(&self) -> Result<StoredModel> {
+        let Ok(model) = self.service.catalog.model(self.name) else { return Ok(StoredModel::default()) };
+        Ok(StoredModel { versions: model.versions.iter().map(|it| it.number).collect(), weights: model.weights })
+    }
+
+    async fn version(&self, number: u64) -> Result<Stored> {
+        let version = self.service.catalog.get(self.name, Which::Number(number))?;
+        Ok(Stored {
+            program: version.content.program.digest.to_string(),
+            files: version.content.files.iter().map(|(name, blob)| (name.clone(), blob.digest.to_string())).collect(),
+            settings: version.settings.clone(),
+            signature: version.signature.clone(),
+        })
+    }
+
+    async fn add(&self, number: u64, upload: Upload) -> Result<()> {
+        if self.service.catalog.get(self.name, Which::Latest).is_ok_and(|newest| newest.number < number) {
+            self.folder.check_may_replace(self.name)?;
+        }
+        let is_free = self.has_record(SKIPPED, number) && !self.has_record(HAD_FOLDER, number);
+        let duplicates = if is_free { Duplicates::Skipped(number) } else { Duplicates::Numbered(number) };
+        self.service.deploy(self.name.into(), upload, duplicates).await?;
+        Ok(())
+    }
+
+    async fn set_traffic(&self, weights: Weights) -> Result<()> {
+        self.folder.check_may_replace(self.name)?;
+        Ok(self.service.set_traffic(self.name.into(), weights).await?)
+    }
+
+    fn code(error: &anyhow::Error) -> Option<Code> {
+        error.downcast_ref::<Error>().map(|error| error.code)
+    }
+
+    async fn had_folder(&self, number: u64) -> Result<bool> {
+        Ok(self.has_record(HAD_FOLDER, number))
+    }
+
+    fn may_lack(&self, number: u64, has_left_out: bool) -> bool {
+        self.has_record(HAD_FOLDER, number) || (self.may_be_deleted(number) && !has_left_out)
+    }
+}
