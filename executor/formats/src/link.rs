@@ -7,6 +7,7 @@ use std::mem::take;
 use millrace_ir::{
     ConstId, DeclaredOutput, Error, Graph, Node, Op, Program, Result, TensorSpec, Value, ValueId, bail, ensure,
 };
+use millrace_ops::control::Declared;
 
 use crate::written::{self, Body, Import, Name, Offset, Port};
 
@@ -130,6 +131,9 @@ impl Linker<'_> {
         let mut operands = resolved.collect::<Result<Vec<_>>>()?;
         let mut blocks = Vec::new();
         for (name, body) in take_blocks(node)? {
+            if node.op.is("Loop") || node.op.is("Scan") {
+                Declared::write(&mut node.op, body.outputs.iter().map(|port| port.shape.as_deref()));
+            }
             blocks.push(self.body(body).map_err(|error| error.within(name))?);
         }
         if blocks.is_empty() {

@@ -2,8 +2,11 @@
 //!
 //! Their last `$captures` operands are what the blocks read from outside, and are handed on to every call.
 
-use millrace_ir::{DType, Dim, Fact, Op, OwnedData, Result, Shape, Tensor, View, ensure, shape_of, show_shape};
+mod forecast;
 
+use millrace_ir::{Axis, DType, Dim, Fact, Op, OwnedData, Result, Shape, Tensor, View, ensure, shape_of, show_shape};
+
+use self::forecast::{Known, merged};
 use crate::strided::{gather, strides_of};
 use crate::{
     Attributes, Blocks, Definition, Facts, Inferred, Inputs, Operator, Output, Stop, Types, axis_index, with_width,
@@ -13,7 +16,9 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("If", (1, Definition::MANY), |attributes| {
         Ok(Box::new(If { captures: captures(attributes)?, results: attributes.results() }))
     }),
-    Definition::new("Loop", (0, Definition::MANY), |attributes| Ok(Box::new(Loop { captures: captures(attributes)? }))),
+    Definition::new("Loop", (0, Definition::MANY), |attributes| {
+        Ok(Box::new(Loop { captures: captures(attributes)?, declared: Declared::read(attributes)? }))
+    }),
     Definition::new("Scan", (1, Definition::MANY), |attributes| Ok(Box::new(Scan::new(attributes)?))),
 ];
 
@@ -113,6 +118,46 @@ impl Operator for If {
     }
 }
 
+/// The shapes that a program declares for the outputs of a body.
+pub struct Declared(Vec<Option<Shape>>);
+
+impl Declared {
+    /// Each shape as its rank and then its sizes, with -1 for whatever is not a number.
+    const ATTRIBUTE: &str = "$declared";
+
+    pub fn write<'a>(op: &mut Op, shapes: impl Iterator<Item = Option<&'a [Axis]>>) {
+        let size = |axis: &Axis| if let Axis::Fixed(size) = axis { i64::try_from(*size).unwrap_or(-1) } else { -1 };
+        let listed = |axes: &[Axis]| [axes.len() as i64].into_iter().chain(axes.iter().map(size)).collect();
+        let numbers: Vec<_> = shapes.flat_map(|shape| shape.map_or(vec![-1], listed)).collect();
+        if numbers.iter().any(|&number| number >= 0) {
+            op.set(Self::ATTRIBUTE, numbers);
+        }
+    }
+
+    fn read(attributes: &mut Attributes<'_>) -> Result<Self> {
+        let (mut numbers, mut shapes) = (attributes.ints(Self::ATTRIBUTE)?.unwrap_or_default().into_iter(), Vec::new());
+        let size = |size: i64| if size < 0 { Dim::Unknown } else { size.into() };
+        while let Some(rank) = numbers.next() {
+            shapes.push(usize::try_from(rank).ok().map(|rank| numbers.by_ref().take(rank).map(size).collect()));
+        }
+        Ok(Self(shapes))
+    }
+
+    /// Says more of the scan outputs, which are the body's last, when there was no turn to show their shapes.
+    /// `inputs` are what a first turn would have been given, ahead of the captures.
+    fn complete(&self, scanned: &mut [Fact], inputs: Vec<Known>, operands: &Inputs<'_>, captures: usize) {
+        if scanned.iter().all(|fact| fact.sizes().is_some()) {
+            return;
+        }
+        let Some((body, constants)) = operands.blocks.compiled(0) else { return };
+        let inputs = inputs.into_iter().chain(captured(operands, captures).map(Known::of)).collect();
+        let mut declared = self.0.iter().rev();
+        for (fact, found) in scanned.iter_mut().rev().zip(forecast::outputs(body, constants, inputs).iter().rev()) {
+            fact.shape = merged(found.shape.as_deref(), declared.next().and_then(Option::as_deref));
+        }
+    }
+}
+
 /// The tensors that one body output gave, turn by turn.
 #[derive(Default)]
 struct Stack {
@@ -134,7 +179,7 @@ impl Stack {
         Ok(())
     }
 
-    /// Joins the turns along a new axis. With no turn, the other sizes are what the compiler knew of them, or 0.
+    /// Joins the turns along a new axis. With no turn, the other sizes are those of `fact`, or 0.
     fn join(self, fact: &Fact, axis: i64, reversed: bool) -> Result<Tensor> {
         let unseen = || fact.shape.iter().flatten().map(|dim| dim.size().unwrap_or(0)).collect();
         let mut shape: Vec<usize> = self.turns.first().map_or_else(unseen, |first| first.shape().to_vec());
@@ -156,6 +201,7 @@ impl Stack {
 
 struct Loop {
     captures: usize,
+    declared: Declared,
 }
 
 impl Operator for Loop {
@@ -190,7 +236,12 @@ impl Operator for Loop {
         let mut going = operands.optional(1).map_or(Ok(true), truth)?;
         let initial = &operands.all()[2..operands.all().len() - self.captures];
         let mut carried: Vec<_> = initial.iter().flatten().map(View::to_tensor).collect();
-        let scanned = operands.blocks.output_facts(0).split_off(1 + carried.len());
+        let mut scanned = operands.blocks.output_facts(0).split_off(1 + carried.len());
+        if trips <= 0 || !going {
+            let counters = [DType::I64, DType::Bool].map(|dtype| Known::shaped(Fact::new(dtype, Shape::new())));
+            let inputs = counters.into_iter().chain(initial.iter().flatten().copied().map(Known::of));
+            self.declared.complete(&mut scanned, inputs.collect(), operands, self.captures);
+        }
         let mut stacks: Vec<_> = scanned.iter().map(|_| Stack::default()).collect();
         let mut held = 0;
         for turn in 0..trips {
@@ -259,6 +310,7 @@ struct Scan {
     scanned: i64,
     inputs: Sweeps,
     outputs: Sweeps,
+    declared: Declared,
 }
 
 impl Scan {
@@ -268,6 +320,7 @@ impl Scan {
             scanned: attributes.required("num_scan_inputs", Attributes::int)?,
             inputs: Sweeps::new(attributes, "scan_input_axes", "scan_input_directions")?,
             outputs: Sweeps::new(attributes, "scan_output_axes", "scan_output_directions")?,
+            declared: Declared::read(attributes)?,
         })
     }
 
@@ -332,7 +385,15 @@ impl Operator for Scan {
         let shapes: Vec<_> = scanned.iter().map(|tensor| shape_of(tensor.shape)).collect();
         let turns = self.turns(&shapes.iter().map(Vec::as_slice).collect::<Vec<_>>())?.size().unwrap_or(0);
         let mut states: Vec<_> = initial.iter().map(View::to_tensor).collect();
-        let facts = operands.blocks.output_facts(0).split_off(states.len());
+        let mut facts = operands.blocks.output_facts(0).split_off(states.len());
+        if turns == 0 {
+            let mut inputs: Vec<_> = initial.iter().copied().map(Known::of).collect();
+            for (index, (tensor, mut shape)) in scanned.iter().zip(shapes).enumerate() {
+                shape.remove(self.inputs.axis(index, shape.len())?);
+                inputs.push(Known::shaped(Fact::new(tensor.dtype, shape)));
+            }
+            self.declared.complete(&mut facts, inputs, operands, self.captures);
+        }
         let mut stacks: Vec<_> = facts.iter().map(|_| Stack::default()).collect();
         for turn in 0..turns {
             let slices = scanned.iter().enumerate().map(|(index, tensor)| self.slice(index, *tensor, turn));

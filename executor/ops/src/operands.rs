@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use millrace_ir::{DType, Dim, Error, Fact, Result, Tensor, View, bail, ensure};
+use millrace_ir::{Block, DType, Dim, Error, Fact, Result, Tensor, View, bail, ensure};
 
 use crate::collective::Group;
 use crate::number::{Number, converted};
@@ -211,6 +211,11 @@ pub trait Blocks {
 
     /// What the compiler found of a block's outputs.
     fn output_facts(&self, block: usize) -> Vec<Fact>;
+
+    /// A block's steps, and the plan's constants where they are at hand.
+    fn compiled(&self, _block: usize) -> Option<(&Block, &[Option<Tensor>])> {
+        None
+    }
 
     /// Fails once the request has passed its deadline or been cancelled. Long evaluations ask now and then.
     fn check_wanted(&self) -> Result<()>;

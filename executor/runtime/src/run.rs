@@ -364,6 +364,10 @@ impl Blocks for Nested<'_, '_> {
         block.outputs.iter().map(|&output| block.fact(output).clone()).collect()
     }
 
+    fn compiled(&self, block: usize) -> Option<(&millrace_ir::Block, &[Option<Tensor>])> {
+        Some((self.site(block).block, &self.run.site.model.constants))
+    }
+
     fn fed_tensor(&self, operand: usize) -> Option<&Tensor> {
         let Site { block, .. } = self.run.site;
         let base = self.run.site.base(block.steps[self.index].inputs[operand]?);
