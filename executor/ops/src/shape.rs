@@ -5,6 +5,7 @@ mod view;
 
 use millrace_ir::{DType, Dim, Result, ensure, show_shape};
 
+pub use self::view::{COMPUTED_AXES, axes_in_doubt};
 use crate::{Definition, Facts, Inferred, Stop, Types};
 
 pub(crate) const TABLE: &[Definition] = &[

@@ -1,6 +1,6 @@
 //! Operator tests as data.
 
-use millrace_ir::{DType, Dim, Op, Result, Symbol, Tensor, shape_of};
+use millrace_ir::{DType, Data, Dim, Op, Result, Symbol, Tensor, View, shape_of};
 
 use crate::hostile::Trial;
 use crate::number::converted;
@@ -71,8 +71,26 @@ impl Case {
         }
     }
 
-    /// Infers with a symbol for each size of the first operand, and checks what that claims against the real results.
+    /// Checks symbolic inference on the real operands, and again with each of the first one's sizes made 0 or 1.
     fn symbolic_fault(&self, results: &[Tensor], lists_known: bool) -> Option<String> {
+        let sizes = self.operands.first()?.as_ref()?.shape();
+        let shrunk = |(&from, to): (&usize, usize)| {
+            let resized = |(index, tensor): (usize, &Option<Tensor>)| {
+                tensor
+                    .as_ref()
+                    .map(|it| if index == 0 || it.dtype().is_float() { shrink(it, from, to) } else { it.clone() })
+            };
+            let case = case(self.op.clone(), self.operands.iter().enumerate().map(resized));
+            let views: Vec<_> = case.operands.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();
+            let results = build(&case.op, views.len(), results.len()).ok()?.evaluate(&views, 1 << 24).ok()?;
+            Some(format!("with {to} for {from}, {}", case.false_claim(&results, lists_known)?))
+        };
+        let mut changes = sizes.iter().flat_map(|size| (0..2.min(*size)).map(move |to| (size, to)));
+        self.false_claim(results, lists_known).or_else(|| changes.find_map(shrunk))
+    }
+
+    /// Infers with a symbol for each size of the first operand, and checks what that claims against the real results.
+    fn false_claim(&self, results: &[Tensor], lists_known: bool) -> Option<String> {
         let sizes = self.operands.first()?.as_ref()?.shape();
         let mut shapes: Vec<_> = self.operands.iter().map(|it| it.as_ref().map(|it| shape_of(it.shape()))).collect();
         shapes[0] = Some((0..sizes.len() as u32).map(|axis| Dim::symbol(Symbol(axis))).collect());
@@ -98,6 +116,17 @@ impl Case {
             .all(|(shape, result)| shape.len() == result.shape().len() && shape.iter().zip(result.shape()).all(agrees));
         (!holds).then(|| format!("symbolic inference gave {inferred:?}"))
     }
+}
+
+/// The first elements of a tensor, in its shape with the smaller size `to` in place of `from`.
+fn shrink(tensor: &Tensor, from: usize, to: usize) -> Tensor {
+    let shape: Vec<_> = tensor.shape().iter().map(|&size| if size == from { to } else { size }).collect();
+    let count: usize = shape.iter().product();
+    let raw = match tensor.view().raw {
+        Data::Bytes(bytes) => Data::Bytes(&bytes[..count * tensor.dtype().size()]),
+        Data::Texts(texts) => Data::Texts(&texts[..count]),
+    };
+    View { dtype: tensor.dtype(), shape: &shape, raw }.to_tensor()
 }
 
 fn close(expected: &Tensor, actual: &Tensor) -> bool {

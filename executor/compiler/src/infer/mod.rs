@@ -4,6 +4,7 @@
 mod arithmetic;
 mod blocks;
 mod expansion;
+mod regrouping;
 mod spelling;
 
 use std::collections::{HashMap, VecDeque};
@@ -26,6 +27,9 @@ pub fn infer(
     lenient: bool,
 ) -> Result<()> {
     adopt_literals(graph, constants);
+    if optimise {
+        regrouping::mark(graph, false);
+    }
     let fuses_fp16 = spelling::fuses_fp16(policy.target);
     Inference::run(graph, inputs, constants, Mode { policy, optimise, fuses_fp16, lenient })
 }
@@ -139,6 +143,7 @@ impl<'a, 'p> Inference<'a, 'p> {
         if self.mode.optimise && self.inline_decided_branch(&mut node)? {
             return Ok(());
         }
+        self.take_sizes_as_computed(&mut node);
         let blocks = self.infer_blocks(&mut node)?;
         let operator = millrace_ops::build(&node.op, node.inputs.len(), node.outputs.len())?;
         let dtypes: Vec<_> = node.inputs.iter().map(|input| input.map(|id| self.graph.fact(id).dtype)).collect();

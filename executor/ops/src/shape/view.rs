@@ -7,10 +7,41 @@ use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Role, Stop, T
 
 enum Reshaping {
     Identity,
-    Reshape { allow_zero: bool },
+    Reshape(Zeros),
     Flatten { axis: i64 },
     Squeeze,
     Unsqueeze,
+}
+
+/// What a size of 0 means to `Reshape`.
+struct Zeros {
+    /// Whether it is a size, and does not copy the operand's.
+    allowed: bool,
+    /// See [`COMPUTED_AXES`].
+    computed: Vec<i64>,
+}
+
+/// The attribute of `Reshape` that lists axes whose size inference takes as it is computed. If such a size comes out as
+/// 0, and would copy another than 0, the request is refused.
+pub const COMPUTED_AXES: &str = "$computed_axes";
+
+/// The axes at which a 0 could copy another size, where the target only regroups factors of an operand that is then
+/// empty.
+pub fn axes_in_doubt(shape: &[Dim], target: &[Dim]) -> Vec<i64> {
+    let total = Dim::product(shape);
+    let is_factor = |size: &Dim| may_be_zero(size) && (shape.contains(size) || divides(size, &total));
+    let factors: Vec<_> = target.iter().filter(|size| is_factor(size)).collect();
+    let regroups = (quotient(shape.iter().collect(), factors.clone()) * Dim::product(factors)).same(&total);
+    let in_doubt = |(size, own): (&Dim, &Dim)| regroups && is_factor(size) && !size.same(own);
+    (0..).zip(target.iter().zip(shape)).filter(|(_, sizes)| in_doubt(*sizes)).map(|(axis, _)| axis).collect()
+}
+
+fn may_be_zero(size: &Dim) -> bool {
+    size.known().is_none() && !Dim::ONE.at_most(size)
+}
+
+fn divides(size: &Dim, whole: &Dim) -> bool {
+    (whole.div_floor(size) * size).same(whole)
 }
 
 pub fn identity(_: &mut Attributes<'_>) -> Result<Box<dyn Operator>> {
@@ -18,7 +49,8 @@ pub fn identity(_: &mut Attributes<'_>) -> Result<Box<dyn Operator>> {
 }
 
 pub fn reshape(attributes: &mut Attributes<'_>) -> Result<Box<dyn Operator>> {
-    Ok(Box::new(Reshaping::Reshape { allow_zero: attributes.flag("allowzero", false)? }))
+    let computed = attributes.ints(COMPUTED_AXES)?.unwrap_or_default();
+    Ok(Box::new(Reshaping::Reshape(Zeros { allowed: attributes.flag("allowzero", false)?, computed })))
 }
 
 pub fn flatten(attributes: &mut Attributes<'_>) -> Result<Box<dyn Operator>> {
@@ -36,7 +68,7 @@ pub fn unsqueeze(_: &mut Attributes<'_>) -> Result<Box<dyn Operator>> {
 impl Operator for Reshaping {
     fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
         match self {
-            Self::Reshape { .. } | Self::Unsqueeze => operands.index(1).map(drop)?,
+            Self::Reshape(_) | Self::Unsqueeze => operands.index(1).map(drop)?,
             _ => operands.optional_index(1)?,
         }
         Ok(vec![operands.get(0)?])
@@ -46,7 +78,7 @@ impl Operator for Reshaping {
         let shape = operands.shape(0)?;
         Ok(vec![match *self {
             Self::Identity => shape.to_vec(),
-            Self::Reshape { allow_zero } => reshaped(shape, &listed(operands, 1)?, allow_zero)?,
+            Self::Reshape(ref zeros) => reshaped(shape, &listed(operands, 1)?, zeros)?,
             Self::Flatten { axis } => flattened(shape, axis)?,
             Self::Squeeze => squeezed(shape, operands)?,
             Self::Unsqueeze => unsqueezed(shape, operands)?,
@@ -68,7 +100,7 @@ impl Operator for Reshaping {
             Self::Flatten { axis: 1 } => 1,
             Self::Squeeze => first_named(0).unwrap_or(0),
             Self::Unsqueeze => first_named(1).unwrap_or(0),
-            Self::Reshape { .. } | Self::Flatten { .. } => 0,
+            Self::Reshape(_) | Self::Flatten { .. } => 0,
         }
     }
 
@@ -77,15 +109,18 @@ impl Operator for Reshaping {
     }
 }
 
-fn reshaped(shape: &[Dim], target: &[Dim], allow_zero: bool) -> Result<Shape> {
+fn reshaped(shape: &[Dim], target: &[Dim], zeros: &Zeros) -> Result<Shape> {
     let mismatch = || format!("cannot reshape {} to {}", show_shape(shape), show_shape(target));
-    let copies = |axis: usize| !allow_zero && target.get(axis).is_some_and(|size| size.is(0));
-    // A symbolic size that comes out as 0 copies the operand's instead. That is overlooked only where the operand is
-    // then empty, as when an exporter parts an axis of `batch * length` again.
-    let total = Dim::product(shape);
+    let copies = |axis: usize| !zeros.allowed && target.get(axis).is_some_and(|size| size.is(0));
+    let is_computed = |axis: usize| zeros.computed.contains(&(axis as i64));
+    // A symbolic size that comes out as 0 copies the operand's, so it stands only where that is then 0 too. A copied
+    // axis also takes no part in finding a -1.
     let stands = |axis: usize, size: &Dim| {
-        let divides = || shape.contains(size) || (total.div_floor(size) * size).same(&total);
-        allow_zero || axis >= shape.len() || Dim::ONE.at_most(size) || divides()
+        let Some(own) = shape.get(axis).filter(|_| !zeros.allowed && may_be_zero(size)) else { return true };
+        let vanishes = || {
+            divides(size, own) || size.div_floor(own).known().is_some_and(|times| times > 0 && (own * times).same(size))
+        };
+        size.same(own) || is_computed(axis) || (!target.iter().any(|size| size.is(-1)) && vanishes())
     };
     let mut result = Shape::new();
     let mut open = None;
@@ -93,6 +128,13 @@ fn reshaped(shape: &[Dim], target: &[Dim], allow_zero: bool) -> Result<Shape> {
         ensure!(size.known().is_none_or(|size| size >= -1), "{}: {size} is not a size", mismatch());
         ensure!(!size.is(-1) || open.replace(axis).is_none(), "{}: only one size can be -1", mismatch());
         ensure!(!copies(axis) || axis < shape.len(), "{}: there is no axis {axis} to copy", mismatch());
+        ensure!(
+            !(copies(axis) && is_computed(axis) && shape[axis].differs(&Dim::ZERO)),
+            "{}: the 0 that was computed for axis {axis} would copy {}, which is not supported before a product; \
+             set allowzero to mean 0",
+            mismatch(),
+            shape[axis]
+        );
         result.push(match size {
             _ if copies(axis) => shape[axis].clone(),
             _ if (Dim::ZERO.at_most(size) || shape.contains(size)) && stands(axis, size) => size.clone(),
@@ -107,7 +149,7 @@ fn reshaped(shape: &[Dim], target: &[Dim], allow_zero: bool) -> Result<Shape> {
         ensure!(!given.iter().any(|size| size.is(0)), "{}: -1 is ambiguous beside a 0", mismatch());
         result[open] = quotient(own.map(|(_, size)| size).collect(), given);
     }
-    let (before, after) = (total, Dim::product(&result));
+    let (before, after) = (Dim::product(shape), Dim::product(&result));
     let concrete = shape.iter().chain(target).all(|size| size.known().is_some());
     let decided = concrete || (before.known().is_some() && after.known().is_some());
     ensure!(!decided || before.same(&after), "{}", mismatch());
@@ -194,6 +236,7 @@ mod tests {
         assert_eq!(heads, [batch.clone(), &length + 1, 12.into(), 32.into()]);
         assert_eq!(infer(&[(-1).into(), 384.into()]), [&batch * (&length + 1), 384.into()]);
         assert_eq!(infer(&[&length - 1, 384.into()]), [Dim::Unknown, 384.into()]);
+        assert_eq!(infer(&[384.into(), batch.clone(), (-1).into()]), [384.into(), Dim::Unknown, Dim::Unknown]);
     }
 
     #[test]
