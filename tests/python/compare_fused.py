@@ -1,4 +1,4 @@
-"""Checks single com.microsoft operators against ONNX Runtime. Usage: compare_fused.py HOST:PORT"""
+"""Checks single operators, mostly of com.microsoft, against ONNX Runtime. Usage: compare_fused.py HOST:PORT"""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -80,6 +80,22 @@ def attention() -> Iterator[Case]:
     yield node("MultiHeadAttention", [x, x + 1, -x, None, None, None, *past], results=3, unidirectional=1, **fused)
 
 
+def causal_edges() -> Iterator[Case]:
+    causal: dict[str, Any] = {"num_heads": 2, "unidirectional": 1, "steps": "Attention"}
+    for queries, keys, held, masked in product([1, 2, 4], [1, 3], [0, 2], [False, True]):
+        qkv = [noise(2, length, 8) for length in (queries, keys, keys)]
+        mask = ints([np.arange(held + keys) > 0, np.zeros(held + keys)]) if masked else None
+        past = [noise(2, 2, held, 4), noise(2, 2, held, 4)] if held else []
+        # Whole scores would lose their last digits beside the default of -10000.
+        yield node("MultiHeadAttention", [*qkv, None, mask, None, *past], "", 3, mask_filter_value=-30.0, **causal)
+    yield node("MultiHeadAttention", [noise(2, 1, 8), noise(2, 2, 3, 4), noise(2, 2, 3, 4)], **causal)
+    x, bias = noise(1, 3, 8), noise(1, 2, 3, 3)
+    bias[0, 0, 0, 0], bias[0, 1, 2, 1] = -np.inf, np.nan
+    yield node("MultiHeadAttention", [x, x, x, None, None, bias], **causal)
+    step = [noise(2, 1, 8), noise(8, 24), noise(24), ints([[0, 1, 1], [1, 1, 1]]), noise(2, 2, 2, 2, 4)]
+    yield node("Attention", step, "1 2", 2, **causal)
+
+
 def decoders() -> Iterator[Case]:
     angles, positions = [noise(9, 8), noise(9, 8)], np.array([[0, 3, 8], [5, 1, 1]])
     for interleaved in (0, 1):
@@ -96,6 +112,12 @@ def decoders() -> Iterator[Case]:
         return node("GroupQueryAttention", operands, "", 3, "Attention", num_heads=4, kv_num_heads=2, **more)
 
     yield grouped(5, 0, [4, 4])
+    yield grouped(1, 0, [0, 0])
+    yield grouped(1, 4, [4, 0], local_window_size=2)
+    padded = grouped(5, 0, [4, 1])
+    # ONNX Runtime leaves the cache's padding unspecified.
+    del padded.model.graph.output[1:]
+    yield padded
     yield grouped(5, 0, [4], *angles, packed=True, do_rotary=1, local_window_size=2)
     yield grouped(1, 4, [4, 2], *angles, do_rotary=1, rotary_interleaved=1, scale=0.2)
     yield grouped(1, 8, [4, 2], *angles, np.array([[7], [1]]), do_rotary=1)
@@ -135,6 +157,21 @@ def decoder_layer() -> Iterator[Case]:
         for batch, new, held in [(2, 5, 0), (2, 1, 5), (1, 3, 6)]
     ]
     yield Case("decoder-layer", model, requests, steps="BlockLinear Attention RMSNormalization")
+
+
+def no_turns() -> Iterator[Case]:
+    """Only the body's declaration tells how many elements a turn would keep."""
+    model = parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 21]>
+        idle (int64 turns, bool yes, float[n] x, bool[n] keep) => (float[t, 2] rows) {
+            rows = Loop(turns, yes) <body = turn (int64 i, bool go) => (bool on, float[2] row) {
+                on = Identity(go)
+                both = And(keep, go)
+                row = Compress(x, both)
+            }>
+        }""")
+    fixed = {"yes": np.array(True), "x": noise(3), "keep": np.array([True, False, True])}
+    yield Case("no-turns", model, [fixed | {"turns": np.array(turns)} for turns in (0, 2)])
 
 
 def few_bits() -> Iterator[Case]:
@@ -180,4 +217,4 @@ def eight_bits() -> Iterator[Case]:
 
 
 if __name__ == "__main__":
-    check_all(sys.argv[1], [layers, attention, decoders, decoder_layer, few_bits, eight_bits])
+    check_all(sys.argv[1], [layers, attention, causal_edges, decoders, decoder_layer, no_turns, few_bits, eight_bits])

@@ -49,6 +49,8 @@ struct Attention {
     softcap: f32,
     softmax_in_fp64: bool,
     band: Band,
+    /// Whether a query whose keys are all masked gives NaN, and not zeros.
+    keeps_nan: bool,
     /// Which stage of the scores is the fourth result.
     stage: usize,
 }
@@ -65,6 +67,7 @@ impl Attention {
             softcap: attributes.float_or("softcap", 0.0)?,
             softmax_in_fp64: precision == Some(DType::F64),
             band: Band::read(attributes)?,
+            keeps_nan: attributes.flag("$keeps_nan", false)?,
             stage: stage as usize,
         };
         composite(Self::types, move |trace| this.draw(trace))
@@ -108,6 +111,7 @@ impl Attention {
         };
         let groups = Groups::new(&heads, &key_heads, &queries)?;
         let mask = mask::draw(q, &[batch, heads, queries, keys], self.band)?;
+        let mask = mask.map(|mask| groups.fold_mask(mask)).transpose()?;
 
         let scaled = groups.fold(q)?.with_number("Mul", scale)?;
         let scores = scaled.with("MatMul", k.cast(q.dtype())?.transposed(&[0, 1, 3, 2])?)?;
@@ -115,12 +119,13 @@ impl Attention {
             cap if cap > 0.0 => scores.with_number("Div", cap)?.then(Op::new("Tanh"))?.with_number("Mul", cap)?,
             _ => scores,
         };
-        let logits = capped.plus(mask.map(|mask| groups.fold_mask(mask)).transpose()?)?;
+        let logits = capped.plus(mask)?;
         let precision = if self.softmax_in_fp64 { DType::F64 } else { q.dtype() };
         let mut weights = logits.cast(precision)?.then(Op::new("Softmax"))?.cast(q.dtype())?;
-        if mask.is_some() {
+        if let Some(mask) = mask.filter(|_| !self.keeps_nan) {
             // A query that may attend to no key gives zeros.
-            weights = weights.then(Op::new("IsNaN"))?.select(weights.number(0)?, weights)?;
+            let hidden = mask.reduced("ReduceMax", 3)?.then(Op::new("IsInf").with("detect_positive", false))?;
+            weights = hidden.select(weights.number(0)?, weights)?;
         }
         let y = groups.unfold(weights.with("MatMul", v.cast(q.dtype())?)?)?;
         let y = if trace.operands.rank(0) == 3 { join_heads(y)? } else { y };
@@ -206,6 +211,13 @@ mod tests {
             case(plain(), uniform(1, 2, 3, &[Some(counting(&[3, 3]))])).fails("does not broadcast"),
             case(plain().with("left_window_size", -2), uniform(1, 1, 1, &[])).fails("left_window_size"),
         ]);
+    }
+
+    #[test]
+    fn only_a_query_with_no_key_turns_nan_into_zeros() {
+        let mut operands = uniform(1, 3, 2, &[Some(bools(&[3, 2], &[1, 0, 0, 0, 1, 1]))]);
+        operands[0] = Some(floats(&[1, 1, 3, 1], &[f32::NAN, f32::NAN, 0.0]));
+        check([case(Op::new("Attention"), operands).gives(column(&[f32::NAN, 0.0, 0.5]))]);
     }
 
     #[test]

@@ -263,6 +263,8 @@ pub struct Attention {
     pub scale: f32,
     /// Whether a row of probabilities that is NaN, as a fully masked one is, counts as zeros.
     pub nan_to_zero: bool,
+    /// Whether a row counts as zeros if all its mask is −∞.
+    pub masked_to_zero: bool,
 }
 
 impl Attention {
@@ -275,6 +277,7 @@ impl Attention {
             out_perm: perm("out_perm")?,
             scale: attributes.float_or("scale", 1.0)?,
             nan_to_zero: attributes.flag("nan_to_zero", false)?,
+            masked_to_zero: attributes.flag("masked_to_zero", false)?,
         })
     }
 }
@@ -309,6 +312,11 @@ impl Operator for Attention {
             if self.nan_to_zero {
                 let undefined = apply(Op::new("IsNaN"), [weights.view()])?;
                 weights = apply(Op::new("Where"), [undefined.view(), Tensor::scalar(0f32).view(), weights.view()])?;
+            }
+            if let Some(mask) = operands.optional(3).filter(|_| self.masked_to_zero) {
+                let most = apply(Op::new("ReduceMax"), [mask, Tensor::vector(vec![-1i64]).view()])?;
+                let hidden = apply(Op::new("IsInf").with("detect_positive", false), [most.view()])?;
+                weights = apply(Op::new("Where"), [hidden.view(), Tensor::scalar(0f32).view(), weights.view()])?;
             }
             transposed(apply(Op::new("MatMul"), [weights.view(), v?.view()])?.view(), &self.out_perm)
         })

@@ -1,6 +1,6 @@
 //! Recognises scaled dot-product attention, with the scales and transposes around it.
 
-use millrace_ir::{Graph, Node, Op, ValueId};
+use millrace_ir::{Graph, Node, Op, Tensor, ValueId};
 use millrace_ops::axis_index;
 use millrace_ops::fused::Attention;
 
@@ -12,13 +12,16 @@ const UNMOVED: [i64; 4] = [0, 1, 2, 3];
 
 pub fn recognise(graph: &mut Graph, context: &mut Context<'_, '_>) {
     Editor::rewrite(graph, context, |editor, node| {
-        attention(editor, node).or_else(|| transposed_result(editor, node)).filter(|found| editor.supported(found))
+        let guard = node.input(0).filter(|_| node.op.is("MatMul")).and_then(|weights| mask_guard(editor, weights));
+        let found = attention(editor, node, guard).or_else(|| transposed_result(editor, node));
+        found.filter(|found| editor.supported(found))
     });
 }
 
-fn attention(editor: &Editor<'_, '_>, node: &Node) -> Option<Replacement> {
+fn attention(editor: &Editor<'_, '_>, node: &Node, guard: Option<MaskGuard>) -> Option<Replacement> {
     let (weights, v) =
         node.input(0).zip(node.input(1)).filter(|_| node.op.is("MatMul") && editor.is_fusable(node.outputs[0]))?;
+    let weights = guard.map_or(weights, |guard| guard.weights);
     let guarded = without_nan_guard(editor, weights);
     let softmax = guarded.map_or_else(|| editor.sole_maker(weights), |weights| editor.maker(weights))?;
     let over_keys = axis_index(softmax.op.int("axis").unwrap_or(-1), 4) == Ok(3) && !softmax.op.flag("$flatten");
@@ -36,6 +39,9 @@ fn attention(editor: &Editor<'_, '_>, node: &Node) -> Option<Replacement> {
     else {
         return None;
     };
+    if guard.is_some_and(|guard| mask != Some(guard.mask)) {
+        return None;
+    }
     if let Some(mask) = mask {
         // A mask that stretched the scores would change the result's shape, which the fused operator does not do.
         let shape = editor.shape(mask).filter(|shape| shape.len() <= 4)?;
@@ -51,6 +57,7 @@ fn attention(editor: &Editor<'_, '_>, node: &Node) -> Option<Replacement> {
         [peel(editor, q, UNMOVED, true), peel(editor, k, [0, 1, 3, 2], true), peel(editor, v, UNMOVED, false)];
     let scale = (scale * operands[0].scale * operands[1].scale) as f32;
     let mut op = Op::fused("Attention").with("scale", scale).with("nan_to_zero", guarded.is_some());
+    op.set("masked_to_zero", guard.is_some());
     Attention::PERMS.iter().zip(&operands).for_each(|(name, operand)| op.set(name, operand.perm.clone()));
     let inputs = operands.iter().map(|operand| operand.base).chain(mask);
     scale.is_normal().then(|| Replacement::new(op, inputs, product.outputs[0]))
@@ -63,6 +70,34 @@ fn without_nan_guard(editor: &Editor<'_, '_>, value: ValueId) -> Option<ValueId>
     let weights = choice.input(2).filter(|&weights| test.input(0) == Some(weights) && editor.uses(weights) == 2)?;
     (editor.scalar(choice.input(1)?) == Some(0.0) && editor.fact(value).same_shape(editor.fact(weights)))
         .then_some(weights)
+}
+
+/// `Where(IsInf(ReduceMax(mask)), 0, weights)`, with which ONNX's `Attention` zeroes the rows that are fully masked.
+#[derive(Clone, Copy)]
+struct MaskGuard {
+    weights: ValueId,
+    mask: ValueId,
+}
+
+fn mask_guard(editor: &mut Editor<'_, '_>, value: ValueId) -> Option<MaskGuard> {
+    let choice = editor.sole_maker(value).filter(|choice| choice.op.is("Where"))?;
+    let (hidden, zero, weights) = (choice.input(0)?, choice.input(1)?, choice.input(2)?);
+    let sum = editor.made_by(editor.made_by(weights, "Softmax")?.input(0)?, "Add")?;
+    let mask = sum.input(1).filter(|&mask| editor.fact(mask).rank() == Some(4) && editor.scalar(zero) == Some(0.0))?;
+    let (reduce, test) = (Op::new("ReduceMax"), Op::new("IsInf").with("detect_positive", false));
+    let follows = match editor.constant(mask).zip(editor.constant(hidden)) {
+        // Equal recipes are one constant.
+        Some((mask, hidden)) => {
+            let axes = editor.constants.inline(Tensor::vector(vec![3i64]));
+            let most = editor.constants.apply(reduce, &[mask, axes])?;
+            editor.constants.apply(test, &[most]) == Some(hidden)
+        }
+        None => {
+            let most = editor.maker(editor.maker(hidden).filter(|node| node.op == test)?.input(0)?)?;
+            most.op == reduce && most.input(0) == Some(mask) && editor.ints(most.input(1)?)? == [3]
+        }
+    };
+    follows.then_some(MaskGuard { weights, mask })
 }
 
 /// A value as another times a number.

@@ -7,6 +7,7 @@ mod collectives;
 mod composites;
 mod constant_steps;
 mod devices;
+mod edges;
 mod group;
 mod harness;
 mod limits;

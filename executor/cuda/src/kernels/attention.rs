@@ -51,6 +51,7 @@ pub fn lower(node: &Node<'_>) -> Option<Lowered> {
         ("blocks", if width < MAX_DEPTH { "2" } else { "1" }.to_owned()),
         ("calls", CALLS_OF_LAUNCH.to_string()),
         ("nan_to_zero", attention.nan_to_zero.to_string()),
+        ("masked_to_zero", attention.masked_to_zero.to_string()),
         ("q_places", q),
         ("k_places", k),
         ("v_places", v),

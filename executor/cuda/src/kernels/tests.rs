@@ -79,6 +79,7 @@ fn fused(dtype: DType) -> Vec<Option<Lowered>> {
     all.extend(convolutions.map(|op| lowered(&wrapped(op), &alike(dtype, &[IMAGE, IMAGE, &[8], IMAGE]))));
     for (depth, nan_to_zero) in [(5, true), (32, false), (64, false), (64, true), (80, false), (128, true)] {
         let op = Op::fused("Attention").with("nan_to_zero", nan_to_zero).with("q_perm", vec![0i64, 2, 1, 3]);
+        let op = op.with("masked_to_zero", !nan_to_zero && depth > 32);
         all.push(lowered(&op, &alike(dtype, &[&[1, 2, 2, depth][..]; 3])));
     }
     all

@@ -13,6 +13,8 @@ const WIDEST: i64 = 1 << 60;
 pub(super) struct Band {
     before: Option<i64>,
     after: Option<i64>,
+    /// Whether queries that outnumber a sequence's length are padded on the right.
+    pads_right: bool,
 }
 
 impl Band {
@@ -24,7 +26,8 @@ impl Band {
             Ok((size >= 0).then_some(size.min(WIDEST)))
         };
         let (before, after) = (window("left_window_size")?, window("right_window_size")?);
-        Ok(Self { before, after: if is_causal { Some(0) } else { after } })
+        let pads_right = attributes.flag("$pads_right", false)?;
+        Ok(Self { before, after: if is_causal { Some(0) } else { after }, pads_right })
     }
 }
 
@@ -66,7 +69,10 @@ fn visible<'t>(q: Wire<'t>, [batch, _, queries, keys]: &[Dim; 4], band: Band) ->
     let lengths = trace.optional(6).map(|lengths| lengths.reshaped(&[batch.clone(), Dim::ONE, Dim::ONE, Dim::ONE]));
     let lengths = lengths.transpose()?;
     let first = match (lengths, trace.optional(4)) {
-        (Some(lengths), _) => Some(lengths.with("Sub", trace.sizes(std::slice::from_ref(queries)))?),
+        (Some(lengths), _) => {
+            let first = lengths.with("Sub", trace.sizes(std::slice::from_ref(queries)))?;
+            Some(if band.pads_right { first.with_number("Max", 0)? } else { first })
+        }
         (_, Some(past)) => Some(trace.sizes(&past.axes::<4>("past_key")?[2..3])),
         _ => None,
     };

@@ -24,6 +24,7 @@ pub(super) fn standard_attention(attributes: &mut Attributes<'_>) -> Result<Op> 
 struct Settings {
     op: Op,
     heads: usize,
+    is_causal: bool,
     /// What a masked score is lowered by. It is finite, so a query with every key masked still attends to them.
     filter: f32,
 }
@@ -38,9 +39,10 @@ struct Operands<'t> {
 
 impl Settings {
     fn read(attributes: &mut Attributes<'_>) -> Result<Self> {
-        let op = standard_attention(attributes)?.with("is_causal", attributes.flag("unidirectional", false)?);
+        let op = standard_attention(attributes)?.with("$keeps_nan", true);
+        let is_causal = attributes.flag("unidirectional", false)?;
         let filter = attributes.float_or("mask_filter_value", -10000.0)?;
-        Ok(Self { op, heads: required_heads(attributes, "num_heads")?, filter })
+        Ok(Self { op, heads: required_heads(attributes, "num_heads")?, is_causal, filter })
     }
 
     fn heads<'t>(&self, x: Wire<'t>, what: &str) -> Inferred<Wire<'t>> {
@@ -49,12 +51,16 @@ impl Settings {
 
     /// The result, and all keys and values so far.
     fn attend<'t>(&self, Operands { qkv: [q, k, v], mask, bias, past }: Operands<'t>) -> Inferred<[Wire<'t>; 3]> {
-        let ([batch, _, queries, _], [_, _, mut keys, _]) = (q.axes("the query")?, k.axes("the key")?);
-        if let Some(past) = past[0] {
-            keys = keys + &past.axes::<4>("the past")?[2];
+        let ([batch, _, queries, _], [_, _, new, _]) = (q.axes("the query")?, k.axes("the key")?);
+        let held = past[0].map_or(Ok(Dim::ZERO), |past| past.axes("the past").map(|[_, _, held, _]| held))?;
+        let sizes = [batch, queries.clone(), &held + &new];
+        let mask = mask.map(|mask| visible(mask, sizes)?.select(q.number(0)?, q.number(self.filter)?));
+        let mut mask = mask.transpose()?;
+        if self.is_causal && !queries.is(1) {
+            let open = mask.map_or_else(|| q.number(0), Ok)?;
+            mask = Some(causal(q.trace, &queries, &held, &new)?.select(open, q.number(f32::MIN)?)?);
         }
-        let mask = mask.map(|mask| visible(mask, [batch, queries, keys])?.select(q.number(0)?, q.number(self.filter)?));
-        let addend = mask.transpose()?.map_or(Ok(bias), |mask| mask.plus(bias).map(Some))?;
+        let addend = mask.map_or(Ok(bias), |mask| mask.plus(bias).map(Some))?;
         let [y, keys, values] =
             q.trace.apply_for(self.op.clone(), [Some(q), Some(k), Some(v), addend, past[0], past[1]])?;
         Ok([join_heads(y)?, keys, values])
@@ -103,6 +109,20 @@ fn visible(mask: Wire<'_>, [batch, queries, keys]: [Dim; 3]) -> Inferred<Wire<'_
         }
         [count] if count.known().zip(batch.known()).is_none() => Err(Stop::Unknown),
         _ => Err(Error::unsupported(format!("a mask of shape {} is not supported", show_shape(&shape))).into()),
+    }
+}
+
+/// Which keys causality lets each query see, with 4 axes. ONNX Runtime counts the queries from the end of the past, and
+/// hides nothing from the last one, however many new keys there are.
+fn causal<'t>(trace: &'t Trace<'t>, queries: &Dim, held: &Dim, new: &Dim) -> Inferred<Wire<'t>> {
+    let query = trace.counting(queries)?.unsqueezed(&[0, 1, 3])?;
+    let key = trace.counting(&(held + new))?.unsqueezed(&[0, 1, 2])?;
+    let position = query.plus((!held.is(0)).then(|| trace.sizes(std::slice::from_ref(held))))?;
+    let earlier = key.with("LessOrEqual", position)?;
+    if new.at_most(queries) {
+        Ok(earlier)
+    } else {
+        earlier.with("Or", query.with("Equal", trace.sizes(&[queries - 1]))?)
     }
 }
 
@@ -239,6 +259,21 @@ mod tests {
             masked(&[1, 3], &[0, 0, 1]).gives(means([2.0; 3])),
             masked(&[1, 3, 3], &[1, 0, 0, 0, 1, 1, 0, 0, 0]).gives(means([0.0, 1.5, 1.0])),
             masked(&[5], &[0; 5]).fails("shape [5] is not supported"),
+        ]);
+    }
+
+    #[test]
+    fn the_last_causal_query_sees_every_key_and_nan_is_kept() {
+        let causal = |queries: &[f32]| {
+            let operands = [floats(&[1, queries.len(), 1], queries), counting(&[1, 4, 1]), counting(&[1, 4, 1])];
+            case(op("MultiHeadAttention").with("num_heads", 1).with("unidirectional", 1), operands)
+        };
+        let means = |elements: &[f32]| [floats(&[1, elements.len(), 1], elements)];
+        check([
+            causal(&[0.0]).gives(means(&[1.5])),
+            causal(&[0.0; 3]).gives(means(&[0.0, 0.5, 1.5])),
+            causal(&[0.0; 5]).gives(means(&[0.0, 0.5, 1.0, 1.5, 1.5])),
+            causal(&[f32::NAN, 0.0]).gives(means(&[f32::NAN, 1.5])),
         ]);
     }
 

@@ -46,7 +46,7 @@ pub(super) fn build(attributes: &mut Attributes<'_>) -> Built {
         (attributes.flag("rotary_interleaved", false)?, attributes.float_or("qk_norm_epsilon", 1e-6)?);
     let this = GroupQuery {
         // This window counts the query's own position.
-        op: op.with("is_causal", is_causal).with("left_window_size", (window - 1).max(-1)),
+        op: op.with("is_causal", is_causal).with("left_window_size", (window - 1).max(-1)).with("$pads_right", true),
         heads: required_heads(attributes, "num_heads")?,
         key_heads: required_heads(attributes, "kv_num_heads")?,
         rotary: attributes.flag("do_rotary", false)?.then_some(interleaved),
@@ -88,7 +88,7 @@ impl GroupQuery {
         let last = trace.operand(LAST_POSITIONS)?.reshaped(std::slice::from_ref(&batch))?;
         let given = trace.optional(POSITIONS).map(|given| given.stretched(&[batch.clone(), length.clone()]));
         let operands = [Some(last), trace.optional(TOTAL_LENGTH), Some(sizes), given.transpose()?];
-        let [rows, positions, ends] = trace.apply_for(Op::fused("CacheRows"), operands)?;
+        let [rows, positions] = trace.apply_for(Op::fused("CacheRows"), operands)?;
         let rotation = self.rotary.map(|interleaved| {
             let tables = [trace.operand(ANGLES)?, trace.operand(ANGLES + 1)?];
             Rotation { tables, interleaved }.at(positions)
@@ -111,12 +111,7 @@ impl GroupQuery {
             trace.apply(Op::new("GatherND").with("batch_dims", 2), [all, rows])
         });
         let (keys, values) = (keys?, values?);
-        // Without causality, nothing else would keep a first prompt from its own padding.
-        let ends = if self.op.flag("is_causal") {
-            ends
-        } else {
-            last.cast(DType::I64)?.with("Add", trace.constant(Tensor::scalar(1i64)))?
-        };
+        let ends = last.cast(DType::I64)?.with("Add", trace.constant(Tensor::scalar(1i64)))?;
         let operands = [Some(q?), Some(keys), Some(values), trace.optional(BIAS), None, None, Some(ends)];
         let y = join_heads(trace.apply(self.op.clone(), operands)?)?;
         Ok(vec![y, keys, values])
@@ -127,14 +122,14 @@ impl GroupQuery {
 ///
 /// The operands are each sequence's last position, the longest sequence's length, a list of the lengths of the new
 /// tokens and of the old cache, and optionally the new tokens' positions. The results are, by sequence: the source of
-/// each row of the new cache, among the old rows, the new ones and one of zeros; the positions by which the new tokens
-/// are rotated; and the row at which they end.
+/// each row of the new cache, among the old rows, the new ones and one of zeros; and the positions by which the new
+/// tokens are rotated.
 pub(super) struct CacheRows;
 
 impl Operator for CacheRows {
     fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
         operands.optional_index(3)?;
-        (0..3).try_for_each(|index| operands.index(index).map(drop)).map(|()| vec![DType::I64; 3])
+        (0..3).try_for_each(|index| operands.index(index).map(drop)).map(|()| vec![DType::I64; 2])
     }
 
     fn shapes(&self, operands: &Facts<'_>) -> Inferred<Vec<Shape>> {
@@ -143,7 +138,7 @@ impl Operator for CacheRows {
         let fits = !(&total + 1).at_most(new) && !(held + new + 1).at_most(&total);
         ensure!(fits, "total_sequence_length is {total}, but there are {new} new tokens and at most {held} old ones");
         let rows = if total.is_unknown() { Dim::Unknown } else { held.greater(&total) };
-        Ok(vec![vec![batch.clone(), rows], vec![batch.clone(), new.clone()], vec![batch]])
+        Ok(vec![vec![batch.clone(), rows], vec![batch, new.clone()]])
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
@@ -161,8 +156,8 @@ impl Operator for CacheRows {
                 Some(given) => given[sequence * new as usize + token as usize],
                 None => start + token,
             };
-            let rules: [&dyn Fn(i64) -> i64; 3] = [&source, &position, &|_| start + new];
-            for ((result, rule), len) in results.iter_mut().zip(rules).zip([held.max(total), new, 1]) {
+            let rules: [&dyn Fn(i64) -> i64; 2] = [&source, &position];
+            for ((result, rule), len) in results.iter_mut().zip(rules).zip([held.max(total), new]) {
                 result.data()?[sequence * len as usize..].iter_mut().zip(0..len).for_each(|(to, at)| *to = rule(at));
             }
         }

@@ -156,12 +156,45 @@ impl Head<'_> {
         // SAFETY: the caller's duty.
         let out = unsafe { self.out.range(query * self.out_stride..query * self.out_stride + self.width) };
         // The greatest weight is 1, so the total is 0 only if every key is masked.
-        if self.kernel.settings.nan_to_zero && (total.is_nan() || total == 0.0) {
-            return out.fill(0.0);
+        if (total.is_nan() || total == 0.0) && self.counts_as_zeros(query) {
+            // Weights of 0 still make NaN of a value that is not finite.
+            return out.iter_mut().zip(sums).for_each(|(out, sum)| *out = if total == 0.0 { *sum } else { 0.0 });
         }
-        let share = 1.0 / total;
+        let (share, mut overflowed) = (1.0 / total, false);
         for (out, sum) in out.iter_mut().zip(sums) {
             *out = sum * share;
+            overflowed |= !sum.is_finite();
         }
+        if overflowed && total > 0.0 {
+            self.mend(query, out);
+        }
+    }
+
+    /// Of a query whose weights are NaN.
+    fn counts_as_zeros(&self, query: usize) -> bool {
+        let (Strided { elements, row_stride, column_stride }, settings) = (self.mask, &self.kernel.settings);
+        let is_masked = |key: usize| elements[query * row_stride + key * column_stride] == f32::NEG_INFINITY;
+        settings.nan_to_zero || (settings.masked_to_zero && (0..self.keys).all(is_masked))
+    }
+
+    /// Computes a query's result again in FP64, since a sum can overflow before it is divided by the total.
+    #[cold]
+    fn mend(&self, query: usize, out: &mut [f32]) {
+        let at = |matrix: Strided<'_>, row: usize, column: usize| {
+            matrix.elements[row * matrix.row_stride + column * matrix.column_stride]
+        };
+        let logit = |key: usize| {
+            let product: f32 = (0..self.depth).map(|index| at(self.q, query, index) * at(self.k, key, index)).sum();
+            product * self.kernel.settings.scale + at(self.mask, query, key)
+        };
+        let logits: Vec<_> = (0..self.keys).map(logit).collect();
+        let most = logits.iter().copied().fold(f32::MIN, f32::max);
+        let (mut sums, mut total) = (vec![0.0; self.width], 0.0);
+        for (key, logit) in logits.into_iter().enumerate() {
+            let weight = f64::from((logit - most).exp());
+            total += weight;
+            sums.iter_mut().enumerate().for_each(|(index, sum)| *sum += weight * f64::from(at(self.v, key, index)));
+        }
+        out.iter_mut().zip(sums).for_each(|(out, sum)| *out = (sum / total) as f32);
     }
 }

@@ -75,7 +75,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks) $name(
     $T* __restrict__ to, $name_parts::Calls calls, i64 tiles, f32 scale
 ) {
     using namespace $name_parts;
-    constexpr bool NAN_TO_ZERO = $nan_to_zero;
+    constexpr bool NAN_TO_ZERO = $nan_to_zero, MASKED_TO_ZERO = $masked_to_zero;
+    constexpr bool ZEROES = NAN_TO_ZERO || MASKED_TO_ZERO;
     // The spare quads spread rows over the banks. Keys and values take turns in one tile.
     __shared__ Quad<f32> queries[QUERIES][QUADS + 1], streamed[KEYS][QUADS + 1], weights[QUERIES][KEYS / 4 + 1];
     // In registers, these would leave room for only one block at a time.
@@ -149,7 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks) $name(
                     f32 weight = exp(scores[row][half] - shift);
                     totals[row] += weight;
                     int key = half * TEAM + member;
-                    weights[first_row + row][key / 4].at[key % 4] = NAN_TO_ZERO && weight != weight ? 0 : weight;
+                    weights[first_row + row][key / 4].at[key % 4] = ZEROES && weight != weight ? 0 : weight;
                 }
             }
             __syncthreads();
@@ -175,8 +176,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, $blocks) $name(
 #pragma unroll
         for (int row = 0; row < ROWS; row++) {
             f32 total = across_team(totals[row], TEAM, [](f32 a, f32 b) { return a + b; });
-            f32 factor = NAN_TO_ZERO && !(total > 0) ? 0 : 1 / total;
             i64 query = top + first_row + row;
+            bool is_zero = (NAN_TO_ZERO || (MASKED_TO_ZERO && mask)) && !(total > 0);
+            if (!NAN_TO_ZERO && is_zero && query < call.queries) {
+#pragma unroll 1
+                for (i64 key = 0; key < call.keys; key++) {
+                    is_zero &= widen(mask[of_mask.start + query * of_mask.row + key * of_mask.column]) == lowest<f32>();
+                }
+            }
+            f32 factor = is_zero ? 0 : 1 / total;
 #pragma unroll
             for (int i = 0; i < COLUMNS; i++) {
                 int column = member * COLUMNS + i;
