@@ -45,15 +45,15 @@ pub fn at_most<S: Simd, V: Floats<S>>(x: V, bound: V) -> V {
     x.simd_gt(bound).select(bound, x)
 }
 
-/// The greater of two, or NaN if either is.
+/// The greater of two, or NaN if either is. Of two zeros it is the second, as in plain evaluation.
 #[inline(always)]
 pub fn greatest<S: Simd, V: Floats<S>>(a: V, b: V) -> V {
-    b.is_nan().select(b, at_least(a, b))
+    a.is_nan().select(a, at_least(b, a))
 }
 
 #[inline(always)]
 pub fn least<S: Simd, V: Floats<S>>(a: V, b: V) -> V {
-    b.is_nan().select(b, at_most(a, b))
+    a.is_nan().select(a, at_most(b, a))
 }
 
 /// 2^n, from `n + ROUNDER`.
@@ -153,7 +153,9 @@ pub fn gelus<S: Simd, const N: usize>(simd: S, mut xs: [Wide<S>; N]) -> [Wide<S>
         *t = t.abs().min(Wide::splat(simd, TAIL_END));
     }
     for ((x, t), tail) in xs.iter_mut().zip(ts).zip(normal_tails(simd, ts)) {
-        *x = (-t).mul_add(tail, at_least(*x, Wide::splat(simd, 0.0)));
+        // This spelling of max(x, 0) is NaN at −∞, as x Φ(x) is.
+        let half = Wide::splat(simd, 0.5);
+        *x = (-t).mul_add(tail, x.mul_add(half, x.abs() * half));
     }
     xs
 }
@@ -213,7 +215,7 @@ mod tests {
             (Op::new("Gelu").with("approximate", "tanh"), 1e-6, 3e-7),
         ];
         let mut rng = fastrand::Rng::with_seed(1);
-        let mut inputs = vec![0.0, f32::NAN, f32::INFINITY, f32::MAX, f32::MIN];
+        let mut inputs = vec![0.0, f32::NAN, f32::INFINITY, f32::NEG_INFINITY, f32::MAX, f32::MIN];
         inputs.extend((0..90_000).map(|index| (rng.f32() - 0.5) * [2.0, 16.0, 240.0][index % 3]));
         inputs.extend((0..10_000).map(|_| f32::from_bits(rng.u32(..))));
         let wide = Tensor::vector(inputs.iter().map(|&x| f64::from(x)).collect());

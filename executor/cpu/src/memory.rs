@@ -48,6 +48,8 @@ const LINE: usize = millrace_ir::ALIGNMENT / size_of::<f32>();
 const MOST_KEPT: usize = 1 << 20;
 
 /// Lends this thread's dirty, aligned scratch memory. Calls may nest.
+///
+/// Debug builds fill it with NaN, so that a result which depends on what it held fails the tests.
 pub fn with_scratch<R>(len: usize, work: impl FnOnce(&mut [f32]) -> R) -> R {
     thread_local!(static IDLE: RefCell<Vec<Vec<f32>>> = const { RefCell::new(Vec::new()) });
     if len == 0 {
@@ -56,7 +58,11 @@ pub fn with_scratch<R>(len: usize, work: impl FnOnce(&mut [f32]) -> R) -> R {
     let kept = IDLE.with_borrow_mut(Vec::pop).filter(|memory| memory.len() >= len + LINE);
     let mut memory = kept.unwrap_or_else(|| vec![0.0; len + LINE]);
     let skipped = memory.as_ptr().align_offset(millrace_ir::ALIGNMENT).min(LINE);
-    let result = work(&mut memory[skipped..][..len]);
+    let lent = &mut memory[skipped..][..len];
+    if cfg!(debug_assertions) {
+        lent.fill(f32::from_bits(u32::MAX));
+    }
+    let result = work(lent);
     if memory.len() <= MOST_KEPT {
         IDLE.with_borrow_mut(|idle| idle.push(memory));
     }
@@ -75,4 +81,15 @@ pub fn parts(len: usize, most: usize) -> impl ExactSizeIterator<Item = Range<usi
     let (fewest, longer) = (len / count.max(1), len % count.max(1));
     let start = move |index: usize| index * fewest + index.min(longer);
     (0..count).map(move |index| start(index)..start(index + 1))
+}
+
+#[cfg(all(test, debug_assertions))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn scratch_memory_keeps_nothing_of_its_last_use() {
+        with_scratch(40, |scratch| scratch.fill(7.0));
+        assert!(with_scratch(30, |scratch| scratch.iter().all(|value| value.is_nan())));
+    }
 }

@@ -9,7 +9,7 @@ use crate::pointwise::{Built, FLOATS, NUMBERS, SIGNED, Shapes, binary, rows_if_c
 use crate::{Attributes, Definition, Facts, Inferred, Inputs, Operator, Output, Types};
 
 pub(crate) const TABLE: &[Definition] = &[
-    Definition::new("Relu", (1, 1), |_| unary!(SIGNED, with_number, |x: T| x.greatest(T::ZERO)).boxed()),
+    Definition::new("Relu", (1, 1), |_| unary!(SIGNED, with_number, |x: T| T::ZERO.greatest(x)).boxed()),
     Definition::new("LeakyRelu", (1, 1), |attributes| {
         let alpha = coefficient(attributes, "alpha", 0.01)?;
         unary!(|x: T| leaky(x, T::from_f64(alpha))).boxed()

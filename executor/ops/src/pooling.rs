@@ -99,9 +99,10 @@ impl Pool {
         };
         match self.kind {
             Kind::Max => results[0].compute(|to| slider.fold(&operands.numbers(0)?, to, lowest, T::greatest)),
+            // In `f64`, since a sum can overflow where its mean does not.
             Kind::Average { counts_padding } => results[0].compute(|to| {
-                slider.fold(&operands.numbers(0)?, to, T::ZERO, T::plus)?;
-                let divisors = divisors::<T>(&axes, counts_padding);
+                slider.fold(&operands.numbers(0)?, to, 0.0, std::ops::Add::add)?;
+                let divisors = divisors::<f64>(&axes, counts_padding);
                 for sums in to.chunks_exact_mut(divisors.len()) {
                     sums.iter_mut().zip(&divisors).for_each(|(sum, &divisor)| *sum /= divisor);
                 }

@@ -13,15 +13,16 @@ enum { DATA_FLOAT = 0, DATA_HALF = 2 };
 enum { NCHW = 0, NHWC = 1 };
 enum { CROSS_CORRELATION = 1 };
 enum { DEFAULT_MATH = 0, ALLOW_CONVERSION = 2, FMA_MATH = 3 };
-enum { IMPLICIT_GEMM = 0, IMPLICIT_PRECOMP_GEMM = 1, GEMM = 2, DIRECT = 3 };
+enum { IMPLICIT_GEMM = 0, IMPLICIT_PRECOMP_GEMM = 1, GEMM = 2, DIRECT = 3, FFT = 4, WINOGRAD = 6, NONFUSED = 7 };
 enum { BAD_PARAM = 2000, UNSUPPORTED = 3000, INTERNAL_ERROR = 4000, EXECUTION_FAILED = 5000 };
 
-// The first cannot run and the second needs too much room, so a caller must look past both.
+// Three spread a NaN, one cannot run and one needs too much room, so a caller must look past them all.
 constexpr struct {
   int algorithm, status;
   size_t workspace;
-} RANKING[] = {
-    {DIRECT, UNSUPPORTED, 0}, {GEMM, 0, 1ull << 40}, {IMPLICIT_PRECOMP_GEMM, 0, 4096}, {IMPLICIT_GEMM, 0, 0}};
+} RANKING[] = {{WINOGRAD, 0, 0},         {NONFUSED, 0, 0},      {FFT, 0, 0},
+               {DIRECT, UNSUPPORTED, 0}, {GEMM, 0, 1ull << 40}, {IMPLICIT_PRECOMP_GEMM, 0, 4096},
+               {IMPLICIT_GEMM, 0, 0}};
 
 // cudnnConvolutionFwdAlgoPerf_t.
 struct Performance {
@@ -242,6 +243,7 @@ API int cudnnConvolutionForward(void* library, const float* alpha, void* x, cons
                  : math == ALLOW_CONVERSION                            ? "fp16"
                                                                        : "tf32");
     if (injected("cudnn-refuses")) throw Refusal{NOT_SUPPORTED};
+    require(algorithm < FFT, "the algorithm spreads a NaN to windows that do not hold it");
     require(*alpha == 1 && *beta == 0, "the stand-in models no scaling");
     require(workspace_bytes >= workspace_of(algorithm), "the workspace is too small for the algorithm");
     if (workspace_bytes) resolve(stream.device, workspace, workspace_bytes);

@@ -64,7 +64,6 @@ class Extremes(Comparison):
             others = [g("Mod", a, b, fmod=1), *(g("Cast", a, to=to) for to in PLAIN.values())]
             others.append(g("Cast", g("Cast", a, to="BF16"), to="FP32"))
             if is_float:
-                # The CPU evaluates this plainly, and so keeps Gelu's NaN at minus infinity.
                 others.append(g("GeGLU", a, a))
             if dtype.startswith("uint"):
                 others += [g("BitShift", a, b, direction=direction) for direction in ("LEFT", "RIGHT")]
@@ -83,9 +82,9 @@ class Extremes(Comparison):
             outputs += [g(op, x, axis=1, select_last_index=last) for op in ("ArgMax", "ArgMin") for last in (0, 1)]
             if dtype in cases.FLOATS:
                 outputs += [g("Softmax", x), g("LogSoftmax", x)]
-                # With a scale that broadcasts the CPU evaluates plainly, and so does not overflow.
-                outputs += g.results("LayerNormalization", 3, x, np.ones(1, dtype))
+                outputs += g.results("LayerNormalization", 3, x, np.ones(2, dtype))
                 outputs += g.results("MaxPool", 2, g("Unsqueeze", x, ints(1)), kernel_shape=[2])
+                outputs += [g("AveragePool", g("Unsqueeze", x, ints(1)), kernel_shape=[2])]
             with self.subTest(dtype):
                 self.compare(g, outputs, {x: np.array([*itertools.product(extremes(dtype), repeat=2)], dtype)})
 
@@ -100,6 +99,22 @@ class Extremes(Comparison):
         shapes = [(1, 1, 1), (0, 3, 2), (2, 3, 0), (3, 9, 7), (9, 2, 130), (2, 1, 20011), (1, 20011, 2), (2, 300, 33)]
         requests = [{x: g.weights(*shape), scale: g.weights(shape[0], 1, shape[2])} for shape in shapes]
         self.compare(g, outputs, *requests)
+
+    def test_norms_of_equal_offset_and_vast_rows(self) -> None:
+        g = Graph(opset=cases.OPSET)
+        x, row, pair = g.input("x", ["n", 2, 384]), g.weights(384), g.weights(2)
+        outputs = [g("LayerNormalization", x, row, row, epsilon=1e-12), g("RMSNormalization", x, row)]
+        outputs += [g("InstanceNormalization", x, pair, pair), g("GroupNormalization", x, pair, pair, num_groups=1)]
+        noise, most = np.tanh(g.weights(1, 2, 384)), np.finfo("float32").max
+        rows = [noise * 0 + 7.3, noise * 0 + most, noise + 1e6, noise * most, noise * 1e-30]
+        self.compare(g, outputs, {x: np.concatenate(rows).astype("float32")})
+
+    def test_an_odd_number_reaches_only_the_windows_that_hold_it(self) -> None:
+        g = Graph()
+        x = g.input("x", [3, 32, 12, 12])
+        y, images = g("Conv", x, g.weights(32, 32, 3, 3, fan_in=288), pads=[1] * 4), g.weights(3, 32, 12, 12)
+        images[:, 0, 5, 5] = np.nan, np.inf, 1e9
+        self.compare(g, [y], {x: images})
 
     def test_products_with_empty_and_broadcast_axes(self) -> None:
         g = Graph()
@@ -124,6 +139,13 @@ class Extremes(Comparison):
             outputs += [g("AveragePool", image, count_include_pad=counts, **window) for counts in (0, 1)]
         shapes = (1, 8, 1, 1), (0, 8, 4, 4), (3, 8, 6, 11)
         self.compare(g, outputs, *({x: g.weights(*shape)} for shape in shapes))
+
+    def test_attention_zeroes_only_the_queries_with_no_key(self) -> None:
+        g = Graph(opset=cases.OPSET)
+        q, k, mask = g.input("q", [1, 2, "s", 8]), g.input("k", [1, 2, "t", 8]), g.input("mask", [1, 1, "s", "t"])
+        inputs = {q: g.weights(1, 2, 5, 8), k: g.weights(1, 2, 40, 8), mask: g.weights(1, 1, 5, 40)}
+        inputs[q][0, 0, 1:3, 0], inputs[mask][0, 0, 2:4], inputs[mask][0, 0, 4, :35] = np.nan, -np.inf, -np.inf
+        self.compare(g, [g("Attention", q, k, k, mask)], inputs)
 
     def test_attention_whose_operands_broadcast(self) -> None:
         g = Graph()

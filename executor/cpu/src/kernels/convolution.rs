@@ -9,6 +9,7 @@ use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
 
 use super::depthwise::Depthwise;
+use super::finite_weights::FiniteWeights;
 use super::image::{MAX_TAPS, Sliding, Windows};
 use super::one_filter::OneFilter;
 use super::winograd::Winograd;
@@ -38,20 +39,27 @@ pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kern
     let groups = usize::try_from(op.int("group").unwrap_or(1)).ok().filter(|&groups| filters.is_multiple_of(groups))?;
     let (window, activation) = (Window::of(&ChannelsLast::unwrap(op)).ok()?, Program::of_attribute(op, ACTIVATION)?);
     if channels == 1 && filters == groups && groups > 1 {
-        return Some(Box::new(Depthwise { cpu, window, kernel, channels: groups, activation }));
+        return Some(FiniteWeights::around(Depthwise { cpu, window, kernel, channels: groups, activation }, op));
     }
     if filters == 1 && channels >= MAX_LANES {
-        return Some(Box::new(OneFilter { cpu, window, kernel, channels, activation }));
+        return Some(FiniteWeights::around(OneFilter { cpu, window, kernel, channels, activation }, op));
     }
     let unit = |name| op.ints(name).unwrap_or_default().iter().all(|&size| size == 1);
     let dense = kernel == [3, 3] && groups == 1 && unit("strides") && unit("dilations");
     let pixels = || Dim::product(operands[0]?.fact.shape.as_ref()?.get(1..3)?).size();
     if dense && Winograd::pays(channels, filters, pixels()) {
         let panels = Panels { isa: cpu.isa, depth: channels, columns: filters };
-        return Some(Box::new(Winograd { cpu, window, panels, activation }));
+        return Some(Box::new(Winograd { cpu, window, panels, zeros: vec![0.0; channels], activation }));
     }
     let panels = Panels { isa: cpu.isa, depth: taps * channels, columns: filters / groups };
     Some(Box::new(Convolution { cpu, window, kernel, groups, panels, zeros: vec![0.0; channels], activation }))
+}
+
+/// Packs one group's filters, with taps and then channels as the depth.
+pub fn pack_filters(panels: Panels, channels: usize, filters: &[f32], into: &mut [f32]) {
+    let taps = panels.depth / channels;
+    let within_filter: Vec<_> = (0..panels.depth).map(|row| row % channels * taps + row / channels).collect();
+    panels.pack_with(|row, filter| filters[filter * panels.depth + within_filter[row]], into);
 }
 
 impl Kernel for Convolution {
@@ -59,11 +67,9 @@ impl Kernel for Convolution {
         let (panels, channels) = (self.panels, self.zeros.len());
         let layout = format!("filters in {}, {} groups", panels.layout(), self.groups);
         packing(layout, self.groups * panels.len(), move |weights, into| {
-            let taps = panels.depth / channels;
-            let within_filter: Vec<_> = (0..panels.depth).map(|row| row % channels * taps + row / channels).collect();
             let groups = weights.data::<f32>().chunks(panels.depth * panels.columns);
             for (filters, into) in groups.zip(into.chunks_mut(panels.len())) {
-                panels.pack_with(|row, filter| filters[filter * panels.depth + within_filter[row]], into);
+                pack_filters(panels, channels, filters, into);
             }
         })
     }

@@ -4,6 +4,7 @@ mod attention;
 mod blocks;
 mod convolution;
 mod depthwise;
+mod finite_weights;
 mod forest;
 mod image;
 #[cfg(target_arch = "x86_64")]

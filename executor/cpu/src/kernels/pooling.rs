@@ -82,7 +82,7 @@ fn maximum<S: Simd>(simd: S, sliding: &Sliding, input: &[f32], pixel: Pixel, out
         let mut most = splat(simd, f32::NEG_INFINITY);
         for y in 0..down.len() {
             for x in 0..across.len() {
-                most = greatest(most, load(simd, window, y * y_step + x * x_step + at, 0.0));
+                most = greatest(load(simd, window, y * y_step + x * x_step + at, 0.0), most);
             }
         }
         store(most, out, at);

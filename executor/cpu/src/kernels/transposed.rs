@@ -11,6 +11,7 @@ use millrace_ops::window::{TransposedAxis, WindowAxis, transposed_axes};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
 
+use super::finite_weights::FiniteWeights;
 use super::image::{MAX_TAPS, Pixel, Sliding, Windows};
 use super::{Operands, epilogue, packing, weights_shape};
 use crate::Cpu;
@@ -53,8 +54,8 @@ pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kern
     }
     let (cell, activation) = (strides.iter().product::<usize>(), Program::of_attribute(op, ACTIVATION)?);
     let panels = Panels { isa: cpu.isa, depth: taps / cell * channels, columns: cell * filters };
-    let (op, strides, zeros) = (ChannelsLast::unwrap(op), pair(&strides), vec![0.0; channels]);
-    Some(Box::new(Transposed { cpu, op, kernel, strides, panels, zeros, activation }))
+    let (inner, strides, zeros) = (ChannelsLast::unwrap(op), pair(&strides), vec![0.0; channels]);
+    Some(FiniteWeights::around(Transposed { cpu, op: inner, kernel, strides, panels, zeros, activation }, op))
 }
 
 /// The window over the input that makes each cell along an axis.

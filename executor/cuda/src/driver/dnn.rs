@@ -128,18 +128,20 @@ fn solve(
         status == Status::CUDNN_STATUS_SUCCESS && bytes <= workspace
     };
     let usable = ranked.iter().take(found as usize).filter(|it| it.status == Status::CUDNN_STATUS_SUCCESS);
-    let best = usable.map(|it| it.algo).filter(|&algorithm| is_accurate(algorithm, precision)).find(fits);
+    let best = usable.map(|it| it.algo).filter(sums_each_window).find(fits);
     solution.algorithm = best.ok_or("no algorithm fits")?;
     Ok(solution)
 }
 
-/// Large transforms round more, and spread one NaN over results that do not depend on it.
-fn is_accurate(algorithm: Algorithm, precision: Precision) -> bool {
-    match algorithm {
-        Algorithm::CUDNN_CONVOLUTION_FWD_ALGO_FFT | Algorithm::CUDNN_CONVOLUTION_FWD_ALGO_FFT_TILING => false,
-        Algorithm::CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED => precision != Precision::Exact,
-        _ => true,
-    }
+/// The others, FFT and Winograd, spread a NaN or an outlier's rounding over results that do not depend on it.
+fn sums_each_window(algorithm: &Algorithm) -> bool {
+    matches!(
+        algorithm,
+        Algorithm::CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM
+            | Algorithm::CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM
+            | Algorithm::CUDNN_CONVOLUTION_FWD_ALGO_GEMM
+            | Algorithm::CUDNN_CONVOLUTION_FWD_ALGO_DIRECT
+    )
 }
 
 fn describe(shape: &ConvolutionShape, precision: Precision) -> Result<Solution, String> {

@@ -6,7 +6,7 @@ use super::{read_epsilon, read_stash_type, rescale};
 use crate::number::Float;
 use crate::pointwise::{Built, rows_if_configured};
 use crate::reduction::rows::Rows;
-use crate::reduction::summary::moments;
+use crate::reduction::summary::Moments;
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, with_float};
 
 fn channels<'a>(operands: &Facts<'a>) -> Result<&'a Dim> {
@@ -47,7 +47,8 @@ impl BatchNorm {
         let (scales, biases, mut statistics) = (numbers(1)?, numbers(2)?, [numbers(3)?, numbers(4)?]);
         if self.training {
             let rows = Rows::along(input.shape, &(0..input.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>());
-            let (means, variances): (Vec<_>, Vec<_>) = rows.split(&rows.read::<T>(input)).map(moments).unzip();
+            let (means, variances): (Vec<_>, Vec<_>) =
+                rows.split(&rows.read::<T>(input)).map(|row| Moments::of(row, true).unscaled()).unzip();
             let running = std::mem::replace(&mut statistics, [means.into(), variances.into()]);
             for (result, (old, new)) in results[1..].iter_mut().zip(running.iter().zip(&statistics)) {
                 let blend = |(old, new): (&f64, &f64)| old * self.momentum + new * (1.0 - self.momentum);
@@ -121,11 +122,11 @@ impl GroupNorm {
         let mut parameters = scales.iter().zip(biases.iter()).cycle();
         result.compute(|to| {
             for (to, group) in to.chunks_mut(group_len).zip(elements.chunks(group_len)) {
-                let (mean, variance) = moments(group);
-                let deviation = (variance + self.epsilon).sqrt();
+                let moments = Moments::of(group, true);
+                let deviation = moments.deviation(self.epsilon);
                 let spans = to.chunks_mut(span_len).zip(group.chunks(span_len));
                 for ((to, span), (scale, &bias)) in spans.zip(&mut parameters) {
-                    rescale(span, mean, scale / deviation, bias, to);
+                    moments.rescale(span, scale / deviation, bias, to);
                 }
             }
             Ok(())
@@ -254,6 +255,8 @@ mod tests {
                 .gives([floats(&[1, 2, 2], &[-1.0, 1.0, 8.0, 12.0])]),
             case(group(1), operands(&[2, 2])).gives([floats(&[2, 2], &[-1.0, 12.0, -1.0, 12.0])]),
             case(group(2).with("$per_group", 1), operands(&[1, 4])).gives([floats(&[1, 4], &[-1.0, 1.0, 8.0, 12.0])]),
+            case(group(1), [pair(f32::MAX, f32::MIN).reshaped(vec![1, 2]).unwrap(), pair(1.0, 2.0), pair(0.0, 10.0)])
+                .gives([floats(&[1, 2], &[1.0, 8.0])]),
             case(group(2), operands(&[1, 4])).fails("must have shape [4]"),
             case(group(3), operands(&[1, 2])).fails("do not split"),
             case(group(0), operands(&[1, 2])).fails("positive"),

@@ -2,13 +2,13 @@
 
 use millrace_ir::{DType, Result, Shape};
 
-use super::{read_epsilon, read_stash_type, rescale};
+use super::{read_epsilon, read_stash_type};
 use crate::number::Float;
 use crate::pointwise::loops::update;
 use crate::pointwise::{Built, stretched_row_axes, stretched_shape};
 use crate::reduction::reduce::reduced_shape;
 use crate::reduction::rows::Rows;
-use crate::reduction::summary::{moments, sum_of};
+use crate::reduction::summary::Moments;
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, axis_index};
 
 pub(super) struct LayerNorm {
@@ -31,9 +31,8 @@ impl LayerNorm {
 
     /// The mean, and the inverse of the standard deviation.
     fn statistics<T: Float>(&self, row: &[T]) -> [f64; 2] {
-        let (mean, variance) =
-            if self.centres { moments(row) } else { (0.0, sum_of(row, |x| x * x) / row.len() as f64) };
-        [mean, (variance + self.epsilon).sqrt().recip()]
+        let moments = Moments::of(row, self.centres);
+        [moments.mean / moments.scale, moments.scale / moments.deviation(self.epsilon)]
     }
 
     fn normalize<T: Float>(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
@@ -48,8 +47,8 @@ impl LayerNorm {
         }
         results[0].compute(|to| {
             for (to, row) in to.chunks_mut(rows.len.max(1)).zip(rows.split(&elements)) {
-                let [mean, factor] = self.statistics(row);
-                rescale(row, mean, factor, 0.0, to);
+                let moments = Moments::of(row, self.centres);
+                moments.rescale(row, moments.deviation(self.epsilon).recip(), 0.0, to);
             }
             update(to, input.shape, scale, T::times);
             if let Some(bias) = operands.optional(2) {
@@ -114,6 +113,19 @@ mod tests {
         ]);
         assert_eq!(row_axes(&layer(), &[counting(&[2, 3, 4]), counting(&[4])], 1), 2);
         assert_eq!(row_axes(&layer(), &[counting(&[2, 3, 4]), counting(&[3, 4])], 1), 1);
+    }
+
+    #[test]
+    fn equal_vast_and_tiny_rows_of_fp64_are_normalised() {
+        let row = |elements: &[f64]| millrace_ir::Tensor::vector(elements.to_vec());
+        let of = |name, epsilon: f32, x: &[f64]| case(Op::new(name).with("epsilon", epsilon), [row(x), row(&[1.0])]);
+        check([
+            of("LayerNormalization", 1e-12, &[7.3e17; 77]).gives([row(&[0.0; 77])]),
+            of("LayerNormalization", 1e-5, &[f64::MAX; 3]).gives([row(&[0.0; 3])]),
+            of("LayerNormalization", 1e-5, &[f64::MAX, f64::MIN]).gives([row(&[1.0, -1.0])]),
+            of("LayerNormalization", 0.0, &[1e-300, 3e-300]).gives([row(&[-1.0, 1.0])]),
+            of("RMSNormalization", 1e-5, &[1e300, -7e300]).gives([row(&[0.2, -1.4])]),
+        ]);
     }
 
     #[test]

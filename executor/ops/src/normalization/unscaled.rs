@@ -2,11 +2,10 @@
 
 use millrace_ir::{DType, Result, Shape, bail};
 
-use super::rescale;
 use crate::number::Float;
 use crate::pointwise::Built;
 use crate::reduction::rows::map_rows;
-use crate::reduction::summary::{Norm, moments};
+use crate::reduction::summary::{Moments, Norm};
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, axis_indices, with_float};
 
 #[derive(Clone, Copy)]
@@ -28,8 +27,8 @@ impl Divisor {
                 }
             },
             Self::Deviation { epsilon } => {
-                let (mean, variance) = moments(row);
-                rescale(row, mean, (variance.sqrt() + epsilon).recip(), 0.0, to);
+                let moments = Moments::of(row, true);
+                moments.rescale(row, (moments.variance.sqrt() + epsilon * moments.scale).recip(), 0.0, to);
             }
         }
     }

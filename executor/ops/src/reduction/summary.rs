@@ -1,5 +1,7 @@
 //! Sums, norms and extremes of one row. Floats are summed in `f64`.
 
+use millrace_ir::DType;
+
 use crate::number::Number;
 
 /// Independent accumulators, so that loops vectorise.
@@ -33,10 +35,50 @@ pub(crate) fn mean<T: Number>(row: &[T]) -> f64 {
     if total.is_finite() { total / count } else { sum_of(row, |x| x / count) }
 }
 
-/// The mean, and the variance about it.
-pub(crate) fn moments<T: Number>(row: &[T]) -> (f64, f64) {
-    let mean = mean(row);
-    (mean, sum_of(row, |x| (x - mean) * (x - mean)) / row.len() as f64)
+/// The mean of a row and the variance about it, both after its elements are multiplied by `scale`.
+#[derive(Clone, Copy)]
+pub(crate) struct Moments {
+    /// A power of two that keeps the squares of FP64 elements from overflowing or vanishing. Mostly it is 1.
+    pub scale: f64,
+    pub mean: f64,
+    pub variance: f64,
+}
+
+impl Moments {
+    /// Unless it is `centred`, the mean counts as 0.
+    pub fn of<T: Number>(row: &[T], centred: bool) -> Self {
+        let (is_wide, count) = (T::DTYPE == DType::F64, row.len() as f64);
+        let scale = match if is_wide { fold(row, 0.0, |x| x.as_f64().abs(), f64::max) } else { 1.0 } {
+            1e100.. => 2f64.powi(-600),
+            most if 0.0 < most && most < 1e-100 => 2f64.powi(600),
+            _ => 1.0,
+        };
+        let mut mean = if centred { sum_of(row, |x| x * scale) / count } else { 0.0 };
+        // The sum of narrower elements is exact if they are equal, and this makes it so for FP64.
+        if is_wide && centred && mean.is_finite() {
+            mean += sum_of(row, |x| x * scale - mean) / count;
+        }
+        Self { scale, mean, variance: sum_of(row, |x| (x * scale - mean) * (x * scale - mean)) / count }
+    }
+
+    /// The root of the variance plus `epsilon`, times the scale.
+    pub fn deviation(self, epsilon: f64) -> f64 {
+        match self.scale {
+            1.0 => (self.variance + epsilon).sqrt(),
+            scale => self.variance.sqrt().hypot(epsilon.sqrt() * scale),
+        }
+    }
+
+    /// Writes each element's distance from the mean, times the scale and `factor`, plus `bias`.
+    pub fn rescale<T: Number>(self, row: &[T], factor: f64, bias: f64, to: &mut [T]) {
+        let Self { scale, mean, .. } = self;
+        to.iter_mut().zip(row).for_each(|(to, x)| *to = T::from_f64((x.as_f64() * scale - mean) * factor + bias));
+    }
+
+    /// The mean and variance of the elements themselves.
+    pub fn unscaled(self) -> (f64, f64) {
+        (self.mean / self.scale, self.variance / self.scale / self.scale)
+    }
 }
 
 pub(crate) fn greatest<T: Number>(row: &[T]) -> T {

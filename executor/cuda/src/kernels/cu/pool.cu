@@ -22,7 +22,9 @@ extern "C" __global__ void $name(
         }
         const $T* plane = from + sample * window.from.batch + channel * window.from.channel;
         const WindowAxis &deep = window.axes[0], &high = window.axes[1], &wide = window.axes[2];
-        T value = AVERAGES ? T(0) : lowest<T>();
+        // In FP64, since a sum can overflow where its mean does not.
+        f64 sum = 0;
+        T value = lowest<T>();
         i64 best = -1;
 #pragma unroll 1
         for (i64 z = first.at[0]; z < end.at[0]; z += deep.dilation) {
@@ -33,7 +35,7 @@ extern "C" __global__ void $name(
                     i64 at = (z * high.input + y) * wide.input + x;
                     T next = widen(plane[at * window.from.pixel]);
                     if (AVERAGES) {
-                        value += next;
+                        sum += next;
                     } else if (best < 0 || next > value || (next != next && value == value)) {
                         value = next;
                         best = column_major ? (x * high.input + y) * deep.input + z : at;
@@ -41,7 +43,7 @@ extern "C" __global__ void $name(
                 }
             }
         }
-        to[item] = convert<$T>(AVERAGES ? (T)(value / divisor) : value);
+        to[item] = convert<$T>(AVERAGES ? (T)(sum / divisor) : value);
         if (indices) indices[item] = best < 0 ? -1 : (sample * channels + channel) * window.input_pixels + best;
     }
 }

@@ -1,18 +1,22 @@
 //! Winograd's F(4×4, 3×3) for wide 3×3 convolutions at stride 1: a quarter of the multiplications.
 //!
 //! Each 6×6 patch of the input is evaluated at 36 points, each point is one product with its own weights, and the 36
-//! results are interpolated to 4×4 pixels. Rounding errors are relative to a patch's largest values, and an infinity
-//! or NaN spreads over its patch.
+//! results are interpolated to 4×4 pixels. A patch that is out of [`balance`] is convolved directly instead.
+
+mod balance;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use millrace_ir::Result;
 use millrace_ops::window::{Window, WindowAxis};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
 
-use super::image::{Pixel, Sliding};
+use super::convolution::pack_filters;
+use super::image::{Pixel, Sliding, Windows};
 use super::{epilogue, packing};
 use crate::Cpu;
 use crate::formula::Program;
@@ -33,6 +37,8 @@ pub struct Winograd {
     pub window: Window,
     /// Of one point: channels by filters.
     pub panels: Panels,
+    /// One tap of padding.
+    pub zeros: Vec<f32>,
     pub activation: Option<Program>,
 }
 
@@ -43,13 +49,21 @@ impl Winograd {
         let wide = [channels, filters].iter().all(|&count| count >= 32 && count.is_multiple_of(MAX_LANES));
         wide && pixels.map_or(channels * filters <= 256 * 256, |pixels| pixels >= 12 * 12)
     }
+
+    /// Of the direct convolution.
+    fn direct_panels(&self) -> Panels {
+        Panels { depth: 9 * self.panels.depth, ..self.panels }
+    }
 }
 
 impl Kernel for Winograd {
     fn packing(&self) -> Option<Arc<dyn Packing>> {
-        let panels = self.panels;
-        let layout = format!("Winograd at {NEAR} and {FAR} in {}", panels.layout());
-        packing(layout, POINTS * panels.len(), move |weights, into| {
+        let (panels, direct) = (self.panels, self.direct_panels());
+        let layout = format!("channels' energies, Winograd at {NEAR} and {FAR}, and filters in {}", panels.layout());
+        packing(layout, panels.depth + POINTS * panels.len() + direct.len(), move |weights, into| {
+            let (factors, into) = into.split_at_mut(panels.depth);
+            let (into, direct_filters) = into.split_at_mut(POINTS * panels.len());
+            pack_filters(direct, panels.depth, weights.data(), direct_filters);
             let (near, far) = (f64::from(NEAR), f64::from(FAR));
             let row = |point: f64, other: f64| {
                 [1.0, point, point * point].map(|it| it / (2.0 * point * point * (point * point - other * other)))
@@ -63,6 +77,7 @@ impl Kernel for Winograd {
                 [0.0, 0.0, 1.0],
             ];
             let filters = weights.data::<f32>().as_chunks::<9>().0;
+            balance::weigh_channels(filters, factors);
             for (point, into) in into.chunks_exact_mut(panels.len()).enumerate() {
                 let factors: [f64; 9] = std::array::from_fn(|tap| rows[point / 6][tap / 3] * rows[point % 6][tap % 3]);
                 let at_point = |taps: &[f32; 9]| {
@@ -77,11 +92,15 @@ impl Kernel for Winograd {
         let input = operands.get(0)?;
         let pixels = Sliding::new(&self.window, input.shape, &[3, 3])?;
         let widen = |axis: WindowAxis| WindowAxis { output: axis.output.div_ceil(4), kernel: 6, stride: 4, ..axis };
+        let (factors, packed) = operands.get(1)?.data().split_at(self.panels.depth);
+        let (packed, direct_filters) = packed.split_at(POINTS * self.panels.len());
         let launch = Launch {
             kernel: self,
             input: input.data(),
-            packed: operands.get(1)?.data(),
-            size: [pixels.down.output, pixels.across.output],
+            factors,
+            packed,
+            direct_filters,
+            pixels,
             patches: Sliding { down: widen(pixels.down), across: widen(pixels.across), ..pixels },
             epilogue: epilogue(operands, &self.activation),
             out: SharedOut::new(results[0].data()?),
@@ -103,9 +122,11 @@ impl Kernel for Winograd {
 struct Launch<'a> {
     kernel: &'a Winograd,
     input: &'a [f32],
+    /// Of each channel's energy.
+    factors: &'a [f32],
     packed: &'a [f32],
-    /// The result's height and width.
-    size: [usize; 2],
+    direct_filters: &'a [f32],
+    pixels: Sliding,
     patches: Sliding,
     epilogue: Epilogue<'a>,
     out: SharedOut<'a>,
@@ -117,15 +138,18 @@ impl Launch<'_> {
         // The extra line keeps the 36 points out of each other's cache sets.
         let [in_stride, out_stride] = [panels.depth, panels.columns].map(|width| rows * width + MAX_LANES);
         let patches: Vec<_> = self.patches.pixels(patches).collect();
+        let balanced = &[const { AtomicBool::new(false) }; BLOCK_PATCHES][..rows];
         with_scratch(POINTS * (in_stride + out_stride), |scratch| {
             let (evaluated, products) = scratch.split_at_mut(POINTS * in_stride);
             let shared = SharedOut::new(evaluated);
             pool.run(rows, &|row| {
                 // SAFETY: each patch has its own row at every point.
-                vectorized!(*isa, simd => unsafe { self.evaluate(simd, patches[row], shared.skip(row * panels.depth), in_stride) });
+                let found = vectorized!(*isa, simd => unsafe { self.evaluate(simd, patches[row], shared.skip(row * panels.depth), in_stride) });
+                balanced[row].store(found, Relaxed);
             });
             let shared = SharedOut::new(products);
-            pool.run(POINTS, &|point| {
+            let is_needed = balanced.iter().any(|it| it.load(Relaxed));
+            pool.run(if is_needed { POINTS } else { 0 }, &|point| {
                 let left = &Matrix { elements: &evaluated[point * in_stride..], stride: panels.depth };
                 let (packed, out) = (&self.packed[point * panels.len()..], shared.skip(point * out_stride));
                 let product = Product {
@@ -141,28 +165,68 @@ impl Launch<'_> {
                 unsafe { product.run_here() };
             });
             pool.run(rows, &|row| {
-                // SAFETY: each patch has its own pixels of the result.
+                if !balanced[row].load(Relaxed) {
+                    // SAFETY: each patch has its own pixels of the result.
+                    return unsafe { self.convolve_directly(patches[row]) };
+                }
+                // SAFETY: as above.
                 vectorized!(*isa, simd => unsafe { self.interpolate(simd, patches[row], &products[row * panels.columns..], out_stride) });
             });
         });
     }
 
+    /// The lines of the result that a patch gives, and the pixels in each.
+    #[inline(always)]
+    fn size(&self, patch: Pixel) -> [usize; 2] {
+        [4.min(self.pixels.down.output - 4 * patch.y), 4.min(self.pixels.across.output - 4 * patch.x)]
+    }
+
+    /// The pixel of the result with which one of a patch's lines starts.
+    #[inline(always)]
+    fn first_pixel(&self, patch: Pixel, line: usize) -> usize {
+        (patch.image * self.pixels.down.output + 4 * patch.y + line) * self.pixels.across.output + 4 * patch.x
+    }
+
+    /// # Safety
+    /// The patch's pixels of the result must be the caller's alone.
+    #[cold]
+    unsafe fn convolve_directly(&self, patch: Pixel) {
+        let ([lines, rows], panels) = (self.size(patch), self.kernel.direct_panels());
+        for first in (0..lines).map(|line| self.first_pixel(patch, line)) {
+            let start = first * panels.columns;
+            let product = Product {
+                rows,
+                left: &Windows { sliding: self.pixels, first, pixels: self.input, zeros: &self.kernel.zeros },
+                panels,
+                packed: self.direct_filters,
+                epilogue: Epilogue { residual: self.epilogue.residual.map(|it| &it[start..]), ..self.epilogue },
+                out: self.out.skip(start),
+                out_stride: panels.columns,
+            };
+            // SAFETY: the caller's duty.
+            unsafe { product.run_here() };
+        }
+    }
+
+    /// Also says whether the patch is balanced.
+    ///
     /// # Safety
     /// One row of channels at each of the points, `stride` apart in `to`, must be the caller's alone.
     #[inline(always)]
-    unsafe fn evaluate<S: Simd>(&self, simd: S, patch: Pixel, to: SharedOut<'_>, stride: usize) {
+    unsafe fn evaluate<S: Simd>(&self, simd: S, patch: Pixel, to: SharedOut<'_>, stride: usize) -> bool {
         static ZEROS: [f32; MAX_LANES] = [0.0; MAX_LANES];
         let channels = self.patches.channels;
         assert!((POINTS - 1) * stride + channels <= to.len());
-        // By column and row, where each pixel's channels start, and a step of 0 for padding.
-        let mut pixels = [[(ZEROS.as_ptr(), 0); 6]; 6];
+        let mut pixels: balance::Patch = [[(ZEROS.as_ptr(), 0); 6]; 6];
         let (down, across) = self.patches.taps_inside(patch);
         for y in down {
             for x in across.clone() {
                 pixels[x][y] = (self.input[self.patches.offset(patch, y, x)..][..channels].as_ptr(), 1);
             }
         }
+        let (mut total, mut centre) = (splat(simd, 0.0), [[splat(simd, 0.0); 2]; 2]);
         for at in (0..channels).step_by(S::f32s::LEN) {
+            let factors = S::f32s::from_slice(simd, &self.factors[at..][..S::f32s::LEN]);
             let mut rows = [[splat(simd, 0.0); 6]; 6];
             for (x, pixels) in pixels.iter().enumerate() {
                 let mut column = [splat(simd, 0.0); 6];
@@ -170,8 +234,20 @@ impl Launch<'_> {
                     // SAFETY: channels are whole vectors.
                     *value = unsafe { read(simd, start.add(at * step)) };
                 }
+                let mut squares = column[0] * column[0];
+                for value in &column[1..] {
+                    squares = value.mul_add(*value, squares);
+                }
+                total = squares.mul_add(factors, total);
                 for (row, value) in rows.iter_mut().zip(to_points(simd, column)) {
                     row[x] = value;
+                }
+            }
+            for (energies, pixels) in centre.iter_mut().zip(&pixels[2..]) {
+                for (energy, (start, step)) in energies.iter_mut().zip(&pixels[2..]) {
+                    // SAFETY: as above.
+                    let value: S::f32s = unsafe { read(simd, start.add(at * step)) };
+                    *energy = (value * value).mul_add(factors, *energy);
                 }
             }
             for (y, row) in rows.iter().enumerate() {
@@ -181,16 +257,21 @@ impl Launch<'_> {
                 }
             }
         }
+        let ([[a, b], [c, d]], size) = (centre, self.size(patch));
+        let centre = [[a.reduce_sum(), b.reduce_sum()], [c.reduce_sum(), d.reduce_sum()]];
+        balance::centre_suffices(total.reduce_sum(), centre, size)
+            // SAFETY: there is a factor for each channel.
+            || unsafe { balance::is_balanced(simd, &pixels, self.factors, size) }
     }
 
     /// # Safety
     /// The patch's pixels of the result must be the caller's alone.
     #[inline(always)]
     unsafe fn interpolate<S: Simd>(&self, simd: S, patch: Pixel, from: &[f32], stride: usize) {
-        let (filters, [height, width], Epilogue { bias, residual, activation }) =
-            (self.kernel.panels.columns, self.size, self.epilogue);
-        let (lines, pixels) = (4.min(height - 4 * patch.y), 4.min(width - 4 * patch.x));
-        let line_start = |y: usize| ((patch.image * height + 4 * patch.y + y) * width + 4 * patch.x) * filters;
+        let (filters, [lines, pixels], Epilogue { bias, residual, activation }) =
+            (self.kernel.panels.columns, self.size(patch), self.epilogue);
+        let (first, line_len) = (self.first_pixel(patch, 0) * filters, self.pixels.across.output * filters);
+        let line_start = |y: usize| first + y * line_len;
         let end = line_start(lines - 1) + pixels * filters;
         assert!(
             (POINTS - 1) * stride + filters <= from.len()

@@ -1,100 +1,16 @@
-//! Each kernel against its operator's plain evaluation, on seeded awkward sizes and every instruction set here.
-//! One thread and three must give the same bits.
+//! Each kernel against its operator's plain evaluation, on seeded awkward sizes, odd values and every instruction set
+//! here. One thread and three must give the same bits.
 
-use std::sync::LazyLock;
+mod edges;
+mod harness;
 
 use fastrand::Rng;
-use millrace_cpu::{Cpu, Isa};
-use millrace_ir::{ConstId, DType, Data, DataMut, Fact, Formula, Op, OwnedData, Tensor, Term, Value, View};
+use millrace_ir::{DType, Formula, Op, Tensor, Term};
+use millrace_ops::build;
 use millrace_ops::fused::{ACTIVATION, Attention, ChannelsLast};
-use millrace_ops::{Inputs, NoBlocks, Output, build};
-use millrace_runtime::Backend;
+use millrace_ops::microsoft::blocks::{BlockLinear, Coding};
 
-static CPUS: LazyLock<Vec<[Cpu; 2]>> =
-    LazyLock::new(|| Isa::available().map(|isa| [1, 3].map(|threads| Cpu::with_isa(threads, isa))).collect());
-
-fn noise(rng: &mut Rng, shape: &[usize]) -> Tensor {
-    Tensor::from_vec(shape.to_vec(), (0..shape.iter().product()).map(|_: usize| 4.0 * rng.f32() - 2.0).collect())
-}
-
-/// Noise with a few of these values in it.
-fn sprinkled(rng: &mut Rng, shape: &[usize], values: &[f32]) -> Tensor {
-    let plain = noise(rng, shape);
-    Tensor::from_vec(
-        shape.to_vec(),
-        plain.data().iter().map(|&x| if rng.u32(..40) == 0 { *rng.choice(values).unwrap() } else { x }).collect(),
-    )
-}
-
-fn pick<const N: usize>(rng: &mut Rng, sizes: [usize; N]) -> usize {
-    sizes[rng.usize(..N)]
-}
-
-fn launch(cpu: &Cpu, op: &Op, operands: &[Option<Tensor>], like: &Tensor) -> Option<Tensor> {
-    let value = |tensor: &Tensor| Value {
-        name: String::new(),
-        fact: Fact::of(tensor.view()),
-        constant: Some(ConstId(0)),
-        ..Value::default()
-    };
-    let values: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(value)).collect();
-    let kernel = cpu.prepare(op, &values.iter().map(Option::as_ref).collect::<Vec<_>>()).unwrap()?;
-    let mut views: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();
-    let packed = kernel.packing().map(|packing| {
-        let mut memory = OwnedData::zeroed(DType::U8, packing.size_bytes());
-        let DataMut::Bytes(bytes) = memory.as_mut() else { unreachable!() };
-        packing.pack(views[packing.operand()].unwrap(), bytes);
-        (packing.operand(), memory.into_tensor(DType::U8, vec![packing.size_bytes()]))
-    });
-    if let Some((operand, packed)) = &packed {
-        views[*operand] = views[*operand].map(|view| View { raw: Data::Bytes(packed.data()), ..view });
-    }
-    let mut results = [Output::on_heap(like.dtype(), Some(like.shape().to_vec()), usize::MAX)];
-    if let DataMut::Bytes(dirty) = results[0].raw().unwrap() {
-        dirty.fill(0x55);
-    }
-    kernel.launch(&Inputs::new(&views, &NoBlocks), &mut results).unwrap();
-    let [result] = results;
-    Some(result.into_tensor().unwrap())
-}
-
-/// Checks `count` cases, leaving out those that the operator refuses or that have an empty result.
-fn check(count: u64, case: impl Fn(&mut Rng) -> (Op, Vec<Option<Tensor>>)) {
-    let mut checked = 0;
-    for seed in 0..count {
-        let (op, operands) = case(&mut Rng::with_seed(seed));
-        let views: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();
-        let expected = build(&op, views.len(), 1).and_then(|operator| operator.evaluate(&views, usize::MAX));
-        let Some(expected) = expected.ok().and_then(|mut results| results.pop()).filter(|it| !it.view().is_empty())
-        else {
-            continue;
-        };
-        let wanted = millrace_ops::number::converted::<f64>(expected.view());
-        let tolerance = 2e-5 * wanted.iter().filter(|x| x.is_finite()).fold(1.0, |most, x| x.abs().max(most));
-        let shapes: Vec<_> = views.iter().map(|view| view.map(|view| view.shape)).collect();
-        for cpus in CPUS.iter() {
-            let [Some(alone), Some(shared)] = cpus.each_ref().map(|cpu| launch(cpu, &op, &operands, &expected)) else {
-                assert!(
-                    (op.is("MatMulInteger") || op.is_fused("QuantizedLinear"))
-                        && !cpus[0].instruction_set().starts_with("AVX"),
-                    "no kernel for {op:?}"
-                );
-                continue;
-            };
-            assert!(expected.dtype().is_float() || alone == expected, "seed {seed}: {alone:?} is not {expected:?}");
-            let place = format!("seed {seed}, {}, {op:?} on {shapes:?}", cpus[0].instruction_set());
-            assert!(alone == shared, "threads changed the bits: {place}");
-            for (got, want) in millrace_ops::number::converted::<f64>(alone.view()).iter().zip(wanted.iter()) {
-                assert!(
-                    got == want || (got - want).abs() <= tolerance || (got.is_nan() && want.is_nan()),
-                    "{got} is not {want}: {place}"
-                );
-            }
-        }
-        checked += 1;
-    }
-    assert!(checked > count / 2, "only {checked} cases were valid");
-}
+use crate::harness::{check, noise, pick, sprinkled};
 
 /// Adds a bias, a residual and an activation, each or not.
 fn with_epilogue(rng: &mut Rng, mut op: Op, input: Tensor, weights: Tensor) -> (Op, Vec<Option<Tensor>>) {
@@ -228,6 +144,25 @@ fn integer_products() {
 }
 
 #[test]
+fn products_with_few_bits() {
+    check(90, |rng| {
+        let coding = Coding { bits: pick(rng, [2, 4, 8]), block: pick(rng, [16, 32]) };
+        let layout = BlockLinear { coding, depth: pick(rng, [5, 32, 80]), has_zero_points: rng.bool() };
+        let [rows, columns] = [pick(rng, [1, 1, 7]), pick(rng, [1, 24, 53])];
+        let shape = vec![columns, layout.blocks(), layout.block_words()];
+        let words = (0..shape.iter().product()).map(|at: usize| match at % layout.block_words() {
+            // Short scales, as FP16 ones are. With others, a level at its zero point is 0 only to rounding.
+            0 => (rng.u32(100..1100) as f32 / 1024.0 / coding.middle()).to_bits(),
+            1 if layout.has_zero_points => (rng.u32(..1 << coding.bits) as f32).to_bits(),
+            _ => rng.u32(..),
+        });
+        let weights = Tensor::from_vec(shape.clone(), words.collect());
+        let bias = rng.bool().then(|| noise(rng, &[columns]));
+        (layout.op(), vec![Some(noise(rng, &[rows, layout.depth])), Some(weights), bias])
+    });
+}
+
+#[test]
 fn dynamic_quantisation() {
     check(40, |rng| {
         let (shape, odd) =
@@ -260,6 +195,7 @@ fn attention() {
         let (depth, width, key_heads) =
             (pick(rng, [0, 1, 8, 19]), pick(rng, [1, 16, 21]), pick(rng, [1, heads, heads]));
         let mut op = Op::fused("Attention").with("scale", rng.f32() - 0.3).with("nan_to_zero", rng.bool());
+        op.set("masked_to_zero", rng.bool());
         let mut permutation = |movable| {
             let mut perm = vec![0i64, 1, 2, 3];
             rng.shuffle(&mut perm[..movable]);
