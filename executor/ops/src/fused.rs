@@ -271,7 +271,11 @@ impl Attention {
     pub const PERMS: [&'static str; 3] = ["q_perm", "k_perm", "v_perm"];
 
     pub fn new(attributes: &mut Attributes<'_>) -> Result<Self> {
-        let mut perm = |name| Ok::<_, Error>(attributes.ints(name)?.unwrap_or_else(|| vec![0, 1, 2, 3]));
+        let mut perm = |name| -> Result<_> {
+            let perm = attributes.ints(name)?.unwrap_or_else(|| vec![0, 1, 2, 3]);
+            ensure!(perm.len() == 4 && (0..4).all(|axis| perm.contains(&axis)), "attribute '{name}' must order 4 axes");
+            Ok(perm)
+        };
         Ok(Self {
             perms: [perm(Self::PERMS[0])?, perm(Self::PERMS[1])?, perm(Self::PERMS[2])?],
             out_perm: perm("out_perm")?,
