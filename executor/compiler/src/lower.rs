@@ -61,7 +61,7 @@ fn without_repeats(mut origins: Vec<Origin>) -> Vec<Origin> {
 
 fn kind_of(graph: &Graph, node: &Node, role: Role, from_shapes: &[bool]) -> StepKind {
     let count = |id| graph.fact(id).sizes()?.into_iter().try_fold(1, usize::checked_mul);
-    let small = |id| graph.fact(id).dtype != DType::Text && count(id).is_some_and(|count| count <= MAX_ELEMENTS);
+    let small = |id| graph.fact(id).dtype != DType::Text && count(id).is_some_and(|count| count <= MAX_ELEMENTS.get());
     let arithmetic = role.is_pure()
         && node.blocks.is_empty()
         && node.operands().all(|operand| from_shapes[operand.index()] && small(operand))

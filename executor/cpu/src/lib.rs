@@ -5,6 +5,7 @@
 
 mod formula;
 mod gemm;
+mod interrupt;
 mod kernels;
 mod maths;
 mod memory;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use millrace_ir::{Op, Result, Target, Value};
 use millrace_runtime::{Backend, Kernel};
 
+use crate::interrupt::Interruptible;
 use crate::pool::Pool;
 pub use crate::simd::Isa;
 
@@ -71,6 +73,6 @@ impl Cpu {
 
 impl Backend for Cpu {
     fn prepare(&self, op: &Op, operands: &[Option<&Value>]) -> Result<Option<Box<dyn Kernel>>> {
-        Ok(kernels::choose(self, op, operands))
+        Ok(kernels::choose(self, op, operands).map(|kernel| Box::new(Interruptible(kernel)) as _))
     }
 }

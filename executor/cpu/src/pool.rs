@@ -7,11 +7,15 @@ use std::sync::{Arc, LazyLock, Mutex, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use millrace_ir::Threshold;
+
+use crate::interrupt;
+
 /// Longer than the gap between two steps, and short enough not to burn a container's quota between requests.
 const SPIN: Duration = Duration::from_micros(200);
 
 /// Work is counted in multiply-adds. Sharing out less than this costs more than it saves.
-const LEAST_SHARED_WORK: usize = 1 << 17;
+const LEAST_SHARED_WORK: Threshold = Threshold::new(1 << 17, 16);
 
 pub struct Pool {
     shared: Arc<Shared>,
@@ -41,6 +45,7 @@ struct Shared {
 struct Job<'a> {
     tasks: usize,
     run: &'a (dyn Fn(usize) + Sync),
+    stopped: Option<&'a AtomicBool>,
     panicked: AtomicBool,
 }
 
@@ -83,18 +88,19 @@ impl Pool {
 
     /// How many threads are worth using on this much work.
     pub fn threads_for(&self, work: usize) -> usize {
-        (work / LEAST_SHARED_WORK).clamp(1, 1 + self.shared.helpers())
+        (work / LEAST_SHARED_WORK.get()).clamp(1, 1 + self.shared.helpers())
     }
 
     /// How many tasks to cut work into, so that threads which run unevenly still finish together.
     pub fn tasks_for(&self, work: usize) -> usize {
         match self.threads_for(work) {
             1 => 1,
-            threads => threads * (work / threads / LEAST_SHARED_WORK).clamp(1, 4),
+            threads => threads * (work / threads / LEAST_SHARED_WORK.get()).clamp(1, 4),
         }
     }
 
-    /// Calls `run` once for each number below `tasks`, and returns when all calls have.
+    /// Calls `run` once for each number below `tasks`, and returns when all calls have. Once the launch is interrupted,
+    /// the rest are skipped.
     ///
     /// Each thread starts on its own stretch of the numbers, so that from step to step it meets the rows that are in
     /// its cache, and then helps with the others.
@@ -104,36 +110,44 @@ impl Pool {
         let _turn = loop {
             let turn = (tasks - done > 1 && self.shared.helpers() > 0).then(|| self.turn.try_lock());
             match turn {
-                None | Some(Err(TryLockError::WouldBlock)) if done == tasks => return,
+                None | Some(Err(TryLockError::WouldBlock)) if done == tasks || interrupt::has_stopped() => return,
                 None | Some(Err(TryLockError::WouldBlock)) => run(done),
                 turn => break turn,
             }
             done += 1;
         };
         let (tasks, run) = (tasks - done, &|task| run(done + task));
-        let job = Job { tasks, run, panicked: AtomicBool::new(false) };
+        interrupt::with_flag(|stopped| self.share(&Job { tasks, run, stopped, panicked: AtomicBool::new(false) }));
+    }
+
+    fn share(&self, job: &Job<'_>) {
         let shared = &*self.shared;
         shared.taken.iter().for_each(|taken| taken.0.store(0, Relaxed));
-        shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+        shared.job.store(std::ptr::from_ref(job).cast_mut().cast(), SeqCst);
         shared.epoch.0.fetch_add(1, SeqCst);
-        self.workers.iter().take(shared.helpers().min(tasks - 1)).for_each(|worker| worker.thread().unpark());
-        shared.work(&job, 0);
+        self.workers.iter().take(shared.helpers().min(job.tasks - 1)).for_each(|worker| worker.thread().unpark());
+        shared.work(job, 0);
         shared.job.store(std::ptr::null_mut(), SeqCst);
         while !spin_until(|| shared.inside.0.load(SeqCst) == 0) {
+            interrupt::ask();
             thread::yield_now();
         }
-        assert!(!job.panicked.into_inner(), "a task panicked");
+        assert!(!job.panicked.load(SeqCst), "a task panicked");
     }
 
     /// Cuts `out` into pieces of whole `unit`s, and calls `run` with each one's first unit and its elements.
     pub fn split<T: Send>(&self, out: &mut [T], unit: usize, work: usize, run: &(dyn Fn(usize, &mut [T]) + Sync)) {
         let units = out.len().div_ceil(unit);
-        let each = units.div_ceil(self.tasks_for(work));
+        let each = units.div_ceil(self.tasks_for(work).max(work / interrupt::INTERVAL.get() / 4));
         if each >= units {
             return run(0, out);
         }
         let pieces: Vec<_> = out.chunks_mut(each * unit).map(Mutex::new).collect();
-        self.run(pieces.len(), &|task| run(task * each, &mut pieces[task].lock().expect("each piece has one task")));
+        self.run(pieces.len(), &|task| {
+            if !interrupt::stops_after(work / pieces.len()) {
+                run(task * each, &mut pieces[task].lock().expect("each piece has one task"));
+            }
+        });
     }
 }
 
@@ -164,7 +178,7 @@ impl Shared {
             self.inside.0.fetch_add(1, SeqCst);
             // SAFETY: `Pool::run` clears the pointer and then waits for `inside` to be 0 before its job ends.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
-                self.work(job, index);
+                interrupt::assist(job.stopped, || self.work(job, index));
             }
             self.inside.0.fetch_sub(1, SeqCst);
         }
@@ -176,6 +190,7 @@ impl Shared {
             for owner in (thread..threads).chain(0..thread) {
                 let (first, end) = (job.tasks * owner / threads, job.tasks * (owner + 1) / threads);
                 while thread <= self.helpers()
+                    && !interrupt::has_stopped()
                     && let task = first + self.taken[owner].0.fetch_add(1, Relaxed)
                     && task < end
                 {

@@ -10,7 +10,7 @@ use millrace_ops::collective::Group;
 
 use crate::Profile;
 
-/// Ends a request between two steps, or two turns of a loop. Clones control the same request.
+/// Ends a request between two steps or turns of a loop, or within a long step. Clones control the same request.
 #[derive(Clone, Debug, Default)]
 pub struct Control {
     deadline: Option<Instant>,

@@ -6,6 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::time::{Duration, Instant};
 
 use millrace_ir::{DType, Data, Error, ErrorKind, Fact, Result, StepKind, Tensor, Threshold, ValueId, View, byte_size};
 use millrace_ops::collective::Group;
@@ -20,6 +21,9 @@ use crate::offload::{self, Holdings};
 use crate::phases::has_device_region;
 use crate::scope::{Scope, Slot};
 use crate::{Control, Workspace, poison};
+
+/// How long a merged launch goes on after one of its requests is no longer wanted. It then starts again without that one.
+const MERGED_GRACE: Duration = Duration::from_millis(50);
 
 pub(crate) type Answer<'a> = dyn FnMut(usize, Result<Vec<Tensor>>) + 'a;
 
@@ -116,11 +120,17 @@ impl Run<'_, '_> {
             if !group[0].takes(index) {
                 continue;
             }
-            let step = |scope: &mut Scope<'_>| self.step(index, scope, merged.as_ref());
-            let outcome = match &group[0].control.profile {
-                None => step(&mut group[0]),
-                Some(profile) => profile.record(self, index, &mut group[0], step),
+            let (first, others) = group.split_first_mut().expect("a group has a request");
+            let step = |scope: &mut Scope<'_>| self.step(index, scope, others, merged.as_ref());
+            let outcome = match &first.control.profile {
+                None => step(first),
+                Some(profile) => profile.record(self, index, first, step),
             };
+            if outcome.is_err() && merged.is_some_and(|it| it.control.is_none()) && self.drop_unwanted(group, answer) {
+                // No step overwrites its operands, so it can run again for the requests that are left.
+                self.step_for_all(index, group, answer);
+                continue;
+            }
             let outcome = outcome.and_then(|()| self.workspace.borrow_mut().pause());
             for scope in group {
                 let blame = |error| self.site.blame(&self.site.block.steps[index], |value| scope.shape(value), error);
@@ -129,6 +139,16 @@ impl Run<'_, '_> {
                 }
             }
         }
+    }
+
+    /// Answers the requests that have expired or been cancelled, and says whether there were any.
+    fn drop_unwanted(&self, scopes: &mut [Scope<'_>], answer: &mut Answer<'_>) -> bool {
+        for scope in scopes.iter_mut() {
+            if let Err(error) = scope.control.check() {
+                self.finish(scope, Err(error), answer);
+            }
+        }
+        scopes.iter().any(|scope| scope.answered)
     }
 
     /// Forgets the values that nothing needs after this step.
@@ -244,8 +264,8 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    /// Runs a step for one request, or for the merged requests of which it is the first.
-    fn step(&self, index: usize, scope: &mut Scope<'_>, merged: Option<&Merged>) -> Result<()> {
+    /// Runs a step for one request, and for the `others` that are merged with it.
+    fn step(&self, index: usize, scope: &mut Scope<'_>, others: &[Scope<'_>], merged: Option<&Merged>) -> Result<()> {
         let (step, prepared) = (&self.site.block.steps[index], &self.site.prepared.steps[index]);
         if step.kind == StepKind::View {
             let shape = self.late_shapes(index, scope)?.swap_remove(0);
@@ -281,18 +301,19 @@ impl Run<'_, '_> {
                 on_heap.push(position);
                 continue;
             };
-            let mut others = step.operands().chain(step.outputs[..position].iter().copied()).filter_map(place);
-            if step.outputs.len() * step.inputs.len() < 1 << 16 && others.any(|(_, other)| other.overlaps(extent)) {
+            let mut live = step.operands().chain(step.outputs[..position].iter().copied()).filter_map(place);
+            if step.outputs.len() * step.inputs.len() < 1 << 16 && live.any(|(_, other)| other.overlaps(extent)) {
                 return Err(Error::internal("the plan puts a result on top of a live value"));
             }
             // SAFETY: the plan keeps live values apart (M9), as was just checked for all but the widest steps.
             results.push(Output::lent(dtype, shape.to_vec(), unsafe { self.arena.write(extent) }, room));
         }
 
-        // One request's deadline must not stop a launch that it shares.
-        let shared = merged.map(|merged| merged.control.clone().unwrap_or_default());
-        let (control, tensors) = (shared.as_ref().unwrap_or(scope.control), scope.tensors);
-        let blocks = Nested { run: self, index, control, tensors, held: Cell::new(0) };
+        // The other ranks wait for a merged collective, so no request's deadline may stop it.
+        let joint = merged.and_then(|merged| merged.control.as_ref());
+        let (control, others) = joint.map_or((scope.control, others), |joint| (joint, &[]));
+        let (tensors, held, unwanted_since) = (scope.tensors, Cell::new(0), Cell::new(None));
+        let blocks = Nested { run: self, index, control, others, unwanted_since, tensors, held };
         let inputs = Inputs::new(&operands, &blocks);
         let launch = |results: &mut [Output<'_>]| match &prepared.kernel {
             Some(kernel) if !results.iter().all(Output::is_known_empty) => kernel.launch(&inputs, results),
@@ -327,6 +348,9 @@ struct Nested<'a, 'w> {
     run: &'a Run<'a, 'w>,
     index: usize,
     control: &'a Control,
+    /// The other requests of a merged launch.
+    others: &'a [Scope<'a>],
+    unwanted_since: Cell<Option<Instant>>,
     tensors: &'a [Option<Tensor>],
     held: Cell<usize>,
 }
@@ -376,7 +400,13 @@ impl Blocks for Nested<'_, '_> {
 
     fn check_wanted(&self) -> Result<()> {
         self.run.workspace.borrow_mut().pause()?;
-        self.control.check()
+        let wanted = self.others.iter().fold(self.control.check(), |wanted, other| wanted.and(other.control.check()));
+        if wanted.is_ok() || self.others.is_empty() {
+            return wanted;
+        }
+        let since = self.unwanted_since.get().unwrap_or_else(Instant::now);
+        self.unwanted_since.set(Some(since));
+        if since.elapsed() < MERGED_GRACE { Ok(()) } else { wanted }
     }
 
     fn group(&self) -> Option<&dyn Group> {

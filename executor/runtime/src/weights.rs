@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use millrace_ir::{ALIGNMENT, ConstId, Constant, Device, Error, Op, Plan, Program, Result, Source, Tensor};
+use millrace_ir::{ALIGNMENT, ConstId, Constant, Device, Error, Op, Plan, Program, Result, Source, Tensor, Threshold};
 
 use crate::Packing;
 
@@ -78,7 +78,7 @@ impl WeightLayout {
 
     /// Follows the recipes, holding each constant only until its last use.
     pub fn pack(&self, plan: &Plan, program: &Program, into: &mut [u8], done_with_some: &dyn Fn()) -> Result<()> {
-        const SOME_BYTES: usize = 2 << 20;
+        const SOME_BYTES: Threshold = Threshold::new(2 << 20, 64);
         let mut sections = vec![Vec::new(); plan.constants.len()];
         self.sections.iter().for_each(|section| sections[section.constant.index()].push(section));
         let mut readers = vec![0usize; plan.constants.len()];
@@ -88,14 +88,14 @@ impl WeightLayout {
             }
         }
         let mut held: Vec<Option<Tensor>> = vec![None; plan.constants.len()];
-        let (mut read, mut last) = (SOME_BYTES, None);
+        let (mut read, mut last) = (SOME_BYTES.get(), None);
         for (index, constant) in plan.constants.iter().enumerate() {
             // Literals come first, and an aligned copy of each would be the whole model, of which a rank keeps a part.
             let is_held = readers[index] > 0 && !matches!(constant.source, Source::Literal { .. });
             if !is_held && sections[index].is_empty() {
                 continue;
             }
-            if read >= SOME_BYTES {
+            if read >= SOME_BYTES.get() {
                 done_with_some();
                 read = 0;
             }
@@ -107,9 +107,11 @@ impl WeightLayout {
                 && raw.len() == bytes.len()
                 && constant.dtype != millrace_ir::DType::Bool
             {
-                for (into, raw) in into[bytes.clone()].chunks_mut(4 * SOME_BYTES).zip(raw.chunks(4 * SOME_BYTES)) {
+                for (into, raw) in
+                    into[bytes.clone()].chunks_mut(4 * SOME_BYTES.get()).zip(raw.chunks(4 * SOME_BYTES.get()))
+                {
                     into.copy_from_slice(raw);
-                    if raw.len() > SOME_BYTES {
+                    if raw.len() > SOME_BYTES.get() {
                         done_with_some();
                     }
                 }

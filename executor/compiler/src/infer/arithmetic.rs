@@ -43,7 +43,7 @@ impl Inference<'_, '_> {
     fn list_shape(&self, id: ValueId) -> Option<Vec<usize>> {
         let fact = self.graph.fact(id);
         let shape = Some(fact).filter(|fact| matches!(fact.dtype, DType::I64 | DType::I32 | DType::Bool))?.sizes()?;
-        (millrace_ir::element_count(&shape).ok()? <= MAX_ELEMENTS).then_some(shape)
+        (millrace_ir::element_count(&shape).ok()? <= MAX_ELEMENTS.get()).then_some(shape)
     }
 
     fn elements_of(&self, id: ValueId) -> Option<Vec<Dim>> {
@@ -100,7 +100,7 @@ impl Inference<'_, '_> {
             });
         }
         let views: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();
-        let positions = operator.evaluate(&views, 8 * MAX_ELEMENTS).ok()?;
+        let positions = operator.evaluate(&views, 8 * MAX_ELEMENTS.get()).ok()?;
         Some(positions[0].data::<i64>().iter().map(|&position| table[position as usize].clone()).collect())
     }
 

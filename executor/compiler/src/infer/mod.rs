@@ -9,14 +9,14 @@ mod spelling;
 
 use std::collections::{HashMap, VecDeque};
 
-use millrace_ir::{ConstId, Dim, Fact, Graph, Node, Op, Result, Shape, Symbol, Tensor, Value, ValueId};
+use millrace_ir::{ConstId, Dim, Fact, Graph, Node, Op, Result, Shape, Symbol, Tensor, Threshold, Value, ValueId};
 use millrace_ops::{Facts, Instance, Operand, Role, Types};
 
 use crate::constants::Constants;
 use crate::place::Policy;
 
 /// The most elements of a tensor that counts as a list of sizes.
-pub const MAX_ELEMENTS: usize = 64;
+pub const MAX_ELEMENTS: Threshold = Threshold::new(64, 3);
 
 pub fn infer(
     graph: &mut Graph,

@@ -10,6 +10,7 @@ mod devices;
 mod edges;
 mod group;
 mod harness;
+mod interrupts;
 mod limits;
 mod mock_device;
 mod patterns;

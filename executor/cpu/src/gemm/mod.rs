@@ -16,16 +16,19 @@ use chain::{MAX_ROWS, MAX_VECTORS};
 pub use pack::{Panel, Panels, Strided, pack_panel};
 use tile::{Ahead, Rows, Tile};
 
+use millrace_ir::Threshold;
+
 use crate::formula::Program;
+use crate::interrupt;
 use crate::memory::{SharedOut, part, parts, with_scratch};
 use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd, with_isa};
 
 /// The depth of one pass over a block, and the floats of the left operand that a pass reads. Together with two
 /// panels and the block's results, they stay in a second-level cache of 512 KiB.
-const PASS_DEPTH: usize = 768;
-const PASS_FLOATS: usize = 56 << 10;
-const BLOCK_COLUMNS: usize = 256;
+const PASS_DEPTH: Threshold = Threshold::new(768, 10);
+const PASS_FLOATS: Threshold = Threshold::new(56 << 10, 1);
+const BLOCK_COLUMNS: Threshold = Threshold::new(256, 8);
 /// Blocks are cut at multiples of this, which every tile's height divides.
 const BAND_ROWS: usize = 12;
 const MAX_WIDTH: usize = MAX_VECTORS * MAX_LANES;
@@ -107,7 +110,7 @@ impl Product<'_> {
         // With few rows, reading the weights is what takes the time.
         let wanted = pool.tasks_for(self.rows.max(MAX_ROWS).saturating_mul(self.panels.len()));
         let mut row_blocks = bands.div_ceil(self.block_bands());
-        let mut column_blocks = self.panels.columns.div_ceil(BLOCK_COLUMNS);
+        let mut column_blocks = self.panels.columns.div_ceil(BLOCK_COLUMNS.get());
         // Threads part along the larger operand, so that it is the smaller one which both of them read.
         let by_rows = self.rows >= self.panels.columns;
         if by_rows {
@@ -135,8 +138,8 @@ impl Product<'_> {
     }
 
     fn block_bands(&self) -> usize {
-        let depth = self.panels.depth.div_ceil(self.panels.depth.div_ceil(PASS_DEPTH));
-        (PASS_FLOATS / depth / BAND_ROWS).clamp(1, 12)
+        let depth = self.panels.depth.div_ceil(self.panels.depth.div_ceil(PASS_DEPTH.get()));
+        (PASS_FLOATS.get() / depth / BAND_ROWS).clamp(1, 12)
     }
 
     fn row_block(&self, count: usize, index: usize) -> Range<usize> {
@@ -147,7 +150,7 @@ impl Product<'_> {
     fn passes(&self) -> impl Iterator<Item = Pass> + Clone {
         let segments = self.left.segments();
         let len = self.panels.depth / segments;
-        let (cuts, groups) = (len.div_ceil(PASS_DEPTH), segments.div_ceil((PASS_DEPTH / len).max(1)));
+        let (cuts, groups) = (len.div_ceil(PASS_DEPTH.get()), segments.div_ceil((PASS_DEPTH.get() / len).max(1)));
         (0..groups * cuts).map(move |pass| {
             let (group, cut) = (part(segments, groups, pass / cuts), part(len, cuts, pass % cuts));
             Pass { segment: group.start, segments: group.len(), offset: cut.start, len: cut.len() }
@@ -155,6 +158,9 @@ impl Product<'_> {
     }
 
     unsafe fn block(&self, rows: Range<usize>, panels: Range<usize>) {
+        if interrupt::has_stopped() {
+            return;
+        }
         let columns = self.panels.span(panels.clone());
         let end = (rows.end - 1) * self.out_stride + columns.end;
         let Epilogue { bias, residual, activation } = self.epilogue;
@@ -200,6 +206,9 @@ impl Product<'_> {
             let later = panels.clone().skip(1).map(|panel| start_of(panel, from));
             let mut later = later.chain(panels.clone().filter(|_| !last).map(|panel| start_of(panel, from + depth)));
             for panel in panels.clone() {
+                if interrupt::stops_after(rows.len() * depth * panel.width) {
+                    return;
+                }
                 // What follows the last panel is the next task's, or the next step's.
                 let next = later.next().unwrap_or(start_of(panel, self.panels.depth));
                 let tiles = parts(rows.len(), tile_rows::<S>(panel.vectors));

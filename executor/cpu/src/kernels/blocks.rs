@@ -14,6 +14,7 @@ use millrace_runtime::{Kernel, Packing};
 use super::{Operands, packing, weights_shape};
 use crate::Cpu;
 use crate::gemm::{Epilogue, Matrix, Panels, Product};
+use crate::interrupt;
 use crate::memory::{SharedOut, part, with_scratch};
 use crate::simd::{Bytes, Simd, SimdBase, SimdFloat, SimdInt, load, prefetch, splat, store, vectorized};
 
@@ -80,6 +81,9 @@ impl Blocks {
         let tasks = self.cpu.pool.tasks_for((rows + 4).saturating_mul(depth * self.columns)).min(strips);
         self.cpu.pool.run(tasks, &|task| {
             for strip in part(strips, tasks, task) {
+                if interrupt::stops_after(4 * depth * width) {
+                    return;
+                }
                 let words = &packed[strip * width * self.column_words()..][..width * self.column_words()];
                 let columns = strip * width..self.columns.min((strip + 1) * width);
                 let bias = bias.map(|bias| &bias[columns.clone()]);

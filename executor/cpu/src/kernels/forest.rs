@@ -3,20 +3,21 @@
 //! The eight are rows in one tree where there are enough rows, and otherwise trees for one row. Either way a row's
 //! weights are gathered in the order of the trees.
 
-use millrace_ir::{DType, Op, Result};
+use millrace_ir::{DType, Op, Result, Threshold};
 use millrace_ops::ml::forest::{Forest, Key, Node, Tables};
 use millrace_ops::{Attributes, Inputs, Output};
 use millrace_runtime::Kernel;
 
 use crate::Cpu;
+use crate::interrupt;
 
 const LANES: usize = 8;
 /// One step down a tree takes about as long as this many multiply-adds of a product.
 const STEP_WORK: usize = 32;
 /// The keys and sums of the rows that pass through each tree together stay in the second-level cache.
-const BLOCK_BYTES: usize = 192 << 10;
+const BLOCK_BYTES: Threshold = Threshold::new(192 << 10, 1);
 /// Work between two questions whether the request is still wanted.
-const SLAB_WORK: usize = 1 << 30;
+const SLAB_WORK: Threshold = Threshold::new(1 << 30, 1);
 
 struct Walker {
     cpu: Cpu,
@@ -60,7 +61,7 @@ impl Walker {
         let row_work = STEP_WORK * (trees.iter().map(|tree| tree[1] as usize + 1).sum::<usize>() + features.len());
         let row_bytes = features.len() * size_of::<K>() + tables.sums_len() * size_of::<f64>();
         let block_rows =
-            (nodes.len() / trees.len()).max(64).min(BLOCK_BYTES / row_bytes).max(1).next_multiple_of(LANES);
+            (nodes.len() / trees.len()).max(64).min(BLOCK_BYTES.get() / row_bytes).max(1).next_multiple_of(LANES);
         Some(Self { cpu, groups: groups.collect(), row_work, block_rows, forest })
     }
 
@@ -68,14 +69,14 @@ impl Walker {
         let (tables, x) = (self.forest.tables::<K>(), operands.get(0)?);
         let (width, targets) = (x.shape[1], tables.targets());
         result.admit(DType::F64, &[self.block_rows.min(x.shape[0]), tables.sums_len() + tables.features.len()])?;
-        let slab_rows = (SLAB_WORK / self.row_work).max(1).next_multiple_of(LANES);
+        let slab_rows = (SLAB_WORK.get() / self.row_work).max(1).next_multiple_of(LANES);
         let slabs =
             x.data::<K::Feature>().chunks(slab_rows * width).zip(result.data()?.chunks_mut(slab_rows * targets));
-        for (slab, (x, out)) in slabs.enumerate() {
-            if slab > 0 {
-                operands.blocks.check_wanted()?;
-            }
+        for (x, out) in slabs {
             let (rows, grouped) = (x.len() / width, x.len() / width / LANES * LANES);
+            if interrupt::stops_after(rows.saturating_mul(self.row_work)) {
+                break;
+            }
             let (out, rest) = out.split_at_mut(grouped * targets);
             if grouped > 0 {
                 // Few tasks, since each takes every tree through the cache again.
@@ -104,6 +105,9 @@ impl Walker {
                     unsafe { descend(tables.nodes, roots, depth, |_, column| *keys.as_ptr().wrapping_add(column)) };
             }
         });
+        if interrupt::has_stopped() {
+            return;
+        }
         let (leaves, mut sums) = (&leaves.as_flattened()[..tables.trees.len()], vec![0.0; tables.sums_len()]);
         tables.start(&mut sums);
         if tables.leaves_hold_weights() && tables.targets() == 1 {

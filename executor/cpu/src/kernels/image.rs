@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use millrace_ir::Result;
+use millrace_ir::{Result, Threshold};
 use millrace_ops::window::{Window, WindowAxis};
 
 use crate::gemm::{Left, Segments};
 
 /// With fewer channels, a tap is too short for a loop of its own, and each task assembles its few windows instead.
-const FEWEST_POINTED_CHANNELS: usize = 16;
+const FEWEST_POINTED_CHANNELS: Threshold = Threshold::new(16, 3);
 /// Bounds what a task holds for its windows.
 pub const MAX_TAPS: usize = 1 << 14;
 
@@ -97,7 +97,7 @@ pub struct Windows<'a> {
 
 impl Windows<'_> {
     fn assembles(&self) -> bool {
-        self.zeros.len() < FEWEST_POINTED_CHANNELS && self.sliding.taps() > 1
+        self.zeros.len() < FEWEST_POINTED_CHANNELS.get() && self.sliding.taps() > 1
     }
 
     fn assemble(&self, rows: Range<usize>, staging: &mut [f32]) {

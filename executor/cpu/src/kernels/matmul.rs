@@ -1,6 +1,6 @@
 //! Products whose right operand is not a constant matrix, and is packed at each launch.
 
-use millrace_ir::{DType, Result};
+use millrace_ir::{DType, Result, Threshold};
 use millrace_ops::broadcast::broadcast_strides;
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::Kernel;
@@ -10,7 +10,7 @@ use crate::gemm::{Epilogue, Matrix, Panels, Product, Strided};
 use crate::memory::{SharedOut, part, with_scratch};
 
 /// The floats of the right operand that one task packs, unless a single panel is larger.
-const PACKED_FLOATS: usize = 48 << 10;
+const PACKED_FLOATS: Threshold = Threshold::new(48 << 10, 40);
 
 pub struct MatMul(pub Cpu);
 
@@ -39,7 +39,7 @@ impl Kernel for MatMul {
         results[0].admit(DType::F32, &[depth, whole.span(0..1).end])?;
         let items: usize = batch.iter().product();
         let wanted = pool.tasks_for((items * rows).saturating_mul(whole.len())).div_ceil(items);
-        let column_blocks = whole.len().div_ceil(PACKED_FLOATS).max(wanted).min(whole.count());
+        let column_blocks = whole.len().div_ceil(PACKED_FLOATS.get()).max(wanted).min(whole.count());
         let row_blocks = wanted.div_ceil(column_blocks).min(rows.div_ceil(24));
         let out = SharedOut::new(results[0].data()?);
         pool.run(items * row_blocks * column_blocks, &|task| {

@@ -112,7 +112,7 @@ fn wide_mean(row: &[f32], term: impl Fn(f64) -> f64) -> f64 {
 #[inline(always)]
 fn sum<S: Simd, const SQUARED: bool>(simd: S, row: &[f32], centre: f32) -> f64 {
     let mut total = 0.0;
-    for block in row.chunks(SUM_BLOCK) {
+    for block in row.chunks(SUM_BLOCK.get()) {
         let mut sums = [splat(simd, 0.0); 4];
         for start in (0..block.len()).step_by(4 * S::f32s::LEN) {
             for (index, sum) in sums.iter_mut().enumerate() {

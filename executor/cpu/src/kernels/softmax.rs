@@ -1,6 +1,6 @@
 //! Softmax over the last axis.
 
-use millrace_ir::{Op, Result};
+use millrace_ir::{Op, Result, Threshold};
 use millrace_ops::{Inputs, Output, axis_index};
 use millrace_runtime::Kernel;
 
@@ -10,7 +10,7 @@ use crate::maths::exp_of_negative;
 use crate::simd::{MAX_LANES, Simd, SimdBase, Wide, load, load_as, splat, store, vectorized};
 
 /// Elements summed in FP32 before the sum moves on in FP64, which keeps long rows accurate.
-pub const SUM_BLOCK: usize = 2048;
+pub const SUM_BLOCK: Threshold = Threshold::new(2048, 2 * MAX_LANES);
 
 struct Softmax(Cpu);
 
@@ -53,7 +53,7 @@ fn softmax<S: Simd>(simd: S, row: &[f32], out: &mut [f32]) {
 #[inline(always)]
 pub fn exponentiate<S: Simd>(simd: S, row: &mut [f32], most: f32) -> f32 {
     let mut total = 0.0;
-    for block in row.chunks_mut(SUM_BLOCK) {
+    for block in row.chunks_mut(SUM_BLOCK.get()) {
         let mut sum = Wide::splat(simd, 0.0);
         for at in (0..block.len()).step_by(MAX_LANES) {
             let powers = exp_of_negative(

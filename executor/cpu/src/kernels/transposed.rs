@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use millrace_ir::{Op, Result};
+use millrace_ir::{Op, Result, Threshold};
 use millrace_ops::fused::{ACTIVATION, ChannelsLast};
 use millrace_ops::window::{TransposedAxis, WindowAxis, transposed_axes};
 use millrace_ops::{Inputs, Output};
@@ -20,7 +20,7 @@ use crate::gemm::{Epilogue, Panels, Product};
 use crate::memory::{SharedOut, part, with_scratch};
 
 /// Floats of cells that a task holds before it copies them out.
-const BLOCK_FLOATS: usize = 48 << 10;
+const BLOCK_FLOATS: Threshold = Threshold::new(48 << 10, 1);
 
 struct Transposed {
     cpu: Cpu,
@@ -100,7 +100,7 @@ impl Kernel for Transposed {
         let placer = Placer { kernel: self, down, across, epilogue, out: SharedOut::new(results[0].data()?) };
 
         let wanted = self.cpu.pool.tasks_for(cells.saturating_mul(panels.len())).min(cells.div_ceil(24));
-        let blocks = cells.div_ceil((BLOCK_FLOATS / panels.columns).max(24)).max(wanted);
+        let blocks = cells.div_ceil((BLOCK_FLOATS.get() / panels.columns).max(24)).max(wanted);
         self.cpu.pool.run(blocks, &|block| {
             let range = part(cells, blocks, block);
             with_scratch(

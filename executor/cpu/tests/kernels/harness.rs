@@ -4,12 +4,12 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 use millrace_cpu::{Cpu, Isa};
-use millrace_ir::{ConstId, DType, Data, DataMut, Fact, Op, OwnedData, Tensor, Value, View};
+use millrace_ir::{ConstId, DType, Data, DataMut, Fact, Op, OwnedData, Result, Tensor, Value, View};
 use millrace_ops::number::converted;
-use millrace_ops::{Inputs, NoBlocks, Output, build};
+use millrace_ops::{Blocks, Inputs, NoBlocks, Output, build};
 use millrace_runtime::Backend;
 
-static CPUS: LazyLock<Vec<[Cpu; 2]>> =
+pub static CPUS: LazyLock<Vec<[Cpu; 2]>> =
     LazyLock::new(|| Isa::available().map(|isa| [1, 3].map(|threads| Cpu::with_isa(threads, isa))).collect());
 
 pub fn noise(rng: &mut Rng, shape: &[usize]) -> Tensor {
@@ -29,7 +29,21 @@ pub fn pick<const N: usize>(rng: &mut Rng, sizes: [usize; N]) -> usize {
     sizes[rng.usize(..N)]
 }
 
+/// The byte that a result holds until it is written.
+pub const DIRT: u8 = 0x55;
+
 fn launch(cpu: &Cpu, op: &Op, operands: &[Option<Tensor>], like: &Tensor) -> Option<Tensor> {
+    launch_within(&NoBlocks, cpu, op, operands, like).map(|(outcome, result)| outcome.map(|()| result).unwrap())
+}
+
+/// `None` if there is no kernel.
+pub fn launch_within(
+    context: &dyn Blocks,
+    cpu: &Cpu,
+    op: &Op,
+    operands: &[Option<Tensor>],
+    like: &Tensor,
+) -> Option<(Result<()>, Tensor)> {
     let value = |tensor: &Tensor| Value {
         name: String::new(),
         fact: Fact::of(tensor.view()),
@@ -50,11 +64,11 @@ fn launch(cpu: &Cpu, op: &Op, operands: &[Option<Tensor>], like: &Tensor) -> Opt
     }
     let mut results = [Output::on_heap(like.dtype(), Some(like.shape().to_vec()), usize::MAX)];
     if let DataMut::Bytes(dirty) = results[0].raw().unwrap() {
-        dirty.fill(0x55);
+        dirty.fill(DIRT);
     }
-    kernel.launch(&Inputs::new(&views, &NoBlocks), &mut results).unwrap();
+    let outcome = kernel.launch(&Inputs::new(&views, context), &mut results);
     let [result] = results;
-    Some(result.into_tensor().unwrap())
+    Some((outcome, result.into_tensor().unwrap()))
 }
 
 /// `None` if the operator refuses the operands, or its result is empty.

@@ -3,6 +3,7 @@
 
 mod edges;
 mod harness;
+mod interrupts;
 
 use fastrand::Rng;
 use millrace_ir::{DType, Formula, Op, Tensor, Term};

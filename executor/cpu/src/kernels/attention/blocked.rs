@@ -5,20 +5,25 @@
 
 use std::ops::Range;
 
+use millrace_ir::Threshold;
+
 use super::Head;
 use crate::gemm::{Chain, Panel, Panels, Shaped, Streams, Strided, pack_panel, tile_rows, with_shape};
+use crate::interrupt;
 use crate::maths::exps_of_negative;
 use crate::memory::{part, parts, with_scratch};
 use crate::simd::{MAX_LANES, Simd, SimdBase, SimdFloat, read, splat, vectorized, write};
 
 /// A task's queries and their sums stay in the second-level cache, and a panel's scores in the first.
-pub const MOST_QUERIES: usize = 24 * MAX_LANES;
-const MOST_KEYS: usize = 200;
+pub const MOST_QUERIES: Threshold = Threshold::new(24 * MAX_LANES, MAX_LANES);
+const MOST_KEYS: Threshold = Threshold::new(200, 5);
+/// What weighing one score costs, in multiply-adds.
+pub const EXP_WORK: usize = 32;
 const MOST_WIDTH: usize = 4 * MAX_LANES;
 
 fn scratch_parts(queries: usize, keys: usize, depth: usize, width: usize) -> [usize; 6] {
-    let [queries, width] = [queries.min(MOST_QUERIES), width].map(|size| size.next_multiple_of(MAX_LANES));
-    let keys = keys.min(MOST_KEYS);
+    let [queries, width] = [queries.min(MOST_QUERIES.get()), width].map(|size| size.next_multiple_of(MAX_LANES));
+    let keys = keys.min(MOST_KEYS.get());
     [queries * depth, queries * width, queries, queries, keys * width, keys * MOST_WIDTH]
 }
 
@@ -42,9 +47,13 @@ pub unsafe fn attend(head: &Head<'_>, queries: Range<usize>, next: &Head<'_>) {
         maxima.fill(f32::MIN);
         totals.fill(0.0);
 
-        let mut ahead = (next, 0..head.keys.min(MOST_KEYS));
-        let blocks = head.keys.div_ceil(MOST_KEYS);
+        let mut ahead = (next, 0..head.keys.min(MOST_KEYS.get()));
+        let blocks = head.keys.div_ceil(MOST_KEYS.get());
         for keys in (0..blocks).map(|block| part(head.keys, blocks, block)) {
+            if interrupt::stops_after(queries.len().max(MAX_LANES) * keys.len() * (head.depth + head.width + EXP_WORK))
+            {
+                return;
+            }
             let value_panels = Panels { isa, depth: keys.len(), columns: head.width };
             value_panels.pack(head.v.corner(keys.start, 0), values);
             for panel in panels.all() {

@@ -10,6 +10,7 @@ use millrace_runtime::Kernel;
 
 use crate::Cpu;
 use crate::gemm::Strided;
+use crate::interrupt;
 use crate::memory::{SharedOut, part};
 use crate::simd::{MAX_LANES, prefetch, prefetch_to_write};
 
@@ -113,7 +114,7 @@ impl Kernel for Attention {
         let (threads, vectors) = (self.cpu.pool.threads_for(work), queries.div_ceil(MAX_LANES));
         // Each part of a head packs its values again, so heads are cut only when they are long or too few.
         let wanted = if threads == 1 { 1 } else { (4 * threads).div_ceil(batch * heads).min(vectors.div_ceil(3)) };
-        let parts = wanted.max(queries.div_ceil(blocked::MOST_QUERIES));
+        let parts = wanted.max(queries.div_ceil(blocked::MOST_QUERIES.get()));
         let head = |index: usize| {
             let at = [index / heads % batch, index % heads];
             let ([q, k, v, mask], out) = ([q, k, v, mask].map(|it| it.matrix(at)), out.skip(out_axes.offset(at)));
@@ -123,11 +124,14 @@ impl Kernel for Attention {
             let (head, next, vectors) =
                 (head(task / parts), head((task + 1) / parts), part(vectors, parts, task % parts));
             let queries = vectors.start * MAX_LANES..queries.min(vectors.end * MAX_LANES);
+            if decodes && interrupt::stops_after(MAX_LANES * keys * (depth + width + blocked::EXP_WORK)) {
+                return;
+            }
             // SAFETY: each task has its own queries of one head.
             unsafe { if decodes { decoding::attend(&head, queries) } else { blocked::attend(&head, queries, &next) } }
         };
         if threads == 1 {
-            (0..batch * heads * parts).for_each(task)
+            (0..batch * heads * parts).take_while(|_| !interrupt::has_stopped()).for_each(task)
         } else {
             self.cpu.pool.run(batch * heads * parts, &task)
         }
@@ -165,7 +169,7 @@ impl Head<'_> {
             *out = sum * share;
             overflowed |= !sum.is_finite();
         }
-        if overflowed && total > 0.0 {
+        if overflowed && total > 0.0 && !interrupt::stops_after(16 * self.keys * (self.depth + self.width)) {
             self.mend(query, out);
         }
     }

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use millrace_ir::{DType, Op, Result, View};
+use millrace_ir::{DType, Op, Result, Threshold, View};
 use millrace_ops::fused::{ACTIVATION, QuantizedLinear};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
@@ -17,13 +17,14 @@ use weights::{Layout, WIDTH};
 use super::{Operands, epilogue, packing, weights_shape};
 use crate::formula::Program;
 use crate::gemm::Epilogue;
+use crate::interrupt;
 use crate::memory::{SharedOut, part, parts, with_scratch};
 use crate::simd::{prefetch, prefetch_to_write};
 use crate::{Cpu, Isa};
 
 /// Elements of the left factor that a task keeps in cache, and the most rows.
-const BLOCK_ELEMENTS: usize = 200 << 10;
-const BLOCK_ROWS: usize = 192;
+const BLOCK_ELEMENTS: Threshold = Threshold::new(200 << 10, 30);
+const BLOCK_ROWS: Threshold = Threshold::new(192, 7);
 
 struct IntegerProduct {
     cpu: Cpu,
@@ -74,7 +75,7 @@ impl Kernel for IntegerProduct {
             out: SharedOut::new(results[0].data()?),
         };
         let rows = launch.out.len() / layout.columns;
-        let mut row_blocks = rows.div_ceil((BLOCK_ELEMENTS / layout.depth).clamp(WIDE_ROWS, BLOCK_ROWS));
+        let mut row_blocks = rows.div_ceil((BLOCK_ELEMENTS.get() / layout.depth).clamp(WIDE_ROWS, BLOCK_ROWS.get()));
         // Each task copies its rows, so there are only as many as the threads need.
         let threads = self.cpu.pool.threads_for(rows.max(WIDE_ROWS).saturating_mul(layout.len() / 2));
         let wanted = if threads == 1 { 1 } else { 2 * threads };
@@ -118,6 +119,9 @@ impl Launch<'_> {
             tile::widen_row(cast_slice(left), cast_slice_mut(wide_left));
             let sums = cast_slice_mut::<_, Row>(sums);
             for index in panels {
+                if interrupt::stops_after(count.max(WIDE_ROWS) * layout.depth * WIDTH) {
+                    return;
+                }
                 let panel = layout.panel(self.packed, index);
                 tile::widen_panel(panel.weights, cast_slice_mut(wide_panel));
                 let tiles = parts(count, if widens { WIDE_ROWS } else { NARROW_ROWS });

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use millrace_ir::Result;
+use millrace_ir::{Result, Threshold};
 use millrace_ops::window::{Window, WindowAxis};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
@@ -21,6 +21,7 @@ use super::{epilogue, packing};
 use crate::Cpu;
 use crate::formula::Program;
 use crate::gemm::{Epilogue, Matrix, Panels, Product};
+use crate::interrupt;
 use crate::maths::at_least;
 use crate::memory::{SharedOut, part, with_scratch};
 use crate::simd::{MAX_LANES, Simd, SimdBase, SimdFloat, read, splat, vectorized, write};
@@ -30,7 +31,10 @@ const NEAR: f32 = 0.625;
 const FAR: f32 = 1.5;
 const POINTS: usize = 36;
 /// Patches that go through the three stages together.
-const BLOCK_PATCHES: usize = 30;
+const MOST_PATCHES: usize = 30;
+const BLOCK_PATCHES: Threshold = Threshold::new(MOST_PATCHES, 2);
+const FEWEST_CHANNELS: Threshold = Threshold::new(32, MAX_LANES);
+const FEWEST_PIXELS: Threshold = Threshold::new(12 * 12, 4);
 
 pub struct Winograd {
     pub cpu: Cpu,
@@ -46,8 +50,9 @@ impl Winograd {
     /// Whether the saving outweighs the transforms, and reading weights that are four times as large. It must not
     /// depend on the request, or the batch would change the bits.
     pub fn pays(channels: usize, filters: usize, pixels: Option<usize>) -> bool {
-        let wide = [channels, filters].iter().all(|&count| count >= 32 && count.is_multiple_of(MAX_LANES));
-        wide && pixels.map_or(channels * filters <= 256 * 256, |pixels| pixels >= 12 * 12)
+        let wide =
+            [channels, filters].iter().all(|&count| count >= FEWEST_CHANNELS.get() && count.is_multiple_of(MAX_LANES));
+        wide && pixels.map_or(channels * filters <= 256 * 256, |pixels| pixels >= FEWEST_PIXELS.get())
     }
 
     /// Of the direct convolution.
@@ -108,7 +113,7 @@ impl Kernel for Winograd {
         // Threads take whole blocks if there are enough, and otherwise share each stage of one block after another.
         let count = launch.patches.output_pixels();
         let (blocks, threads) =
-            (count.div_ceil(BLOCK_PATCHES), self.cpu.pool.threads_for(count * POINTS * self.panels.len()));
+            (count.div_ceil(BLOCK_PATCHES.get()), self.cpu.pool.threads_for(count * POINTS * self.panels.len()));
         if blocks < threads {
             (0..blocks).for_each(|block| launch.block(part(count, blocks, block)));
         } else {
@@ -137,8 +142,11 @@ impl Launch<'_> {
         let (Cpu { isa, pool }, panels, rows) = (&self.kernel.cpu, self.kernel.panels, patches.len());
         // The extra line keeps the 36 points out of each other's cache sets.
         let [in_stride, out_stride] = [panels.depth, panels.columns].map(|width| rows * width + MAX_LANES);
+        if interrupt::stops_after(rows * POINTS * (panels.depth + panels.columns)) {
+            return;
+        }
         let patches: Vec<_> = self.patches.pixels(patches).collect();
-        let balanced = &[const { AtomicBool::new(false) }; BLOCK_PATCHES][..rows];
+        let balanced = &[const { AtomicBool::new(false) }; MOST_PATCHES][..rows];
         with_scratch(POINTS * (in_stride + out_stride), |scratch| {
             let (evaluated, products) = scratch.split_at_mut(POINTS * in_stride);
             let shared = SharedOut::new(evaluated);

@@ -1,0 +1,67 @@
+//! A long launch stops early once its request is not wanted.
+
+use millrace_ir::{DType, Error, ErrorKind, Fact, Op, OwnedData, Result, Tensor, View};
+use millrace_ops::fused::{Attention, ChannelsLast};
+use millrace_ops::{Blocks, build};
+
+use crate::harness::{CPUS, DIRT, launch_within};
+
+struct Cancelled;
+
+impl Blocks for Cancelled {
+    fn run(&self, _: usize, _: &[View<'_>]) -> Result<Vec<Tensor>> {
+        unreachable!()
+    }
+
+    fn output_facts(&self, _: usize) -> Vec<Fact> {
+        unreachable!()
+    }
+
+    fn check_wanted(&self) -> Result<()> {
+        Err(Error::new(ErrorKind::Cancelled, "gone"))
+    }
+}
+
+fn zeros(dtype: DType, shape: &[usize]) -> Tensor {
+    OwnedData::zeroed(dtype, shape.iter().product()).into_tensor(dtype, shape.to_vec())
+}
+
+#[test]
+fn every_kernel_whose_work_outgrows_its_operands_stops_early() {
+    let image = |name: &str| Op::new(name).with("pads", vec![1i64; 4]);
+    let conv = |op: Op| ChannelsLast::wrap(&op);
+    let attention = Attention::PERMS.iter().fold(Op::fused("Attention"), |op, name| op.with(name, vec![0i64, 1, 2, 3]));
+    let attention = attention.with("scale", 1f32);
+    let cases: [(Op, DType, &[&[usize]]); 11] = [
+        (Op::fused("Linear"), DType::F32, &[&[1500, 700], &[700, 1000]]),
+        (Op::new("MatMul"), DType::F32, &[&[1500, 700], &[700, 1000]]),
+        (Op::new("MatMulInteger"), DType::U8, &[&[1500, 700], &[700, 1000]]),
+        (attention.clone(), DType::F32, &[&[1, 1, 6000, 16], &[1, 1, 6000, 16], &[1, 1, 6000, 16]]),
+        (attention, DType::F32, &[&[1, 600, 1, 16], &[1, 1, 6000, 16], &[1, 1, 6000, 16]]),
+        (conv(image("Conv")), DType::F32, &[&[1, 200, 200, 64], &[64, 64, 3, 3]]),
+        (conv(image("Conv")), DType::F32, &[&[1, 200, 200, 32], &[32, 32, 5, 5]]),
+        (conv(image("Conv").with("group", 32)), DType::F32, &[&[1, 200, 200, 32], &[32, 1, 15, 15]]),
+        (conv(image("Conv")), DType::F32, &[&[1, 200, 200, 32], &[1, 32, 15, 15]]),
+        (conv(image("ConvTranspose")), DType::F32, &[&[1, 200, 200, 32], &[32, 32, 5, 5]]),
+        (conv(image("MaxPool").with("kernel_shape", vec![15i64, 15])), DType::F32, &[&[1, 200, 200, 32]]),
+    ];
+    for (op, dtype, shapes) in cases {
+        let operands: Vec<_> = shapes.iter().map(|shape| Some(zeros(dtype, shape))).collect();
+        let views: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();
+        let shape = build(&op, views.len(), 1).unwrap().sizes(&views).unwrap().remove(0).unwrap();
+        let like = zeros(if dtype == DType::U8 { DType::I32 } else { dtype }, &shape);
+        for cpu in CPUS.iter().flatten() {
+            let Some((outcome, result)) = launch_within(&Cancelled, cpu, &op, &operands, &like) else {
+                assert!(dtype == DType::U8 && !cpu.instruction_set().starts_with("AVX"), "no kernel for {op:?}");
+                continue;
+            };
+            // How far workers get before the launching thread asks is up to the system's scheduler.
+            if cpu.threads() == 1 {
+                let bytes = result.view().bytes();
+                let written = bytes.iter().step_by(44).filter(|&&byte| byte != DIRT).count();
+                assert!(outcome.is_err() && 44 * written < bytes.len() / 4, "{op:?} on {shapes:?} went on");
+            }
+            assert!(outcome.err().is_none_or(|error| error.kind == ErrorKind::Cancelled));
+        }
+    }
+}
