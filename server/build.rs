@@ -1,7 +1,7 @@
-//! Generates the gRPC messages, and packs the API browser's files.
+//! Generates the gRPC messages, packs the API browser's files, and names the build.
 
 use std::error::Error;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Cursor};
 use std::path::{Path, PathBuf};
 
@@ -63,8 +63,36 @@ const JSON_FIELDS: [(&[&str], &str); 4] = [
 fn main() -> Result {
     println!("cargo::rerun-if-changed=server/build.rs");
     println!("cargo::rerun-if-changed=server/proto");
+    name_build()?;
     generate_messages()?;
     pack_swagger_ui(&PathBuf::from(std::env::var("OUT_DIR")?))
+}
+
+/// Names the build by the sources that decide a plan, so that a plan from any other build is never reused. It is done
+/// here, and not in the compiler's crate, so that editing a kernel rebuilds no compiler.
+fn name_build() -> Result {
+    let mut hasher = blake3::Hasher::new();
+    // The back ends decide what is fused and where it runs, so they count too.
+    for name in ["ir", "ops", "formats", "compiler", "cpu", "cuda"] {
+        let source = format!("executor/{name}/src");
+        println!("cargo::rerun-if-changed={source}");
+        hash_folder(Path::new(&source), &mut hasher)?;
+    }
+    println!("cargo::rustc-env=MILLRACE_BUILD={}", &hasher.finalize().to_hex()[..16]);
+    Ok(())
+}
+
+fn hash_folder(folder: &Path, hasher: &mut blake3::Hasher) -> io::Result<()> {
+    let mut paths = fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    paths.sort();
+    for path in paths {
+        if path.is_dir() {
+            hash_folder(&path, hasher)?;
+        } else {
+            hasher.update(&fs::read(path)?);
+        }
+    }
+    Ok(())
 }
 
 fn generate_messages() -> Result {

@@ -24,9 +24,6 @@ pub use crate::explain::{ExplainedStep, ExplainedTransfer, Explanation, explain,
 use crate::passes::{Context, FUSION, Pass, RECOGNITION};
 use crate::place::Policy;
 
-/// Differs between any two builds that could compile a program differently.
-pub const BUILD: &str = env!("MILLRACE_COMPILER_BUILD");
-
 /// The settings that affect compiling.
 #[derive(Clone, Debug)]
 pub struct Options {

@@ -11,15 +11,16 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, Uri};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use millrace_engine::Engine;
+use millrace_engine::error::{Code, Error, Result};
+use millrace_engine::keys::{AdminKey, Caller, Role};
 use utoipa::openapi::OpenApi;
 use utoipa::openapi::path::{Operation, PathItem};
 use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityRequirement, SecurityScheme};
 use utoipa_axum::router::OpenApiRouter;
 
+use super::error::{ApiError, ApiResult};
 use super::extract::header;
-use crate::error::{Code, Error, Result};
-use crate::keys::{AdminKey, Caller, Role};
-use crate::service::Service;
 
 const SCHEME: &str = "key";
 /// The path parameter that names a model.
@@ -50,7 +51,7 @@ pub fn with_key_scheme(mut spec: OpenApi) -> OpenApi {
 }
 
 /// Opens routes to a role and those above it, or with None to everybody.
-pub fn needing(role: Option<Role>, mut routes: OpenApiRouter<Arc<Service>>) -> OpenApiRouter<Arc<Service>> {
+pub fn needing(role: Option<Role>, mut routes: OpenApiRouter<Arc<Engine>>) -> OpenApiRouter<Arc<Engine>> {
     for (_, operation) in routes.get_openapi_mut().paths.paths.values_mut().flat_map(operations) {
         operation.security = security(role);
     }
@@ -58,7 +59,7 @@ pub fn needing(role: Option<Role>, mut routes: OpenApiRouter<Arc<Service>>) -> O
 }
 
 pub struct Gate {
-    pub service: Arc<Service>,
+    pub engine: Arc<Engine>,
     admin_key: Option<AdminKey>,
     /// By path, as the spec writes it.
     rules: HashMap<String, Vec<(Method, Option<Role>)>>,
@@ -71,20 +72,20 @@ enum Rule {
 }
 
 impl Gate {
-    pub fn new(service: Arc<Service>, admin_key: Option<AdminKey>, spec: &OpenApi) -> Self {
+    pub fn new(engine: Arc<Engine>, admin_key: Option<AdminKey>, spec: &OpenApi) -> Self {
         let rules = spec.paths.paths.clone().into_iter().map(|(path, mut item)| {
             (path, operations(&mut item).map(|(method, operation)| (method, role_for(operation))).collect())
         });
-        Self { service, admin_key, rules: rules.collect() }
+        Self { engine, admin_key, rules: rules.collect() }
     }
 
     pub async fn authenticate(&self, headers: &HeaderMap) -> Result<Arc<Caller>> {
-        self.service.authenticate(self.admin_key.as_ref(), header(headers, AUTHORIZATION)).await
+        self.engine.keys.authenticate(self.admin_key.as_ref(), header(headers, AUTHORIZATION)).await
     }
 
     /// For the log.
     pub fn note_caller(&self, caller: Arc<Caller>, response: &mut Response) {
-        if self.admin_key.is_some() || self.service.keys.has_had_keys() {
+        if self.admin_key.is_some() || self.engine.keys.has_had_keys() {
             response.extensions_mut().insert(caller);
         }
     }
@@ -101,12 +102,12 @@ impl Gate {
     }
 }
 
-pub async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Result<Response> {
+pub async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> ApiResult<Response> {
     let (mut head, body) = request.into_parts();
     let role = match gate.rule(&head) {
         Rule::Open => return Ok(next.run(Request::from_parts(head, body)).await),
         Rule::Needs(role) => role,
-        Rule::NoSuchMethod => return Err(no_such_method(&head.method, &head.uri)),
+        Rule::NoSuchMethod => return Err(no_such_method(&head.method, &head.uri).into()),
     };
     let caller = gate.authenticate(&head.headers).await?;
     let mut response = match authorise(&caller, role, &mut head).await {
@@ -114,7 +115,7 @@ pub async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) 
             head.extensions.insert(caller.clone());
             next.run(Request::from_parts(head, body)).await
         }
-        Err(refusal) => refusal.into_response(),
+        Err(refusal) => ApiError(refusal).into_response(),
     };
     gate.note_caller(caller, &mut response);
     Ok(response)

@@ -12,11 +12,11 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use futures_util::StreamExt;
 use http_body::{Frame, SizeHint};
+use millrace_engine::Engine;
+use millrace_engine::error::{Code, Error, Result};
+use millrace_engine::memory::{Charge, InputCharge};
 use tokio::runtime::Handle;
 
-use crate::error::{Code, Error, Result};
-use crate::memory::{Charge, Intake};
-use crate::service::Service;
 use crate::wire::{Admit, Coding};
 
 /// How long the rest of a refused body is read and thrown away.
@@ -34,8 +34,8 @@ pub struct SizeLimit {
 }
 
 impl SizeLimit {
-    pub fn of_requests(service: &Service) -> Self {
-        Self { bytes: service.limits.request_bytes, flag: "--max-request-bytes" }
+    pub fn of_requests(engine: &Engine) -> Self {
+        Self { bytes: engine.limits.request_bytes, flag: "--max-request-bytes" }
     }
 
     pub fn exceeded(self) -> Error {
@@ -86,14 +86,14 @@ pub fn buffer(padding: usize, declared_len: u64) -> Vec<u8> {
 }
 
 /// A whole body after `padding`, counted against the memory limit as it arrives.
-pub async fn receive(service: &Service, body: Body, padding: usize, limit: SizeLimit) -> Result<(Vec<u8>, Intake)> {
-    let (mut buffer, mut intake) = (buffer(padding, body.size_hint().lower()), service.doorway.enter());
+pub async fn receive(engine: &Engine, body: Body, padding: usize, limit: SizeLimit) -> Result<(Vec<u8>, InputCharge)> {
+    let (mut buffer, mut input_charge) = (buffer(padding, body.size_hint().lower()), engine.admission.enter());
     let mut chunks = Chunks::new(body, limit)?;
     while let Some(chunk) = chunks.next().await? {
-        intake.grow(chunk.len()).await?;
+        input_charge.grow(chunk.len()).await?;
         buffer.extend_from_slice(&chunk);
     }
-    Ok((buffer, intake))
+    Ok((buffer, input_charge))
 }
 
 /// Both buffers start with `padding`.
@@ -102,8 +102,8 @@ pub async fn expand(
     buffer: Vec<u8>,
     padding: usize,
     limit: SizeLimit,
-    intake: Intake,
-) -> Result<(Vec<u8>, Intake)> {
+    input_charge: InputCharge,
+) -> Result<(Vec<u8>, InputCharge)> {
     let packed_len = buffer.len() - padding;
     let expand = move |admit: &mut Admit<'_>| {
         // Measured first, so that a body which expands without end costs no memory.
@@ -117,20 +117,21 @@ pub async fn expand(
         expanded.resize(padding, 0);
         coding.expand(packed, len, &mut expanded).map(|_| expanded)
     };
-    let (expanded, mut intake) = decode(true, intake, expand).await?;
-    intake.shrink(packed_len);
-    Ok((expanded, intake))
+    let (expanded, mut input_charge) = decode(true, input_charge, expand).await?;
+    input_charge.shrink(packed_len);
+    Ok((expanded, input_charge))
 }
 
 /// Counts what `work` makes. Heavy work runs on a thread that may block, and waits there for room.
 pub async fn decode<T: Send + 'static>(
     is_heavy: bool,
-    mut intake: Intake,
+    mut input_charge: InputCharge,
     work: impl FnOnce(&mut Admit<'_>) -> Result<T> + Send + 'static,
-) -> Result<(T, Intake)> {
+) -> Result<(T, InputCharge)> {
     if is_heavy {
         let runtime = Handle::current();
-        let work = move || work(&mut |bytes| runtime.block_on(intake.grow(bytes))).map(|made| (made, intake));
+        let work =
+            move || work(&mut |bytes| runtime.block_on(input_charge.grow(bytes))).map(|made| (made, input_charge));
         return tokio::task::spawn_blocking(work).await?;
     }
     let mut total = 0;
@@ -138,8 +139,8 @@ pub async fn decode<T: Send + 'static>(
         total += bytes;
         Ok(())
     })?;
-    intake.grow(total).await?;
-    Ok((made, intake))
+    input_charge.grow(total).await?;
+    Ok((made, input_charge))
 }
 
 /// Part of a reply, which keeps its share of `charge` until it has been sent.

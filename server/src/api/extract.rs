@@ -2,20 +2,21 @@
 
 use std::sync::Arc;
 
-use axum::extract::rejection::{PathRejection, QueryRejection};
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::header::AsHeaderName;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method};
 use futures_util::StreamExt;
+use millrace_engine::Engine;
+use millrace_engine::catalog::{Version, Which};
+use millrace_engine::error::{Code, Error};
+use millrace_engine::keys::Caller;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use utoipa::IntoParams;
 
-use crate::error::{Code, Error, Result};
-use crate::models::{Version, Which};
-use crate::service::Service;
+use super::error::{ApiError, ApiResult};
 use crate::wire::decode_text;
 
 const MAX_JSON_BYTES: usize = 64 << 10;
@@ -26,44 +27,32 @@ pub fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
 }
 
 #[derive(FromRequestParts)]
-#[from_request(via(Path), rejection(Error))]
+#[from_request(via(Path), rejection(ApiError))]
 pub struct InPath<T>(pub T);
 
 #[derive(FromRequestParts)]
-#[from_request(via(axum::extract::Query), rejection(Error))]
+#[from_request(via(axum::extract::Query), rejection(ApiError))]
 pub struct InQuery<T>(pub T);
 
 /// A small JSON object, whatever its Content-Type, since `curl -d` calls it a form. No body is `{}`.
 pub struct InJson<T>(pub T);
 
 impl<T: DeserializeOwned, S: Sync> FromRequest<S> for InJson<T> {
-    type Rejection = Error;
+    type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> Result<Self> {
+    async fn from_request(request: Request, _: &S) -> ApiResult<Self> {
         let invalid = |why: &dyn std::fmt::Display| Error::invalid(format!("the body: {why}"));
         let (mut chunks, mut json) = (request.into_body().into_data_stream(), Vec::new());
         while let Some(chunk) = chunks.next().await {
             json.extend_from_slice(&chunk.map_err(|error| invalid(&error))?);
             if json.len() > MAX_JSON_BYTES {
-                return Err(Code::TooLarge.error("the body is larger than 64 KiB"));
+                return Err(Code::TooLarge.error("the body is larger than 64 KiB").into());
             }
         }
         let json = decode_text(&json).map_err(|error| invalid(&error))?;
         let json = if json.is_empty() { "{}" } else { &json };
         let object: Map<String, Value> = serde_json::from_str(json).map_err(|error| invalid(&error))?;
-        serde_path_to_error::deserialize(object).map(Self).map_err(|error| invalid(&error))
-    }
-}
-
-impl From<PathRejection> for Error {
-    fn from(rejection: PathRejection) -> Self {
-        Self::invalid(rejection.body_text())
-    }
-}
-
-impl From<QueryRejection> for Error {
-    fn from(rejection: QueryRejection) -> Self {
-        Self::invalid(rejection.body_text())
+        Ok(Self(serde_path_to_error::deserialize(object).map_err(|error| invalid(&error))?))
     }
 }
 
@@ -90,9 +79,9 @@ pub struct VersionPath {
 pub struct Named(pub String, pub Option<Which>);
 
 impl<S: Send + Sync> FromRequestParts<S> for Named {
-    type Rejection = Error;
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, state: &S) -> Result<Self> {
+    async fn from_request_parts(parts: &mut Parts, state: &S) -> ApiResult<Self> {
         let Path(VersionPath { name, version }) = Path::from_request_parts(parts, state).await?;
         Ok(Self(name, version.map(|version| version.parse()).transpose()?))
     }
@@ -101,14 +90,17 @@ impl<S: Send + Sync> FromRequestParts<S> for Named {
 /// The version that the path names, or else one that takes its traffic. Finding it needs no database.
 pub struct Served(pub Arc<Version>);
 
-impl FromRequestParts<Arc<Service>> for Served {
-    type Rejection = Error;
+impl FromRequestParts<Arc<Engine>> for Served {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self> {
-        let Named(name, which) = Named::from_request_parts(parts, service).await?;
+    async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> ApiResult<Self> {
+        let Named(name, which) = Named::from_request_parts(parts, engine).await?;
         Ok(Self(match parts.method {
-            Method::POST => service.catalog.running(&name, which).await?,
-            _ => service.catalog.describing(&name, which).await?,
+            Method::POST => {
+                let caller = parts.extensions.get::<Arc<Caller>>().expect("the guard admits every request");
+                engine.resolve(caller, &name, which).await?
+            }
+            _ => engine.catalog.describing(&name, which).await?,
         }))
     }
 }
@@ -116,12 +108,12 @@ impl FromRequestParts<Arc<Service>> for Served {
 /// The version that the path names, after hearing from the store, so that replicas agree on what `latest` is.
 pub struct Stored(pub Arc<Version>);
 
-impl FromRequestParts<Arc<Service>> for Stored {
-    type Rejection = Error;
+impl FromRequestParts<Arc<Engine>> for Stored {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(parts: &mut Parts, service: &Arc<Service>) -> Result<Self> {
-        let Named(name, which) = Named::from_request_parts(parts, service).await?;
-        service.catalog.catch_up().await;
-        service.catalog.get(&name, which.unwrap_or(Which::Latest)).map(Self)
+    async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> ApiResult<Self> {
+        let Named(name, which) = Named::from_request_parts(parts, engine).await?;
+        engine.feed.catch_up().await;
+        Ok(Self(engine.catalog.get(&name, which.unwrap_or(Which::Latest))?))
     }
 }

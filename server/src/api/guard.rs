@@ -8,10 +8,10 @@ use axum::extract::Request;
 use axum::http::HeaderValue;
 use axum::http::header::{HOST, ORIGIN};
 use axum::http::uri::Authority;
+use millrace_engine::error::{Code, Result};
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, Any, CorsLayer};
 
 use super::extract::header;
-use crate::error::{Code, Result};
 
 const PREFLIGHT_LASTS: Duration = Duration::from_secs(10 * 60);
 

@@ -11,17 +11,19 @@ use axum::http::HeaderName;
 use axum::http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use axum::response::Response;
 use bytes::Bytes;
+use millrace_engine::Engine;
+use millrace_engine::catalog::{Version, Which};
+use millrace_engine::error::{Error, Result};
+use millrace_engine::inference::Answer;
+use millrace_engine::keys::Caller;
+use millrace_engine::memory::InputCharge;
 
 use super::State;
 use super::body::{self, INLINE_BYTES, SizeLimit};
+use super::error::ApiResult;
 use super::extract::{ModelPath, Named, Served, VersionPath, header};
 use super::models::Binary;
-use crate::error::{Error, Result};
-use crate::inference::{Answer, Inference};
-use crate::keys::Caller;
-use crate::memory::Intake;
-use crate::models::{Version, Which};
-use crate::service::Service;
+use crate::protocol::DecodedRequest;
 use crate::wire::{self, Coding, InferRequest, InferResponse, ReplyForm};
 
 const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
@@ -44,11 +46,11 @@ const COMPRESSED_SIZES: RangeInclusive<usize> = 1024..=32 << 20;
         headers(("Server-Timing" = String, description = "`queue;dur=MS, run;dur=MS`")),
     ))
 )]
-pub async fn infer(service: State, named: Named, Served(mut version): Served, request: Request) -> Result<Response> {
+pub async fn infer(engine: State, named: Named, Served(mut version): Served, request: Request) -> ApiResult<Response> {
     let started = Instant::now();
-    let response = answer(&service, &mut version, named.1, request).await;
+    let response = answer(&engine, &mut version, named.1, request).await;
     version.answered(&response, started.elapsed());
-    response
+    Ok(response?)
 }
 
 /// Run one version of a model
@@ -61,24 +63,25 @@ pub async fn infer(service: State, named: Named, Served(mut version): Served, re
         headers(("Server-Timing" = String, description = "`queue;dur=MS, run;dur=MS`")),
     ))
 )]
-pub async fn infer_version(service: State, named: Named, version: Served, request: Request) -> Result<Response> {
-    infer(service, named, version, request).await
+pub async fn infer_version(engine: State, named: Named, version: Served, request: Request) -> ApiResult<Response> {
+    infer(engine, named, version, request).await
 }
 
 async fn answer(
-    service: &Service,
+    engine: &Engine,
     version: &mut Arc<Version>,
     which: Option<Which>,
     request: Request,
 ) -> Result<Response> {
     let caller = request.extensions().get::<Arc<Caller>>().cloned().expect("the guard admits every request");
     let accepted = header(request.headers(), ACCEPT_ENCODING).and_then(Coding::from_accept_encoding);
-    let (inference, form, intake) = read(service, request, version.clone()).await?;
+    let (mut decoded, form, input_charge) = read(engine, request, version.clone()).await?;
+    decoded.inference.which = which;
     let encode = |answer| {
-        drop(intake);
+        drop(input_charge);
         reply(answer, form, accepted)
     };
-    service.infer(&caller, version, Inference { which, ..inference }, encode).await
+    decoded.submit(engine, &caller, version, encode).await
 }
 
 async fn reply(mut answer: Answer, form: ReplyForm, accepted: Option<Coding>) -> Result<Response> {
@@ -91,10 +94,10 @@ async fn reply(mut answer: Answer, form: ReplyForm, accepted: Option<Coding>) ->
 }
 
 pub(super) async fn read(
-    service: &Service,
+    engine: &Engine,
     request: Request,
     version: Arc<Version>,
-) -> Result<(Inference, ReplyForm, Intake)> {
+) -> Result<(DecodedRequest, ReplyForm, InputCharge)> {
     let (head, body) = request.into_parts();
     let coding = Coding::from_content_encoding(header(&head.headers, CONTENT_ENCODING).unwrap_or_default())?;
     let json_len = header(&head.headers, JSON_LENGTH).map(|text| {
@@ -103,19 +106,20 @@ pub(super) async fn read(
     });
     let json_len = json_len.transpose()?;
 
-    let (limit, padding) = (SizeLimit::of_requests(service), body::padding_to_align(json_len.unwrap_or(0)));
-    let (mut buffer, mut intake) = body::receive(service, body, padding, limit).await?;
+    let (limit, padding) = (SizeLimit::of_requests(engine), body::padding_to_align(json_len.unwrap_or(0)));
+    let (mut buffer, mut input_charge) = body::receive(engine, body, padding, limit).await?;
     if let Some(coding) = coding {
-        (buffer, intake) = body::expand(coding, buffer, padding, limit, intake).await?;
+        (buffer, input_charge) = body::expand(coding, buffer, padding, limit, input_charge).await?;
     }
     let body = Bytes::from(buffer).slice(padding..);
     let is_heavy = json_len.unwrap_or(body.len()) > INLINE_BYTES || body.len() > INLINE_BINARY_BYTES;
     // Binary tensors stay in the body, and a body that is all JSON is freed once it is decoded.
     let freed = if json_len.is_none() { body.len() } else { 0 };
     let decode = move |admit: &mut wire::Admit<'_>| wire::decode(body, json_len, &version.signature, admit);
-    let ((inference, form), mut intake) = body::decode(is_heavy, intake, decode).await?;
-    intake.shrink(freed);
-    Ok((Inference { input_bytes: intake.bytes(), ..inference }, form, intake))
+    let ((mut decoded, form), mut input_charge) = body::decode(is_heavy, input_charge, decode).await?;
+    input_charge.shrink(freed);
+    decoded.inference.input_bytes = input_charge.bytes();
+    Ok((decoded, form, input_charge))
 }
 
 fn write(mut answer: Answer, form: &ReplyForm, accepted: Option<Coding>) -> Result<Response> {

@@ -4,13 +4,13 @@ use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::CACHE_CONTROL;
 use axum::response::IntoResponse;
+use millrace_engine::keys::{Key, Role};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::error::ApiResult;
 use super::extract::{InJson, InPath};
 use super::{Calling, State};
-use crate::error::Result;
-use crate::keys::{Key, Role};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -91,12 +91,12 @@ pub async fn whoami(caller: Calling) -> Json<Rights> {
     responses((status = 201, description = "The key", body = NewKey))
 )]
 pub async fn create_key(
-    service: State,
+    engine: State,
     caller: Calling,
     InJson(asked): InJson<KeyRequest>,
-) -> Result<impl IntoResponse> {
+) -> ApiResult<impl IntoResponse> {
     let models = asked.models.unwrap_or_else(|| vec!["*".into()]);
-    let (key, text) = service.create_key(&caller, asked.name, asked.role, models).await?;
+    let (key, text) = engine.keys.create(&caller, asked.name, asked.role, models).await?;
     Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], Json(NewKey { id: key.caller.id.to_string(), key: text })))
 }
 
@@ -105,9 +105,8 @@ pub async fn create_key(
     get, path = "/v1/keys", tag = "keys",
     responses((status = 200, description = "Those within the caller's models", body = KeyList))
 )]
-pub async fn list_keys(service: State, caller: Calling) -> Json<KeyList> {
-    service.catalog.catch_up().await;
-    Json(KeyList { keys: service.keys.managed_by(&caller).iter().map(|key| KeyInfo::of(key)).collect() })
+pub async fn list_keys(engine: State, caller: Calling) -> Json<KeyList> {
+    Json(KeyList { keys: engine.keys.list(&caller).await.iter().map(|key| KeyInfo::of(key)).collect() })
 }
 
 /// Revoke a key
@@ -117,6 +116,7 @@ pub async fn list_keys(service: State, caller: Calling) -> Json<KeyList> {
     delete, path = "/v1/keys/{id}", tag = "keys", params(KeyPath),
     responses((status = 204, description = "Revoked"))
 )]
-pub async fn revoke_key(service: State, caller: Calling, InPath(path): InPath<KeyPath>) -> Result<StatusCode> {
-    service.revoke_key(&caller, &path.id).await.map(|()| StatusCode::NO_CONTENT)
+pub async fn revoke_key(engine: State, caller: Calling, InPath(path): InPath<KeyPath>) -> ApiResult<StatusCode> {
+    engine.keys.revoke(&caller, &path.id).await?;
+    Ok(StatusCode::NO_CONTENT)
 }

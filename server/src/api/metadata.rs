@@ -5,8 +5,8 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::State;
+use super::error::ApiResult;
 use super::extract::{ModelPath, Served, VersionPath};
-use crate::error::Result;
 use crate::protocol;
 use crate::protocol::messages::{ModelConfig, ModelMetadata};
 
@@ -21,8 +21,8 @@ pub struct ModelReady {
     get, path = "/v2/models/{name}", tag = "inference", params(ModelPath),
     responses((status = 200, description = "The tensors of the version that takes most traffic", body = ModelMetadata))
 )]
-pub async fn model_metadata(service: State, Served(version): Served) -> Result<Json<ModelMetadata>> {
-    service.model_metadata(&version).map(Json)
+pub async fn model_metadata(engine: State, Served(version): Served) -> ApiResult<Json<ModelMetadata>> {
+    Ok(Json(protocol::model_metadata(&engine, &version)?))
 }
 
 /// Describe one version's inputs and outputs
@@ -30,8 +30,8 @@ pub async fn model_metadata(service: State, Served(version): Served) -> Result<J
     get, path = "/v2/models/{name}/versions/{version}", tag = "inference", params(VersionPath),
     responses((status = 200, description = "The version's tensors", body = ModelMetadata))
 )]
-pub async fn version_metadata(service: State, version: Served) -> Result<Json<ModelMetadata>> {
-    model_metadata(service, version).await
+pub async fn version_metadata(engine: State, version: Served) -> ApiResult<Json<ModelMetadata>> {
+    model_metadata(engine, version).await
 }
 
 /// Ask whether a model takes requests
@@ -42,8 +42,8 @@ pub async fn version_metadata(service: State, version: Served) -> Result<Json<Mo
     get, path = "/v2/models/{name}/ready", tag = "inference", params(ModelPath),
     responses((status = 200, description = "It does", body = ModelReady))
 )]
-pub async fn model_ready(service: State, Served(version): Served) -> Result<Json<ModelReady>> {
-    service.check_ready(&version)?;
+pub async fn model_ready(engine: State, Served(version): Served) -> ApiResult<Json<ModelReady>> {
+    engine.readiness.check_version(&version)?;
     Ok(Json(ModelReady { name: version.model.clone(), ready: true }))
 }
 
@@ -52,8 +52,8 @@ pub async fn model_ready(service: State, Served(version): Served) -> Result<Json
     get, path = "/v2/models/{name}/versions/{version}/ready", tag = "inference", params(VersionPath),
     responses((status = 200, description = "It does", body = ModelReady))
 )]
-pub async fn version_ready(service: State, version: Served) -> Result<Json<ModelReady>> {
-    model_ready(service, version).await
+pub async fn version_ready(engine: State, version: Served) -> ApiResult<Json<ModelReady>> {
+    model_ready(engine, version).await
 }
 
 /// Get a model's configuration, as Triton writes it

@@ -4,6 +4,7 @@
 mod access;
 mod body;
 mod docs;
+mod error;
 mod extract;
 mod grpc;
 mod guard;
@@ -23,10 +24,12 @@ mod upload;
 use std::sync::Arc;
 
 use axum::extract::Request;
-use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
-use axum::http::{HeaderValue, StatusCode, Uri};
+use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, Json, Router, middleware};
+use axum::{Extension, Router, middleware};
+use millrace_engine::Engine;
+use millrace_engine::error::{Code, Error};
+use millrace_engine::keys::{AdminKey, Caller, Role};
 use tower_http::catch_panic::CatchPanicLayer;
 use tower_service::Service as _;
 use utoipa::OpenApi;
@@ -34,18 +37,16 @@ use utoipa_axum::router::OpenApiRouter;
 use utoipa_axum::routes;
 
 use self::access::Gate;
+pub use self::error::ApiError;
 pub use self::grpc::is_stream;
 pub use self::guard::{Origin, Sites};
 pub use self::profile::{Profile, ProfiledStep};
 use self::request_log::Exchange;
-use crate::error::{Code, Error};
-use crate::keys::{AdminKey, Caller, Role};
-use crate::service::Service;
 
-type State = axum::extract::State<Arc<Service>>;
+type State = axum::extract::State<Arc<Engine>>;
 type Calling = Extension<Arc<Caller>>;
 
-fn routes() -> OpenApiRouter<Arc<Service>> {
+fn routes() -> OpenApiRouter<Arc<Engine>> {
     let open = OpenApiRouter::default()
         .routes(routes!(operations::server_live))
         .routes(routes!(operations::server_ready))
@@ -100,18 +101,18 @@ pub struct Api {
 
 impl Api {
     /// With no admin key and no stored keys, everybody may do everything.
-    pub fn new(service: Arc<Service>, admin_key: Option<AdminKey>, sites: Sites) -> Self {
+    pub fn new(engine: Arc<Engine>, admin_key: Option<AdminKey>, sites: Sites) -> Self {
         let (router, spec) = routes().split_for_parts();
-        let gate = Arc::new(Gate::new(service.clone(), admin_key, &spec));
+        let gate = Arc::new(Gate::new(engine.clone(), admin_key, &spec));
         let mut router = router.fallback(no_such_route).layer((
-            CatchPanicLayer::custom(|_| Error::panicked("this request").into_response()),
+            CatchPanicLayer::custom(|_| ApiError(Error::panicked("this request")).into_response()),
             middleware::from_fn_with_state(gate.clone(), access::admit),
         ));
         router = router.merge(crate::console::routes()).merge(docs::routes());
         if let Some(cors) = sites.cors() {
             router = router.layer(cors);
         }
-        Self { router: router.with_state(service), sites, gate }
+        Self { router: router.with_state(engine), sites, gate }
     }
 
     pub async fn answer(&self, request: Request) -> Response {
@@ -122,28 +123,11 @@ impl Api {
             Ok(()) if is_grpc => Box::pin(grpc::answer(&self.gate, request)).await,
             Ok(()) => self.router.clone().call(request).await.into_response(),
             Err(refusal) if is_grpc => grpc::refusal(refusal),
-            Err(refusal) => refusal.into_response(),
+            Err(refusal) => ApiError(refusal).into_response(),
         })
     }
 }
 
-async fn no_such_route(uri: Uri) -> Error {
-    Code::NotFound.error(format!("there is no route {}; /openapi.json lists those that there are", uri.path()))
-}
-
-impl IntoResponse for Error {
-    fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.code.status()).expect("every code has a valid status");
-        let mut response = (status, Json(&self)).into_response();
-        match self.code {
-            Code::Overloaded => response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1")),
-            Code::Unauthenticated => {
-                response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
-            }
-            _ => None,
-        };
-        // For the log.
-        response.extensions_mut().insert(self);
-        response
-    }
+async fn no_such_route(uri: Uri) -> ApiError {
+    Code::NotFound.error(format!("there is no route {}; /openapi.json lists those that there are", uri.path())).into()
 }

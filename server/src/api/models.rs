@@ -8,14 +8,15 @@ use axum::http::StatusCode;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
-use millrace_store::{Blob, BlobReader, Weights};
+use millrace_engine::catalog::{self, Settings, TensorInfo, Version, check_model_name};
+use millrace_engine::error::{Code, Error, Result};
+use millrace_store::{Blob, BlobReader, TrafficShares};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
+use super::error::ApiResult;
 use super::extract::{InJson, InPath, InQuery, ModelPath, Stored, VersionPath};
 use super::{Calling, State};
-use crate::error::{Code, Error, Result};
-use crate::models::{self, Settings, TensorInfo, Version, check_model_name};
 
 const DEFAULT_PAGE: usize = 100;
 const LARGEST_PAGE: usize = 1000;
@@ -28,11 +29,11 @@ pub struct Model {
     versions: Vec<u64>,
     /// By version, shares of the requests that name none. If it is empty they go to the newest.
     #[schema(value_type = BTreeMap<String, u32>)]
-    weights: Weights,
+    weights: TrafficShares,
 }
 
 impl Model {
-    fn of(model: &models::Model) -> Self {
+    fn of(model: &catalog::Model) -> Self {
         let versions = model.versions.iter().map(|version| version.number).collect();
         Self { name: model.name().into(), versions, weights: model.weights.clone() }
     }
@@ -125,13 +126,13 @@ pub struct Page {
     get, path = "/v1/models", tag = "models", params(Page),
     responses((status = 200, description = "One page", body = ModelList))
 )]
-pub async fn list_models(service: State, caller: Calling, InQuery(page): InQuery<Page>) -> Result<Json<ModelList>> {
+pub async fn list_models(engine: State, caller: Calling, InQuery(page): InQuery<Page>) -> ApiResult<Json<ModelList>> {
     let limit = page.limit.unwrap_or(DEFAULT_PAGE).min(LARGEST_PAGE);
     if limit == 0 {
-        return Err(Error::invalid("limit must be at least 1"));
+        return Err(Error::invalid("limit must be at least 1").into());
     }
-    service.catalog.catch_up().await;
-    let found = service.catalog.page(&page.after.unwrap_or_default(), limit + 1, |name| caller.may_use(name));
+    engine.feed.catch_up().await;
+    let found = engine.catalog.page(&page.after.unwrap_or_default(), limit + 1, |name| caller.may_use(name));
     let models: Vec<Model> = found.iter().take(limit).map(Model::of).collect();
     let next = (found.len() > limit).then(|| models[limit - 1].name.clone());
     Ok(Json(ModelList { models, next }))
@@ -142,9 +143,9 @@ pub async fn list_models(service: State, caller: Calling, InQuery(page): InQuery
     get, path = "/v1/models/{name}", tag = "models", params(ModelPath),
     responses((status = 200, description = "The model", body = Model))
 )]
-pub async fn get_model(service: State, InPath(path): InPath<ModelPath>) -> Result<Json<Model>> {
-    service.catalog.catch_up().await;
-    Ok(Json(Model::of(&service.catalog.model(&path.name)?)))
+pub async fn get_model(engine: State, InPath(path): InPath<ModelPath>) -> ApiResult<Json<Model>> {
+    engine.feed.catch_up().await;
+    Ok(Json(Model::of(&engine.catalog.model(&path.name)?)))
 }
 
 /// Delete a model with all its versions
@@ -152,9 +153,10 @@ pub async fn get_model(service: State, InPath(path): InPath<ModelPath>) -> Resul
     delete, path = "/v1/models/{name}", tag = "models", params(ModelPath),
     responses((status = 204, description = "Deleted"))
 )]
-pub async fn delete_model(service: State, InPath(path): InPath<ModelPath>) -> Result<StatusCode> {
+pub async fn delete_model(engine: State, InPath(path): InPath<ModelPath>) -> ApiResult<StatusCode> {
     check_model_name(&path.name)?;
-    service.delete(path.name, None).await.map(|()| StatusCode::NO_CONTENT)
+    engine.deployer.delete(path.name, None).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Share a model's traffic among its versions
@@ -165,18 +167,18 @@ pub async fn delete_model(service: State, InPath(path): InPath<ModelPath>) -> Re
     responses((status = 200, description = "The model", body = Model))
 )]
 pub async fn set_traffic(
-    service: State,
+    engine: State,
     InPath(ModelPath { name }): InPath<ModelPath>,
     InJson(traffic): InJson<Traffic>,
-) -> Result<Json<Model>> {
+) -> ApiResult<Json<Model>> {
     check_model_name(&name)?;
     let parse = |(version, weight): (String, u32)| match version.parse::<u64>() {
         Ok(number) if number.to_string() == version => Ok((number, weight)),
         _ => Err(Error::invalid(format!("weights: {version:?} is not a version's number"))),
     };
-    let weights: Weights = traffic.weights.into_iter().map(parse).collect::<Result<_>>()?;
-    service.set_traffic(name.clone(), weights.clone()).await?;
-    Ok(Json(Model { weights, ..Model::of(&service.catalog.model(&name)?) }))
+    let weights: TrafficShares = traffic.weights.into_iter().map(parse).collect::<Result<_>>()?;
+    engine.deployer.set_traffic(name.clone(), weights.clone()).await?;
+    Ok(Json(Model { weights, ..Model::of(&engine.catalog.model(&name)?) }))
 }
 
 /// Get a version
@@ -195,8 +197,9 @@ pub async fn get_version(Stored(version): Stored) -> Json<VersionInfo> {
     delete, path = "/v1/models/{name}/versions/{version}", tag = "models", params(VersionPath),
     responses((status = 204, description = "Deleted"))
 )]
-pub async fn delete_version(service: State, Stored(version): Stored) -> Result<StatusCode> {
-    service.delete(version.model.clone(), Some(version.number)).await.map(|()| StatusCode::NO_CONTENT)
+pub async fn delete_version(engine: State, Stored(version): Stored) -> ApiResult<StatusCode> {
+    engine.deployer.delete(version.model.clone(), Some(version.number)).await?;
+    Ok(StatusCode::NO_CONTENT)
 }
 
 /// Download a version's program
@@ -204,8 +207,8 @@ pub async fn delete_version(service: State, Stored(version): Stored) -> Result<S
     get, path = "/v1/models/{name}/versions/{version}/program", tag = "models", params(VersionPath),
     responses((status = 200, description = "As uploaded", body = Binary, content_type = "application/octet-stream"))
 )]
-pub async fn download_program(service: State, Stored(version): Stored) -> Result<Response> {
-    download(&service, &version.content.program).await
+pub async fn download_program(engine: State, Stored(version): Stored) -> ApiResult<Response> {
+    Ok(download(&engine, &version.content.program).await?)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -221,16 +224,16 @@ pub struct FilePath {
     responses((status = 200, description = "As uploaded", body = Binary, content_type = "application/octet-stream"))
 )]
 pub async fn download_file(
-    service: State,
+    engine: State,
     Stored(version): Stored,
     InPath(path): InPath<FilePath>,
-) -> Result<Response> {
+) -> ApiResult<Response> {
     let missing = || Code::NotFound.error(format!("{version} has no file {:?}", path.file));
-    download(&service, version.content.files.get(&path.file).ok_or_else(missing)?).await
+    Ok(download(&engine, version.content.files.get(&path.file).ok_or_else(missing)?).await?)
 }
 
-async fn download(service: &State, blob: &Blob) -> Result<Response> {
-    let mut reader = service.store.read_blob(blob);
+async fn download(engine: &State, blob: &Blob) -> Result<Response> {
+    let mut reader = engine.store.read_blob(blob);
     // Read now, while a failure can still be an error reply. A later one can only cut the body short.
     let first = reader.next_chunk().await?;
     let rest = stream::try_unfold(reader, async |mut reader: BlobReader| {

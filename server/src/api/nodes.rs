@@ -1,12 +1,12 @@
 //! The cluster's nodes.
 
 use axum::Json;
+use millrace_engine::cluster::Node;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::State;
-use crate::cluster::Node;
-use crate::error::Result;
+use super::error::ApiResult;
 
 #[derive(Serialize, ToSchema)]
 pub struct NodeList {
@@ -18,6 +18,6 @@ pub struct NodeList {
     get, path = "/v1/nodes", tag = "operations",
     responses((status = 200, description = "Each with its sidecar and devices", body = NodeList))
 )]
-pub async fn list_nodes(service: State) -> Result<Json<NodeList>> {
-    Ok(Json(NodeList { nodes: service.nodes().await? }))
+pub async fn list_nodes(engine: State) -> ApiResult<Json<NodeList>> {
+    Ok(Json(NodeList { nodes: engine.cluster.nodes().await? }))
 }

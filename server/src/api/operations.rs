@@ -9,9 +9,9 @@ use axum::response::IntoResponse;
 use serde::Serialize;
 use utoipa::ToSchema;
 
+use super::error::ApiResult;
 use super::extract::header;
 use super::{Calling, State};
-use crate::error::Result;
 use crate::protocol::{self, messages::ServerMetadata};
 
 #[derive(Serialize, ToSchema)]
@@ -45,8 +45,8 @@ pub async fn server_metadata() -> Json<ServerMetadata> {
 #[utoipa::path(
     get, path = "/v2/health/live", tag = "operations", responses((status = 200, description = "It is", body = Health))
 )]
-pub async fn server_live(service: State) -> Json<Health> {
-    Json(Health { live: true, ready: service.check_server_ready().is_ok() })
+pub async fn server_live(engine: State) -> Json<Health> {
+    Json(Health { live: true, ready: engine.readiness.check_server().is_ok() })
 }
 
 /// Ask whether the server takes requests
@@ -56,8 +56,8 @@ pub async fn server_live(service: State) -> Json<Health> {
     get, path = "/v2/health/ready", tag = "operations",
     responses((status = 200, description = "It does", body = Health))
 )]
-pub async fn server_ready(service: State) -> Result<Json<Health>> {
-    service.check_server_ready()?;
+pub async fn server_ready(engine: State) -> ApiResult<Json<Health>> {
+    engine.readiness.check_server()?;
     Ok(Json(Health { live: true, ready: true }))
 }
 
@@ -89,12 +89,12 @@ pub async fn list_operators() -> Json<OperatorList> {
         (status = 200, description = "For Prometheus", content((String = "text/plain"), (String = "application/openmetrics-text"))),
     )
 )]
-pub async fn metrics(service: State, caller: Calling, headers: HeaderMap) -> impl IntoResponse {
-    for gpu in service.devices.gpus() {
-        service.metrics.set_gpu_resident_bytes(gpu.label(), gpu.resident_bytes());
+pub async fn metrics(engine: State, caller: Calling, headers: HeaderMap) -> impl IntoResponse {
+    for gpu in engine.devices.gpus() {
+        engine.metrics.set_gpu_resident_bytes(gpu.label(), gpu.resident_bytes());
     }
-    service.metrics.collective_sent_bytes.inner().store(service.cluster.sent_bytes(), Ordering::Relaxed);
-    let text = service.metrics.render(|model| caller.may_use(model));
+    engine.metrics.collective_sent_bytes.inner().store(engine.cluster.sent_bytes(), Ordering::Relaxed);
+    let text = engine.metrics.render(|model| caller.may_use(model));
     let kind = match header(&headers, ACCEPT) {
         Some("text/plain") => "text/plain; charset=utf-8",
         _ => "application/openmetrics-text; version=1.0.0; charset=utf-8",

@@ -7,16 +7,17 @@ use axum::Json;
 use millrace_compiler::{ExplainedStep, ExplainedTransfer, Explanation};
 use millrace_cpu::CpuTarget;
 use millrace_cuda::CudaTarget;
+use millrace_engine::catalog::{Dimension, Signature, StepOrder};
+use millrace_engine::error::{Error, Result};
+use millrace_engine::host;
+use millrace_engine::loading::Recipe;
 use millrace_ir::Target;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::State;
+use super::error::ApiResult;
 use super::extract::{InQuery, Stored, VersionPath};
-use crate::cache::Recipe;
-use crate::error::{Error, Result};
-use crate::host;
-use crate::models::{Dimension, Signature, StepOrder};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -118,22 +119,22 @@ struct Memory {
     responses((status = 200, description = "Its steps and memory", body = Plan))
 )]
 pub async fn get_plan(
-    service: State,
+    engine: State,
     Stored(version): Stored,
     InQuery(query): InQuery<PlanQuery>,
-) -> Result<Json<Plan>> {
+) -> ApiResult<Json<Plan>> {
     let dims = parse_dims(&query.dims.unwrap_or_default(), &version.signature)?;
     let order = query.order.unwrap_or(version.settings.order);
     let options = version.settings.compile_options();
-    let mut plan = version.load(&service.loader).await?.plan.clone();
+    let mut plan = version.load(&engine.loader).await?.plan.clone();
     let served = if plan.target == CudaTarget.name() { Device::Cuda } else { Device::Cpu };
     let target = query.target.unwrap_or(served);
     if target != served {
         let recipe = Recipe { content: version.content.clone(), options: options.clone() };
-        plan = Arc::new(service.loader.plan_for(recipe, target.target()).await?);
+        plan = Arc::new(engine.loader.plan_for(recipe, target.target()).await?);
     }
-    let turn = service.loader.turn().await;
-    host::on_large_stack(move || {
+    let turn = engine.loader.turn().await;
+    let explained = host::on_large_stack(move || {
         let _turn = turn;
         // The program was accepted, so whatever is wrong now is the query's.
         let explanation = millrace_compiler::explain(&plan, &options, order.into(), &dims);
@@ -142,8 +143,8 @@ pub async fn get_plan(
             _ => Error::invalid(error.message),
         })?;
         Ok(Json(describe(&plan, explanation, target, order)))
-    })
-    .await
+    });
+    Ok(explained.await?)
 }
 
 fn describe(plan: &millrace_ir::Plan, explanation: Explanation, target: Device, order: StepOrder) -> Plan {

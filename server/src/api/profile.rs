@@ -5,13 +5,13 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::Request;
 use millrace_compiler::{ExplainedStep, explain_step};
+use millrace_engine::inference::Answer;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::error::ApiResult;
 use super::extract::{Named, Served, VersionPath};
 use super::{Calling, State, infer};
-use crate::error::Result;
-use crate::inference::{Answer, Inference};
 use crate::wire::InferRequest;
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -52,16 +52,17 @@ pub struct ProfiledStep {
     responses((status = 200, description = "Where the time went", body = Profile))
 )]
 pub async fn profile_version(
-    service: State,
+    engine: State,
     caller: Calling,
     named: Named,
     Served(mut version): Served,
     request: Request,
-) -> Result<Json<Profile>> {
-    let (inference, _, _intake) = infer::read(&service, request, version.clone()).await?;
+) -> ApiResult<Json<Profile>> {
+    let (mut decoded, _, _input_charge) = infer::read(&engine, request, version.clone()).await?;
     let recorded = Arc::new(millrace_runtime::Profile::default());
-    let inference = Inference { which: named.1, profile: Some(recorded.clone()), ..inference };
-    let ran = service.infer(&caller, &mut version, inference, async |answer: Answer| Ok(answer.ran)).await?;
+    decoded.inference.which = named.1;
+    decoded.inference.profile = Some(recorded.clone());
+    let ran = decoded.submit(&engine, &caller, &mut version, async |answer: Answer| Ok(answer.ran)).await?;
 
     let mut steps = Vec::new();
     recorded.visit(|block, step, depth, record| {

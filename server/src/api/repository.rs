@@ -5,15 +5,17 @@ use axum::extract::Request;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
+use millrace_engine::error::{Error, Result};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use super::body::{self, SizeLimit};
+use super::error::ApiResult;
 use super::extract::{InJson, InPath, ModelPath, Named, VersionPath};
 use super::metadata::ModelReady;
 use super::{Calling, State};
-use crate::error::{Error, Result};
+use crate::protocol;
 use crate::protocol::messages::{IndexEntry, Statistics};
 use crate::protocol::{Expected, Override};
 use crate::wire::{Admit, Pairs, admit_text, decode_text};
@@ -43,11 +45,11 @@ pub struct LoadRequest<'a> {
     responses((status = 200, description = "By name and version", body = Vec<IndexEntry>))
 )]
 pub async fn repository_index(
-    service: State,
+    engine: State,
     caller: Calling,
     InJson(asked): InJson<IndexRequest>,
 ) -> Json<Vec<IndexEntry>> {
-    Json(service.repository_index(&caller, asked.ready).await)
+    Json(protocol::repository_index(&engine, &caller, asked.ready).await)
 }
 
 /// Load a model on this server
@@ -58,13 +60,13 @@ pub async fn repository_index(
     request_body = Option<LoadRequest>, responses((status = 200, description = "It is ready", body = ModelReady))
 )]
 pub async fn load_model(
-    service: State,
+    engine: State,
     InPath(ModelPath { name }): InPath<ModelPath>,
     request: Request,
-) -> Result<Json<ModelReady>> {
-    let (json, intake) = body::receive(&service, request.into_body(), 0, SizeLimit::of_requests(&service)).await?;
-    let (sent, intake) = body::decode(true, intake, move |admit| read_override(&json, admit)).await?;
-    service.load_model(&name, sent, intake).await?;
+) -> ApiResult<Json<ModelReady>> {
+    let (json, input_charge) = body::receive(&engine, request.into_body(), 0, SizeLimit::of_requests(&engine)).await?;
+    let (sent, input_charge) = body::decode(true, input_charge, move |admit| read_override(&json, admit)).await?;
+    protocol::load_model(&engine, &name, sent, input_charge).await?;
     Ok(Json(ModelReady { name, ready: true }))
 }
 
@@ -101,8 +103,8 @@ fn read_override(json: &[u8], admit: &mut Admit<'_>) -> Result<Override> {
     post, path = "/v2/repository/models/{name}/unload", tag = "triton", params(ModelPath),
     responses((status = 200, description = "It is unloaded", body = ModelReady))
 )]
-pub async fn unload_model(service: State, InPath(ModelPath { name }): InPath<ModelPath>) -> Result<Json<ModelReady>> {
-    service.unload_model(&name).await?;
+pub async fn unload_model(engine: State, InPath(ModelPath { name }): InPath<ModelPath>) -> ApiResult<Json<ModelReady>> {
+    protocol::unload_model(&engine, &name).await?;
     Ok(Json(ModelReady { name, ready: false }))
 }
 
@@ -111,8 +113,8 @@ pub async fn unload_model(service: State, InPath(ModelPath { name }): InPath<Mod
     get, path = "/v2/models/stats", tag = "triton",
     responses((status = 200, description = "By name and version", body = Statistics))
 )]
-pub async fn all_statistics(service: State, caller: Calling) -> Result<Json<Statistics>> {
-    service.statistics(&caller, None).await.map(Json)
+pub async fn all_statistics(engine: State, caller: Calling) -> ApiResult<Json<Statistics>> {
+    Ok(Json(protocol::statistics(&engine, &caller, None).await?))
 }
 
 /// Get a model's statistics
@@ -120,8 +122,12 @@ pub async fn all_statistics(service: State, caller: Calling) -> Result<Json<Stat
     get, path = "/v2/models/{name}/stats", tag = "triton", params(ModelPath),
     responses((status = 200, description = "By version", body = Statistics))
 )]
-pub async fn model_statistics(service: State, caller: Calling, Named(name, which): Named) -> Result<Json<Statistics>> {
-    service.statistics(&caller, Some((&name, which))).await.map(Json)
+pub async fn model_statistics(
+    engine: State,
+    caller: Calling,
+    Named(name, which): Named,
+) -> ApiResult<Json<Statistics>> {
+    Ok(Json(protocol::statistics(&engine, &caller, Some((&name, which))).await?))
 }
 
 /// Get one version's statistics
@@ -129,6 +135,6 @@ pub async fn model_statistics(service: State, caller: Calling, Named(name, which
     get, path = "/v2/models/{name}/versions/{version}/stats", tag = "triton", params(VersionPath),
     responses((status = 200, description = "The version's", body = Statistics))
 )]
-pub async fn version_statistics(service: State, caller: Calling, version: Named) -> Result<Json<Statistics>> {
-    model_statistics(service, caller, version).await
+pub async fn version_statistics(engine: State, caller: Calling, version: Named) -> ApiResult<Json<Statistics>> {
+    model_statistics(engine, caller, version).await
 }

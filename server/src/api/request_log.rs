@@ -6,10 +6,9 @@ use std::time::Instant;
 use axum::extract::Request;
 use axum::http::{HeaderName, HeaderValue, Method, Uri};
 use axum::response::Response;
+use millrace_engine::error::{Code, Error};
+use millrace_engine::keys::Caller;
 use tracing::Level;
-
-use crate::error::{Code, Error};
-use crate::keys::Caller;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 128;

@@ -4,10 +4,9 @@ use std::sync::LazyLock;
 
 use axum::http::header::CONTENT_TYPE;
 use axum::response::IntoResponse;
+use millrace_engine::error::{Code, Error};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
-
-use crate::error::{Code, Error};
 
 #[derive(OpenApi)]
 #[openapi(

@@ -9,20 +9,22 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
 use futures_util::stream;
+use millrace_engine::Engine;
+use millrace_engine::catalog::{
+    Settings, Which, check_file_count, check_file_name, check_model_name, parse_version_number,
+};
+use millrace_engine::deploy::{Spool, Upload};
+use millrace_engine::error::{Error, Result};
+use millrace_engine::loading::LocalBlobs;
 use millrace_store::{Blob, Content, Duplicates};
 use multer::{Field, Multipart};
 use utoipa::ToSchema;
 
 use super::State;
 use super::body::{Chunks, SizeLimit};
+use super::error::ApiResult;
 use super::extract::{InPath, ModelPath, header};
 use super::models::{Binary, VersionInfo};
-use crate::cache::LocalBlobs;
-use crate::error::{Error, Result};
-use crate::models::{
-    Settings, Spool, Upload, Which, check_file_count, check_file_name, check_model_name, parse_version_number,
-};
-use crate::service::Service;
 
 /// The most of a form that is held in memory: one text part, or what lies between two parts.
 const MAX_HELD_BYTES: usize = 8 << 20;
@@ -61,30 +63,32 @@ struct UploadForm {
     )
 )]
 pub async fn upload_version(
-    service: State,
+    engine: State,
     InPath(ModelPath { name }): InPath<ModelPath>,
     request: Request,
-) -> Result<(StatusCode, Json<VersionInfo>)> {
+) -> ApiResult<(StatusCode, Json<VersionInfo>)> {
     check_model_name(&name)?;
     let (head, body) = request.into_parts();
     if let Some(coding) = header(&head.headers, CONTENT_ENCODING).filter(|coding| *coding != "identity") {
-        return Err(Error::invalid(format!("an upload cannot have Content-Encoding {coding:?}; send it as it is")));
+        return Err(
+            Error::invalid(format!("an upload cannot have Content-Encoding {coding:?}; send it as it is")).into()
+        );
     }
-    let chunks = Chunks::new(body, SizeLimit { bytes: service.limits.program_bytes, flag: "--max-program-bytes" })?;
+    let chunks = Chunks::new(body, SizeLimit { bytes: engine.limits.program_bytes, flag: "--max-program-bytes" })?;
     let content_type = header(&head.headers, CONTENT_TYPE).unwrap_or_default();
     let (number, upload) = if content_type.to_ascii_lowercase().starts_with("multipart/form-data") {
-        let form = Form::read(&service, chunks, content_type).await?;
-        (form.version, form.into_upload(&service, &name).await?)
+        let form = Form::read(&engine, chunks, content_type).await?;
+        (form.version, form.into_upload(&engine, &name).await?)
     } else {
-        (None, read_bare_program(&service, chunks).await?)
+        (None, read_bare_program(&engine, chunks).await?)
     };
     let (version, is_new) =
-        service.deploy(name, upload, number.map_or(Duplicates::Newest, Duplicates::Numbered)).await?;
+        engine.deploy(name, upload, number.map_or(Duplicates::Newest, Duplicates::Numbered)).await?;
     Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(VersionInfo::of(&version))))
 }
 
-async fn read_bare_program(service: &Service, mut chunks: Chunks) -> Result<Upload> {
-    let mut spool = Spool::new(service.loader.scratch_folder())?;
+async fn read_bare_program(engine: &Engine, mut chunks: Chunks) -> Result<Upload> {
+    let mut spool = Spool::new(engine.loader.scratch_folder())?;
     while let Some(chunk) = chunks.next().await? {
         spool = spool.append(&chunk).await?;
     }
@@ -106,7 +110,7 @@ struct Form {
 }
 
 impl Form {
-    async fn read(service: &Service, chunks: Chunks, content_type: &str) -> Result<Self> {
+    async fn read(engine: &Engine, chunks: Chunks, content_type: &str) -> Result<Self> {
         let mut form = Self::default();
         let feed = stream::try_unfold((chunks, form.held.clone()), async |(mut chunks, held)| {
             // The parser takes all that is ready before it gives anything out.
@@ -117,25 +121,32 @@ impl Form {
             }
             Ok(Some((chunk, (chunks, held))))
         });
-        let mut parts = Multipart::new(feed, multer::parse_boundary(content_type)?);
-        while let Some(part) = parts.next_field().await? {
-            form.add(service, part).await?;
+        let mut parts = Multipart::new(feed, multer::parse_boundary(content_type).map_err(form_error)?);
+        while let Some(part) = parts.next_field().await.map_err(form_error)? {
+            form.add(engine, part).await?;
         }
         Ok(form)
     }
 
-    async fn add(&mut self, service: &Service, part: Field<'static>) -> Result<()> {
+    async fn add(&mut self, engine: &Engine, part: Field<'static>) -> Result<()> {
         match part.name().unwrap_or_default() {
-            "program" if self.program.is_none() => self.program = Some(self.spool(service, part).await?),
+            "program" if self.program.is_none() => self.program = Some(self.spool(engine, part).await?),
             "settings" if self.settings.is_none() => {
-                let json = part.bytes().await?;
+                let json = part.bytes().await.map_err(form_error)?;
                 self.settings = Some(tokio::task::spawn_blocking(move || Settings::parse(&json)).await??);
             }
             "from" if self.from.is_none() => {
-                self.from = Some(part.text().await?.trim().parse().map_err(|error: Error| error.within("from"))?);
+                self.from = Some(
+                    part.text()
+                        .await
+                        .map_err(form_error)?
+                        .trim()
+                        .parse()
+                        .map_err(|error: Error| error.within("from"))?,
+                );
             }
             "version" if self.version.is_none() => {
-                self.version = Some(parse_version_number(part.text().await?.trim())?)
+                self.version = Some(parse_version_number(part.text().await.map_err(form_error)?.trim())?)
             }
             "file" => {
                 let name = part.file_name().ok_or_else(|| Error::invalid("a file part needs a file name"))?.to_owned();
@@ -144,7 +155,7 @@ impl Form {
                     return Err(Error::invalid(format!("the form has two files named {name:?}")));
                 }
                 check_file_count(self.files.len())?;
-                let blob = self.spool(service, part).await?;
+                let blob = self.spool(engine, part).await?;
                 self.files.insert(name, blob);
             }
             name @ ("program" | "settings" | "from" | "version") => {
@@ -159,9 +170,9 @@ impl Form {
         Ok(())
     }
 
-    async fn spool(&mut self, service: &Service, mut part: Field<'static>) -> Result<Blob> {
-        let mut spool = Spool::new(service.loader.scratch_folder())?;
-        while let Some(chunk) = part.chunk().await? {
+    async fn spool(&mut self, engine: &Engine, mut part: Field<'static>) -> Result<Blob> {
+        let mut spool = Spool::new(engine.loader.scratch_folder())?;
+        while let Some(chunk) = part.chunk().await.map_err(form_error)? {
             self.held.store(0, Ordering::Relaxed);
             spool = spool.append(&chunk).await?;
         }
@@ -170,12 +181,12 @@ impl Form {
         Ok(blob)
     }
 
-    async fn into_upload(self, service: &Service, model: &str) -> Result<Upload> {
+    async fn into_upload(self, engine: &Engine, model: &str) -> Result<Upload> {
         let content = match (self.program, self.from) {
             (Some(program), None) => Content { program, files: self.files },
             (None, Some(which)) if self.files.is_empty() => {
-                service.catalog.catch_up().await;
-                service.catalog.get(model, which)?.content.clone()
+                engine.feed.catch_up().await;
+                engine.catalog.get(model, which)?.content.clone()
             }
             (_, Some(_)) => {
                 return Err(Error::invalid("from stands in for program and its files; send one or the other"));
@@ -188,17 +199,15 @@ impl Form {
     }
 }
 
-impl From<multer::Error> for Error {
-    fn from(error: multer::Error) -> Self {
-        let mut cause = &error;
-        // Our own reasons for ending the stream come back wrapped, once or twice.
-        while let multer::Error::StreamReadFailed(inner) = cause {
-            match (inner.downcast_ref::<Self>(), inner.downcast_ref()) {
-                (Some(own), _) => return own.clone(),
-                (None, Some(wrapped)) => cause = wrapped,
-                (None, None) => break,
-            }
+fn form_error(error: multer::Error) -> Error {
+    let mut cause = &error;
+    // Our own reasons for ending the stream come back wrapped, once or twice.
+    while let multer::Error::StreamReadFailed(inner) = cause {
+        match (inner.downcast_ref::<Error>(), inner.downcast_ref()) {
+            (Some(own), _) => return own.clone(),
+            (None, Some(wrapped)) => cause = wrapped,
+            (None, None) => break,
         }
-        Self::invalid(format!("the multipart form is malformed: {error}"))
     }
+    Error::invalid(format!("the multipart form is malformed: {error}"))
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use millrace_cpu::Isa;
 use millrace_cuda::driver::Pool;
+use millrace_engine::host;
 use millrace_store::{Location, Store};
 use serde::Serialize;
 use serde_json::json;
@@ -13,7 +14,6 @@ use serde_json::json;
 use super::client::Remote;
 use super::storage::Storage;
 use super::terminal::{size, table};
-use crate::host;
 
 #[derive(Args)]
 #[command(after_help = "Examples:

@@ -38,8 +38,7 @@ fn create(folder: &Path) -> io::Result<()> {
 }
 
 fn make_private(folder: &Path) -> Result<()> {
-    // SAFETY: geteuid has no preconditions.
-    let user = unsafe { libc::geteuid() };
+    let user = rustix::process::geteuid().as_raw();
     let about = fs::metadata(folder)?;
     let is_ours = about.uid() == user && about.mode() & STICKY == 0 && holds_nothing_else(folder);
     let is_private = about.mode() & GROUP_AND_OTHERS == 0 || (is_ours && restrict(folder, &about).is_ok());

@@ -2,10 +2,10 @@
 
 use std::net::SocketAddr;
 
+use millrace_engine::catalog::{TensorInfo, Version};
 use serde_json::{Value, json};
 
 use super::terminal::printable;
-use crate::models::{TensorInfo, Version};
 
 const MAX_ELEMENTS: usize = 16;
 const MAX_BODY_BYTES: usize = 400;

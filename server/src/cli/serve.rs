@@ -4,10 +4,16 @@ use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
-use clap::{Args, value_parser};
+use clap::{Args, ValueEnum, value_parser};
+use millrace_cuda::driver::Pool;
+use millrace_engine::devices::Devices;
+use millrace_engine::host;
+use millrace_engine::keys::AdminKey;
+use millrace_engine::upkeep;
+use millrace_engine::{Engine, Limits};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
@@ -19,14 +25,34 @@ use super::sources::{self, DataFolder, ModelPath};
 use super::storage::Storage;
 use crate::api::{Api, Origin, Sites};
 use crate::connections::{self, Connections};
-use crate::devices::{DeviceChoice, Devices};
-use crate::keys::AdminKey;
-use crate::models::upkeep;
-use crate::service::{Limits, Service};
-use crate::{cluster, host};
+
+/// Differs between any two builds that could compile a program differently.
+const BUILD: &str = env!("MILLRACE_BUILD");
 
 /// Spare blocking threads take work in turn, so with a longer life a trickle would keep all that a burst once needed.
 const SPARE_THREAD_LIFE: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+enum DeviceChoice {
+    /// CUDA if a GPU works, and otherwise the CPU
+    Auto,
+    Cpu,
+    /// Every visible GPU, or exit if none works
+    Cuda,
+}
+
+impl DeviceChoice {
+    fn open(self, threads: usize, gpu_memory_limit: Option<usize>) -> Result<Devices> {
+        let pool = match self {
+            Self::Cpu => Err("--device is cpu".into()),
+            _ => Pool::open(gpu_memory_limit).map_err(|reason| format!("CUDA is not usable: {reason}")),
+        };
+        match pool {
+            Err(reason) if self == Self::Cuda => bail!("--device cuda: {reason}"),
+            pool => Ok(Devices::new(threads, pool)),
+        }
+    }
+}
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -158,25 +184,26 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let mut data_folder = DataFolder::inspect(&folder, &location);
     super::private_folder::prepare(&folder)?;
     let gpu_memory_limit = arguments.gpu_memory_limit.map(|size| size.0 as usize);
-    let devices = Devices::open(arguments.device, limits.threads, gpu_memory_limit)?;
+    let devices = arguments.device.open(limits.threads, gpu_memory_limit)?;
     tracing::info!("running on {devices}");
     let store = arguments.database_wait.open(&location).await?;
-    let service = Service::start(store, devices, &folder.join("cache"), limits, arguments.sidecar.contact()?).await?;
-    let membership = cluster::start(&service);
+    let engine =
+        Engine::start(store, devices, &folder.join("cache"), limits, BUILD, arguments.sidecar.contact()?).await?;
+    let membership = engine.cluster.join();
     tracing::info!("storing models in {location}");
-    if admin_key.is_none() && service.keys.has_had_keys() {
+    if admin_key.is_none() && engine.keys.has_had_keys() {
         tracing::warn!("the store has keys, so requests need one, though there is no --admin-key");
     }
 
-    let named = sources::store_all(&arguments.models, &service, &location, &mut data_folder).await?;
+    let named = sources::store_all(&arguments.models, &engine, &location, &mut data_folder).await?;
     let first = named.first().cloned();
-    let upkeep = upkeep::start(&service, named);
+    let upkeep = upkeep::start(&engine, named);
     let mut stops = Stops::listen()?;
-    greet(listener.local_addr()?, &service, first, &arguments);
+    greet(listener.local_addr()?, &engine, first, &arguments);
 
     let sites = Sites { allow_any_host: arguments.may_face_the_network(), others: arguments.cors_origin };
-    let api = Api::new(service.clone(), admin_key, sites);
-    let connections = Connections::new(api, arguments.idle_timeout, service.metrics.open_connections.clone());
+    let api = Api::new(engine.clone(), admin_key, sites);
+    let connections = Connections::new(api, arguments.idle_timeout, engine.metrics.open_connections.clone());
     connections.accept(listener, stops.next()).await;
 
     tracing::info!("finishing the requests in flight; signal again to stop at once");
@@ -187,8 +214,8 @@ async fn serve(arguments: Arguments) -> Result<()> {
     drop((upkeep, membership));
     // Everything acknowledged is durable already, so a store that is slow to close is not waited for.
     let close = async {
-        service.leave_cluster().await;
-        service.store.close().await;
+        engine.cluster.leave().await;
+        engine.store.close().await;
     };
     let _ = tokio::time::timeout(Duration::from_secs(2), close).await;
     Ok(())
@@ -212,14 +239,14 @@ impl Stops {
     }
 }
 
-fn greet(mut address: SocketAddr, service: &Service, first: Option<String>, arguments: &Arguments) {
+fn greet(mut address: SocketAddr, engine: &Engine, first: Option<String>, arguments: &Arguments) {
     let mut text = format!("Millrace is listening on http://{address}\n");
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
     let first = match first {
-        Some(name) => service.catalog.model(&name).ok(),
-        None => service.catalog.page("", 1, |_| true).pop(),
+        Some(name) => engine.catalog.model(&name).ok(),
+        None => engine.catalog.page("", 1, |_| true).pop(),
     };
     let sample = match first {
         Some(model) => super::sample::curl_line(address, model.route().heaviest()),
@@ -227,7 +254,7 @@ fn greet(mut address: SocketAddr, service: &Service, first: Option<String>, argu
     };
     let key = match arguments.admin_key {
         Some(_) => r#" -H "Authorization: Bearer $MILLRACE_ADMIN_KEY""#,
-        None if service.keys.has_had_keys() => r#" -H "Authorization: Bearer $MILLRACE_KEY""#,
+        None if engine.keys.has_had_keys() => r#" -H "Authorization: Bearer $MILLRACE_KEY""#,
         None => "",
     };
     text += &format!("Try: {sample}{key}\n");

@@ -9,14 +9,15 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use millrace_collectives::sidecar::{Config, Sidecar, Tls};
 use millrace_collectives::{PATIENCE, Secret};
+use millrace_engine::cluster::{SidecarContact, StoredDirectory};
+use millrace_engine::host;
 use millrace_store::Location;
 
 use super::database_wait::DatabaseWait;
 use super::logging::LogFormat;
 use super::serve::Stops;
-use crate::cluster::{SidecarContact, StoredDirectory};
+use crate::connections;
 use crate::wire::decode_text;
-use crate::{connections, host};
 
 /// A server that was told to stop at the same time needs its sidecar for the requests that it has accepted.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(5);

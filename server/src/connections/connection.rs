@@ -20,7 +20,7 @@ use tokio::net::TcpStream;
 use tokio::time::{Instant, MissedTickBehavior};
 
 use super::socket::Socket;
-use super::{Connections, TICK, Tether, body};
+use super::{Connections, StreamHandle, TICK, body};
 use crate::api;
 
 /// What an HTTP/2 client may send ahead: on one stream, and in all.
@@ -69,14 +69,14 @@ pub async fn serve(all: &Arc<Connections>, stream: TcpStream) {
     let _ = stream.set_nodelay(true);
     let activity = Arc::new(Activity::default());
     let service = service_fn(|mut request: Request<Incoming>| {
-        let tether = api::is_stream(&request).then(|| Tether::new(all, &activity));
-        if let Some(tether) = &tether {
-            request.extensions_mut().insert(tether.clone());
+        let stream_handle = api::is_stream(&request).then(|| StreamHandle::new(all, &activity));
+        if let Some(stream_handle) = &stream_handle {
+            request.extensions_mut().insert(stream_handle.clone());
         }
         let (all, work) = (all.clone(), Work::begin(&activity));
         async move {
             let is_http1 = request.version() < Version::HTTP_2;
-            let mut response = all.api.answer(request.map(|incoming| body::timed(incoming, &all, tether))).await;
+            let mut response = all.api.answer(request.map(|incoming| body::timed(incoming, &all, stream_handle))).await;
             if is_http1 && all.draining_since.get().is_some() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }

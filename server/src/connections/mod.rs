@@ -3,20 +3,20 @@
 mod body;
 mod connection;
 mod socket;
-mod tether;
+mod stream_handle;
 
 use std::io;
 use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use millrace_engine::host;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-pub use self::tether::Tether;
+pub use self::stream_handle::StreamHandle;
 use crate::api::Api;
-use crate::host;
 
 const BACKLOG: u32 = 4096;
 const MAX_CONNECTIONS: u64 = 1 << 20;

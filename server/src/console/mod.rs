@@ -6,8 +6,9 @@ use axum::http::header::{
 };
 use axum::http::{Method, Uri};
 use axum::routing::get;
+use millrace_engine::error::Code;
 
-use crate::error::{Code, Error};
+use crate::api::ApiError;
 
 /// Only these files may run, and the browser refuses to turn any string into markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
@@ -70,6 +71,6 @@ fn content_type(path: &str) -> &'static str {
     }
 }
 
-async fn only_get(method: Method, uri: Uri) -> Error {
-    Code::MethodNotAllowed.error(format!("{} is the web console, and does not take {method}", uri.path()))
+async fn only_get(method: Method, uri: Uri) -> ApiError {
+    Code::MethodNotAllowed.error(format!("{} is the web console, and does not take {method}", uri.path())).into()
 }

@@ -4,13 +4,11 @@ use std::cmp::Ordering;
 use std::fmt::Display;
 
 use half::{bf16, f16};
+use millrace_engine::Engine;
+use millrace_engine::catalog::Classes;
+use millrace_engine::error::{Error, Result};
+use millrace_engine::inference::Answer;
 use millrace_ir::{DType, Element, Tensor, Text};
-
-use crate::cache::LocalBlobs;
-use crate::error::{Error, Result};
-use crate::inference::Answer;
-use crate::models::{Classes, Files};
-use crate::service::Service;
 
 /// About what an entry takes before its label.
 const ENTRY_BYTES: usize = size_of::<Text>() + 64;
@@ -22,27 +20,24 @@ pub struct Ranking {
     pub classes: usize,
 }
 
-impl Service {
-    pub async fn classify(&self, answer: &mut Answer, rankings: Vec<Ranking>) -> Result<()> {
-        let version = answer.version.clone();
-        let files = Files { content: &version.content, at_hand: &LocalBlobs::new() };
-        let labels = version.labels.get_or_try_init(|| self.read_labels(&version.settings, files)).await?;
-        for Ranking { output, classes } in rankings {
-            let (name, scores) = answer.outputs[output].clone();
-            let shape = rows_of_classes(scores.shape(), version.settings.classes, version.has_batch_axis);
-            let (width, scores) = (shape[shape.len() - 1], scores.reshaped(shape)?);
-            let labels = labels.of(&version.settings, &name, width);
-            let entries = scores.view().len() / width.max(1) * classes.min(width);
-            let longest = labels.lines().map(str::len).max().unwrap_or(0);
-            let bytes = entries
-                .saturating_mul(ENTRY_BYTES + longest)
-                .saturating_add(width.min(scores.view().len().max(labels.len())) * size_of::<(usize, &str)>());
-            answer.charge.grow(bytes, "the classes").await?;
-            let ranked = tokio::task::spawn_blocking(move || rank(&scores, classes, &labels)).await?;
-            answer.outputs[output].1 = ranked.map_err(|error| error.within(format_args!("output {name:?}")))?;
-        }
-        Ok(())
+pub async fn classify(engine: &Engine, answer: &mut Answer, rankings: Vec<Ranking>) -> Result<()> {
+    let version = answer.version.clone();
+    let labels = version.labels(&engine.store).await?;
+    for Ranking { output, classes } in rankings {
+        let (name, scores) = answer.outputs[output].clone();
+        let shape = rows_of_classes(scores.shape(), version.settings.classes, version.has_batch_axis);
+        let (width, scores) = (shape[shape.len() - 1], scores.reshaped(shape)?);
+        let labels = labels.of(&version.settings, &name, width);
+        let entries = scores.view().len() / width.max(1) * classes.min(width);
+        let longest = labels.lines().map(str::len).max().unwrap_or(0);
+        let bytes = entries
+            .saturating_mul(ENTRY_BYTES + longest)
+            .saturating_add(width.min(scores.view().len().max(labels.len())) * size_of::<(usize, &str)>());
+        answer.charge.grow(bytes, "the classes").await?;
+        let ranked = tokio::task::spawn_blocking(move || rank(&scores, classes, &labels)).await?;
+        answer.outputs[output].1 = ranked.map_err(|error| error.within(format_args!("output {name:?}")))?;
     }
+    Ok(())
 }
 
 /// The shape that has each ranking's classes on its last axis.

@@ -1,13 +1,14 @@
 //! The server's and a model's metadata, and the configuration that Triton would have been given.
 
+use millrace_engine::Engine;
+use millrace_engine::catalog::{Dimension, InitialState, StatePair, TensorInfo, Version};
+use millrace_engine::error::Result;
+
 use super::config::INITIAL_STATE_FOLDER;
 use super::messages::{
     ConfigInitialState, ConfigInput, ConfigOutput, ConfigReshape, ConfigState, DataType, DynamicBatching, ModelConfig,
     ModelMetadata, SequenceBatching, ServerMetadata, TensorMetadata,
 };
-use crate::error::Result;
-use crate::models::{Dimension, InitialState, StatePair, TensorInfo, Version};
-use crate::service::Service;
 
 const PLATFORM: &str = "onnx_onnxv1";
 /// Only memory limits a request's rows, but perf_analyzer sends no more than the configuration allows.
@@ -30,36 +31,20 @@ pub fn server_metadata() -> ServerMetadata {
     ServerMetadata { name: "millrace".into(), version: env!("CARGO_PKG_VERSION").into(), extensions }
 }
 
-impl Service {
-    pub fn model_metadata(&self, version: &Version) -> Result<ModelMetadata> {
-        let describe = |info: &TensorInfo| TensorMetadata {
-            name: info.name.clone(),
-            datatype: info.datatype.clone(),
-            shape: sizes(info),
-        };
-        let model = self.catalog.model(&version.model)?;
-        Ok(ModelMetadata {
-            name: version.model.clone(),
-            versions: model
-                .versions
-                .iter()
-                .filter(|each| model.serves(each))
-                .map(|each| each.number.to_string())
-                .collect(),
-            platform: PLATFORM.into(),
-            inputs: version.signature.inputs.iter().map(describe).collect(),
-            outputs: version.signature.outputs.iter().map(describe).collect(),
-        })
-    }
-
-    /// A version that has yet to be loaded is ready. One that this server has failed to compile is not.
-    pub fn check_ready(&self, version: &Version) -> Result<()> {
-        version.check_not_unloaded()?;
-        match version.load_outcome() {
-            Some(Err(error)) => Err(error.clone()),
-            _ => self.check_ranks(version),
-        }
-    }
+pub fn model_metadata(engine: &Engine, version: &Version) -> Result<ModelMetadata> {
+    let describe = |info: &TensorInfo| TensorMetadata {
+        name: info.name.clone(),
+        datatype: info.datatype.clone(),
+        shape: sizes(info),
+    };
+    let model = engine.catalog.model(&version.model)?;
+    Ok(ModelMetadata {
+        name: version.model.clone(),
+        versions: model.versions.iter().filter(|each| model.serves(each)).map(|each| each.number.to_string()).collect(),
+        platform: PLATFORM.into(),
+        inputs: version.signature.inputs.iter().map(describe).collect(),
+        outputs: version.signature.outputs.iter().map(describe).collect(),
+    })
 }
 
 pub fn model_config(version: &Version) -> ModelConfig {

@@ -3,15 +3,14 @@
 mod classification;
 pub mod config;
 mod describe;
-mod labels;
+mod infer;
 mod repository;
 mod statistics;
 
-pub use classification::Ranking;
-pub use describe::{model_config, server_metadata};
-pub use labels::Labels;
-pub use repository::{Expected, Override};
-pub use statistics::Counters;
+pub use describe::{model_config, model_metadata, server_metadata};
+pub use infer::DecodedRequest;
+pub use repository::{Expected, Override, load_model, repository_index, unload_model};
+pub use statistics::statistics;
 
 /// Generated from `server/proto/inference.proto`.
 pub mod messages {

@@ -4,19 +4,18 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use millrace_engine::Engine;
+use millrace_engine::catalog::{Settings, Version, Which, check_file_count, check_file_name, check_model_name};
+use millrace_engine::deploy::{Spool, Upload, pin, pinned};
+use millrace_engine::error::{Code, Error, Result};
+use millrace_engine::keys::Caller;
+use millrace_engine::loading::{Loaded, LocalBlobs, Recipe};
+use millrace_engine::memory::InputCharge;
 use millrace_ir::DeclaredOutput;
-use millrace_store::{Blob, Content, Duplicates, Weights};
+use millrace_store::{Blob, Content, Duplicates, TrafficShares};
 
 use super::config::{Config, DEFAULT_PROGRAM, MAX_CONFIG_BYTES, Policy};
 use super::messages::IndexEntry;
-use crate::cache::{Loaded, LocalBlobs, Recipe};
-use crate::error::{Code, Error, Result};
-use crate::keys::Caller;
-use crate::memory::Intake;
-use crate::models::{
-    Settings, Spool, Upload, Version, Which, check_file_count, check_file_name, check_model_name, pin, pinned,
-};
-use crate::service::Service;
 
 const SPOOLED_BYTES: usize = 1 << 20;
 
@@ -102,138 +101,136 @@ fn invalid(error: anyhow::Error) -> Error {
     Error::invalid(format!("{error:#}"))
 }
 
-impl Service {
-    pub async fn repository_index(&self, caller: &Caller, only_ready: bool) -> Vec<IndexEntry> {
-        self.catalog.catch_up().await;
-        let entry = |version: Arc<Version>| {
-            let (state, reason) = match self.catalog.check_served(&version).and_then(|()| self.check_ready(&version)) {
+pub async fn repository_index(engine: &Engine, caller: &Caller, only_ready: bool) -> Vec<IndexEntry> {
+    engine.feed.catch_up().await;
+    let entry = |version: Arc<Version>| {
+        let (state, reason) =
+            match engine.catalog.check_served(&version).and_then(|()| engine.readiness.check_version(&version)) {
                 Ok(()) => ("READY", String::new()),
                 Err(_) if only_ready => return None,
                 Err(error) => ("UNAVAILABLE", error.message),
             };
-            Some(IndexEntry {
-                name: version.model.clone(),
-                version: version.number.to_string(),
-                state: state.into(),
-                reason,
-            })
+        Some(IndexEntry {
+            name: version.model.clone(),
+            version: version.number.to_string(),
+            state: state.into(),
+            reason,
+        })
+    };
+    engine.catalog.all_versions(|model| caller.may_use(model)).into_iter().filter_map(entry).collect()
+}
+
+/// Adds a version if there are files or the config changes anything, and returns once the model is ready.
+/// `input_charge` is the memory of the files.
+pub async fn load_model(engine: &Engine, model: &str, mut sent: Override, input_charge: InputCharge) -> Result<()> {
+    check_model_name(model)?;
+    for ignored in sent.config.check().map_err(invalid)? {
+        tracing::warn!(model, "a load's config: {ignored}");
+    }
+    if !sent.files.is_empty() {
+        let mut upload = spool_files(engine, &mut sent).await?;
+        // Compiling may need the room.
+        drop(input_charge);
+        let _loaded = configure(engine, &mut upload, &sent.config).await?;
+        return engine.deploy(model.into(), upload, Duplicates::Newest).await.map(drop);
+    }
+    drop(input_charge);
+    engine.feed.catch_up().await;
+    if sent.config.is_set {
+        reconfigure(engine, model, &sent.config).await?;
+    }
+    for version in engine.catalog.model(model)?.route().versions() {
+        engine.cluster.make_resident(version).await?;
+    }
+    engine.catalog.resume(model);
+    tracing::info!(model, "loaded on request");
+    Ok(())
+}
+
+/// Requests that were accepted are still answered.
+pub async fn unload_model(engine: &Engine, model: &str) -> Result<()> {
+    engine.feed.catch_up().await;
+    let versions = engine.catalog.versions(model)?;
+    // Unmapping large weights takes time.
+    tokio::task::spawn_blocking(move || versions.iter().for_each(|version| version.unload())).await?;
+    tracing::info!(model, "unloaded");
+    Ok(())
+}
+
+/// Gives an upload the configuration's settings. The plan is to be held until it is deployed, to spare compiling.
+async fn configure(engine: &Engine, upload: &mut Upload, config: &Config) -> Result<Arc<Loaded>> {
+    let options = Settings { state: Vec::new(), ..upload.settings.clone() }.compile_options();
+    let loaded = engine.loader.load(Recipe { content: upload.content.clone(), options }, upload.bytes.clone()).await?;
+    let outputs = loaded.plan.outputs.iter().cloned();
+    let outputs: Vec<_> =
+        outputs.map(|it| DeclaredOutput { name: it.name, dtype: Some(it.dtype), shape: it.shape }).collect();
+    let settings = config.settings(&loaded.plan.inputs, &outputs);
+    let settings = settings.map_err(|error| invalid(error).within("parameter \"config\""))?;
+    // Triton has no word for these.
+    let Settings { max_batch_requests, order, priorities, typical_dims, precision, cpu_ops, ranks, .. } =
+        std::mem::take(&mut upload.settings);
+    upload.settings =
+        Settings { max_batch_requests, order, priorities, typical_dims, precision, cpu_ops, ranks, ..settings };
+    Ok(loaded)
+}
+
+/// Versions never change, so a stored program takes a new configuration as a new version.
+async fn reconfigure(engine: &Engine, name: &str, config: &Config) -> Result<()> {
+    let model = engine.catalog.model(name)?;
+    let base = match &config.policy {
+        None => model.route().heaviest().clone(),
+        Some(policy) => {
+            let served = model.versions.iter().filter(|version| model.serves(version));
+            let chosen = policy.choose(&Vec::from_iter(served.map(|version| version.number))).pop();
+            let none = || Error::invalid(format!("version_policy names no version that model {name:?} serves"));
+            engine.catalog.get(name, Which::Number(chosen.ok_or_else(none)?))?
+        }
+    };
+    let (content, settings) = (base.content.clone(), base.settings.clone());
+    let mut upload = Upload { content, bytes: LocalBlobs::new(), settings };
+    let _loaded = configure(engine, &mut upload, config).await?;
+    let is_new = !upload.settings.amount_to(&base.settings, &base.signature);
+    let is_users = !model.weights.is_empty() && pinned(&model.weights).is_none();
+    if is_users {
+        let is_chosen = |number| match &config.policy {
+            Some(Policy::Specific(numbers)) => numbers.contains(&number),
+            Some(Policy::Latest(count)) => model.versions.iter().rev().take(*count).any(|it| it.number == number),
+            _ => true,
         };
-        self.catalog.all_versions(|model| caller.may_use(model)).into_iter().filter_map(entry).collect()
-    }
-
-    /// Adds a version if there are files or the config changes anything, and returns once the model is ready.
-    /// `intake` is the memory of the files.
-    pub async fn load_model(self: &Arc<Self>, model: &str, mut sent: Override, intake: Intake) -> Result<()> {
-        check_model_name(model)?;
-        for ignored in sent.config.check().map_err(invalid)? {
-            tracing::warn!(model, "a load's config: {ignored}");
-        }
-        if !sent.files.is_empty() {
-            let mut upload = self.spool_files(&mut sent).await?;
-            // Compiling may need the room.
-            drop(intake);
-            let _loaded = self.configure(&mut upload, &sent.config).await?;
-            return self.deploy(model.into(), upload, Duplicates::Newest).await.map(drop);
-        }
-        drop(intake);
-        self.catalog.catch_up().await;
-        if sent.config.is_set {
-            self.reconfigure(model, &sent.config).await?;
-        }
-        for version in self.catalog.model(model)?.route().versions() {
-            self.make_resident(version).await?;
-        }
-        self.catalog.resume(model);
-        tracing::info!(model, "loaded on request");
-        Ok(())
-    }
-
-    /// Requests that were accepted are still answered.
-    pub async fn unload_model(&self, model: &str) -> Result<()> {
-        self.catalog.catch_up().await;
-        let versions = self.catalog.versions(model)?;
-        // Unmapping large weights takes time.
-        tokio::task::spawn_blocking(move || versions.iter().for_each(|version| version.unload())).await?;
-        tracing::info!(model, "unloaded");
-        Ok(())
-    }
-
-    /// Gives an upload the configuration's settings. The plan is to be held until it is deployed, to spare compiling.
-    async fn configure(&self, upload: &mut Upload, config: &Config) -> Result<Arc<Loaded>> {
-        let options = Settings { state: Vec::new(), ..upload.settings.clone() }.compile_options();
-        let loaded =
-            self.loader.load(Recipe { content: upload.content.clone(), options }, upload.bytes.clone()).await?;
-        let outputs = loaded.plan.outputs.iter().cloned();
-        let outputs: Vec<_> =
-            outputs.map(|it| DeclaredOutput { name: it.name, dtype: Some(it.dtype), shape: it.shape }).collect();
-        let settings = config.settings(&loaded.plan.inputs, &outputs);
-        let settings = settings.map_err(|error| invalid(error).within("parameter \"config\""))?;
-        // Triton has no word for these.
-        let Settings { max_batch_requests, order, priorities, typical_dims, precision, cpu_ops, ranks, .. } =
-            std::mem::take(&mut upload.settings);
-        upload.settings =
-            Settings { max_batch_requests, order, priorities, typical_dims, precision, cpu_ops, ranks, ..settings };
-        Ok(loaded)
-    }
-
-    /// Versions never change, so a stored program takes a new configuration as a new version.
-    async fn reconfigure(self: &Arc<Self>, name: &str, config: &Config) -> Result<()> {
-        let model = self.catalog.model(name)?;
-        let base = match &config.policy {
-            None => model.route().heaviest().clone(),
-            Some(policy) => {
-                let served = model.versions.iter().filter(|version| model.serves(version));
-                let chosen = policy.choose(&Vec::from_iter(served.map(|version| version.number))).pop();
-                let none = || Error::invalid(format!("version_policy names no version that model {name:?} serves"));
-                self.catalog.get(name, Which::Number(chosen.ok_or_else(none)?))?
-            }
-        };
-        let (content, settings) = (base.content.clone(), base.settings.clone());
-        let mut upload = Upload { content, bytes: LocalBlobs::new(), settings };
-        let _loaded = self.configure(&mut upload, config).await?;
-        let is_new = !upload.settings.amount_to(&base.settings, &base.signature);
-        let is_users = !model.weights.is_empty() && pinned(&model.weights).is_none();
-        if is_users {
-            let is_chosen = |number| match &config.policy {
-                Some(Policy::Specific(numbers)) => numbers.contains(&number),
-                Some(Policy::Latest(count)) => model.versions.iter().rev().take(*count).any(|it| it.number == number),
-                _ => true,
-            };
-            if is_new || !model.route().versions().all(|version| is_chosen(version.number)) {
-                return Err(Code::Conflict.error(format!(
-                    "the traffic weights of model {name:?} would keep requests from this config; first clear them \
+        if is_new || !model.route().versions().all(|version| is_chosen(version.number)) {
+            return Err(Code::Conflict.error(format!(
+                "the traffic weights of model {name:?} would keep requests from this config; first clear them \
                      with PUT /v1/models/{name}/traffic"
-                )));
-            }
+            )));
         }
-        if is_new {
-            return self.deploy(name.into(), upload, Duplicates::Newest).await.map(drop);
-        }
-        let is_newest = model.versions.last().is_some_and(|newest| newest.number == base.number);
-        let wanted = if is_newest { Weights::new() } else { pin(base.number) };
-        if !is_users && model.weights != wanted {
-            self.set_traffic(name.into(), wanted).await?;
-        }
-        Ok(())
     }
+    if is_new {
+        return engine.deploy(name.into(), upload, Duplicates::Newest).await.map(drop);
+    }
+    let is_newest = model.versions.last().is_some_and(|newest| newest.number == base.number);
+    let wanted = if is_newest { TrafficShares::new() } else { pin(base.number) };
+    if !is_users && model.weights != wanted {
+        engine.deployer.set_traffic(name.into(), wanted).await?;
+    }
+    Ok(())
+}
 
-    async fn spool_files(&self, sent: &mut Override) -> Result<Upload> {
-        let (program, files) = sent.sort_files()?;
-        let mut bytes = LocalBlobs::new();
-        let mut content = Content { program: self.spool(program, &mut bytes).await?, files: BTreeMap::new() };
-        for (name, file) in files {
-            content.files.insert(name, self.spool(file, &mut bytes).await?);
-        }
-        Ok(Upload { content, bytes, settings: Settings::default() })
+async fn spool_files(engine: &Engine, sent: &mut Override) -> Result<Upload> {
+    let (program, files) = sent.sort_files()?;
+    let mut bytes = LocalBlobs::new();
+    let mut content = Content { program: spool(engine, program, &mut bytes).await?, files: BTreeMap::new() };
+    for (name, file) in files {
+        content.files.insert(name, spool(engine, file, &mut bytes).await?);
     }
+    Ok(Upload { content, bytes, settings: Settings::default() })
+}
 
-    async fn spool(&self, file: Bytes, into: &mut LocalBlobs) -> Result<Blob> {
-        let mut spool = Spool::new(self.loader.scratch_folder())?;
-        for start in (0..file.len()).step_by(SPOOLED_BYTES) {
-            spool = spool.append(&file[start..file.len().min(start + SPOOLED_BYTES)]).await?;
-        }
-        let (blob, mapped) = spool.finish().await?;
-        into.insert(blob.digest.clone(), mapped);
-        Ok(blob)
+async fn spool(engine: &Engine, file: Bytes, into: &mut LocalBlobs) -> Result<Blob> {
+    let mut spool = Spool::new(engine.loader.scratch_folder())?;
+    for start in (0..file.len()).step_by(SPOOLED_BYTES) {
+        spool = spool.append(&file[start..file.len().min(start + SPOOLED_BYTES)]).await?;
     }
+    let (blob, mapped) = spool.finish().await?;
+    into.insert(blob.digest.clone(), mapped);
+    Ok(blob)
 }

@@ -3,12 +3,11 @@
 use std::str::FromStr;
 
 use half::{bf16, f16};
+use millrace_engine::error::{Error, Result};
 use millrace_ir::{DType, Element, Tensor, Text};
 use serde::ser::Error as _;
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
-
-use crate::error::{Error, Result};
 
 /// `count` is the number of elements in `shape`. The array may be flat or nested in any way.
 pub fn decode(dtype: DType, shape: Vec<usize>, count: usize, data: &RawValue) -> Result<Tensor> {

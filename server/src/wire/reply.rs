@@ -1,13 +1,13 @@
 //! Writing an inference reply.
 
 use bytes::Bytes;
+use millrace_engine::error::{Error, Result};
 use millrace_ir::Tensor;
 use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::json_data::JsonData;
 use super::{Datatype, binary};
-use crate::error::{Error, Result};
 
 /// About what a number takes in JSON.
 const JSON_BYTES_PER_ELEMENT: usize = 12;

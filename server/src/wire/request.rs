@@ -3,24 +3,22 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use millrace_engine::catalog::{Dimension, Signature};
+use millrace_engine::error::{Error, Result};
+use millrace_engine::inference::Inference;
+use millrace_engine::sequences::{SequenceId, SequenceStep};
+use millrace_engine::tensors::dtype_named;
 use millrace_ir::{DType, MAX_RANK, Tensor, element_count};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use super::bounded::AtMost;
-use super::layout::dtype_named;
-use super::{Datatype, Layout, ReplyForm, admit_text, binary, decode_text, json_data};
-use crate::error::{Error, Result};
-use crate::inference::Inference;
-use crate::models::{Dimension, Signature};
-use crate::sequences::{SequenceId, SequenceStep};
+use super::{Admit, Datatype, Layout, ReplyForm, admit_text, binary, decode_text, json_data};
+use crate::protocol::DecodedRequest;
 
 const MAX_TENSORS: usize = 1 << 16;
 const BINARY_HINT: &str = "binary tensors need the Inference-Header-Content-Length header";
-
-/// Asked before each tensor is made, for the bytes that it takes beyond the body's.
-pub type Admit<'a> = dyn FnMut(usize) -> Result<()> + 'a;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(expecting = "an object with \"inputs\"")]
@@ -120,9 +118,10 @@ pub fn decode(
     json_len: Option<usize>,
     signature: &Signature,
     admit: &mut Admit<'_>,
-) -> Result<(Inference, ReplyForm)> {
+) -> Result<(DecodedRequest, ReplyForm)> {
     if json_len == Some(0) {
-        let inference = Inference { inputs: vec![raw_input(body, signature)?], ..Inference::default() };
+        let inference =
+            DecodedRequest::new(Inference { inputs: vec![raw_input(body, signature)?], ..Inference::default() });
         return Ok((inference, ReplyForm { id: None, binary: Vec::new(), binary_by_default: true }));
     }
     let json_len = json_len.unwrap_or(body.len());
@@ -156,7 +155,11 @@ fn parse_with_path(json: &[u8]) -> Result<InferRequest<'_>> {
     Ok(request)
 }
 
-fn convert(request: InferRequest<'_>, mut tensors: Bytes, admit: &mut Admit<'_>) -> Result<(Inference, ReplyForm)> {
+fn convert(
+    request: InferRequest<'_>,
+    mut tensors: Bytes,
+    admit: &mut Admit<'_>,
+) -> Result<(DecodedRequest, ReplyForm)> {
     let mut inputs = Vec::with_capacity(request.inputs.0.len());
     for input in request.inputs.0 {
         let tensor = input.tensor(&mut tensors, admit);
@@ -170,7 +173,8 @@ fn convert(request: InferRequest<'_>, mut tensors: Bytes, admit: &mut Admit<'_>)
 
     let parameters = request.parameters.unwrap_or_default();
     let binary_by_default = parameters.binary_data_output.unwrap_or(false);
-    let (mut inference, mut binary) = (Inference { inputs, ..parameters.into_inference()? }, Vec::new());
+    let (mut inference, mut binary) =
+        (DecodedRequest::new(Inference { inputs, ..parameters.into_inference()? }), Vec::new());
     for RequestOutput { name, parameters } in request.outputs.into_iter().flat_map(|outputs| outputs.0) {
         let parameters = parameters.unwrap_or_default();
         binary.push(parameters.binary_data.unwrap_or(binary_by_default));
@@ -226,7 +230,7 @@ fn raw_input(body: Bytes, signature: &Signature) -> Result<(String, Tensor)> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::error::Code;
+    use millrace_engine::error::Code;
 
     #[test]
     fn a_mutated_request_is_read_or_refused_as_the_client_s_fault() {
@@ -238,7 +242,7 @@ mod tests {
         let sound = [json.as_bytes(), b"\x02\0\0\0hi\x01\0"].concat();
         let signature = Signature { inputs: Vec::new(), outputs: Vec::new() };
         let read = |body: Vec<u8>| decode(body.into(), Some(json.len()), &signature, &mut |_| Ok(()));
-        assert_eq!(read(sound.clone()).unwrap().0.inputs[3].1, Tensor::vector(vec![1i16]));
+        assert_eq!(read(sound.clone()).unwrap().0.inference.inputs[3].1, Tensor::vector(vec![1i16]));
 
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..20_000 {

@@ -1,15 +1,10 @@
-//! Text in files and bodies, as people save it.
+//! The memory that decoding a body's text takes.
 
-use std::borrow::Cow;
+use millrace_engine::error::Result;
 
 use super::Admit;
-use crate::error::{Error, Result};
 
-pub fn decode_text(file: &[u8]) -> Result<Cow<'_, str>> {
-    millrace_formats::decode_text(file).map_err(|error| Error::invalid(format!("it is {error}")))
-}
-
-/// Counts the copy that [`decode_text`] makes of anything but clean UTF-8.
+/// Counts the copy that decoding makes of anything but clean UTF-8.
 pub fn admit_text(body: &[u8], admit: &mut Admit<'_>) -> Result<()> {
     match millrace_formats::decoding_bytes(body) {
         0 => Ok(()),

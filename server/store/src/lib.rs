@@ -36,7 +36,7 @@ pub use postgres::PostgresUrl;
 pub use publish::{Duplicates, NewVersion, Published};
 pub use served::{ServedFiles, UnrecordedDeletions};
 pub use sqlite::copy_sqlite;
-pub use traffic::Weights;
+pub use traffic::TrafficShares;
 pub use versions::{ModelRecord, VersionRecord};
 
 /// A pool of connections to one database. Clones share it.

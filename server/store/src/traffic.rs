@@ -6,11 +6,11 @@ use crate::versions::{mark_model_changed, next_revision};
 use crate::{Error, Result, Store};
 
 /// By version. Empty means that the newest takes all.
-pub type Weights = BTreeMap<u64, u32>;
+pub type TrafficShares = BTreeMap<u64, u32>;
 
 impl Store {
     /// Replaces a model's weights. False if there is no such model.
-    pub async fn set_traffic(&self, model: &str, weights: &Weights) -> Result<bool> {
+    pub async fn set_traffic(&self, model: &str, weights: &TrafficShares) -> Result<bool> {
         self.write(async {
             let mut transaction = self.pool.begin().await?;
             let revision = next_revision(&mut transaction).await?;

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use sqlx::{AnyConnection, FromRow};
 
-use crate::{Blob, Content, Digest, Error, Result, Store, Weights, from_millis};
+use crate::{Blob, Content, Digest, Error, Result, Store, TrafficShares, from_millis};
 
 /// A replica that is further behind than this reads the whole catalog.
 const STAMPS_KEPT: i64 = 1000;
@@ -24,7 +24,7 @@ pub struct ModelRecord {
     pub name: String,
     /// All of them, oldest first. None means that the model was deleted.
     pub versions: Vec<VersionRecord>,
-    pub weights: Weights,
+    pub weights: TrafficShares,
 }
 
 /// One statement, so that it reads one snapshot.

@@ -152,7 +152,7 @@ async fn a_version_comes_back_as_it_went(database: Database) {
         created_at: published.created_at,
     };
     let models = store.changes_since(0).await.unwrap().models;
-    assert_eq!(models, [ModelRecord { name: "m".into(), versions: vec![record], weights: Weights::new() }]);
+    assert_eq!(models, [ModelRecord { name: "m".into(), versions: vec![record], weights: TrafficShares::new() }]);
     for blob in new.content.blobs() {
         assert!(read(&store, blob).await.unwrap() == new.bytes[&blob.digest]);
     }
@@ -231,7 +231,7 @@ async fn a_follower_gets_everything_once_the_database_is_restored(database: Data
                        DELETE FROM revision_stamps WHERE revision > (SELECT revision FROM catalog)";
         database.execute(restore).await.unwrap();
         for _ in 0..changes_since_the_restore {
-            writer.set_traffic("kept", &Weights::new()).await.unwrap();
+            writer.set_traffic("kept", &TrafficShares::new()).await.unwrap();
         }
         let changes = follower.changes_since(seen).await.unwrap();
         assert!(changes.is_complete && changes.keys.is_some(), "{changes_since_the_restore}");
@@ -260,7 +260,7 @@ async fn a_follower_misses_nothing_that_an_earlier_release_writes(database: Data
 
 async fn traffic_weights_guard_the_versions_that_they_name(database: Database) {
     let store = database.open().await;
-    let weights = Weights::from([(1, u32::MAX), (2, 0)]);
+    let weights = TrafficShares::from([(1, u32::MAX), (2, 0)]);
     assert!(!store.set_traffic("m", &weights).await.unwrap());
     publish(&store, version("m", b"1", &[("a", b"a"), ("b", b"b")])).await;
     assert!(matches!(store.set_traffic("m", &weights).await, Err(Error::NoSuchVersion(2))));

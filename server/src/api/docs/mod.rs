@@ -8,10 +8,11 @@ use axum::http::header::{
 use axum::http::{HeaderMap, Method, Uri};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
+use millrace_engine::error::Error;
 
 use super::access::no_such_method;
+use super::error::{ApiError, ApiResult};
 use super::extract::header;
-use crate::error::Result;
 use crate::wire::Coding;
 
 /// Swagger UI's style sheet has its icons as data URLs.
@@ -29,7 +30,7 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
         .route("/docs/start.js", get(async || file(SCRIPT, include_str!("start.js"))))
         .route("/docs/swagger-ui-bundle.js", get(|headers| packed_file(SCRIPT, BUNDLE, headers)))
         .route("/docs/swagger-ui.css", get(|headers| packed_file("text/css; charset=utf-8", STYLE, headers)))
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| no_such_method(&method, &uri))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| ApiError(no_such_method(&method, &uri)))
 }
 
 fn file(kind: &'static str, content: impl IntoResponse) -> Response {
@@ -38,7 +39,7 @@ fn file(kind: &'static str, content: impl IntoResponse) -> Response {
         .into_response()
 }
 
-async fn packed_file(kind: &'static str, gzip: &'static [u8], headers: HeaderMap) -> Result<Response> {
+async fn packed_file(kind: &'static str, gzip: &'static [u8], headers: HeaderMap) -> ApiResult<Response> {
     if header(&headers, ACCEPT_ENCODING).and_then(Coding::from_accept_encoding) == Some(Coding::Gzip) {
         return Ok(file(kind, ([(CONTENT_ENCODING, "gzip")], gzip)));
     }
@@ -46,5 +47,5 @@ async fn packed_file(kind: &'static str, gzip: &'static [u8], headers: HeaderMap
         let mut plain = Vec::new();
         Coding::Gzip.expand(gzip, u64::MAX, &mut plain).map(|_| file(kind, plain))
     };
-    tokio::task::spawn_blocking(expand).await?
+    Ok(tokio::task::spawn_blocking(expand).await.map_err(Error::from)??)
 }

@@ -1,9 +1,9 @@
 //! Bounds the memory that a message will take before it is decoded, since two bytes of protobuf can become hundreds.
 
 use bytes::Buf;
+use millrace_engine::error::{Error, Result};
 use prost::encoding::{DecodeContext, WireType, decode_key, skip_field};
 
-use crate::error::{Error, Result};
 use crate::protocol::messages::InferTensor;
 
 /// Inputs, their raw contents, outputs and parameters, together.

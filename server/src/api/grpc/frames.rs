@@ -6,13 +6,13 @@ use axum::body::{Body, BodyDataStream};
 use axum::http::HeaderMap;
 use bytes::Bytes;
 use futures_util::StreamExt;
+use millrace_engine::Engine;
+use millrace_engine::error::{Code, Error, Result};
+use millrace_engine::memory::{InputAdmission, InputCharge};
 
 use crate::api::body::{self, SizeLimit};
 use crate::api::extract::header;
-use crate::connections::Tether;
-use crate::error::{Code, Error, Result};
-use crate::memory::{Doorway, Intake};
-use crate::service::Service;
+use crate::connections::StreamHandle;
 use crate::wire::Coding;
 
 const PREFIX_BYTES: usize = 5;
@@ -22,13 +22,13 @@ pub struct Messages {
     /// What is left of the last chunk.
     unread: Bytes,
     coding: Option<Coding>,
-    doorway: Arc<Doorway>,
+    admission: Arc<InputAdmission>,
     /// Only a stream has one.
-    pub tether: Option<Tether>,
+    pub stream_handle: Option<StreamHandle>,
 }
 
 impl Messages {
-    pub fn new(body: Body, headers: &HeaderMap, tether: Option<Tether>, service: &Service) -> Result<Self> {
+    pub fn new(body: Body, headers: &HeaderMap, stream_handle: Option<StreamHandle>, engine: &Engine) -> Result<Self> {
         let name = header(headers, "grpc-encoding").unwrap_or_default();
         let unknown = |_| Code::MethodNotAllowed.error(format!("grpc-encoding {name:?} is not gzip or deflate"));
         let coding = Coding::from_content_encoding(name).map_err(unknown)?;
@@ -36,13 +36,13 @@ impl Messages {
             chunks: body.into_data_stream(),
             unread: Bytes::new(),
             coding,
-            doorway: service.doorway.clone(),
-            tether,
+            admission: engine.admission.clone(),
+            stream_handle,
         })
     }
 
     /// The message of a call that has exactly one.
-    pub async fn only(mut self, limit: SizeLimit) -> Result<(Bytes, Intake)> {
+    pub async fn only(mut self, limit: SizeLimit) -> Result<(Bytes, InputCharge)> {
         let message = self.next(limit).await?.ok_or_else(|| Error::invalid("the call has no message"))?;
         if self.has_more().await? {
             return Err(Error::invalid("the call has more than one message"));
@@ -51,7 +51,7 @@ impl Messages {
     }
 
     /// A message, expanded, with its memory. None once the client has sent all.
-    pub async fn next(&mut self, limit: SizeLimit) -> Result<Option<(Bytes, Intake)>> {
+    pub async fn next(&mut self, limit: SizeLimit) -> Result<Option<(Bytes, InputCharge)>> {
         if !self.awaits_message().await? {
             return Ok(None);
         }
@@ -78,24 +78,24 @@ impl Messages {
 
         // Raw inputs come last, so ending on a boundary aligns the last of them, and it needs no copy.
         let padding = body::padding_to_align(len);
-        let (mut buffer, mut intake) = (body::buffer(padding, len as u64), self.doorway.enter());
-        intake.check_could_fit(len)?;
+        let (mut buffer, mut input_charge) = (body::buffer(padding, len as u64), self.admission.enter());
+        input_charge.check_could_fit(len)?;
         while buffer.len() < padding + len {
             let piece = self.take(padding + len - buffer.len()).await?;
-            intake.grow(piece.len()).await?;
+            input_charge.grow(piece.len()).await?;
             buffer.extend_from_slice(&piece);
         }
         if let Some(coding) = coding {
-            (buffer, intake) = body::expand(coding, buffer, padding, limit, intake).await?;
+            (buffer, input_charge) = body::expand(coding, buffer, padding, limit, input_charge).await?;
         }
-        Ok(Some((Bytes::from(buffer).slice(padding..), intake)))
+        Ok(Some((Bytes::from(buffer).slice(padding..), input_charge)))
     }
 
     /// Between its messages a stream may be silent for as long as it likes, until the server needs it gone.
     async fn awaits_message(&mut self) -> Result<bool> {
-        let Some(tether) = self.tether.clone() else { return self.has_more().await };
-        let _resting = tether.rest();
-        let has_more = if tether.is_draining() { None } else { self.has_more().await.ok() };
+        let Some(stream_handle) = self.stream_handle.clone() else { return self.has_more().await };
+        let _resting = stream_handle.rest();
+        let has_more = if stream_handle.is_draining() { None } else { self.has_more().await.ok() };
         has_more.ok_or_else(|| {
             Code::Unavailable.error("the server is stopping, or has too many connections; open the stream again")
         })

@@ -6,20 +6,21 @@ use std::time::Instant;
 
 use axum::response::Response;
 use bytes::Bytes;
+use millrace_engine::Engine;
+use millrace_engine::catalog::Version;
+use millrace_engine::error::Result;
+use millrace_engine::inference::Answer;
+use millrace_engine::keys::Caller;
+use millrace_engine::memory::InputCharge;
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::frames::Messages;
 use super::{decode, footprint, permitted, reply, tensors};
 use crate::api::body::{self, SizeLimit};
-use crate::error::Result;
-use crate::inference::{Answer, Inference};
-use crate::keys::Caller;
-use crate::memory::Intake;
-use crate::models::Version;
+use crate::protocol::DecodedRequest;
 use crate::protocol::messages::infer_parameter::ParameterChoice;
 use crate::protocol::messages::{InferParameter, InferTensor, ModelInferRequest, ModelInferResponse};
-use crate::service::Service;
 use crate::wire::{self, Admit};
 
 /// Field numbers of `ModelInferResponse` and `ModelStreamInferResponse`.
@@ -37,20 +38,20 @@ pub struct Call {
     pub id: String,
     model: String,
     version: String,
-    inference: Result<Inference>,
-    intake: Intake,
+    inference: Result<DecodedRequest>,
+    input_charge: InputCharge,
     arrived: Instant,
 }
 
-pub async fn unary(service: &Service, caller: &Caller, messages: Messages) -> Result<Response> {
-    let (message, intake) = messages.only(SizeLimit::of_requests(service)).await?;
-    let call = Call::read(message, intake).await?;
-    let version = call.find_version(service, caller).await?;
-    call.run(service, caller, version, Kind::Unary).await.map(reply::of_parts)
+pub async fn unary(engine: &Engine, caller: &Caller, messages: Messages) -> Result<Response> {
+    let (message, input_charge) = messages.only(SizeLimit::of_requests(engine)).await?;
+    let call = Call::read(message, input_charge).await?;
+    let version = call.find_version(engine, caller).await?;
+    call.run(engine, caller, version, Kind::Unary).await.map(reply::of_parts)
 }
 
 impl Call {
-    pub async fn read(message: Bytes, intake: Intake) -> Result<Self> {
+    pub async fn read(message: Bytes, input_charge: InputCharge) -> Result<Self> {
         let (arrived, is_heavy) = (Instant::now(), message.len() > body::INLINE_BYTES);
         let read = move |admit: &mut Admit<'_>| {
             let passing = footprint::of_inference(&message)?;
@@ -59,32 +60,35 @@ impl Call {
             let names = [&mut request.id, &mut request.model_name, &mut request.model_version].map(std::mem::take);
             Ok((names, tensors::inference(request, admit), passing))
         };
-        let (([id, model, version], inference, passing), mut intake) = body::decode(is_heavy, intake, read).await?;
-        intake.shrink(passing);
-        Ok(Self { id, model, version, inference, intake, arrived })
+        let (([id, model, version], inference, passing), mut input_charge) =
+            body::decode(is_heavy, input_charge, read).await?;
+        input_charge.shrink(passing);
+        Ok(Self { id, model, version, inference, input_charge, arrived })
     }
 
-    pub async fn find_version(&self, service: &Service, caller: &Caller) -> Result<Arc<Version>> {
-        service.catalog.running(&self.model, permitted(caller, &self.model, &self.version)?).await
+    pub async fn find_version(&self, engine: &Engine, caller: &Caller) -> Result<Arc<Version>> {
+        engine.resolve(caller, &self.model, permitted(caller, &self.model, &self.version)?).await
     }
 
     /// Gives the parts of the reply's message.
     pub async fn run(
         self,
-        service: &Service,
+        engine: &Engine,
         caller: &Caller,
         mut version: Arc<Version>,
         kind: Kind,
     ) -> Result<Vec<Bytes>> {
         let which = self.version.parse().ok();
-        let Self { id, inference, intake, arrived, .. } = self;
+        let Self { id, inference, input_charge, arrived, .. } = self;
         let answered = async {
-            let inference = Inference { which, input_bytes: intake.bytes(), ..inference? };
+            let mut decoded = inference?;
+            decoded.inference.which = which;
+            decoded.inference.input_bytes = input_charge.bytes();
             let encode = |answer| {
-                drop(intake);
+                drop(input_charge);
                 encode(answer, id, kind)
             };
-            service.infer(caller, &mut version, inference, encode).await
+            decoded.submit(engine, caller, &mut version, encode).await
         };
         let outcome = answered.await;
         version.answered(&outcome, arrived.elapsed());

@@ -19,15 +19,16 @@ use axum::http::header::CONTENT_TYPE;
 use axum::response::Response;
 use bytes::Bytes;
 use futures_util::FutureExt;
+use millrace_engine::Engine;
+use millrace_engine::catalog::{self, Which};
+use millrace_engine::error::{Code, Error, Result};
+use millrace_engine::keys::{Caller, Role};
 use prost::Message;
 
 use self::frames::Messages;
 pub use self::reply::refusal;
 use super::access::Gate;
 use super::body::{self, SizeLimit};
-use crate::error::{Code, Error, Result};
-use crate::keys::{Caller, Role};
-use crate::models::{self, Which};
 use crate::protocol::health::health_check_response::ServingStatus;
 use crate::protocol::health::{HealthCheckRequest, HealthCheckResponse};
 use crate::protocol::messages::repository_parameter::ParameterChoice;
@@ -36,7 +37,6 @@ use crate::protocol::messages::{
     RepositoryModelRequest, ServerLiveResponse,
 };
 use crate::protocol::{self, Override};
-use crate::service::Service;
 use crate::wire::Admit;
 
 const SERVICE: &str = "inference.GRPCInferenceService";
@@ -74,48 +74,48 @@ async fn without_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 
 /// `known` is left with the caller, for the log.
 async fn dispatch(gate: &Arc<Gate>, request: Request, known: &mut Option<Arc<Caller>>) -> Result<Response> {
-    let (service, (mut head, body)) = (&gate.service, request.into_parts());
-    let messages = Messages::new(body, &head.headers, head.extensions.remove(), service)?;
+    let (engine, (mut head, body)) = (&gate.engine, request.into_parts());
+    let messages = Messages::new(body, &head.headers, head.extensions.remove(), engine)?;
     let path = head.uri.path();
     match method(path) {
         Some("ServerLive") => return Ok(reply::of(&ServerLiveResponse { live: true })),
-        Some("ServerReady") => return Ok(reply::of(&ReadyResponse { ready: service.check_server_ready().is_ok() })),
-        None if path == HEALTH_CHECK => return check_health(service, &read_small(messages).await?),
+        Some("ServerReady") => return Ok(reply::of(&ReadyResponse { ready: engine.readiness.check_server().is_ok() })),
+        None if path == HEALTH_CHECK => return check_health(engine, &read_small(messages).await?),
         _ => {}
     }
     // Every key has the role that inference needs.
     let caller = known.insert(gate.authenticate(&head.headers).await?);
     Ok(match method(path).unwrap_or_default() {
-        "ModelInfer" => infer::unary(service, caller, messages).await?,
+        "ModelInfer" => infer::unary(engine, caller, messages).await?,
         STREAM => stream::open(gate.clone(), head.headers, messages),
         "ServerMetadata" => reply::of(&protocol::server_metadata()),
         "ModelReady" => {
-            let ready = match described(service, caller, messages).await {
-                Ok(version) => service.check_ready(&version).is_ok(),
+            let ready = match described(engine, caller, messages).await {
+                Ok(version) => engine.readiness.check_version(&version).is_ok(),
                 // Clients turn a status into an exception, where over HTTP they give False.
                 Err(Error { code: Code::NotFound, .. }) => false,
                 Err(error) => return Err(error),
             };
             reply::of(&ReadyResponse { ready })
         }
-        "ModelMetadata" => reply::of(&service.model_metadata(&*described(service, caller, messages).await?)?),
+        "ModelMetadata" => reply::of(&protocol::model_metadata(engine, &*described(engine, caller, messages).await?)?),
         "ModelConfig" => {
-            let version = described(service, caller, messages).await?;
+            let version = described(engine, caller, messages).await?;
             reply::of(&ModelConfigResponse { config: Some(protocol::model_config(&version)) })
         }
         "ModelStatistics" => {
             let ModelRequest { name, version } = read_small(messages).await?;
             let of = (!name.is_empty()).then(|| permitted(caller, &name, &version).map(|which| (&*name, which)));
-            reply::of(&service.statistics(caller, of.transpose()?).await?)
+            reply::of(&protocol::statistics(engine, caller, of.transpose()?).await?)
         }
         "RepositoryIndex" => {
             let RepositoryIndexRequest { ready } = read_small(messages).await?;
-            reply::of(&RepositoryIndexResponse { models: service.repository_index(caller, ready).await })
+            reply::of(&RepositoryIndexResponse { models: protocol::repository_index(engine, caller, ready).await })
         }
-        "RepositoryModelLoad" => load(service, caller, messages).await?,
+        "RepositoryModelLoad" => load(engine, caller, messages).await?,
         "RepositoryModelUnload" => {
             caller.check_role(Role::Deploy)?;
-            service.unload_model(managed_model(caller, &read_small(messages).await?)?).await?;
+            protocol::unload_model(engine, managed_model(caller, &read_small(messages).await?)?).await?;
             reply::of(&Empty {})
         }
         _ => return Err(Code::MethodNotAllowed.error(format!("this server does not implement {path}"))),
@@ -136,16 +136,17 @@ fn permitted(caller: &Caller, model: &str, version: &str) -> Result<Option<Which
     (!version.is_empty()).then(|| version.parse()).transpose()
 }
 
-async fn described(service: &Service, caller: &Caller, messages: Messages) -> Result<Arc<models::Version>> {
+async fn described(engine: &Engine, caller: &Caller, messages: Messages) -> Result<Arc<catalog::Version>> {
     let ModelRequest { name, version } = read_small(messages).await?;
-    service.catalog.describing(&name, permitted(caller, &name, &version)?).await
+    engine.catalog.describing(&name, permitted(caller, &name, &version)?).await
 }
 
-fn check_health(service: &Service, request: &HealthCheckRequest) -> Result<Response> {
+fn check_health(engine: &Engine, request: &HealthCheckRequest) -> Result<Response> {
     if !["", SERVICE].contains(&&*request.service) {
         return Err(Code::NotFound.error(format!("there is no service {:?}, only {SERVICE}", request.service)));
     }
-    let status = if service.check_server_ready().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
+    let status =
+        if engine.readiness.check_server().is_ok() { ServingStatus::Serving } else { ServingStatus::NotServing };
     Ok(reply::of(&HealthCheckResponse { status: status.into() }))
 }
 
@@ -154,9 +155,9 @@ fn managed_model<'a>(caller: &Caller, request: &'a RepositoryModelRequest) -> Re
     caller.check_model(model).map(|()| model.as_str())
 }
 
-async fn load(service: &Arc<Service>, caller: &Caller, messages: Messages) -> Result<Response> {
+async fn load(engine: &Arc<Engine>, caller: &Caller, messages: Messages) -> Result<Response> {
     caller.check_role(Role::Deploy)?;
-    let (message, intake) = messages.only(SizeLimit::of_requests(service)).await?;
+    let (message, input_charge) = messages.only(SizeLimit::of_requests(engine)).await?;
     let read = move |admit: &mut Admit<'_>| {
         admit(footprint::of_load(&message)?)?;
         let (mut request, mut sent): (RepositoryModelRequest, _) = (decode(message)?, Override::default());
@@ -169,7 +170,7 @@ async fn load(service: &Arc<Service>, caller: &Caller, messages: Messages) -> Re
         }
         Ok((request, sent))
     };
-    let ((request, sent), intake) = body::decode(true, intake, read).await?;
-    service.load_model(managed_model(caller, &request)?, sent, intake).await?;
+    let ((request, sent), input_charge) = body::decode(true, input_charge, read).await?;
+    protocol::load_model(engine, managed_model(caller, &request)?, sent, input_charge).await?;
     Ok(reply::of(&Empty {}))
 }

@@ -10,10 +10,9 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use http_body::Frame;
 use http_body_util::StreamBody;
+use millrace_engine::error::{Code, Error, Result};
 use prost::Message;
 use tonic::Status;
-
-use crate::error::{Code, Error, Result};
 
 const ACCEPT_ENCODING: HeaderName = HeaderName::from_static("grpc-accept-encoding");
 /// The `code` that the same error has over HTTP.

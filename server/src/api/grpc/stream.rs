@@ -9,6 +9,10 @@ use bytes::Bytes;
 use futures_util::future::{BoxFuture, ready};
 use futures_util::{FutureExt, StreamExt, poll, stream};
 use http_body::Frame;
+use millrace_engine::Engine;
+use millrace_engine::error::{Error, Result};
+use millrace_engine::keys::Caller;
+use millrace_engine::memory::InputCharge;
 use tokio::sync::mpsc::{self, Receiver, Sender};
 use tokio::task::JoinSet;
 use tokio::task::coop::unconstrained;
@@ -20,12 +24,8 @@ use crate::api::access::Gate;
 use crate::api::body::SizeLimit;
 use crate::api::extract::header;
 use crate::api::request_log::log_streamed_failure;
-use crate::connections::Tether;
-use crate::error::{Error, Result};
-use crate::keys::Caller;
-use crate::memory::Intake;
+use crate::connections::StreamHandle;
 use crate::protocol::messages::ModelStreamInferResponse;
-use crate::service::Service;
 
 /// With this many requests unanswered, a stream is read no further.
 const WINDOW: usize = 128;
@@ -43,7 +43,7 @@ type Pending = BoxFuture<'static, Outcome>;
 
 pub fn open(gate: Arc<Gate>, headers: HeaderMap, messages: Messages) -> Response {
     let ends_on_failure = header(&headers, "triton_grpc_error") == Some("true");
-    let (tether, (sender, pending)) = (messages.tether.clone(), mpsc::channel(WINDOW));
+    let (stream_handle, (sender, pending)) = (messages.stream_handle.clone(), mpsc::channel(WINDOW));
     let mut reading = JoinSet::new();
     reading.spawn(async move {
         if let Err(error) = without_panic(read(&gate, &headers, messages, &sender)).await {
@@ -51,34 +51,34 @@ pub fn open(gate: Arc<Gate>, headers: HeaderMap, messages: Messages) -> Response
             let _ = sender.send(ready(Outcome::Broken(error)).boxed()).await;
         }
     });
-    let writer = Writer { pending, ends_on_failure, tether, _reading: reading };
+    let writer = Writer { pending, ends_on_failure, stream_handle, _reading: reading };
     reply::of_frames(stream::unfold(Some(writer), Writer::next).flat_map(stream::iter))
 }
 
 async fn read(gate: &Gate, headers: &HeaderMap, mut messages: Messages, pending: &Sender<Pending>) -> Result<()> {
-    let limit = SizeLimit::of_requests(&gate.service);
+    let limit = SizeLimit::of_requests(&gate.engine);
     while let Ok(place) = pending.reserve().await
-        && let Some((message, intake)) = messages.next(limit).await?
+        && let Some((message, input_charge)) = messages.next(limit).await?
     {
         // Each time, since a stream can outlive its key.
         let caller = gate.authenticate(headers).await?;
-        place.send(begin(gate.service.clone(), caller, message, intake).await);
+        place.send(begin(gate.engine.clone(), caller, message, input_charge).await);
     }
     Ok(())
 }
 
-async fn begin(service: Arc<Service>, caller: Arc<Caller>, message: Bytes, intake: Intake) -> Pending {
-    let call = match Call::read(message, intake).await {
+async fn begin(engine: Arc<Engine>, caller: Arc<Caller>, message: Bytes, input_charge: InputCharge) -> Pending {
+    let call = match Call::read(message, input_charge).await {
         Ok(call) => call,
         Err(error) => return ready(Outcome::Failed(String::new(), error)).boxed(),
     };
     let id = call.id.clone();
-    let version = match call.find_version(&service, &caller).await {
+    let version = match call.find_version(&engine, &caller).await {
         Ok(version) => version,
         Err(error) => return ready(Outcome::Failed(id, error)).boxed(),
     };
     let mut run = Box::pin(async move {
-        let ran = without_panic(call.run(&service, &caller, version, Kind::Streamed)).await;
+        let ran = without_panic(call.run(&engine, &caller, version, Kind::Streamed)).await;
         ran.map_or_else(|error| Outcome::Failed(id, error), Outcome::Answered)
     });
     // The first poll takes the request's place in its sequence, so it must come before the next request's, and tokio
@@ -96,7 +96,7 @@ async fn begin(service: Arc<Service>, caller: Arc<Caller>, message: Bytes, intak
 struct Writer {
     pending: Receiver<Pending>,
     ends_on_failure: bool,
-    tether: Option<Tether>,
+    stream_handle: Option<StreamHandle>,
     _reading: JoinSet<()>,
 }
 
@@ -105,7 +105,7 @@ impl Writer {
     async fn next(writer: Option<Self>) -> Option<(Vec<Frame<Bytes>>, Option<Self>)> {
         let mut writer = writer?;
         // This is not called while the client leaves its replies unread, which then counts as a stall.
-        let _work = writer.tether.as_ref().map(Tether::work);
+        let _work = writer.stream_handle.as_ref().map(StreamHandle::work);
         let end = |error: Option<&Error>| Some((vec![Frame::trailers(reply::status(error))], None));
         let Some(pending) = writer.pending.recv().await else { return end(None) };
         let outcome = pending.await;

@@ -3,33 +3,33 @@
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use millrace_engine::error::{Error, Result};
+use millrace_engine::sequences::SequenceId;
 use millrace_ir::{DType, Element, Tensor};
 
-use crate::error::{Error, Result};
-use crate::inference::Inference;
+use crate::protocol::DecodedRequest;
 use crate::protocol::messages::infer_parameter::ParameterChoice;
 use crate::protocol::messages::{InferParameter, InferTensor, InferTensorContents, ModelInferRequest};
-use crate::sequences::SequenceId;
 use crate::wire::{self, Admit, Layout, RequestParameters};
 
 /// Unknown parameters are ignored, since clients add their own.
-pub fn inference(request: ModelInferRequest, admit: &mut Admit<'_>) -> Result<Inference> {
+pub fn inference(request: ModelInferRequest, admit: &mut Admit<'_>) -> Result<DecodedRequest> {
     let ModelInferRequest { parameters, inputs, outputs, raw_input_contents: raw, .. } = request;
     if !raw.is_empty() && raw.len() != inputs.len() {
         let (inputs, raw) = (inputs.len(), raw.len());
         return Err(Error::invalid(format!("{inputs} inputs need as many raw_input_contents, and there are {raw}")));
     }
-    let mut inference = Parameters(&parameters).of_request()?.into_inference()?;
+    let mut decoded = DecodedRequest::new(Parameters(&parameters).of_request()?.into_inference()?);
     let mut raw = raw.into_iter();
     for mut input in inputs {
         let name = std::mem::take(&mut input.name);
         let tensor = tensor(input, raw.next(), admit).map_err(|error| error.within(format_args!("input {name:?}")))?;
-        inference.inputs.push((name, tensor));
+        decoded.inference.inputs.push((name, tensor));
     }
     for output in outputs {
-        inference.ask_for(output.name, Parameters(&output.parameters).number("classification")?);
+        decoded.ask_for(output.name, Parameters(&output.parameters).number("classification")?);
     }
-    Ok(inference)
+    Ok(decoded)
 }
 
 struct Parameters<'a>(&'a BTreeMap<String, InferParameter>);

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
+use millrace_engine::catalog::TensorInfo;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
 use super::request::{JSON_LENGTH, RequestBody};
 use super::{NOT_OURS, Remote, Target, typed};
 use crate::cli::terminal::{line, list, table};
-use crate::models::TensorInfo;
 
 const SHOWN_ELEMENTS: usize = 10;
 

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
+use millrace_engine::catalog::Dimension;
 use millrace_ir::{DType, Tensor, Text, byte_size};
 use millrace_ops::fused::cast;
 
 use super::models::Version;
 use super::request::largest_input;
 use crate::cli::terminal::{list, size};
-use crate::models::Dimension;
 
 pub type Shapes = Vec<(String, Vec<usize>)>;
 

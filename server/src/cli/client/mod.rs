@@ -20,6 +20,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use clap::Args;
 use clap::builder::BoolishValueParser;
+use millrace_engine::catalog::{Which, check_model_name};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use reqwest::{RequestBuilder, StatusCode, Url};
 use serde::Deserialize;
@@ -28,7 +29,6 @@ use serde_json::Value;
 
 use self::http::cause;
 use super::terminal;
-use crate::models::{Which, check_model_name};
 
 const DEFAULT_URL: &str = "http://127.0.0.1:8000";
 /// For what a server knows without computing.

@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, ensure};
 use clap::Args;
+use millrace_engine::catalog::{Dimension, Settings, TensorInfo};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{Client, NOT_OURS, Remote, Target, typed};
 use crate::cli::terminal::{line, list, size, table};
-use crate::models::{Dimension, Settings, TensorInfo};
 
 #[derive(Args)]
 #[command(after_help = "Examples:

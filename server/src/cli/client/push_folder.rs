@@ -1,7 +1,10 @@
 //! `millrace push FOLDER`: a Triton repository's models, through the API.
 
 use anyhow::Result;
-use millrace_store::Weights;
+use millrace_engine::catalog::{Classes, Settings, Signature};
+use millrace_engine::deploy::Upload;
+use millrace_engine::error::Code;
+use millrace_store::TrafficShares;
 use reqwest::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -11,8 +14,6 @@ use super::push::send;
 use super::{Client, Refusal, Remote, typed};
 use crate::cli::sources::{Destination, ModelFolder, Stored, StoredModel};
 use crate::cli::terminal::{line, warn};
-use crate::error::Code;
-use crate::models::{Classes, Settings, Signature, Upload};
 
 /// `settings` are the command line's, and go over the configuration's.
 pub async fn push(model: &ModelFolder, client: &Client, remote: &Remote, settings: &Map<String, Value>) -> Result<()> {
@@ -67,7 +68,7 @@ impl Destination for Server<'_> {
         self.show(&reply.json()?, number, reply.status == StatusCode::CREATED)
     }
 
-    async fn set_traffic(&self, weights: Weights) -> Result<()> {
+    async fn set_traffic(&self, weights: TrafficShares) -> Result<()> {
         let url = self.client.route(&["v1", "models", self.name, "traffic"]);
         self.client.send(self.client.http.put(url).json(&json!({"weights": weights}))).await.map(drop)
     }

@@ -6,6 +6,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
+use millrace_engine::catalog::TensorInfo;
+use millrace_engine::host;
 use millrace_ir::{DType, Tensor};
 use millrace_ops::fused::cast;
 use reqwest::Url;
@@ -13,8 +15,6 @@ use serde_json::json;
 
 use super::{Client, Reply, numpy};
 use crate::cli::terminal::size;
-use crate::host;
-use crate::models::TensorInfo;
 use crate::wire::{binary, decode_text};
 
 pub const JSON_LENGTH: &str = "inference-header-content-length";

@@ -9,14 +9,14 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use millrace_engine::catalog::check_file_name;
+use millrace_engine::host;
 use millrace_store::Digest;
 
 use self::endpoint::{Endpoint, Outage};
 use self::transfer::{Received, Transfer};
 use super::Warn;
 use super::hub_cache::{HubCache, is_hash};
-use crate::host;
-use crate::models::check_file_name;
 
 const PATIENCE: Duration = Duration::from_secs(120);
 /// A restart during an outage should not wait long for what it already has.

@@ -8,8 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-
-use crate::host;
+use millrace_engine::host;
 
 /// A Git object's name or a SHA-256. Nothing else that a hub sends is used in a path.
 pub fn is_hash(text: &str) -> bool {

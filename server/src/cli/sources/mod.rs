@@ -14,15 +14,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
+use millrace_engine::catalog::{Settings, check_file_name, check_model_name};
+use millrace_engine::deploy::Upload;
+use millrace_engine::host;
+use millrace_engine::loading::LocalBlobs;
 use millrace_store::{Blob, Content};
 
 use self::hub::HubFile;
 pub use self::links::resolve_within;
 pub use self::repository::{Destination, ModelFolder, Stored, StoredModel};
 pub use self::start::{DataFolder, store_all};
-use crate::cache::LocalBlobs;
-use crate::host;
-use crate::models::{Settings, Upload, check_file_name, check_model_name};
 
 /// Told of what is passed over or may surprise.
 pub type Warn<'a> = &'a dyn Fn(String);

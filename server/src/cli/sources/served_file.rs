@@ -7,16 +7,17 @@ use std::time::SystemTime;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use millrace_store::{Content, Digest, Duplicates, Weights};
+use millrace_engine::Engine;
+use millrace_engine::catalog::{Version, Which};
+use millrace_engine::deploy::Upload;
+use millrace_store::{Content, Digest, Duplicates, TrafficShares};
 
 use super::{DataFolder, Source, Warn};
-use crate::models::{Upload, Version, Which};
-use crate::service::Service;
 
-pub async fn store(source: &Source, service: &Arc<Service>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
+pub async fn store(source: &Source, engine: &Arc<Engine>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
     let (name, upload) = (&source.name, source.upload().await?);
     let (content, digest) = (upload.content.clone(), upload.content.digest());
-    let (history, note) = (service.store.served_files(name).await?, Note::of(name, folder));
+    let (history, note) = (engine.store.served_files(name).await?, Note::of(name, folder));
     let (revision, last) = (history.revisions.get(&digest).copied(), history.revisions.values().copied().max());
 
     // In a rolling restart, a replica that still has the old file may restart after another has brought the new one.
@@ -28,7 +29,7 @@ pub async fn store(source: &Source, service: &Arc<Service>, folder: &DataFolder,
         !is_modified_after(stored_before, &source.program, &content)
     });
 
-    if !answers_with(service, name, &content) {
+    if !answers_with(engine, name, &content) {
         if unchanged.is_some() || was_deleted {
             let path = source.program.display();
             warn(format!(
@@ -36,17 +37,17 @@ pub async fn store(source: &Source, service: &Arc<Service>, folder: &DataFolder,
                  was stored, and a restart does not undo that; `millrace push {name}={path}` stores it again"
             ));
         } else {
-            if service.catalog.model(name).is_ok() {
+            if engine.catalog.model(name).is_ok() {
                 folder.check_may_replace(name)?;
             }
             note.remove().with_context(|| note.failure())?;
-            take_traffic(service, name, upload, warn).await?;
+            take_traffic(engine, name, upload, warn).await?;
         }
     }
     // Last, so that a start which is killed half way is done again.
     let revision = match unchanged {
         Some(revision @ 1..) => revision,
-        _ => service.store.record_served_file(name, &digest).await?,
+        _ => engine.store.record_served_file(name, &digest).await?,
     };
     note.write(&digest, revision).with_context(|| note.failure())
 }
@@ -57,17 +58,17 @@ fn holds(version: &Version, content: &Content) -> bool {
         && content.files.iter().all(|(name, file)| version.content.files.get(name) == Some(file))
 }
 
-fn answers_with(service: &Service, name: &str, content: &Content) -> bool {
-    service.catalog.model(name).is_ok_and(|model| model.route().versions().all(|version| holds(version, content)))
+fn answers_with(engine: &Engine, name: &str, content: &Content) -> bool {
+    engine.catalog.model(name).is_ok_and(|model| model.route().versions().all(|version| holds(version, content)))
 }
 
-async fn take_traffic(service: &Arc<Service>, name: &str, upload: Upload, warn: Warn<'_>) -> Result<()> {
-    if !service.catalog.get(name, Which::Latest).is_ok_and(|newest| holds(&newest, &upload.content)) {
-        service.deploy(name.into(), upload, Duplicates::Newest).await?;
+async fn take_traffic(engine: &Arc<Engine>, name: &str, upload: Upload, warn: Warn<'_>) -> Result<()> {
+    if !engine.catalog.get(name, Which::Latest).is_ok_and(|newest| holds(&newest, &upload.content)) {
+        engine.deploy(name.into(), upload, Duplicates::Newest).await?;
     }
-    let weights = service.catalog.model(name)?.weights;
+    let weights = engine.catalog.model(name)?.weights;
     if !weights.is_empty() {
-        service.set_traffic(name.into(), Weights::new()).await?;
+        engine.deployer.set_traffic(name.into(), TrafficShares::new()).await?;
         warn(format!("model {name:?} has a new file, which replaces its traffic weights {weights:?}"));
     }
     Ok(())

@@ -9,11 +9,11 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, bail, ensure};
+use millrace_engine::Engine;
 use millrace_store::Location;
 
 use super::{Found, ModelPath, Warn, repository, served_file};
 use crate::cli::terminal::printable;
-use crate::service::Service;
 
 /// The data folder, as a server that is starting finds it.
 pub struct DataFolder {
@@ -65,7 +65,7 @@ impl DataFolder {
 /// Gives the models' names, in order.
 pub async fn store_all(
     paths: &[ModelPath],
-    service: &Arc<Service>,
+    engine: &Arc<Engine>,
     location: &Location,
     folder: &mut DataFolder,
 ) -> Result<Vec<String>> {
@@ -81,7 +81,7 @@ pub async fn store_all(
         _ => None,
     };
     for (path, sources) in &found {
-        store(sources, service, folder, &warn).await.with_context(|| format!("cannot serve {path}"))?;
+        store(sources, engine, folder, &warn).await.with_context(|| format!("cannot serve {path}"))?;
     }
     Ok(names)
 }
@@ -105,13 +105,13 @@ fn distinct_names(found: &[(&ModelPath, Vec<Found>)]) -> Result<Vec<String>> {
 }
 
 /// Stores what one path holds.
-async fn store(sources: &[Found], service: &Arc<Service>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
+async fn store(sources: &[Found], engine: &Arc<Engine>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
     // Downloads and other servers' starts take time.
-    service.catalog.sync().await?;
+    engine.feed.sync().await?;
     for source in sources {
         match source {
-            Found::File(file) => served_file::store(file, service, folder, warn).await?,
-            Found::Folder(model) => repository::serve(model, service, folder, warn).await?,
+            Found::File(file) => served_file::store(file, engine, folder, warn).await?,
+            Found::Folder(model) => repository::serve(model, engine, folder, warn).await?,
         }
     }
     Ok(())

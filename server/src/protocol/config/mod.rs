@@ -7,12 +7,12 @@ mod settings;
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
+use millrace_engine::catalog::check_file_name;
 use millrace_ir::DType;
 
 use self::pbtxt::Field;
 use self::schema::Review;
 use super::messages::DataType;
-use crate::models::check_file_name;
 use crate::wire::decode_text;
 
 pub const DEFAULT_PROGRAM: &str = "model.onnx";

@@ -5,10 +5,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail, ensure};
+use millrace_engine::catalog::{Classes, InitialState, Reshape, Settings, StatePair};
 use millrace_ir::{Axis, DType, DeclaredOutput, TensorSpec, show_shape};
 
 use super::{Config, State, Tensor};
-use crate::models::{Classes, InitialState, Reshape, Settings, StatePair};
 
 impl Config {
     /// `inputs` and `outputs` are the program's.

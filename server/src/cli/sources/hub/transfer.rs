@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use backon::{ExponentialBuilder, Retryable};
+use millrace_engine::host;
 use millrace_ir::ErrorKind;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
@@ -16,7 +17,6 @@ use super::endpoint::{Endpoint, Offer, Outage, is_page};
 use crate::cli::client::http::cause;
 use crate::cli::sources::hub_cache::{HubCache, PartialBlob};
 use crate::cli::terminal;
-use crate::host;
 
 const BACKOFF: ExponentialBuilder =
     ExponentialBuilder::new().with_min_delay(Duration::from_millis(250)).with_max_times(5).with_jitter();

@@ -7,13 +7,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use millrace_engine::catalog::{check_model_name, parse_version_number};
+use millrace_engine::deploy::Upload;
+use millrace_engine::host;
 use millrace_store::Blob;
 
 pub use self::serve::serve;
 pub use self::sync::{Destination, Stored, StoredModel};
 use super::{Warn, map, resolve_within};
-use crate::host;
-use crate::models::{Upload, check_model_name, parse_version_number};
 use crate::protocol::config::{Config, DEFAULT_PROGRAM, INITIAL_STATE_FOLDER, Policy};
 
 const CONFIG: &str = "config.pbtxt";

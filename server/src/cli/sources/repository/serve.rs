@@ -4,23 +4,24 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use millrace_store::{Digest, Digester, Duplicates, ServedFiles, Weights};
+use millrace_engine::Engine;
+use millrace_engine::catalog::Which;
+use millrace_engine::deploy::Upload;
+use millrace_engine::error::{Code, Error};
+use millrace_store::{Digest, Digester, Duplicates, ServedFiles, TrafficShares};
 
 use super::{Destination, ModelFolder, Stored, StoredModel};
 use crate::cli::sources::served_file::Note;
 use crate::cli::sources::{DataFolder, Warn};
-use crate::error::{Code, Error};
-use crate::models::{Upload, Which};
-use crate::service::Service;
 
 const HAD_FOLDER: &str = "a version's folder";
 /// Numbers are never reused, but one that was passed while its folder was not stored is still free for that folder.
 const SKIPPED: &str = "a folder that was passed";
 const ANSWERED: &str = "the folder that answers";
 
-pub async fn serve(model: &ModelFolder, service: &Arc<Service>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
+pub async fn serve(model: &ModelFolder, engine: &Arc<Engine>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
     let name = &model.name;
-    let own = OwnStore { name, service, folder, history: service.store.served_files(name).await? };
+    let own = OwnStore { name, engine, folder, history: engine.store.served_files(name).await? };
     let (revisions, note) = (&own.history.revisions, Note::of(name, folder));
     let last = revisions.values().copied().max();
     let left_out = model.store(&own, warn).await?;
@@ -34,7 +35,7 @@ pub async fn serve(model: &ModelFolder, service: &Arc<Service>, folder: &DataFol
         return Ok(());
     }
     model.route(&own, &left_out, !is_unchanged && last > Some(0), warn).await?;
-    left_out.iter().flat_map(|&number| service.catalog.get(name, Which::Number(number))).for_each(|it| it.leave_out());
+    left_out.iter().flat_map(|&number| engine.catalog.get(name, Which::Number(number))).for_each(|it| it.leave_out());
     if !model.has_versions() {
         return Ok(());
     }
@@ -47,11 +48,11 @@ pub async fn serve(model: &ModelFolder, service: &Arc<Service>, folder: &DataFol
     let records = folders.map(|&it| record(HAD_FOLDER, it)).chain(skipped.map(|&it| record(SKIPPED, it)));
     let new: Vec<_> = records.filter(|it| !revisions.contains_key(it)).collect();
     for record in &new {
-        service.store.record_served_file(name, record).await?;
+        engine.store.record_served_file(name, record).await?;
     }
     let revision = match revision {
         Some(revision) if is_unchanged && new.is_empty() => revision,
-        _ => service.store.record_served_file(name, &choice).await?,
+        _ => engine.store.record_served_file(name, &choice).await?,
     };
     note.write(&choice, revision).with_context(|| note.failure())
 }
@@ -66,14 +67,14 @@ fn record(kind: &str, number: u64) -> Digest {
 
 struct OwnStore<'a> {
     name: &'a str,
-    service: &'a Arc<Service>,
+    engine: &'a Arc<Engine>,
     folder: &'a DataFolder,
     history: ServedFiles,
 }
 
 impl OwnStore<'_> {
     fn is_stored(&self, number: u64) -> bool {
-        self.service.catalog.get(self.name, Which::Number(number)).is_ok()
+        self.engine.catalog.get(self.name, Which::Number(number)).is_ok()
     }
 
     /// Before there were records.
@@ -88,12 +89,12 @@ impl OwnStore<'_> {
 
 impl Destination for OwnStore<'_> {
     async fn model(&self) -> Result<StoredModel> {
-        let Ok(model) = self.service.catalog.model(self.name) else { return Ok(StoredModel::default()) };
+        let Ok(model) = self.engine.catalog.model(self.name) else { return Ok(StoredModel::default()) };
         Ok(StoredModel { versions: model.versions.iter().map(|it| it.number).collect(), weights: model.weights })
     }
 
     async fn version(&self, number: u64) -> Result<Stored> {
-        let version = self.service.catalog.get(self.name, Which::Number(number))?;
+        let version = self.engine.catalog.get(self.name, Which::Number(number))?;
         Ok(Stored {
             program: version.content.program.digest.to_string(),
             files: version.content.files.iter().map(|(name, blob)| (name.clone(), blob.digest.to_string())).collect(),
@@ -103,18 +104,18 @@ impl Destination for OwnStore<'_> {
     }
 
     async fn add(&self, number: u64, upload: Upload) -> Result<()> {
-        if self.service.catalog.get(self.name, Which::Latest).is_ok_and(|newest| newest.number < number) {
+        if self.engine.catalog.get(self.name, Which::Latest).is_ok_and(|newest| newest.number < number) {
             self.folder.check_may_replace(self.name)?;
         }
         let is_free = self.has_record(SKIPPED, number) && !self.has_record(HAD_FOLDER, number);
         let duplicates = if is_free { Duplicates::Skipped(number) } else { Duplicates::Numbered(number) };
-        self.service.deploy(self.name.into(), upload, duplicates).await?;
+        self.engine.deploy(self.name.into(), upload, duplicates).await?;
         Ok(())
     }
 
-    async fn set_traffic(&self, weights: Weights) -> Result<()> {
+    async fn set_traffic(&self, weights: TrafficShares) -> Result<()> {
         self.folder.check_may_replace(self.name)?;
-        Ok(self.service.set_traffic(self.name.into(), weights).await?)
+        Ok(self.engine.deployer.set_traffic(self.name.into(), weights).await?)
     }
 
     fn code(error: &anyhow::Error) -> Option<Code> {

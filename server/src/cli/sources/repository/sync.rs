@@ -3,19 +3,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Context, Result, bail, ensure};
-use millrace_store::Weights;
+use millrace_engine::catalog::{Settings, Signature};
+use millrace_engine::deploy::{Upload, pin, pinned};
+use millrace_engine::error::Code;
+use millrace_store::TrafficShares;
 
 use super::ModelFolder;
 use crate::cli::sources::Warn;
-use crate::error::Code;
-use crate::models::{Settings, Signature, Upload, pin, pinned};
 use crate::protocol::config::Policy;
 
 #[derive(Default)]
 pub struct StoredModel {
     /// Rising.
     pub versions: Vec<u64>,
-    pub weights: Weights,
+    pub weights: TrafficShares,
 }
 
 /// A version, with its bytes named by their digests.
@@ -34,7 +35,7 @@ pub trait Destination {
 
     async fn add(&self, number: u64, upload: Upload) -> Result<()>;
 
-    async fn set_traffic(&self, weights: Weights) -> Result<()>;
+    async fn set_traffic(&self, weights: TrafficShares) -> Result<()>;
 
     /// The code with which a server refused something.
     fn code(error: &anyhow::Error) -> Option<Code>;
@@ -159,7 +160,7 @@ impl ModelFolder {
                 "model {name:?} has only the versions {versions:?}, which its folder leaves out; add one with a higher number, or delete the model"
             );
         };
-        let wanted = if versions.last() == Some(&target) { Weights::new() } else { pin(target) };
+        let wanted = if versions.last() == Some(&target) { TrafficShares::new() } else { pin(target) };
         if wanted != *weights {
             to.set_traffic(wanted).await.with_context(|| format!("model {name:?}"))?;
             let replaced = if is_users { format!(", in place of the weights {weights:?}") } else { String::new() };

@@ -1,0 +1,237 @@
+//! This server's copy of the store's models, so that a request needs no database.
+
+use std::collections::{BTreeMap, HashSet};
+use std::ops::Bound;
+use std::sync::Arc;
+
+use millrace_store::{Changes, ModelRecord, TrafficShares};
+use parking_lot::RwLock;
+
+use super::{Route, Version, Which};
+use crate::error::{Code, Error, Result};
+use crate::feed::{Feed, Subscriber};
+use crate::metrics::Metrics;
+
+/// Oldest first, and never empty.
+pub type Versions = Vec<Arc<Version>>;
+
+#[derive(Clone)]
+pub struct Model {
+    pub versions: Versions,
+    pub weights: TrafficShares,
+    /// Where requests that name no version go. It never has a deleted version.
+    live: Arc<Route>,
+    /// Where they will go, once this server has loaded what is there.
+    next: Option<Arc<Route>>,
+}
+
+impl Model {
+    pub fn name(&self) -> &str {
+        &self.versions[0].model
+    }
+
+    pub fn route(&self) -> &Arc<Route> {
+        // A version that was never loaded spares nobody a wait.
+        let can_serve = |version: &Arc<Version>| matches!(version.load_outcome(), Some(Ok(_)));
+        self.next.as_ref().filter(|_| !self.live.versions().all(can_serve)).unwrap_or(&self.live)
+    }
+
+    fn version(&self, which: Which) -> Result<&Arc<Version>> {
+        let index = match which {
+            Which::Latest => Ok(self.versions.len() - 1),
+            Which::Number(number) => (self.versions.binary_search_by_key(&number, |version| version.number))
+                .map_err(|_| no_such_version(self.name(), number)),
+        };
+        Ok(&self.versions[index?])
+    }
+
+    /// The version that serves a request. `pick` chooses among those that share the traffic.
+    fn serving(&self, which: Option<Which>, pick: fn(&Route) -> &Arc<Version>) -> Result<&Arc<Version>> {
+        match which {
+            None => Ok(pick(self.route())),
+            Some(Which::Latest) if self.weights.is_empty() => Ok(self.route().newest()),
+            Some(Which::Latest) => {
+                Ok(self.versions.iter().rfind(|it| self.serves(it)).unwrap_or(self.route().newest()))
+            }
+            Some(which) => self.version(which).and_then(|version| self.check_served(version).map(|()| version)),
+        }
+    }
+
+    /// A version that its repository leaves out is served only if it has since been given traffic.
+    pub fn serves(&self, version: &Version) -> bool {
+        !version.is_left_out() || self.route().versions().any(|routed| routed.number == version.number)
+    }
+
+    fn check_served(&self, version: &Version) -> Result<()> {
+        let left_out =
+            || Code::NotFound.error(format!("{version} is stored, but this server's repository leaves it out"));
+        self.serves(version).then_some(()).ok_or_else(left_out)
+    }
+}
+
+pub struct Catalog {
+    feed: Arc<Feed>,
+    metrics: Arc<Metrics>,
+    models: RwLock<BTreeMap<String, Model>>,
+}
+
+impl Catalog {
+    /// Empty until the feed's first sync.
+    pub fn new(feed: Arc<Feed>, metrics: Arc<Metrics>) -> Arc<Self> {
+        let catalog = Arc::new(Self { feed, metrics, models: RwLock::default() });
+        catalog.feed.subscribe(Arc::downgrade(&catalog) as _);
+        catalog
+    }
+
+    fn read<T>(&self, model: &str, read: impl FnOnce(&Model) -> Result<T>) -> Result<T> {
+        read(self.models.read().get(model).ok_or_else(|| no_such_model(model))?)
+    }
+
+    /// From memory alone.
+    pub fn get(&self, model: &str, which: Which) -> Result<Arc<Version>> {
+        self.read(model, |model| model.version(which).cloned())
+    }
+
+    /// Asks the store before giving up, since another replica may have taken the upload a moment ago.
+    async fn find(&self, model: &str, choose: impl Fn(&Model) -> Result<&Arc<Version>>) -> Result<Arc<Version>> {
+        let look = || self.read(model, |model| choose(model).cloned());
+        if let Ok(version) = look() {
+            return Ok(version);
+        }
+        self.feed.catch_up().await;
+        look()
+    }
+
+    /// The version that is to run a request: the one named, or one drawn by the traffic weights.
+    pub(crate) async fn running(&self, model: &str, which: Option<Which>) -> Result<Arc<Version>> {
+        self.find(model, |model| model.serving(which, Route::draw)).await
+    }
+
+    /// Only work is shared out. A description that changed from call to call would be of no use.
+    pub async fn describing(&self, model: &str, which: Option<Which>) -> Result<Arc<Version>> {
+        self.find(model, |model| model.serving(which, Route::heaviest)).await
+    }
+
+    pub fn check_served(&self, version: &Version) -> Result<()> {
+        self.read(&version.model, |model| model.check_served(version))
+    }
+
+    /// Undoes an unload.
+    pub fn resume(&self, model: &str) {
+        self.versions(model).iter().flatten().for_each(|version| version.resume());
+    }
+
+    pub fn model(&self, model: &str) -> Result<Model> {
+        self.read(model, |model| Ok(model.clone()))
+    }
+
+    pub fn versions(&self, model: &str) -> Result<Versions> {
+        self.read(model, |model| Ok(model.versions.clone()))
+    }
+
+    /// Up to `limit` of the models that are to be shown, by name, starting after `after`.
+    pub fn page(&self, after: &str, limit: usize, shows: impl Fn(&str) -> bool) -> Vec<Model> {
+        let models = self.models.read();
+        let later = models.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        later.filter(|(name, _)| shows(name)).take(limit).map(|(_, model)| model.clone()).collect()
+    }
+
+    /// Of the models that are to be shown, by name and number.
+    pub fn all_versions(&self, shows: impl Fn(&str) -> bool) -> Versions {
+        self.page("", usize::MAX, shows).into_iter().flat_map(|model| model.versions).collect()
+    }
+
+    /// Those that take the requests which name no version.
+    pub fn live_versions(&self) -> Versions {
+        self.models.read().values().flat_map(|model| model.live.versions().cloned()).collect()
+    }
+
+    pub(crate) fn models_to_roll_out(&self) -> Vec<String> {
+        self.models.read().values().filter(|model| model.next.is_some()).map(|model| model.name().into()).collect()
+    }
+
+    pub(crate) fn next_route(&self, model: &str) -> Option<Arc<Route>> {
+        self.models.read().get(model)?.next.clone()
+    }
+
+    /// Ends the wait for a route. One that cannot be loaded does not go live.
+    pub(crate) fn settle(&self, model: &str, route: &Arc<Route>, is_loaded: bool) {
+        let mut models = self.models.write();
+        let Some(model) = models.get_mut(model) else { return };
+        model.next.take_if(|next| Arc::ptr_eq(next, route));
+        if is_loaded && route.is_later_than(&model.live) && !route.versions().any(|version| version.is_deleted()) {
+            model.live = route.clone();
+        }
+    }
+
+    /// Says whether the model has changed.
+    fn replace(&self, model: ModelRecord) -> bool {
+        // Freeing a deleted version takes time, so this holds it until the lock is released.
+        let previous = self.model(&model.name).ok();
+        let known = previous.iter().flat_map(|previous| &previous.versions);
+        // The time and content tell a version from its namesake in a database that was since restored.
+        let mut gone: BTreeMap<_, _> =
+            known.map(|each| ((each.number, each.created_at, each.content.digest()), each)).collect();
+        let (mut versions, mut has_new) = (Versions::new(), false);
+        for record in model.versions {
+            let number = record.version;
+            if let Some(kept) = gone.remove(&(number, record.created_at, record.content.digest())) {
+                versions.push(kept.clone());
+                continue;
+            }
+            match Version::new(&model.name, record, &self.metrics) {
+                Ok(version) => {
+                    versions.push(Arc::new(version));
+                    has_new = true;
+                }
+                Err(error) => {
+                    tracing::warn!(model = model.name, version = number, error = error.message, "skipping a version");
+                }
+            }
+        }
+        if !has_new && gone.is_empty() && previous.as_ref().is_none_or(|previous| previous.weights == model.weights) {
+            return false;
+        }
+
+        let mut models = self.models.write();
+        gone.values().for_each(|version| version.mark_deleted());
+        if let Some(route) = Route::new(&versions, &model.weights).map(Arc::new) {
+            let may_stay = |live: &Route| {
+                live.versions().any(|version| version.load_outcome().is_some())
+                    && !live.versions().any(|version| version.is_deleted())
+            };
+            let (live, next) = match models.get(&model.name).map(Model::route) {
+                Some(live) if may_stay(live) && !route.versions().all(|each| each.is_resident()) => {
+                    (live.clone(), Some(route))
+                }
+                _ => (route, None),
+            };
+            models.insert(model.name, Model { versions, weights: model.weights, live, next });
+        } else {
+            models.remove(&model.name);
+            self.metrics.forget_model(&model.name);
+        }
+        true
+    }
+}
+
+impl Subscriber for Catalog {
+    fn apply(&self, changes: &mut Changes) -> bool {
+        let mut changed = std::mem::take(&mut changes.models);
+        if changes.is_complete {
+            let stored: HashSet<String> = changed.iter().map(|model| model.name.clone()).collect();
+            let models = self.models.read();
+            let gone = models.keys().filter(|name| !stored.contains(*name));
+            changed.extend(gone.map(|name| ModelRecord { name: name.clone(), ..Default::default() }));
+        }
+        changed.into_iter().map(|model| self.replace(model)).filter(|&has_changed| has_changed).count() > 0
+    }
+}
+
+pub(crate) fn no_such_model(model: &str) -> Error {
+    Code::NotFound.error(format!("there is no model {model:?}; GET /v1/models lists those that there are"))
+}
+
+pub(crate) fn no_such_version(model: &str, number: u64) -> Error {
+    Code::NotFound.error(format!("model {model:?} has no version {number}"))
+}

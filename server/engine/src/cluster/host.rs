@@ -1,0 +1,132 @@
+//! What this server does as a rank of other nodes' requests.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use millrace_collectives::async_trait;
+use millrace_collectives::member::{Done, Group, Hold, Host, Step, Work};
+use millrace_ir::{ErrorKind, Tensor};
+use millrace_runtime::{Control, Request};
+
+use super::Cluster;
+use super::requests::group_key;
+use crate::catalog::{Version, Which};
+use crate::error::{Code, Error, Result};
+use crate::runner::RunParams;
+use crate::scheduler::{Finished, Following};
+
+struct Ranks(Arc<Cluster>);
+
+pub(super) async fn serve(cluster: Arc<Cluster>) {
+    let Some(member) = &cluster.member else { return };
+    let forget_deleted = async {
+        let mut changes = cluster.feed.watch();
+        while changes.changed().await.is_ok() {
+            // An invitation can come before the news of its version does.
+            member.retain_groups(|group| kept_version(group).is_none_or(|version| !version.is_deleted()));
+        }
+    };
+    tokio::join!(member.serve(Arc::new(Ranks(cluster.clone()))), forget_deleted);
+}
+
+fn kept_version(group: &Group) -> Option<&Arc<Version>> {
+    group.kept.get()?.downcast_ref()
+}
+
+impl Cluster {
+    fn version_with_key(&self, key: &str) -> Option<Arc<Version>> {
+        let (model, rest) = key.split_once('/')?;
+        let version = self.catalog.get(model, Which::Number(rest.split_once('/')?.0.parse().ok()?)).ok()?;
+        (group_key(&version) == key).then_some(version)
+    }
+
+    /// The group keeps it, so that requests in flight get their answers though it is deleted.
+    async fn version_of(&self, group: &Group) -> Result<Arc<Version>> {
+        if let Some(version) = kept_version(group) {
+            return Ok(version.clone());
+        }
+        if self.version_with_key(group.key()).is_none() {
+            self.feed.sync().await?;
+        }
+        let unknown = || Code::Unavailable.error(format!("this node has no version {}", group.key()));
+        let version = self.version_with_key(group.key()).ok_or_else(unknown)?;
+        group.kept.get_or_init(|| Box::new(version.clone()));
+        Ok(version)
+    }
+
+    async fn lead(&self, group: &Arc<Group>, work: Work) -> Result<Done> {
+        let (version, arrived) = (self.version_of(group).await?, Instant::now());
+        let slot = version.join_queue()?;
+        let loaded = version.load(&self.loader).await?;
+        let request = Request::new(&loaded.plan, work.inputs, &work.outputs)?;
+        let (deadline, input_bytes) = (arrived + work.timeout, request.size_bytes());
+        let params = RunParams { priority: work.priority, arrived, deadline, input_bytes };
+        let Finished { outputs, charge, ran, .. } =
+            self.run_as_rank_0(&version, &loaded, slot, request, params, group).await?;
+        Ok(Done { outputs, ran, memory: Some(Box::new(charge)) })
+    }
+
+    async fn follow(&self, group: &Group, step: &Arc<Step>, batch: Vec<Work>) -> Result<()> {
+        let (arrived, priority) = (Instant::now(), batch.first().map_or(0, |work| work.priority));
+        let inputs = batch.iter().flat_map(|work| &work.inputs).map(|(_, tensor)| tensor);
+        let inputs_memory = self.ledger.record(inputs.map(Tensor::size_bytes).sum());
+        let version = self.version_of(group).await?;
+        let loaded = version.load_rank(&self.loader, step.rank()).await?;
+        let model = {
+            let _tied = self.ledger.tie(inputs_memory.bytes());
+            self.loader.reload(&loaded).await?
+        };
+        let request = |work: Work| {
+            let mut request = Request::new(&loaded.plan, work.inputs, &work.outputs)?;
+            request.control = Control::new(Some(arrived + work.timeout));
+            Ok(request)
+        };
+        let requests = batch.into_iter().map(request).collect::<Result<_>>()?;
+        let (queue, step, weights_bytes) = (version.queue.clone(), step.clone(), loaded.weights_bytes);
+        self.runner
+            .scheduler
+            .device(loaded.on_gpus.is_some())
+            .follow(Following { queue, model, weights_bytes, step, requests }, priority)
+            .await
+    }
+}
+
+#[async_trait]
+impl Host for Ranks {
+    async fn prepare(&self, group: &Arc<Group>, rank: usize) -> millrace_ir::Result<()> {
+        let (cluster, loader) = (&self.0, &self.0.loader);
+        let load = async { loader.reload(&cluster.version_of(group).await?.load_rank(loader, rank).await?).await };
+        load.await.map(drop).map_err(for_peers)
+    }
+
+    async fn admit(&self, bytes: usize) -> millrace_ir::Result<Hold> {
+        let mut input_charge = self.0.admission.enter();
+        input_charge.grow(bytes).await.map_err(for_peers)?;
+        Ok(Box::new(input_charge))
+    }
+
+    async fn lead(&self, group: &Arc<Group>, work: Work) -> millrace_ir::Result<Done> {
+        self.0.lead(group, work).await.map_err(for_peers)
+    }
+
+    async fn follow(&self, group: &Arc<Group>, step: Arc<Step>, batch: Vec<Work>) {
+        let requests = batch.len();
+        if let Err(error) = self.0.follow(group, &step, batch).await.map_err(for_peers) {
+            (0..requests).for_each(|position| _ = step.fail(position, error.clone()));
+            let _ = tokio::task::spawn_blocking(move || step.close()).await;
+        }
+    }
+}
+
+fn for_peers(error: Error) -> millrace_ir::Error {
+    let kind = match error.code {
+        Code::InvalidRequest => ErrorKind::InvalidRequest,
+        Code::ExecutionFailed => ErrorKind::ExecutionFailed,
+        Code::TooLarge => ErrorKind::TooLarge,
+        Code::Overloaded => ErrorKind::NoRoom,
+        Code::DeadlineExceeded => ErrorKind::DeadlineExceeded,
+        Code::Internal => ErrorKind::Internal,
+        _ => ErrorKind::Unavailable,
+    };
+    millrace_ir::Error::new(kind, error.message)
+}

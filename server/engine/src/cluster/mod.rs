@@ -1,0 +1,88 @@
+//! Owns this server's membership among others: the list of nodes, and requests that run on several ranks.
+
+mod directory;
+mod host;
+mod nodes;
+mod requests;
+
+use std::sync::Arc;
+
+use millrace_collectives::member::{self, Member};
+use millrace_collectives::{PATIENCE, Secret, proto};
+use millrace_store::Store;
+use tokio::task::JoinSet;
+
+pub use self::directory::StoredDirectory;
+pub use self::nodes::Node;
+use crate::catalog::Catalog;
+use crate::devices::Devices;
+use crate::feed::Feed;
+use crate::loading::Loader;
+use crate::memory::{InputAdmission, Ledger};
+use crate::runner::Runner;
+
+pub struct SidecarContact {
+    /// `HOST:PORT`.
+    pub address: String,
+    pub secret: Secret,
+}
+
+pub struct Cluster {
+    store: Store,
+    feed: Arc<Feed>,
+    ledger: Arc<Ledger>,
+    admission: Arc<InputAdmission>,
+    loader: Arc<Loader>,
+    catalog: Arc<Catalog>,
+    runner: Arc<Runner>,
+    node: Node,
+    /// Both are there if the server has a sidecar.
+    member: Option<Member>,
+    name: Option<String>,
+}
+
+/// The parts of the engine with which a node runs its ranks.
+pub(crate) struct Parts {
+    pub store: Store,
+    pub feed: Arc<Feed>,
+    pub ledger: Arc<Ledger>,
+    pub admission: Arc<InputAdmission>,
+    pub loader: Arc<Loader>,
+    pub catalog: Arc<Catalog>,
+    pub runner: Arc<Runner>,
+}
+
+impl Cluster {
+    /// Only nodes of one `build` run a request together.
+    pub(crate) fn new(parts: Parts, devices: &Devices, build: &str, sidecar: Option<SidecarContact>) -> Arc<Self> {
+        let Parts { store, feed, ledger, admission, loader, catalog, runner } = parts;
+        let (node, name) = (Node::own(devices), sidecar.as_ref().map(|it| it.secret.cluster().to_owned()));
+        let member = sidecar.map(|SidecarContact { address, secret }| {
+            let node = proto::Node {
+                id: None,
+                server: node.id.clone(),
+                device_kind: node.devices[0].kind.clone(),
+                device_count: node.devices.len() as u32,
+                build: format!("{} {build}", env!("CARGO_PKG_VERSION")),
+            };
+            Member::new(member::Config { sidecar: address, secret, node, patience: PATIENCE })
+        });
+        Arc::new(Self { store, feed, ledger, admission, loader, catalog, runner, node, member, name })
+    }
+
+    /// The server is in the cluster until the set is dropped.
+    pub fn join(self: &Arc<Self>) -> JoinSet<()> {
+        let mut tasks = JoinSet::new();
+        if self.store.is_shared() {
+            tasks.spawn(nodes::stay_listed(self.clone()));
+        }
+        if self.member.is_some() {
+            tasks.spawn(host::serve(self.clone()));
+        }
+        tasks
+    }
+
+    pub fn sent_bytes(&self) -> u64 {
+        self.member.as_ref().map_or(0, Member::sent_bytes)
+    }
+}

@@ -1,0 +1,214 @@
+//! Owns changes to the stored models: adding, deleting and routing to versions.
+
+mod pin;
+mod spool;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use millrace_ir::Plan;
+use millrace_store::{Content, Duplicates, NewVersion, Store, TrafficShares, VersionRecord};
+
+pub use self::pin::{pin, pinned};
+pub use self::spool::Spool;
+use crate::catalog::{
+    Catalog, Files, InitialValues, Labels, Model, Settings, Signature, TensorInfo, Version, Which, check_state,
+    no_such_model, no_such_version,
+};
+use crate::cluster::Cluster;
+use crate::error::{Code, Error, Result};
+use crate::feed::Feed;
+use crate::host;
+use crate::loading::{Loader, LocalBlobs, Recipe};
+use crate::memory::Ledger;
+use crate::metrics::Metrics;
+use crate::rollout::Rollout;
+
+pub struct Upload {
+    pub content: Content,
+    /// Empty if the content is another version's.
+    pub bytes: LocalBlobs,
+    pub settings: Settings,
+}
+
+pub struct Deployer {
+    pub(crate) store: Store,
+    pub(crate) metrics: Arc<Metrics>,
+    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) loader: Arc<Loader>,
+    pub(crate) feed: Arc<Feed>,
+    pub(crate) catalog: Arc<Catalog>,
+    pub(crate) cluster: Arc<Cluster>,
+    pub(crate) rollout: Arc<Rollout>,
+}
+
+// Each change runs as a task of its own, so that a client which leaves cannot stop it half way.
+impl Deployer {
+    pub(crate) async fn deploy(
+        self: &Arc<Self>,
+        model: String,
+        upload: Upload,
+        duplicates: Duplicates,
+    ) -> Result<(Arc<Version>, bool)> {
+        let deployer = self.clone();
+        tokio::spawn(async move {
+            let deployed = deployer.load_and_publish(model, upload, duplicates).await;
+            if deployed.is_err() {
+                deployer.delete_unused_weights().await;
+            }
+            tokio::task::spawn_blocking(host::trim_heap);
+            deployed
+        })
+        .await?
+    }
+
+    async fn load_and_publish(
+        &self,
+        model: String,
+        Upload { content, bytes, settings }: Upload,
+        duplicates: Duplicates,
+    ) -> Result<(Arc<Version>, bool)> {
+        let recipe = Recipe { content: content.clone(), options: settings.compile_options() };
+        let _claim = self.loader.claim_weights(&recipe);
+        // Held until the catalog's version has taken it from the loader.
+        let loaded = self.loader.load(recipe.clone(), bytes.clone()).await?;
+        self.check_settings(&settings, &loaded.plan, Files { store: &self.store, content: &content, at_hand: &bytes })
+            .await?;
+        self.ledger.check_could_fit(loaded.weights_bytes, "a rank's share of the weights")?;
+        let signature = serde_json::json!(Signature::of(&loaded.plan, &settings)?).to_string();
+        let plan = host::on_large_stack({
+            let (loader, loaded) = (self.loader.clone(), loaded.clone());
+            move || Ok(loader.plan_record(&recipe, loaded.plan.to_bytes()))
+        });
+        let plan = Some(plan.await?);
+        let new = NewVersion { model, content, bytes, settings: settings.to_stored(), signature, plan, duplicates };
+        let published = host::unloading_mapped_files(self.store.publish(&new)).await?;
+        if published.is_new {
+            tracing::info!(model = new.model, version = published.version, "stored");
+        }
+
+        if duplicates == Duplicates::Newest || (published.is_new && matches!(duplicates, Duplicates::Numbered(_))) {
+            self.unpin(&new.model).await?;
+        }
+        self.take_up_change(&new.model).await;
+        self.catalog.resume(&new.model);
+        let version = match self.catalog.get(&new.model, Which::Number(published.version)) {
+            Ok(version) => {
+                version.load(&self.loader).await?;
+                if version.settings.ranks > 1
+                    && let Err(error) = self.cluster.make_resident(&version).await
+                {
+                    tracing::warn!(error = error.message, "stored a version that cannot run yet");
+                }
+                version
+            }
+            // It was stored, so the client is told so, though it was deleted at once or the store has just failed.
+            Err(_) => {
+                let NewVersion { model, content, settings, signature, .. } = new;
+                let (version, created_at) = (published.version, published.created_at);
+                let record = VersionRecord { version, content, settings, signature, created_at };
+                Arc::new(Version::new(&model, record, &self.metrics)?)
+            }
+        };
+        Ok((version, published.is_new))
+    }
+
+    /// Refuses now what would otherwise fail a request.
+    async fn check_settings(&self, settings: &Settings, plan: &Plan, files: Files<'_>) -> Result<()> {
+        check_state(&settings.state, plan)?;
+        InitialValues::read(&settings.state, plan, files, &self.ledger).await?;
+        Labels::read(settings, files).await.map(drop)
+    }
+
+    /// Deletes one version, or with None the whole model. Requests that are already queued still get their answers.
+    pub async fn delete(self: &Arc<Self>, model: String, version: Option<u64>) -> Result<()> {
+        let deployer = self.clone();
+        tokio::spawn(async move {
+            match version {
+                None if !deployer.store.delete_model(&model).await? => return Err(no_such_model(&model)),
+                Some(number) if !deployer.store.delete_version(&model, number).await? => {
+                    return Err(no_such_version(&model, number));
+                }
+                _ => tracing::info!(model, version, "deleted"),
+            }
+            deployer.take_up_change(&model).await;
+            deployer.pass_over_left_out(&model).await?;
+            deployer.delete_unused_weights().await;
+            Ok(())
+        })
+        .await?
+    }
+
+    /// Shares the requests that name no version. Empty weights send them to the newest.
+    pub async fn set_traffic(self: &Arc<Self>, model: String, weights: TrafficShares) -> Result<()> {
+        if !weights.is_empty() && weights.values().all(|&weight| weight == 0) {
+            return Err(Error::invalid(
+                "weights: at least one must be above 0, or send {} to follow the newest version",
+            ));
+        }
+        let deployer = self.clone();
+        tokio::spawn(async move {
+            // Another replica may have stored one of the versions a moment ago.
+            deployer.feed.sync().await?;
+            check_same_inputs(&deployer.catalog.model(&model)?, &weights)?;
+            if !deployer.store.set_traffic(&model, &weights).await? {
+                return Err(no_such_model(&model));
+            }
+            tracing::info!(model, ?weights, "routed");
+            deployer.take_up_change(&model).await;
+            Ok(())
+        })
+        .await?
+    }
+
+    /// Deletes the files of packed weights that no stored version uses.
+    pub(crate) async fn delete_unused_weights(self: &Arc<Self>) {
+        let deployer = self.clone();
+        let delete = move || {
+            let stored = || deployer.catalog.all_versions(|_| true).iter().map(|version| version.recipe()).collect();
+            if let Err(error) = deployer.loader.delete_unused_weights(stored) {
+                tracing::warn!(%error, "could not delete unused packed weights");
+            }
+        };
+        // A panic has been logged.
+        let _ = tokio::task::spawn_blocking(delete).await;
+    }
+
+    /// Lets the client's next request see its change, which is durable whether or not this works.
+    async fn take_up_change(&self, model: &str) {
+        self.feed.read_back().await;
+        self.rollout.roll_out(model).await;
+    }
+}
+
+/// A request is drawn at random, so each version that takes a share must take the same requests.
+fn check_same_inputs(model: &Model, weights: &TrafficShares) -> Result<()> {
+    let mut sharing = model.versions.iter().filter(|version| weights.get(&version.number).is_some_and(|&it| it > 0));
+    let Some(first) = sharing.next() else { return Ok(()) };
+    match sharing.find_map(|other| Some((other.number, difference(first, other)?))) {
+        None => Ok(()),
+        Some((other, difference)) => Err(Code::Conflict.error(format!(
+            "versions {} and {other} cannot share traffic, since their inputs differ: {difference}; give one of them \
+             all the weight, and let the other's clients name it",
+            first.number
+        ))),
+    }
+}
+
+fn difference(one: &Version, other: &Version) -> Option<String> {
+    // What a size that varies is called makes no difference to a request.
+    let form = |input: &TensorInfo| {
+        let sizes = input.shape.iter().flatten().map(|axis| axis.fixed_size().map_or(-1, |size| size as i64));
+        let shape =
+            if input.shape.is_some() { format!("{:?}", sizes.collect::<Vec<_>>()) } else { "of any shape".into() };
+        format!("{} {shape}", input.datatype)
+    };
+    let forms = [one, other].map(|version| {
+        version.signature.inputs.iter().map(|input| (&input.name, form(input))).collect::<BTreeMap<_, _>>()
+    });
+    if let Some(name) = forms.iter().flat_map(BTreeMap::keys).find(|&name| forms[0].get(name) != forms[1].get(name)) {
+        let [first, second] = forms.each_ref().map(|forms| forms.get(name).map_or("absent", String::as_str));
+        return Some(format!("{name:?} is {first} in the first and {second} in the second"));
+    }
+    (one.settings.state.is_empty() != other.settings.state.is_empty()).then(|| "only one has state".into())
+}

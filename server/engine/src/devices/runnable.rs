@@ -1,0 +1,57 @@
+//! A model together with the devices that run it.
+
+use std::sync::Arc;
+
+use millrace_cuda::driver::{self, Pool, Program, Task};
+use millrace_ir::{Plan, Result, Tensor};
+use millrace_runtime::{Model, Request, Workspace};
+use serde::{Deserialize, Serialize};
+
+/// How much a GPU may round. The CPU is always exact.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
+#[serde(rename_all = "lowercase")]
+pub enum Precision {
+    #[default]
+    Exact,
+    Tf32,
+    Fp16,
+}
+
+/// A plan's kernels, and its weights once it has run, on the GPUs. It outlasts the model's eviction from the host.
+pub struct OnGpus {
+    pub pool: Arc<Pool>,
+    pub program: Program,
+}
+
+pub struct Runnable {
+    pub model: Model,
+    /// `None` if the whole plan runs on the host.
+    pub on_gpus: Option<Arc<OnGpus>>,
+}
+
+impl Runnable {
+    pub fn plan(&self) -> &Arc<Plan> {
+        self.model.plan()
+    }
+
+    /// As [`Model::run`]. `gpu` is for one of several ranks, which has its own.
+    pub fn run(
+        &self,
+        precision: Precision,
+        gpu: Option<usize>,
+        workspace: &mut Workspace,
+        requests: &[Request],
+        answer: &mut dyn FnMut(usize, Result<Vec<Tensor>>),
+    ) {
+        let Some(OnGpus { pool, program }) = self.on_gpus.as_deref() else {
+            return self.model.run(workspace, requests, answer);
+        };
+        let precision = match precision {
+            Precision::Exact => driver::Precision::Exact,
+            Precision::Tf32 => driver::Precision::Tf32,
+            Precision::Fp16 => driver::Precision::Fp16,
+        };
+        pool.run(Task { model: &self.model, program, precision, gpu }, workspace, requests, answer);
+    }
+}

@@ -1,0 +1,130 @@
+//! Owns the one poll of the store, and hands its changes to the parts that keep a copy: the keys and the catalog.
+
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use millrace_store::{Changes, Store};
+use parking_lot::RwLock;
+use tokio::sync::{Mutex, Notify, watch};
+
+use crate::error::Result;
+use crate::metrics::Metrics;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// The longest that a reader waits for news from a slow store before it answers from memory.
+const CATCH_UP_PATIENCE: Duration = Duration::from_millis(250);
+/// A restore fills the tables one by one and raises no revision, so the whole catalog is read again from time to time:
+/// soon after any sign of one, and then ever less often.
+const FIRST_REREAD: Duration = Duration::from_secs(1);
+const LONGEST_REREAD: Duration = Duration::from_secs(60);
+
+pub(crate) trait Subscriber: Send + Sync {
+    /// Takes its own part of the changes, and says whether those who watch the feed should hear of it.
+    fn apply(&self, changes: &mut Changes) -> bool;
+}
+
+#[derive(Clone, Copy)]
+struct Poll {
+    began: Instant,
+    succeeded: bool,
+}
+
+/// How far the store has been read.
+struct Progress {
+    revision: u64,
+    read_whole_at: Instant,
+    reread_after: Duration,
+}
+
+pub struct Feed {
+    store: Store,
+    metrics: Arc<Metrics>,
+    subscribers: RwLock<Vec<Weak<dyn Subscriber>>>,
+    /// Locked for the length of a sync, so that changes are applied in order.
+    progress: Mutex<Progress>,
+    poll_now: Notify,
+    last_poll: watch::Sender<Poll>,
+    changed: watch::Sender<()>,
+}
+
+impl Feed {
+    pub fn new(store: Store, metrics: Arc<Metrics>) -> Arc<Self> {
+        Arc::new(Self {
+            store,
+            metrics,
+            subscribers: RwLock::default(),
+            progress: Mutex::new(Progress { revision: 0, read_whole_at: Instant::now(), reread_after: Duration::ZERO }),
+            poll_now: Notify::new(),
+            last_poll: watch::Sender::new(Poll { began: Instant::now(), succeeded: true }),
+            changed: watch::Sender::new(()),
+        })
+    }
+
+    /// Subscribers get each change in the order that they subscribed.
+    pub(crate) fn subscribe(&self, subscriber: Weak<dyn Subscriber>) {
+        self.subscribers.write().push(subscriber);
+    }
+
+    pub fn watch(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    /// Waits briefly for a poll that begins after this call. Any number of callers share one.
+    pub async fn catch_up(&self) {
+        let (asked, mut polls) = (Instant::now(), self.last_poll.subscribe());
+        if polls.borrow().succeeded {
+            self.poll_now.notify_one();
+            let _ = tokio::time::timeout(CATCH_UP_PATIENCE, polls.wait_for(|poll| poll.began >= asked)).await;
+        }
+    }
+
+    /// Polls the store for ever.
+    pub async fn follow(&self) {
+        loop {
+            let _ = tokio::time::timeout(POLL_INTERVAL, self.poll_now.notified()).await;
+            let (began, outcome) = (Instant::now(), self.sync().await);
+            let previous = self.last_poll.send_replace(Poll { began, succeeded: outcome.is_ok() });
+            match outcome {
+                Err(error) if previous.succeeded => tracing::warn!(%error, "serving loaded models from memory"),
+                Ok(()) if !previous.succeeded => tracing::info!("the store is back"),
+                _ => {}
+            }
+        }
+    }
+
+    /// Reads a change that this server has just made. If that fails, the next poll will bring it.
+    pub async fn read_back(&self) {
+        if let Err(error) = self.sync().await {
+            tracing::warn!(%error, "could not read back a change");
+        }
+    }
+
+    /// Reads whatever has changed in the store.
+    pub async fn sync(&self) -> Result<()> {
+        let mut progress = self.progress.lock().await;
+        let is_due = progress.read_whole_at.elapsed() >= progress.reread_after;
+        let changes = self.store.changes_since(if is_due { 0 } else { progress.revision }).await;
+        self.metrics.store_up.set(changes.is_ok().into());
+        let changes = changes.inspect_err(|_| progress.reread_after = Duration::ZERO)?;
+        let (is_complete, has_moved) = (changes.is_complete, changes.revision != progress.revision);
+        progress.revision = changes.revision;
+        let has_changed = self.apply(changes);
+        if is_complete {
+            let longer = (2 * progress.reread_after).clamp(FIRST_REREAD, LONGEST_REREAD);
+            progress.reread_after = if is_due && !has_changed { longer } else { FIRST_REREAD };
+            progress.read_whole_at = Instant::now();
+        }
+        if has_moved || has_changed {
+            self.changed.send_replace(());
+        }
+        Ok(())
+    }
+
+    fn apply(&self, mut changes: Changes) -> bool {
+        let mut has_changed = false;
+        for subscriber in self.subscribers.read().iter().filter_map(Weak::upgrade) {
+            has_changed |= subscriber.apply(&mut changes);
+        }
+        has_changed
+    }
+}

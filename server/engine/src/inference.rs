@@ -1,0 +1,151 @@
+//! Owns a request from its decoded tensors to its answer: the deadline, the queue slot, the load, and where it runs.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use millrace_ir::Tensor;
+use millrace_runtime::{Profile, Request};
+use millrace_store::Store;
+
+use crate::catalog::{Version, Which, reshape_all};
+use crate::cluster::Cluster;
+use crate::error::{Code, Error, Result};
+use crate::keys::Caller;
+use crate::loading::Loader;
+use crate::memory::{Charge, Ledger};
+use crate::runner::{RunParams, Runner};
+use crate::scheduler::Finished;
+use crate::sequences::{SequenceStep, Sequences, Turn, feed_state, fetch_state_too, next_state};
+
+/// Keeps a deadline within what a clock can hold.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
+
+#[derive(Default)]
+pub struct Inference {
+    pub inputs: Vec<(String, Tensor)>,
+    /// Empty means all.
+    pub outputs: Vec<String>,
+    pub timeout: Option<Duration>,
+    /// 1 is first, and 0 is last.
+    pub priority: u64,
+    pub sequence: Option<SequenceStep>,
+    /// The version that the request names, if any.
+    pub which: Option<Which>,
+    /// What the transport holds for it on the ledger.
+    pub input_bytes: usize,
+    /// Where to record each step. The request then runs alone.
+    pub profile: Option<Arc<Profile>>,
+}
+
+pub struct Answer {
+    pub version: Arc<Version>,
+    /// In the order asked.
+    pub outputs: Vec<(String, Tensor)>,
+    /// The outputs' memory, to be held until they are sent.
+    pub charge: Charge,
+    pub queued: Duration,
+    pub ran: Duration,
+}
+
+pub(crate) struct Dispatcher {
+    pub store: Store,
+    pub ledger: Arc<Ledger>,
+    pub loader: Arc<Loader>,
+    pub sequences: Arc<Sequences>,
+    pub runner: Arc<Runner>,
+    pub cluster: Arc<Cluster>,
+    /// For a request that names none.
+    pub request_timeout: Duration,
+}
+
+impl Dispatcher {
+    pub async fn submit<T, F: Future<Output = Result<T>>>(
+        &self,
+        caller: &Caller,
+        version: &mut Arc<Version>,
+        inference: Inference,
+        encode: impl FnOnce(Answer) -> F,
+    ) -> Result<T> {
+        version.check_not_unloaded()?;
+        let timeout = inference.timeout.unwrap_or(self.request_timeout).min(LONGEST_TIMEOUT);
+        let arrived = Instant::now();
+        let params = RunParams {
+            priority: inference.priority.wrapping_sub(1),
+            arrived,
+            deadline: arrived + timeout,
+            input_bytes: inference.input_bytes,
+        };
+        let answered = tokio::time::timeout_at(params.deadline.into(), self.answer(caller, version, inference, params));
+        let (mut answer, rows, sequence) = match answered.await {
+            // The run may notice the deadline before the timer does.
+            Err(_) | Ok(Err(Error { code: Code::DeadlineExceeded, .. })) => Err(Code::DeadlineExceeded.error(format!(
+                "no answer within {}; allow more with the timeout parameter (microseconds) or --request-timeout",
+                humantime::format_duration(timeout)
+            ))),
+            Ok(answered) => answered,
+        }?;
+        version.queue.counters.computed(rows, answer.queued, answer.ran);
+        let Some((turn, state)) = sequence else { return encode(answer).await };
+        let charge = answer.charge.split(state.iter().map(Tensor::size_bytes).sum());
+        turn.succeed_after(encode(answer), version.clone(), state, charge, &self.ledger).await
+    }
+
+    async fn answer(
+        &self,
+        caller: &Caller,
+        version: &mut Arc<Version>,
+        Inference { mut inputs, mut outputs, sequence, which, profile, .. }: Inference,
+        mut params: RunParams,
+    ) -> Result<(Answer, usize, Option<(Turn<'_>, Vec<Tensor>)>)> {
+        let mut slot = version.join_queue()?;
+        let waiting = sequence.as_ref().map(|_| self.ledger.tie(params.input_bytes));
+        let turn = self.sequences.turn(&caller.id, version, which, sequence).await?;
+        let carried = turn.as_ref().and_then(Turn::carried);
+        if let Some((own, _)) = carried {
+            *version = own.clone();
+            slot = version.queue.rejoin();
+        }
+        let rows = if version.has_batch_axis { version.signature.fit_batch(&mut inputs)? } else { 1 };
+        self.ledger.give_way().await;
+        let loaded = version.load(&self.loader).await?;
+
+        reshape_all(&version.settings.reshape_inputs, &mut inputs, "input", Code::InvalidRequest)?;
+        keep_to_listed_outputs(version, &mut outputs)?;
+        let (mut shown, mut _zeros_charge) = (usize::MAX, None);
+        if !version.settings.state.is_empty() {
+            let state = carried.map(|(_, state)| state);
+            let zeros = feed_state(version, &loaded.plan, state, &mut inputs, &self.store, &self.ledger).await?;
+            params.input_bytes += zeros.bytes();
+            _zeros_charge = Some(zeros);
+            shown = fetch_state_too(version, &loaded.plan, &mut outputs)?;
+        }
+
+        drop(waiting);
+        let mut request = Request::new(&loaded.plan, inputs, &outputs)?;
+        request.control.profile = profile;
+        let names: Vec<String> = request.output_names().map(String::from).collect();
+        let Finished { outputs, charge, queued, ran } = match version.settings.ranks {
+            1 => self.runner.run(version, &loaded, slot, request, params, None).await?,
+            _ => Box::pin(self.cluster.run_on_ranks(version, &loaded, slot, request, params)).await?,
+        };
+        let mut outputs: Vec<_> = names.into_iter().zip(outputs).collect();
+        let sequence = turn.map(|turn| (turn, next_state(version, &loaded.plan, &outputs)));
+        outputs.truncate(shown);
+        reshape_all(&version.settings.reshape_outputs, &mut outputs, "output", Code::ExecutionFailed)?;
+        Ok((Answer { version: version.clone(), outputs, charge, queued, ran }, rows, sequence))
+    }
+}
+
+fn keep_to_listed_outputs(version: &Version, outputs: &mut Vec<String>) -> Result<()> {
+    let listed = &version.settings.outputs;
+    if listed.is_empty() {
+        return Ok(());
+    }
+    if let Some(name) = outputs.iter().find(|name| !listed.contains(*name)) {
+        return Err(Error::invalid(format!("the model has no output {name:?}; it has {:?}", Vec::from_iter(listed))));
+    }
+    if outputs.is_empty() {
+        outputs.extend(version.signature.outputs.iter().map(|output| output.name.clone()));
+    }
+    Ok(())
+}

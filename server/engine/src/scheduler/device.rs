@@ -1,0 +1,238 @@
+//! One device's lanes, and the threads that run batches on them.
+//!
+//! A lane is the right to compute. A run that pauses gives up its lane and keeps its thread, so threads are started as they
+//! are needed, and end when they have long been idle.
+
+use std::sync::Arc;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, ThreadId};
+use std::time::{Duration, Instant};
+
+use millrace_runtime::Control;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::batch::{self, Job};
+use super::hardware::Hardware;
+use super::queues::{BatchKey, Next, Position, Queues, Run};
+use super::steps::{self, Following};
+use super::workspaces::WorkspacePool;
+use super::{Outcome, Task};
+use crate::error::{Code, Error, Result};
+use crate::host::LARGE_STACK_BYTES;
+use crate::memory::Ledger;
+
+/// How often a run asks whether somebody else should have its lane.
+const SLICE: Duration = Duration::from_millis(5);
+const THREAD_IDLE_LIFE: Duration = Duration::from_secs(10);
+
+type Batch = (Run, Vec<Work>);
+
+enum Work {
+    Request(Job),
+    /// A whole batch, from rank 0. The sender is dropped when it has been run.
+    Step(Following, oneshot::Sender<Error>),
+}
+
+pub struct Device {
+    pub ledger: Arc<Ledger>,
+    /// Requests that were handed back reserve their weights and working memory one at a time.
+    pub retry_lock: tokio::sync::Mutex<()>,
+    hardware: Box<dyn Hardware>,
+    pub(super) workspaces: Arc<WorkspacePool>,
+    state: Mutex<DeviceState>,
+}
+
+struct DeviceState {
+    queues: Queues<Work, Sender<()>>,
+    lanes_in_use: usize,
+    /// The warmest last.
+    idle_threads: Vec<(ThreadId, Sender<Batch>)>,
+}
+
+impl Device {
+    pub fn new(hardware: impl Hardware + 'static, ledger: Arc<Ledger>) -> Arc<Self> {
+        let workspaces = Arc::new(WorkspacePool::default());
+        ledger.may_evict(Arc::downgrade(&workspaces) as _);
+        let state = DeviceState { queues: Queues::new(hardware.lanes()), lanes_in_use: 0, idle_threads: Vec::new() };
+        let retry_lock = tokio::sync::Mutex::default();
+        Arc::new(Self { ledger, retry_lock, hardware: Box::new(hardware), workspaces, state: Mutex::new(state) })
+    }
+
+    /// Dropping the future takes the request off its queue, or stops its run.
+    pub async fn run(self: &Arc<Self>, mut task: Task) -> Result<Outcome> {
+        let control = task.request.control.renewed(Some(task.deadline));
+        task.request.control = control.clone();
+        let (queue, priority) = (task.slot.0.clone(), task.priority);
+        let key = BatchKey {
+            // A task keeps its queue and its group alive, so the address names no other.
+            kind: task.group.as_ref().map_or(Arc::as_ptr(&queue).addr(), |group| Arc::as_ptr(group).addr()),
+            max_requests: if task.reserved.is_some() || control.profile.is_some() { 1 } else { queue.max_batch() },
+            bytes: task.request.size_bytes(),
+        };
+        let (reply, answer) = oneshot::channel();
+        let job = Work::Request(Job { task, reply });
+        let position = self.rearrange(|state| state.queues.push(&queue.model, priority, key, job));
+
+        let mut guard = CancelGuard { device: self, model: &queue.model, control, position: Some(position) };
+        let answer = answer.await;
+        guard.position = None;
+        answer.map_err(|_| Error::panicked("this request"))?
+    }
+
+    /// Runs this node's part of a step that another leads.
+    pub async fn follow(self: &Arc<Self>, following: Following, priority: u64) -> Result<()> {
+        // In a queue of its own, since the steps that this node leads may be waiting for it.
+        let queue = format!("{}/{}", following.queue.model, following.step.rank()).into();
+        let (key, (refusal, refused)) = (BatchKey { kind: 0, max_requests: 1, bytes: 0 }, oneshot::channel());
+        self.rearrange(|state| state.queues.push(&queue, priority, key, Work::Step(following, refusal)));
+        refused.await.map_or(Ok(()), Err)
+    }
+
+    /// Gives back arenas that have gone cold.
+    pub fn trim(&self) {
+        self.workspaces.trim();
+    }
+
+    /// Makes a change, and then gives out the lanes that are free.
+    fn rearrange<T>(self: &Arc<Self>, change: impl FnOnce(&mut DeviceState) -> T) -> T {
+        let mut state = self.state.lock();
+        let changed = change(&mut state);
+        while state.lanes_in_use < self.hardware.lanes()
+            && let Some(next) = state.queues.next()
+        {
+            self.hardware.lanes_in_use(state.lanes_in_use + 1);
+            match next {
+                Next::Resume(waker) => waker.send(()).expect("a paused run waits"),
+                Next::Start(run, jobs) => match self.free_thread(&mut state) {
+                    Ok(thread) => thread.send((run, jobs)).expect("a free thread waits"),
+                    Err(error) => {
+                        state.queues.finish(&run, Duration::ZERO);
+                        let error = Code::Overloaded.error(format!("cannot start a thread: {error}"));
+                        jobs.into_iter().for_each(|work| match work {
+                            Work::Request(job) => _ = job.reply.send(Err(error.clone())),
+                            Work::Step(_, refusal) => _ = refusal.send(error.clone()),
+                        });
+                        continue;
+                    }
+                },
+            }
+            state.lanes_in_use += 1;
+        }
+        self.hardware.lanes_in_use(state.lanes_in_use);
+        changed
+    }
+
+    fn free_thread(self: &Arc<Self>, state: &mut DeviceState) -> std::io::Result<Sender<Batch>> {
+        if let Some((_, thread)) = state.idle_threads.pop() {
+            return Ok(thread);
+        }
+        let (sender, batches) = mpsc::channel();
+        let (device, own) = (self.clone(), sender.clone());
+        let thread = thread::Builder::new().name("lane".into()).stack_size(LARGE_STACK_BYTES);
+        thread.spawn(move || device.serve(&own, &batches)).map(|_| sender)
+    }
+
+    fn serve(self: Arc<Self>, own: &Sender<Batch>, batches: &Receiver<Batch>) {
+        let id = thread::current().id();
+        loop {
+            let Ok((run, jobs)) = batches.recv_timeout(THREAD_IDLE_LIFE) else {
+                // If it is no longer listed, a batch is on its way.
+                if self.state.lock().idle_threads.extract_if(.., |(idle, _)| *idle == id).count() > 0 {
+                    return;
+                }
+                continue;
+            };
+            self.hardware.enter_lane();
+            let lane = Arc::new(Mutex::new(Lane { device: self.clone(), run, slice_began: Instant::now() }));
+            let mut requests = Vec::with_capacity(jobs.len());
+            for work in jobs {
+                match work {
+                    Work::Request(job) => requests.push(job),
+                    Work::Step(following, _done) => steps::follow(&self, following, lane.clone()),
+                }
+            }
+            if !requests.is_empty() {
+                batch::run(&self, requests, lane.clone());
+            }
+            // The batch's model and arena are idle now.
+            self.ledger.wake();
+
+            let lane = lane.lock();
+            self.rearrange(|state| {
+                state.queues.finish(&lane.run, lane.slice_began.elapsed());
+                state.lanes_in_use -= 1;
+                // So this thread takes the next batch itself, without sleeping.
+                state.idle_threads.push((id, own.clone()));
+            });
+        }
+    }
+}
+
+/// A run's hold on a lane.
+pub struct Lane {
+    device: Arc<Device>,
+    run: Run,
+    slice_began: Instant,
+}
+
+impl Lane {
+    /// Blocks for as long as others have the better claim. Gives the length of the slice if one has ended.
+    pub fn offer(&mut self) -> Duration {
+        let ran = self.slice_began.elapsed();
+        if ran < SLICE {
+            return Duration::ZERO;
+        }
+        let resumed = self.device.rearrange(|state| {
+            state.queues.should_pause(&mut self.run, ran).then(|| {
+                let (waker, resumed) = mpsc::channel();
+                state.queues.pause(&self.run, waker);
+                state.lanes_in_use -= 1;
+                resumed
+            })
+        });
+        self.resume(resumed);
+        ran
+    }
+
+    /// Gives the lane up until [`Self::reacquire_lane`].
+    pub fn release_lane(&mut self, is_leading: bool) {
+        self.device.rearrange(|state| {
+            state.queues.release_lane(&self.run, self.slice_began.elapsed(), is_leading);
+            state.lanes_in_use -= 1;
+        });
+    }
+
+    pub fn reacquire_lane(&mut self, is_leading: bool) {
+        let (waker, resumed) = mpsc::channel();
+        self.device.rearrange(|state| state.queues.reacquire_lane(&self.run, waker, is_leading));
+        self.resume(Some(resumed));
+    }
+
+    /// Starts a slice, after waiting for a lane if it has paused.
+    fn resume(&mut self, resumed: Option<Receiver<()>>) {
+        if let Some(resumed) = resumed {
+            resumed.recv().expect("the device outlives its runs");
+            self.device.hardware.enter_lane();
+        }
+        self.slice_began = Instant::now();
+    }
+}
+
+/// Frees a request's slot in the queue, or stops its run, if nobody waits for its answer any more.
+struct CancelGuard<'a> {
+    device: &'a Device,
+    model: &'a str,
+    control: Control,
+    position: Option<Position>,
+}
+
+impl Drop for CancelGuard<'_> {
+    fn drop(&mut self) {
+        if let Some(position) = self.position {
+            self.control.cancel();
+            // Bound to a name so that the job's tensors are freed after the lock is.
+            let _job = self.device.state.lock().queues.withdraw(self.model, position);
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! What the scheduler asks of a kind of device.
+
+use std::sync::Arc;
+
+use millrace_cpu::Cpu;
+use millrace_cuda::driver::Pool;
+
+pub trait Hardware: Send + Sync {
+    /// How many runs may compute at one time.
+    fn lanes(&self) -> usize;
+
+    /// Told under the scheduler's lock, whenever the number may have changed.
+    fn lanes_in_use(&self, _count: usize) {}
+
+    /// Called by a run that has been given a lane, before it computes.
+    fn enter_lane(&self) {}
+}
+
+/// A lane is one thread, and the threads of the free lanes help those in use.
+impl Hardware for Cpu {
+    fn lanes(&self) -> usize {
+        self.threads()
+    }
+
+    fn lanes_in_use(&self, count: usize) {
+        self.limit_helpers(self.threads() - count.max(1));
+    }
+
+    fn enter_lane(&self) {
+        self.await_helper_limit();
+    }
+}
+
+/// A lane is the use of one stream. The pool chooses the GPU as each run starts.
+impl Hardware for Arc<Pool> {
+    fn lanes(&self) -> usize {
+        self.streams()
+    }
+}

@@ -1,0 +1,123 @@
+//! Batches that several ranks run together. Rank 0 forms them, and the others run what they are sent.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use millrace_collectives::member::{Group, Step, Waiter, Work};
+use millrace_ir::{Error, Tensor};
+use millrace_runtime::{Request, Workspace};
+use parking_lot::Mutex;
+
+use super::VersionQueue;
+use super::batch::pause;
+use super::device::{Device, Lane};
+use crate::devices::Runnable;
+use crate::memory::{Ledger, Tied};
+
+/// After so long, the rank that is awaited may itself be waiting for room that only this step's end would make.
+const LONG_WAIT: Duration = Duration::from_secs(1);
+
+type Answer<'a> = dyn FnMut(usize, millrace_ir::Result<Vec<Tensor>>) + 'a;
+
+/// A step for a rank other than 0.
+pub struct Following {
+    pub queue: Arc<VersionQueue>,
+    pub model: Arc<Runnable>,
+    pub weights_bytes: usize,
+    pub step: Arc<Step>,
+    pub requests: Vec<Request>,
+}
+
+/// A run that waits for other ranks holds no lane, so steps that nodes started in different orders cannot deadlock.
+pub(super) struct RankWaiter {
+    lane: Arc<Mutex<Lane>>,
+    ledger: Arc<Ledger>,
+    weights_bytes: usize,
+    is_leading: bool,
+    tied: Option<Tied>,
+}
+
+impl RankWaiter {
+    pub fn new(device: &Device, lane: Arc<Mutex<Lane>>, weights_bytes: usize, is_leading: bool) -> Box<Self> {
+        Box::new(Self { lane, ledger: device.ledger.clone(), weights_bytes, is_leading, tied: None })
+    }
+}
+
+impl Waiter for RankWaiter {
+    fn step_aside(&mut self) {
+        self.lane.lock().release_lane(self.is_leading);
+    }
+
+    fn still_waiting(&mut self, waited: Duration) {
+        if waited > LONG_WAIT {
+            self.tied.get_or_insert_with(|| self.ledger.tie(self.weights_bytes));
+        }
+    }
+
+    fn come_back(&mut self) {
+        self.tied = None;
+        self.lane.lock().reacquire_lane(self.is_leading);
+    }
+}
+
+/// Sends a batch to the other ranks. `params` has each request's priority and deadline.
+pub(super) fn begin(
+    group: &Arc<Group>,
+    requests: &[Request],
+    params: &[(u64, Instant)],
+    waiter: Box<RankWaiter>,
+) -> millrace_ir::Result<Arc<Step>> {
+    let batch =
+        requests.iter().zip(params).map(|(request, &(priority, deadline))| work_of(request, priority, deadline));
+    group.begin(&batch.collect::<Vec<_>>(), waiter)
+}
+
+/// Failures are answered at once, and results only when every rank has succeeded, since one rank's failure fails all.
+pub(super) fn run(
+    step: &Arc<Step>,
+    (queue, model): (&VersionQueue, &Runnable),
+    workspace: &mut Workspace,
+    requests: &mut [Request],
+    answer: &mut Answer<'_>,
+) {
+    for (position, request) in requests.iter_mut().enumerate() {
+        request.control = request.control.clone().with_group(step.seat(position));
+    }
+    let (gpu, mut results) = (step.group().device(step.rank()), Vec::new());
+    let ran = catch_unwind(AssertUnwindSafe(|| {
+        model.run(queue.precision, Some(gpu), workspace, requests, &mut |position, outputs| match outputs {
+            Ok(outputs) => results.push((position, outputs)),
+            Err(error) => answer(position, Err(step.fail(position, error))),
+        });
+    }));
+    if ran.is_err() {
+        (0..requests.len()).for_each(|position| _ = step.fail(position, Error::internal("the run panicked")));
+    }
+    step.close();
+    ran.unwrap_or_else(|panic| resume_unwind(panic));
+    results.into_iter().for_each(|(position, outputs)| answer(position, step.check(position).map(|()| outputs)));
+}
+
+pub(super) fn follow(device: &Device, following: Following, lane: Arc<Mutex<Lane>>) {
+    let Following { queue, model, weights_bytes, step, mut requests } = following;
+    step.set_waiter(RankWaiter::new(device, lane.clone(), weights_bytes, false));
+    let least_input = requests.iter().map(Request::size_bytes).min().unwrap_or(0);
+    let mut pooled = device.workspaces.take(&device.ledger);
+    pooled.account.begin_run(device.ledger.limit().saturating_sub(weights_bytes + least_input), None);
+    pooled.workspace.set_pause(Some(Box::new(pause(lane, None))));
+    let run = || run(&step, (&queue, &model), &mut pooled.workspace, &mut requests, &mut |_, _| {});
+    if catch_unwind(AssertUnwindSafe(run)).is_ok() {
+        device.workspaces.put_back(pooled);
+    }
+}
+
+/// A request as it is sent to another rank.
+pub fn work_of(request: &Request, priority: u64, deadline: Instant) -> Work {
+    Work {
+        inputs: request.inputs().map(|(name, tensor)| (name.into(), tensor.clone())).collect(),
+        outputs: request.output_names().map(String::from).collect(),
+        timeout: deadline.saturating_duration_since(Instant::now()),
+        priority,
+    }
+}

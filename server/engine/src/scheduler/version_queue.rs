@@ -1,0 +1,71 @@
+//! A version's queue: how many may wait, how they batch, and their statistics, on whichever device it runs.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use prometheus_client::metrics::histogram::Histogram;
+
+use super::statistics::Counters;
+use crate::devices::Precision;
+
+pub struct QueueSettings {
+    pub precision: Precision,
+    pub max_batch: usize,
+    pub max_waiting: usize,
+}
+
+pub struct VersionQueue {
+    pub(super) model: Arc<str>,
+    pub(super) precision: Precision,
+    max_batch: usize,
+    max_waiting: usize,
+    waiting: AtomicUsize,
+    /// Set once a loop of one request has held up its batch.
+    pub(super) runs_alone: AtomicBool,
+    pub(super) queue_duration: Histogram,
+    pub(super) batch_size: Histogram,
+    pub counters: Counters,
+}
+
+impl VersionQueue {
+    pub fn new(model: &str, settings: QueueSettings, queue_duration: Histogram, batch_size: Histogram) -> Arc<Self> {
+        Arc::new(Self {
+            model: model.into(),
+            precision: settings.precision,
+            max_batch: settings.max_batch,
+            max_waiting: settings.max_waiting,
+            waiting: AtomicUsize::new(0),
+            runs_alone: AtomicBool::new(false),
+            queue_duration,
+            batch_size,
+            counters: Counters::new(settings.max_batch),
+        })
+    }
+
+    /// None if `max_queue` requests are waiting.
+    pub fn join(self: &Arc<Self>) -> Option<QueueSlot> {
+        let joined =
+            self.waiting.fetch_update(Relaxed, Relaxed, |count| (count < self.max_waiting).then_some(count + 1));
+        joined.ok().map(|_| QueueSlot(self.clone()))
+    }
+
+    /// For a request that has been accepted already.
+    pub fn rejoin(self: &Arc<Self>) -> QueueSlot {
+        self.waiting.fetch_add(1, Relaxed);
+        QueueSlot(self.clone())
+    }
+
+    pub(super) fn max_batch(&self) -> usize {
+        if self.runs_alone.load(Relaxed) { 1 } else { self.max_batch }
+    }
+}
+
+/// Held while a request waits, whether for its sequence, its model, room or a lane.
+pub struct QueueSlot(pub(super) Arc<VersionQueue>);
+
+impl Drop for QueueSlot {
+    fn drop(&mut self) {
+        self.0.waiting.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,9 @@
+//! Decodes text in files and bodies, as people save it.
+
+use std::borrow::Cow;
+
+use crate::error::{Error, Result};
+
+pub fn decode_text(file: &[u8]) -> Result<Cow<'_, str>> {
+    millrace_formats::decode_text(file).map_err(|error| Error::invalid(format!("it is {error}")))
+}
