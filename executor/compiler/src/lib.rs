@@ -1,5 +1,7 @@
 //! Turns a graph into a plan, one file a pass.
 
+#![forbid(unsafe_code)]
+
 mod caches;
 mod constants;
 mod editor;

@@ -3,6 +3,8 @@
 //! Each format is read into the same [`written`] form. That is upgraded to the newest opset, then linked.
 //! Last, sequences and optionals become tensors.
 
+#![forbid(unsafe_code)]
+
 mod containers;
 mod json;
 mod limits;

@@ -2,6 +2,9 @@
 //!
 //! An operator lives in its family's file, with its tests, and has one line in that family's table.
 
+// Its tests count allocations, with an allocator of their own.
+#![cfg_attr(not(test), forbid(unsafe_code))]
+
 pub mod activation;
 mod attention;
 mod attributes;

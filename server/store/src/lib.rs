@@ -2,6 +2,8 @@
 //!
 //! The schema, with the reasons for it, is in `migrations/`. Settings, signatures and plans are opaque here.
 
+#![forbid(unsafe_code)]
+
 mod blobs;
 mod collect;
 mod connect;
