@@ -1,7 +1,6 @@
-//! One suite, run on SQLite and on the Postgres that `TEST_POSTGRES_URL` names.
+//! One suite, run on SQLite and on Postgres.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::Write;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -26,13 +25,8 @@ impl Database {
         Self { url: format!("sqlite:{}", path.display()), location: Location::Sqlite(path), _folder: Some(folder) }
     }
 
-    async fn postgres(test: &str) -> Option<Self> {
-        let Ok(server) = std::env::var("TEST_POSTGRES_URL") else {
-            // Not eprintln!, which the test runner would swallow.
-            writeln!(std::io::stderr().lock(), "SKIPPED {test} on Postgres: no TEST_POSTGRES_URL; use tests/run")
-                .unwrap();
-            return None;
-        };
+    async fn postgres() -> Option<Self> {
+        let server = millrace_needs::postgres()?;
         sqlx::any::install_default_drivers();
         let name = format!("test_{:016x}", fastrand::u64(..));
         let mut connection = AnyConnection::connect(&server).await.unwrap();
@@ -66,7 +60,7 @@ macro_rules! on_both_databases {
 
             #[tokio::test(flavor = "multi_thread")]
             async fn postgres() {
-                if let Some(database) = super::Database::postgres(stringify!($test)).await {
+                if let Some(database) = super::Database::postgres().await {
                     super::$test(database).await;
                 }
             }
@@ -400,7 +394,7 @@ fn a_location_never_shows_its_password() {
 
 #[tokio::test]
 async fn one_sidecar_leads_at_a_time_and_each_new_one_has_a_higher_term() {
-    let Some(database) = Database::postgres("one_sidecar_leads_at_a_time").await else { return };
+    let Some(database) = Database::postgres().await else { return };
     let store = database.open().await;
     let sidecar = |incarnation: i64, address: i64| SidecarRecord {
         address: address.to_string(),
@@ -429,7 +423,7 @@ async fn one_sidecar_leads_at_a_time_and_each_new_one_has_a_higher_term() {
 
 #[tokio::test]
 async fn a_node_is_listed_with_its_sidecar_only_while_each_is_live() {
-    let Some(database) = Database::postgres("a_node_is_listed_with_its_sidecar").await else { return };
+    let Some(database) = Database::postgres().await else { return };
     let store = database.open().await;
     for (id, node_life, sidecar_life) in [("a", DAY, DAY), ("b", DAY, Duration::ZERO), ("c", Duration::ZERO, DAY)] {
         store.renew_node(id, "[]", node_life).await.unwrap();

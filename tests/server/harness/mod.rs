@@ -10,13 +10,13 @@ mod postgres;
 pub mod programs;
 mod server;
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 pub use cluster::{Node, SECRET, await_nodes};
 pub use command::Shell;
 pub use database::{Database, refusal, store_check};
 pub use http::{Form, Reply};
+pub use millrace_needs::skip as say_skipped;
 pub use postgres::Postgres;
 pub use server::{Server, millrace};
 
@@ -41,18 +41,14 @@ pub fn together<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<
     })
 }
 
-/// Something that `tests/run` sets up. Without it the test says that it is skipped.
+/// What [`millrace_needs`] sets up, by the variable that may name it instead. Without it the test is skipped.
 pub fn provided(variable: &str) -> Option<String> {
-    let value = std::env::var(variable).ok();
-    if value.is_none() {
-        say_skipped(&format!("no {variable}; use tests/run"));
+    match variable {
+        "TEST_POSTGRES_URL" => millrace_needs::postgres(),
+        "TEST_PYTHON" => millrace_needs::python(),
+        "TEST_MINILM" => millrace_needs::minilm(),
+        _ => panic!("nothing provides {variable}"),
     }
-    value
-}
-
-pub fn say_skipped(why: &str) {
-    // Not eprintln!, which the test runner would swallow.
-    writeln!(std::io::stderr().lock(), "SKIPPED {}: {why}", std::thread::current().name().unwrap()).unwrap();
 }
 
 /// Makes two tests of each function that takes a [`Database`].

@@ -26,7 +26,7 @@ fn script(verb: &str, folder: &Path) -> Command {
 
 impl Postgres {
     pub fn start() -> Option<Self> {
-        // A bare `cargo test` installs nothing.
+        // Postgres is installed once the shared one runs.
         provided("TEST_POSTGRES_URL")?;
         let folder = tempfile::tempdir_in("/tmp").unwrap();
         let mut postgres = Self { url: String::new(), folder, poolers: Vec::new() };

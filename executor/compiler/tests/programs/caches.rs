@@ -5,8 +5,7 @@ use std::sync::Arc;
 use millrace_compiler::{Options, compile};
 use millrace_cpu::{Cpu, CpuTarget};
 use millrace_runtime::Prepared;
-
-use crate::harness::{Source, difference, explained, noise, run};
+use millrace_testing::{Source, difference, explained, noise, run};
 
 #[test]
 fn a_decoders_cache_is_not_copied_for_each_token() {

@@ -2,9 +2,8 @@
 
 use millrace_compiler::Options;
 use millrace_ir::{DType, Order, Tensor};
-
-use crate::group::Ranks;
-use crate::harness::{Source, floats, run};
+use millrace_testing::group::Ranks;
+use millrace_testing::{Source, floats, run};
 
 /// `mine` is `x` times one more than the rank.
 fn source(inputs: &str, outputs: &str) -> Source {

@@ -4,9 +4,8 @@ use fastrand::Rng;
 use millrace_cpu::{Cpu, Isa};
 use millrace_ir::{DType, ErrorKind, Tensor};
 use millrace_ops::fused::cast;
+use millrace_testing::{Source, difference, explained, noise, request, run, run_batch};
 use serde_json::{Value as Json, json};
-
-use crate::harness::{Source, difference, explained, noise, request, run, run_batch};
 
 /// Puts the last node in a domain.
 fn within(domain: &str, mut source: Source) -> Source {

@@ -1,8 +1,7 @@
 //! Loops of no turns, sizes that come out as 0 or 1, and queries with no key.
 
 use millrace_ir::{ErrorKind, Tensor};
-
-use crate::harness::{Source, difference, noise, run};
+use millrace_testing::{Source, difference, noise, run};
 
 /// The shape of `y`, which optimising must not change.
 #[track_caller]

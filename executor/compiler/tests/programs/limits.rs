@@ -1,8 +1,7 @@
 //! Programs that are deep or ask for much.
 
 use millrace_ir::{ErrorKind, Plan};
-
-use crate::harness::{Source, explained, floats, run};
+use millrace_testing::{Source, explained, floats, run};
 
 #[test]
 fn a_long_chain_needs_no_deep_stack() {
@@ -39,6 +38,8 @@ fn large_values_that_are_sized_late_reuse_their_memory() {
     let chain: String = (0..12).map(|index| format!("v{} = Slice v{index} [1] [9999999] [1];", index + 1)).collect();
     let source = Source::new("x:FP32[2,1] size:INT64[2]", "y")
         .ops(&format!("e = Expand x size; v0 = Neg e; {chain} y = ReduceMax v12"));
-    source
-        .check(&[("x", crate::harness::noise(&[2, 1], 1)), ("size", millrace_ir::Tensor::vector(vec![2, 1i64 << 20]))]);
+    source.check(&[
+        ("x", millrace_testing::noise(&[2, 1], 1)),
+        ("size", millrace_ir::Tensor::vector(vec![2, 1i64 << 20])),
+    ]);
 }

@@ -1,8 +1,7 @@
 //! Each pattern is found in its spellings and never in a near miss. Every case is also checked against the oracle.
 
 use millrace_ir::Tensor;
-
-use crate::harness::{Source, explained, noise};
+use millrace_testing::{Source, explained, noise};
 
 /// The steps for nodes on `x`, with vectors `g` and `b` and a matrix `w` at hand.
 fn steps(outputs: &str, ops: &str) -> Vec<String> {

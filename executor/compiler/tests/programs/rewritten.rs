@@ -1,9 +1,8 @@
 //! What import rewrites, run from end to end: sequences, optionals, and old or composite operators.
 
 use millrace_ir::{ErrorKind, Tensor};
+use millrace_testing::{MEMORY_LIMIT, Source, difference, floats, noise, run};
 use serde_json::json;
-
-use crate::harness::{MEMORY_LIMIT, Source, difference, floats, noise, run};
 
 fn shaped(shape: &[usize], elements: &[f32]) -> Tensor {
     Tensor::from_vec(shape.to_vec(), elements.to_vec())

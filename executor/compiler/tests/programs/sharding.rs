@@ -3,9 +3,9 @@
 use fastrand::Rng;
 use millrace_compiler::Options;
 use millrace_ir::{Plan, Tensor};
+use millrace_testing::group::Ranks;
+use millrace_testing::{Source, difference, explained, noise, run};
 
-use crate::group::Ranks;
-use crate::harness::{Source, difference, explained, noise, run};
 use crate::transformers::{LAYERS, Transformer};
 
 struct Outcome {

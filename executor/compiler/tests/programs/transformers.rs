@@ -2,8 +2,7 @@
 
 use fastrand::Rng;
 use millrace_ir::Tensor;
-
-use crate::harness::{Source, noise};
+use millrace_testing::{Source, noise};
 
 pub const LAYERS: usize = 2;
 const DEPTH: usize = 4;

@@ -6,9 +6,9 @@ use std::fmt::{self, Display};
 
 use fastrand::Rng;
 use millrace_ir::Tensor;
+use millrace_testing::{Source, noise, run};
 use serde_json::json;
 
-use crate::harness::{Source, noise, run};
 use crate::pieces::{CONTROL_PIECES, DISCONTINUOUS_PIECES, PIECES};
 
 const SIZES: [usize; 14] = [1, 1, 2, 2, 3, 4, 4, 5, 8, 13, 16, 17, 32, 50];

@@ -8,13 +8,6 @@
 //! programs too.
 
 mod generator;
-#[path = "../programs/group.rs"]
-mod group;
-#[path = "../programs/harness.rs"]
-#[expect(dead_code, reason = "shared with the tests of written programs")]
-mod harness;
-#[path = "../programs/mock_device.rs"]
-mod mock_device;
 mod mutations;
 mod pieces;
 
@@ -27,11 +20,11 @@ use millrace_compiler::{Options, compile};
 use millrace_cpu::{Cpu, CpuTarget, Isa};
 use millrace_ir::{Order, Result, Tensor, Threshold};
 use millrace_runtime::{Model, Prepared, Request};
+use millrace_testing::group::Ranks;
+use millrace_testing::mock_device::MockDevice;
+use millrace_testing::{difference, request, run_batch};
 
 use crate::generator::RandomProgram;
-use crate::group::Ranks;
-use crate::harness::{difference, request, run_batch};
-use crate::mock_device::MockDevice;
 
 const QUICK_SEEDS: u64 = 400;
 

@@ -3,9 +3,9 @@
 use fastrand::Rng;
 use millrace_cpu::Cpu;
 use millrace_ir::ErrorKind;
+use millrace_testing::run;
 
 use crate::generator::RandomProgram;
-use crate::harness::run;
 use crate::shrink;
 
 /// Changes one name, number or list somewhere in a JSON value.

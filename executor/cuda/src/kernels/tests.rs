@@ -1,7 +1,7 @@
 //! What can be checked without running a kernel. `tests/cuda` compares their results with the CPU's.
 
 use std::io::Write;
-use std::process::{Command as Process, Stdio};
+use std::process::Stdio;
 
 use millrace_ir::{ConstId, DType, Fact, Formula, Op, Tensor, Term, Value, shape_of};
 use millrace_ops::fused::{ACTIVATION, ChannelsLast};
@@ -118,13 +118,11 @@ fn commands(op: &Op, shapes: &[&[usize]]) -> Vec<Command> {
 #[test]
 fn nvrtc_compiles_every_kernel_without_spills() {
     let source = program(catalogue().iter().flat_map(Lowered::sources));
-    let Some(python) = std::env::var_os("TEST_PYTHON").filter(|_| cfg!(target_os = "linux")) else {
-        // Unlike `eprintln`, this is not captured.
-        return writeln!(std::io::stderr(), "SKIPPED: NVRTC needs Linux and TEST_PYTHON, which tests/run sets")
-            .unwrap();
-    };
-    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/python/compile_kernels.py");
-    let mut child = Process::new(python).arg(script).stdin(Stdio::piped()).spawn().unwrap();
+    if !cfg!(target_os = "linux") {
+        return millrace_needs::skip("NVRTC needs Linux");
+    }
+    let Some(mut script) = millrace_needs::script("compile_kernels.py") else { return };
+    let mut child = script.stdin(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
     assert!(child.wait().unwrap().success());
 }

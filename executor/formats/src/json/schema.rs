@@ -1,5 +1,8 @@
 //! Keeps the JSON Schema and the manual's examples true to the reader.
 
+use std::io::Write;
+use std::process::Stdio;
+
 use millrace_ir::{DType, MAX_RANK};
 use serde_json::{Value, json};
 
@@ -7,52 +10,16 @@ use super::{BLOCK_KEYS, DEFAULT_OPSET, INPUT_KEYS, OP_KEYS, PROGRAM_KEYS, tensor
 use crate::testing::{import, manual_examples};
 use crate::{MAX_NODES, NEWEST_OPSET};
 
-fn schema() -> Value {
-    serde_json::from_str(include_str!("../../../../openapi/program.schema.json")).unwrap()
-}
+const SCHEMA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../openapi/program.schema.json");
 
-/// Knows only the keywords that the schema uses.
-fn conforms(value: &Value, rules: &Value, root: &Value) -> bool {
-    let Some(keywords) = rules.as_object() else { return rules == true };
-    let members = || value.as_object().into_iter().flatten();
-    let items = || value.as_array().into_iter().flatten();
-    keywords.iter().all(|(keyword, rule)| {
-        let options = || rule.as_array().map_or(std::slice::from_ref(rule), Vec::as_slice).iter();
-        let bound = || rule.as_i64().unwrap();
-        match keyword.as_str() {
-            "$schema" | "$defs" | "title" | "description" | "default" => true,
-            "$ref" => conforms(value, root.pointer(&rule.as_str().unwrap()[1..]).unwrap(), root),
-            "anyOf" => options().any(|option| conforms(value, option, root)),
-            "enum" => options().any(|option| option == value),
-            "type" => options().any(|name| name == type_name(value) || name == "integer" && value.is_i64()),
-            "required" => !value.is_object() || options().all(|key| value.get(key.as_str().unwrap()).is_some()),
-            "properties" => members().all(|(key, member)| rule.get(key).is_none_or(|it| conforms(member, it, root))),
-            "additionalProperties" => {
-                members().all(|(key, member)| rules["properties"].get(key).is_some() || conforms(member, rule, root))
-            }
-            "propertyNames" => members().all(|(key, _)| conforms(&json!(key), rule, root)),
-            "pattern" if rule == "^[^$]" => value.as_str().is_none_or(|text| !text.starts_with('$')),
-            "items" => items().all(|item| conforms(item, rule, root)),
-            "uniqueItems" => items().all(|item| items().filter(|other| *other == item).count() == 1),
-            "minItems" => !value.is_array() || items().count() as i64 >= bound(),
-            "maxItems" => items().count() as i64 <= bound(),
-            "minLength" => value.as_str().is_none_or(|text| text.len() as i64 >= bound()),
-            "minimum" => value.as_i64().is_none_or(|number| number >= bound()),
-            "maximum" => value.as_i64().is_none_or(|number| number <= bound()),
-            other => panic!("teach this test the keyword {other}"),
-        }
-    })
-}
-
-fn type_name(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
+/// Whether each value conforms to the schema, by Python's `jsonschema`.
+fn conforming(values: &[Value]) -> Option<Vec<bool>> {
+    let mut script = millrace_needs::script("validate_json.py")?;
+    let mut validator = script.arg(SCHEMA).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    validator.stdin.take().unwrap().write_all(&serde_json::to_vec(values).unwrap()).unwrap();
+    let verdicts: Vec<bool> = serde_json::from_slice(&validator.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(verdicts.len(), values.len());
+    Some(verdicts)
 }
 
 /// Every value that differs from this one in one place.
@@ -78,7 +45,7 @@ fn variants(value: &Value) -> Vec<Value> {
 
 #[test]
 fn the_schema_has_the_readers_keys_and_limits() {
-    let schema = schema();
+    let schema: Value = serde_json::from_slice(&std::fs::read(SCHEMA).unwrap()).unwrap();
     let parts = &schema["$defs"];
     let objects = [
         (&schema, PROGRAM_KEYS),
@@ -103,21 +70,19 @@ fn the_schema_has_the_readers_keys_and_limits() {
 /// The schema cannot know what names mean or whether data fits its shape, so only the reader may refuse for those.
 #[test]
 fn the_schema_and_the_reader_agree_on_the_examples_and_on_slips_in_them() {
-    let schema = schema();
     let about_form = ["unknown key", "is missing", "reserved", "an object,", "a name,", "a size", "one of BOOL"];
     let examples: Vec<Value> = manual_examples().map(|text| serde_json::from_str(text).unwrap()).collect();
     assert!(examples.len() >= 3);
-    for example in examples {
-        import(example.to_string()).unwrap();
-        assert!(conforms(&example, &schema, &schema), "{example}");
-        for variant in variants(&example) {
-            let valid = conforms(&variant, &schema, &schema);
-            match import(variant.to_string()) {
-                Ok(_) => assert!(valid, "only the schema refuses {variant}"),
-                Err(error) => {
-                    let malformed = about_form.iter().any(|words| error.message.contains(words));
-                    assert!(!(valid && malformed), "only the reader refuses {variant}: {error}");
-                }
+    let slips = examples.iter().flat_map(variants);
+    let programs: Vec<_> = examples.iter().cloned().chain(slips).collect();
+    let Some(verdicts) = conforming(&programs) else { return };
+    for (program, valid) in programs.iter().zip(verdicts) {
+        match import(program.to_string()) {
+            Ok(_) => assert!(valid, "only the schema refuses {program}"),
+            Err(error) => {
+                assert!(!examples.contains(program), "{error}");
+                let malformed = about_form.iter().any(|words| error.message.contains(words));
+                assert!(!(valid && malformed), "only the reader refuses {program}: {error}");
             }
         }
     }

@@ -7,9 +7,8 @@ use std::time::Duration;
 use millrace_ir::{Device, ErrorKind, Op, Result, Tensor, Value};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Backend, Kernel, Plain};
-
-use crate::harness::{Source, difference, floats, noise, request, run};
-use crate::mock_device::MockDevice;
+use millrace_testing::mock_device::MockDevice;
+use millrace_testing::{Source, difference, floats, noise, request, run};
 
 type Feeds<'a> = Vec<(&'a str, Tensor)>;
 

@@ -4,8 +4,7 @@ use std::time::{Duration, Instant};
 
 use millrace_ir::{ErrorKind, Tensor};
 use millrace_runtime::Control;
-
-use crate::harness::{Counting, Source, explained, floats, noise, request, run, run_batch};
+use millrace_testing::{Counting, Source, explained, floats, noise, request, run, run_batch};
 
 /// Adds `step` on even turns, and on odd ones the element of `table` at `at`. Only the inner branches read those.
 fn nest() -> Source {

@@ -1,8 +1,7 @@
 //! Steps that read only constants, at sizes above the compiler's real thresholds.
 
 use millrace_ir::{ErrorKind, Tensor};
-
-use crate::harness::{Source, difference, explained, floats, noise, request, run, run_batch};
+use millrace_testing::{Source, difference, explained, floats, noise, request, run, run_batch};
 
 /// `table` is [600, 512], which is more than 1 MiB, and holds `(512 * row + column) / 2¹⁸`.
 fn with_table(inputs: &str, outputs: &str) -> Source {

@@ -5,8 +5,7 @@ use std::sync::{Arc, Mutex};
 use millrace_ir::{ErrorKind, Op, Result, Value};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Backend, Control, Kernel};
-
-use crate::harness::{Source, floats, request, run_batch};
+use millrace_testing::{Source, floats, request, run_batch};
 
 /// Copies its operand. If that holds a 0, it cancels the control and works until it is stopped.
 #[derive(Clone, Default)]

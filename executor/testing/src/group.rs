@@ -8,7 +8,7 @@ use millrace_ir::{Error, Plan, Program, Result, Tensor, View};
 use millrace_ops::collective::{Collective, Group, Kind};
 use millrace_runtime::{Model, Prepared, Workspace};
 
-use crate::harness::request;
+use crate::request;
 
 #[derive(Debug, Default)]
 struct Log {

@@ -1,4 +1,9 @@
-//! Writes small programs tersely, and runs them.
+//! Writes small programs tersely, and runs them, for the tests of the compiler and the runtime.
+
+#![forbid(unsafe_code)]
+
+pub mod group;
+pub mod mock_device;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};

@@ -1,8 +1,7 @@
-//! The executor's rules, as docs/architecture.md numbers them.
+//! The executor's rules, as docs/architecture.md states them.
 
 use millrace_ir::{ErrorKind, Tensor};
-
-use crate::harness::{Counting, Source, difference, floats, noise, run};
+use millrace_testing::{Counting, Source, difference, floats, noise, run};
 
 // E8: Chain
 #[test]

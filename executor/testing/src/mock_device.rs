@@ -12,7 +12,7 @@ use millrace_runtime::{
     Request, Workspace, poison,
 };
 
-use crate::harness::{MEMORY_LIMIT, Source};
+use crate::{MEMORY_LIMIT, Source};
 
 /// Takes these operators, and is so quick that placement always gives them to it.
 struct MockTarget;

@@ -1,8 +1,7 @@
 //! Lists of requests.
 
 use millrace_ir::{ErrorKind, Tensor};
-
-use crate::harness::{Counting, MEMORY_LIMIT, Source, explained, noise, request, run_batch};
+use millrace_testing::{Counting, MEMORY_LIMIT, Source, explained, noise, request, run_batch};
 
 #[test]
 fn rows_of_any_length_share_one_launch_and_mixing_steps_do_not() {

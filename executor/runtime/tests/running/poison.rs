@@ -3,8 +3,7 @@
 use millrace_ir::{ErrorKind, Op, Result, Tensor, Value};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Backend, Kernel, poison};
-
-use crate::harness::{Source, floats, run};
+use millrace_testing::{Source, floats, run};
 
 /// Every step writes zeros to all but its last element.
 struct Forgetful;
@@ -25,7 +24,7 @@ impl Kernel for Forgetful {
 #[test]
 fn a_kernel_that_leaves_an_element_unwritten_is_named() {
     if !poison::IS_ON {
-        return eprintln!("SKIPPED: a release build poisons nothing");
+        return millrace_needs::skip("a release build poisons nothing");
     }
     let inputs = [("x", floats(&[1.0])), ("size", Tensor::vector(vec![1i64 << 19]))];
     // The second is sized late, and has an arena of its own.
