@@ -5,11 +5,14 @@ use std::io::{Cursor, Read};
 use anyhow::{Context, Result, bail, ensure};
 use bytes::{Buf, Bytes};
 use millrace_ir::{DType, MAX_RANK, Op, Tensor, Text, element_count};
+use npyz::{Endianness, NpyHeader, Order, TypeChar};
 
 use super::request::largest_input;
 use crate::cli::terminal::size;
 
 const ARRAY_MARK: &[u8] = b"\x93NUMPY";
+/// NumPy's own limit.
+const MAX_HEADER_BYTES: u64 = 10_000;
 
 /// The arrays with their names, or `None` if the file is of another kind. One with no name is `arr_0`, as in NumPy.
 pub fn read(file: &Bytes) -> Result<Option<Vec<(String, Tensor)>>> {
@@ -36,55 +39,45 @@ pub fn read(file: &Bytes) -> Result<Option<Vec<(String, Tensor)>>> {
     Ok(Some(arrays))
 }
 
-/// A Python dictionary, such as `{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }`.
-struct Header<'a> {
-    descr: &'a str,
-    is_column_major: bool,
-    shape: Vec<usize>,
-}
-
-impl<'a> Header<'a> {
-    fn parse(text: &'a str) -> Option<Self> {
-        let value = |key: &str| Some(text.split_once(&format!("'{key}':"))?.1.trim_start());
-        let sizes = value("shape")?.strip_prefix('(')?.split_once(')')?.0.split(',').map(str::trim);
-        Some(Self {
-            descr: value("descr")?.strip_prefix('\'').and_then(|it| it.split('\'').next()).unwrap_or("structured"),
-            is_column_major: value("fortran_order")?.starts_with("True"),
-            shape: sizes.filter(|size| !size.is_empty()).map(|size| size.parse().ok()).collect::<Option<_>>()?,
-        })
-    }
+/// Takes the header off a file. `npyz` allocates whatever length is claimed, and its parser's time doubles with each
+/// nested bracket, so both are bounded first.
+fn take_header(file: &mut Bytes) -> Result<NpyHeader> {
+    let mut rest = file.strip_prefix(ARRAY_MARK).context("it is not a NumPy array")?;
+    let len = rest.try_get_u16().and_then(|version| rest.try_get_uint_le(if version >> 8 == 1 { 2 } else { 4 }));
+    let len = len.ok().filter(|&len| len <= rest.len() as u64).context("its header is cut short")?;
+    // The dictionary and the shape take one bracket each, and a unit of time has a third.
+    let brackets = rest[..len as usize].iter().filter(|byte| b"{([".contains(byte)).count();
+    ensure!(len <= MAX_HEADER_BYTES && brackets <= 3, "its dtype is structured, or its header is damaged");
+    NpyHeader::from_reader(file.reader()).ok().context("its header is damaged")
 }
 
 fn array(mut file: Bytes) -> Result<Tensor> {
-    ensure!(file.starts_with(ARRAY_MARK), "it is not a NumPy array");
-    file.advance(ARRAY_MARK.len());
-    let header_len = file.try_get_u16().and_then(|version| file.try_get_uint_le(if version >> 8 == 1 { 2 } else { 4 }));
-    let header_len = header_len.ok().filter(|&len| len <= file.len() as u64).context("its header is cut short")?;
-    let header = String::from_utf8_lossy(&file.split_to(header_len as usize)).into_owned();
-    let Header { descr, is_column_major, mut shape } = Header::parse(&header).context("its header is damaged")?;
-    ensure!(shape.len() <= MAX_RANK, "it has more than {MAX_RANK} axes");
+    let header = take_header(&mut file)?;
+    ensure!(header.shape().len() <= MAX_RANK, "it has more than {MAX_RANK} axes");
+    let mut shape = header.shape().iter().map(|&size| size.try_into()).collect::<Result<Vec<usize>, _>>()?;
+    let is_column_major = header.order() == Order::Fortran;
     if is_column_major {
         shape.reverse();
     }
 
-    let (kind, width) = descr.trim_start_matches(['<', '>', '|', '=']).split_at_checked(1).unwrap_or_default();
-    let width = usize::from(width.parse::<u16>().unwrap_or(0));
-    let named = |prefix: &str| DType::from_name(&format!("{prefix}{}", 8 * width));
-    // The type, and the bytes of an element and of a number in it.
-    let (dtype, element, unit) = match kind {
-        "b" => (Some(DType::Bool), 1, 1),
-        "f" => (named("FP"), width, width),
-        "i" => (named("INT"), width, width),
-        "u" => (named("UINT"), width, width),
-        "S" if width > 0 => (Some(DType::Text), width, 1),
-        "U" if width > 0 => (Some(DType::Text), 4 * width, 4),
-        "O" => bail!("it holds pickled Python objects; save text with dtype=str"),
-        _ => (None, 0, 0),
+    let npyz::DType::Plain(descr) = header.dtype() else { bail!("its dtype is structured") };
+    let element = descr.num_bytes().unwrap_or(0);
+    let named = |prefix: &str| DType::from_name(&format!("{prefix}{}", 8 * element));
+    // The type, and the bytes of each number in an element.
+    let (dtype, unit) = match descr.type_char() {
+        TypeChar::Bool => (Some(DType::Bool), 1),
+        TypeChar::Float => (named("FP"), element),
+        TypeChar::Int => (named("INT"), element),
+        TypeChar::Uint => (named("UINT"), element),
+        TypeChar::ByteStr if element > 0 => (Some(DType::Text), 1),
+        TypeChar::UnicodeStr if element > 0 => (Some(DType::Text), 4),
+        TypeChar::Object => bail!("it holds pickled Python objects; save text with dtype=str"),
+        _ => (None, 0),
     };
-    let dtype = dtype.with_context(|| format!("its dtype {descr:?} is not supported"))?;
+    let dtype = dtype.with_context(|| format!("its dtype \"{descr}\" is not supported"))?;
     let expected = element_count(&shape)?.saturating_mul(element);
     ensure!(file.len() == expected, "its shape takes {expected} bytes, but it has {}", file.len());
-    if descr.starts_with('>') {
+    if descr.endianness() == Endianness::Big {
         file = file.chunks(unit).flat_map(|number| number.iter().rev().copied()).collect();
     }
     let tensor = match dtype {
@@ -107,6 +100,29 @@ fn text(padded: &[u8], unit: usize) -> Result<Text> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_lying_header_is_refused_at_once() {
+        let file = |descr: &str, shape: &str| {
+            let header = format!("{{'descr': {descr}, 'fortran_order': False, 'shape': {shape}}}");
+            [ARRAY_MARK, &[2, 0], &(header.len() as u32).to_le_bytes(), header.as_bytes(), &[0; 4]].concat()
+        };
+        assert_eq!(array(file("'<f4'", "(1,)").into()).unwrap().data::<f32>(), [0.0]);
+        for (file, words) in [
+            ([ARRAY_MARK, &[2, 0, 255, 255, 255, 255]].concat(), "cut short"),
+            (file("'<f4'", "(1000000000,)"), "but it has 4"),
+            (file("'<U4000000000'", "(1,)"), "but it has 4"),
+            (file("'<f4'", "(4294967296, 4294967296, 4294967296)"), "too"),
+            (file("'<f4'", "(-1,)"), "damaged"),
+            (file("'<f4'", &"(".repeat(5000)), "damaged"),
+            (file("'<f4'", &format!("({}1,)", "-".repeat(9001))), "damaged"),
+            (file("[('a', '<f4')]", "(1,)"), "structured"),
+            (file("'<M8[s]'", "(1,)"), "\"<M8[s]\" is not supported"),
+        ] {
+            let error = array(file.into()).unwrap_err().to_string();
+            assert!(error.contains(words), "{error}");
+        }
+    }
 
     #[test]
     fn a_mutated_array_is_read_or_refused() {
