@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import grpc
-from client import PATIENCE, Array
+from client import Array
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import np_to_triton_dtype
 from tritons import WithTriton
+from waiting import PATIENCE
 
 SERVICE = "/inference.GRPCInferenceService"
 

@@ -9,6 +9,7 @@ import tritonclient.grpc
 from grpc_calls import SERVICE, WithChannel, request
 from served import ADMIN_KEY, bearer, call, counter, echo, floats, times
 from tritonclient.grpc import service_pb2
+from waiting import eventually
 
 HEALTH = "/grpc.health.v1.Health/Check"
 
@@ -92,18 +93,18 @@ class Calls(WithChannel):
         calls = [stub.ModelInfer.future(request(model, np.full(1 << 17, index))) for index in range(24)]
         for index, each in enumerate(calls):
             self.assertEqual(each.result().raw_output_contents[0], np.full(1 << 17, index).tobytes())
-        self.eventually(lambda: self.server.metric("millrace_resident_bytes") <= idle)
+        eventually(lambda: self.server.metric("millrace_resident_bytes") <= idle)
 
     def test_a_full_queue_refuses_and_a_cancelled_call_frees_its_place(self) -> None:
         self.server = self.start("--threads", "1")
         stub, model = self.stub(), self.server.upload(counter(), max_queue=1, max_batch_requests=1)
         calls = [stub.ModelInfer.future(request(model, np.array(1 << 60))) for _ in range(30)]
-        self.eventually(lambda: any(each.done() for each in calls))
+        eventually(lambda: any(each.done() for each in calls))
         with self.fails("UNAVAILABLE", "max_queue"):
             next(each for each in calls if each.done()).result()
         for each in calls:
             each.cancel()
-        self.eventually(lambda: stub.ModelInfer.future(request(model, np.array(1))).exception() is None)
+        eventually(lambda: stub.ModelInfer.future(request(model, np.array(1))).exception() is None)
 
     def test_a_foreign_host_or_page_is_refused(self) -> None:
         live = service_pb2.ServerLiveRequest()

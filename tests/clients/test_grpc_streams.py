@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import tritonclient.grpc
-from client import PATIENCE
 from grpc_calls import WithChannel, request
 from served import ADMIN_KEY, STATE, bearer, call, counter, echo, floats, running_sum, times
+from waiting import PATIENCE, eventually
 
 
 def value(reply: Any, dtype: type = np.float32) -> Any:
@@ -72,11 +72,11 @@ class Streams(WithChannel):
         requests.put(request(endless, np.array(1 << 60)))
         for _ in range(8):
             requests.put(request(large, np.ones(1 << 20, np.float32)))
-        self.eventually(lambda: self.server.metric("millrace_requests_total", large) == 8)
+        eventually(lambda: self.server.metric("millrace_requests_total", large) == 8)
         self.assertGreater(self.server.metric("millrace_resident_bytes"), 32 << 20)
         replies.cancel()
-        self.eventually(lambda: self.server.metric("millrace_resident_bytes") < 1 << 20)
-        self.eventually(lambda: self.server.metric("millrace_queue_duration_seconds_count", endless) == 1)
+        eventually(lambda: self.server.metric("millrace_resident_bytes") < 1 << 20)
+        eventually(lambda: self.server.metric("millrace_queue_duration_seconds_count", endless) == 1)
 
     def test_a_revoked_key_ends_its_stream(self) -> None:
         self.server, admin = self.start("--admin-key", ADMIN_KEY), bearer(ADMIN_KEY)
@@ -99,7 +99,7 @@ class Streams(WithChannel):
         requests.put(slow)
         unary = self.stub().ModelInfer.future(slow)
         silent.initial_metadata()
-        self.eventually(lambda: self.server.metric("millrace_batch_size_count") == 2 or unary.done())
+        eventually(lambda: self.server.metric("millrace_batch_size_count") == 2 or unary.done())
         assert self.server.process
         self.server.process.send_signal(signal.SIGTERM)
 

@@ -6,8 +6,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from client import PATIENCE
 from served import ADMIN_KEY, ROOT, Served, bearer, call
+from waiting import PATIENCE
 
 EXAMPLES = ROOT / "openapi/examples"
 IMPORT_EVERYTHING = """

@@ -6,8 +6,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from client import PATIENCE
 from served import ADMIN_KEY, ROOT, Served, bearer, call
+from waiting import PATIENCE
 
 CHECKS = [
     "not_a_server_error",

@@ -1,14 +1,14 @@
 """Triton's clients, made alike."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import tritonclient.grpc
 import tritonclient.http
-from client import PATIENCE, Array, Server
+from client import Array, Server
 from served import Served
 from tritonclient.utils import np_to_triton_dtype
+from waiting import PATIENCE
 
 
 class Triton:
@@ -40,9 +40,3 @@ class WithTriton(Served):
 
     def refused(self, pattern: str) -> Any:
         return self.assertRaisesRegex(tritonclient.utils.InferenceServerException, pattern)
-
-    def eventually(self, holds: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + PATIENCE
-        while not holds():
-            self.assertLess(time.monotonic(), deadline)
-            time.sleep(0.02)

@@ -2,35 +2,27 @@
 
 import json
 import os
-import unittest
-from pathlib import Path
 from typing import Any, ClassVar
 
+import served
 from axe_playwright_python.sync_playwright import Axe
-from client import Server
 from playwright.sync_api import Browser, ConsoleMessage, expect, sync_playwright
 
 PATIENCE_MS = 60_000
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = served.ROOT / "examples"
 WIDE, NARROW = {"width": 1200, "height": 800}, {"width": 360, "height": 700}
 
 
 def program(inputs: dict[str, tuple[str, list[int | str]]], *ops: tuple[str, list[str], str]) -> str:
-    """Inputs are (datatype, shape) by name, and ops are (operator, inputs, output). The last output is the result."""
-    return json.dumps(
-        {
-            "inputs": [{"name": name, "datatype": kind, "shape": shape} for name, (kind, shape) in inputs.items()],
-            "ops": [{"op": op, "name": output, "inputs": reads, "outputs": [output]} for op, reads, output in ops],
-            "outputs": [ops[-1][2]],
-        }
-    )
+    """As text for a form, and with only the last operator's result as an output."""
+    return served.program(inputs, *ops, outputs=[ops[-1][2]]).decode()
 
 
 def unary(op: str) -> str:
     return program({"x": ("FP32", ["batch", 2])}, (op, ["x"], "y"))
 
 
-class ConsoleCase(unittest.TestCase):
+class ConsoleCase(served.Served):
     """Fails if a script throws, the content security policy refuses anything, or a request goes to another host."""
 
     admin_key: ClassVar[str | None] = None
@@ -47,9 +39,7 @@ class ConsoleCase(unittest.TestCase):
         expect.set_options(timeout=PATIENCE_MS)
 
     def setUp(self) -> None:
-        self.server = Server("--device", "cpu", *(["--admin-key", self.admin_key] if self.admin_key else []))
-        self.addCleanup(self.server.close)
-        self.server.start()
+        self.server = self.start("--device", "cpu", *(["--admin-key", self.admin_key] if self.admin_key else []))
         self.url = f"http://{self.server.address}"
         self.page = self.browser.new_page(viewport=WIDE, base_url=self.url)
         self.addCleanup(self.page.close)
@@ -68,7 +58,7 @@ class ConsoleCase(unittest.TestCase):
 
     def api(self, method: str, path: str, **body: Any) -> Any:
         """Calls the server as an administrator, and not through the page."""
-        headers = {"Authorization": f"Bearer {self.admin_key}"}
+        headers = served.bearer(str(self.admin_key))
         reply = self.page.request.fetch(path, method=method, headers=headers, **body)
         self.assertTrue(reply.ok, reply.text())
         return reply.json() if reply.body() else None

@@ -5,25 +5,20 @@ import os
 import socket
 import subprocess
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from waiting import PATIENCE, eventually
+
 ROOT = Path(__file__).parents[2]
-PATIENCE = 180
+# Each look at a container starts a process.
+PAUSE = 0.5
 
 
 def run(*command: str, **options: Any) -> str:
     done = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE, **options)
     assert done.returncode == 0, f"{' '.join(command)} gave {done.returncode}:\n{done.stdout}{done.stderr}"
     return str(done.stdout).strip()
-
-
-def eventually(what: str, holds: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + PATIENCE
-    while not holds():
-        assert time.monotonic() < deadline, f"it never happened that {what}"
-        time.sleep(0.5)
 
 
 class Project:
@@ -47,7 +42,7 @@ class Project:
     def up(self) -> None:
         self.compose("up", "-d")
         self.key = self.compose("exec", "-T", "postgres", "cat", "/secrets/admin-key")
-        eventually("the service is ready", lambda: self.curl("/v2/health/ready")[0] == 200)
+        eventually(lambda: self.curl("/v2/health/ready")[0] == 200, "the service is ready", PAUSE)
 
     def inspect(self, service: str) -> Any:
         labels = {"project": self.name, "service": service}
@@ -69,7 +64,7 @@ class Project:
         deadline = time.monotonic() + PATIENCE
         status, text = self.curl(path, *flags, body=body)
         while status == 503 and "the store is unavailable" in text and time.monotonic() < deadline:
-            time.sleep(0.5)
+            time.sleep(PAUSE)
             status, text = self.curl(path, *flags, body=body)
         assert status in (200, 201), f"{path} gave {status}: {text}"
         return json.loads(text)

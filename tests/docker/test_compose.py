@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import yaml
-from project import PATIENCE, Project, eventually, run
+from project import PAUSE, Project, run
+from waiting import PATIENCE, eventually
 
 SEVEN = [1, 1, 1, 0, 0, 1, 0, 1, 1, 0, 1, 0, 0, 1, 0]
 NODES = [f"{part}-{number}" for part in ("server", "sidecar") for number in (1, 2, 3)]
@@ -87,7 +88,7 @@ class Compose(unittest.TestCase):
             status, text = project.curl("/v1/nodes")
             return status == 200 and [bool(node["sidecar"]) for node in json.loads(text)["nodes"]] == [True] * count
 
-        eventually(f"{count} nodes are live", listed)
+        eventually(listed, f"{count} nodes are live", PAUSE)
 
     def test_one_server_keeps_its_models_and_its_generated_key(self) -> None:
         with running("single") as project:
@@ -95,7 +96,7 @@ class Compose(unittest.TestCase):
             self.upload_digits(project)
             self.assert_reads_digits(project)
             self.assertIn("<title>Millrace</title>", project.curl("/")[1])
-            eventually("the health check passes", lambda: project.is_healthy("server"))
+            eventually(lambda: project.is_healthy("server"), "the health check passes", PAUSE)
             server = project.inspect("server")
             self.assertEqual(server["Config"]["User"], "65532:65532")
             self.assertNotIn(project.key, json.dumps(server) + project.compose("logs"))
@@ -107,7 +108,7 @@ class Compose(unittest.TestCase):
 
             # An engine that restarts brings containers back in any order.
             run("docker", "start", server["Id"])
-            eventually("the server waits", lambda: "--database-wait" in project.compose("logs", "server"))
+            eventually(lambda: "--database-wait" in project.compose("logs", "server"), "the server waits", PAUSE)
             project.up()
             self.assertEqual((project.key, project.inspect("server")["RestartCount"]), (generated, 0))
             self.assert_reads_digits(project)
@@ -129,7 +130,7 @@ class Compose(unittest.TestCase):
             project.json("/v1/models/layers/versions", *form, body=json.dumps(LAYERS))
             plan = project.json("/v1/models/layers/versions/1/plan")
             self.assertIn("AllReduce", [step["op"] for step in plan["steps"]])
-            eventually("the sharded model answers", lambda: self.sharded_model_answers(project))
+            eventually(lambda: self.sharded_model_answers(project), "the sharded model answers", PAUSE)
             self.assert_gateway_routes(project)
 
             project.compose("kill", "server-2", "sidecar-2")
@@ -138,7 +139,7 @@ class Compose(unittest.TestCase):
             for _ in range(6):
                 self.assert_reads_digits(project)
             project.up()
-            eventually("the group forms again", lambda: self.sharded_model_answers(project))
+            eventually(lambda: self.sharded_model_answers(project), "the group forms again", PAUSE)
 
             project.compose("stop")
             self.assertEqual([project.inspect(node)["State"]["ExitCode"] for node in NODES], [0] * len(NODES))
@@ -146,14 +147,14 @@ class Compose(unittest.TestCase):
             project.up()
             self.assertEqual([model["name"] for model in project.json("/v1/models")["models"]], ["digits", "layers"])
             self.assert_reads_digits(project)
-            eventually("the sharded model answers after a restart", lambda: self.sharded_model_answers(project))
+            eventually(lambda: self.sharded_model_answers(project), "the sharded model answers after a restart", PAUSE)
 
     def assert_gateway_routes(self, project: Project) -> None:
         def servers(*flags: str) -> int:
             lines = (line for _ in range(6) for line in project.curl("/metrics", *flags)[1].splitlines())
             return len({line for line in lines if line.startswith("millrace_start_time_seconds")})
 
-        eventually("requests take turns", lambda: servers() == 3)
+        eventually(lambda: servers() == 3, "requests take turns", PAUSE)
         self.assertEqual(servers("-H", "Affinity: one sequence"), 1)
         form = ["-F", "program=@-", "-F", 'settings={"state": [{"input": "past", "output": "present"}]}']
         project.json("/v1/models/sums/versions", *form, body=json.dumps(SUMS))

@@ -4,9 +4,8 @@ import contextlib
 import os
 import re
 import shlex
-import time
 import unittest
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +17,6 @@ SANITIZER = shlex.split(os.environ.get("SANITIZER", ""))
 TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-12}
 
 needs_standin = unittest.skipUnless(ON_STANDIN, "only the stand-in can inject faults and count calls")
-
-
-def eventually(check: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 60
-    while not check():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.05)
 
 
 class Gpu(Server):

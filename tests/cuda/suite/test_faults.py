@@ -3,8 +3,9 @@
 import networks
 import numpy as np
 from client import Tensors
-from comparison import Comparison, Gpu, Pair, eventually, needs_standin
+from comparison import Comparison, Gpu, Pair, needs_standin
 from graph import Graph, ints
+from waiting import eventually
 
 
 class Requests(Comparison):

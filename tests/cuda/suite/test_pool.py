@@ -2,8 +2,10 @@
 
 import networks
 import numpy as np
-from comparison import ON_STANDIN, Comparison, eventually, needs_standin
+from comparison import ON_STANDIN, Comparison, needs_standin
 from graph import Graph
+from run_tests import NEEDS_GPU
+from waiting import eventually
 
 
 class Pool(Comparison):
@@ -34,7 +36,7 @@ class Pool(Comparison):
         gpu, g = self.gpu(env={"STANDIN_DEVICES": "2"}), Graph()
         if "cuda:1" not in gpu.log():
             self.assertFalse(ON_STANDIN, gpu.log())
-            self.skipTest("this machine has one GPU")
+            self.skipTest(f"{NEEDS_GPU}, and a second one")
         weights = g.weights(64, 2048)
         pair = self.pair(gpu, g.program(g("MatMul", g.input("x", ["n", 64]), weights)), max_batch_requests=1)
         requests = [{"x": g.weights(2, 64)} for _ in range(48)]

@@ -14,8 +14,9 @@ from typing import Any
 import networks
 import numpy as np
 from client import DATATYPES, Tensors
-from comparison import Comparison, Gpu, Pair, eventually, needs_standin
+from comparison import Comparison, Gpu, Pair, needs_standin
 from graph import Graph
+from waiting import eventually
 
 DATABASE = os.environ.get("TEST_RANKS_DATABASE_URL", "")
 STAGED = "staged through the ring"

@@ -18,12 +18,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from waiting import PATIENCE
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
 Message = tuple[bytes, dict[str, str]]
 
-PATIENCE = 240
 DATATYPES = {
     "bool": "BOOL",
     "object": "BYTES",

@@ -25,7 +25,7 @@ EXTREMES: dict[str, Array] = {
 def program(inputs: dict[str, tuple[str, list[Any]]], *ops: tuple[str, list[str], str], **more: Any) -> bytes:
     """Every operator's result is an output, unless `outputs` is given."""
     described = [{"name": name, "datatype": datatype, "shape": shape} for name, (datatype, shape) in inputs.items()]
-    nodes = [{"op": op, "inputs": operands, "outputs": [result]} for op, operands, result in ops]
+    nodes = [{"op": op, "name": result, "inputs": operands, "outputs": [result]} for op, operands, result in ops]
     return json.dumps({"inputs": described, "ops": nodes, "outputs": [op[2] for op in ops], **more}).encode()
 
 
