@@ -12,6 +12,7 @@ use millrace_engine::catalog::{self, Settings, TensorInfo, Version, check_model_
 use millrace_engine::error::{Code, Error, Result};
 use millrace_store::{Blob, BlobReader, TrafficShares};
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 use utoipa::{IntoParams, ToSchema};
 
 use super::error::ApiResult;
@@ -21,15 +22,15 @@ use super::{Calling, State};
 const DEFAULT_PAGE: usize = 100;
 const LARGEST_PAGE: usize = 1000;
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[schema(examples(json!({"name": "digits", "versions": [1, 2], "weights": {"1": 90, "2": 10}})))]
 pub struct Model {
-    name: String,
+    pub name: String,
     /// Oldest first.
-    versions: Vec<u64>,
+    pub versions: Vec<u64>,
     /// By version, shares of the requests that name none. If it is empty they go to the newest.
     #[schema(value_type = BTreeMap<String, u32>)]
-    weights: TrafficShares,
+    pub weights: TrafficShares,
 }
 
 impl Model {
@@ -55,7 +56,7 @@ pub struct ModelList {
     next: Option<String>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Version)]
 #[schema(examples(json!({
     "name": "digits", "version": 1, "size_bytes": 1413, "created_at": "2026-01-31T09:30:00.000Z",
@@ -65,24 +66,26 @@ pub struct ModelList {
     "settings": {"max_batch_requests": 32, "order": "auto"}, "files": [],
 })))]
 pub struct VersionInfo {
-    name: String,
-    version: u64,
+    pub name: String,
+    pub version: u64,
     /// `sha256:` and the hash of the program's bytes.
-    digest: String,
-    size_bytes: u64,
+    pub digest: String,
+    pub size_bytes: u64,
     #[schema(format = DateTime)]
-    created_at: String,
-    inputs: Vec<TensorInfo>,
-    outputs: Vec<TensorInfo>,
-    settings: Settings,
-    files: Vec<FileInfo>,
+    pub created_at: String,
+    pub inputs: Vec<TensorInfo>,
+    pub outputs: Vec<TensorInfo>,
+    // Untyped, so that a client can read the settings of a later server.
+    #[schema(value_type = Settings)]
+    pub settings: Map<String, Value>,
+    pub files: Vec<FileInfo>,
 }
 
-#[derive(Serialize, ToSchema)]
-struct FileInfo {
-    name: String,
-    digest: String,
-    size_bytes: u64,
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct FileInfo {
+    pub name: String,
+    pub digest: String,
+    pub size_bytes: u64,
 }
 
 impl VersionInfo {
@@ -100,7 +103,7 @@ impl VersionInfo {
             created_at: humantime::format_rfc3339_millis(version.created_at).to_string(),
             inputs: version.signature.inputs.clone(),
             outputs: version.signature.outputs.clone(),
-            settings: version.settings.clone(),
+            settings: serde_json::from_value(json!(version.settings)).expect("settings are an object"),
             files: version.content.files.iter().map(describe).collect(),
         }
     }

@@ -14,9 +14,9 @@ use serde_json::json;
 use tokio::time::{Instant, timeout};
 
 use super::made_up::{self, Shapes, parse_shape};
-use super::models::Version;
 use super::request::RequestBody;
 use super::{Client, Refusal, Remote, Reply, Target, parse_dim, profile, typed};
+use crate::api::VersionInfo;
 use crate::cli::positive_duration;
 use crate::cli::terminal::{line, list, milliseconds, table};
 
@@ -113,7 +113,7 @@ impl Arguments {
     }
 
     /// Finds a request that the model takes. That loads it, which is then no part of any measurement.
-    async fn warm_up(&self, client: &Client, url: &Url, version: &Version) -> Result<(RequestBody, Shapes)> {
+    async fn warm_up(&self, client: &Client, url: &Url, version: &VersionInfo) -> Result<(RequestBody, Shapes)> {
         if let Some(path) = &self.input {
             let body = RequestBody::read(path, &version.inputs, true)?;
             return body.post(client, url).await.map(|_| (body, Shapes::new()));

@@ -7,8 +7,8 @@ use millrace_engine::catalog::Dimension;
 use millrace_ir::{DType, Tensor, Text, byte_size};
 use millrace_ops::fused::cast;
 
-use super::models::Version;
 use super::request::largest_input;
+use crate::api::VersionInfo;
 use crate::cli::terminal::{list, size};
 
 pub type Shapes = Vec<(String, Vec<usize>)>;
@@ -23,7 +23,7 @@ pub fn parse_shape(text: &str) -> Result<(String, Vec<usize>)> {
 }
 
 /// By input. A dimension takes its size from `shapes`, `dims` or `typical_dims`, or is 1 if it leads and otherwise 128.
-pub fn choose_shapes(version: &Version, dims: &[(String, usize)], shapes: &Shapes) -> Result<Shapes> {
+pub fn choose_shapes(version: &VersionInfo, dims: &[(String, usize)], shapes: &Shapes) -> Result<Shapes> {
     let mut named = BTreeMap::new();
     let axes = version.inputs.iter().flat_map(|input| input.shape.iter().flatten().enumerate());
     for (axis, dimension) in axes {
@@ -63,7 +63,7 @@ fn usual_size(axis: usize) -> usize {
 }
 
 /// Floats are random, from 0 to 1. Integers and flags may be indices, lengths or masks, and are all `whole`.
-pub fn tensors(version: &Version, shapes: &Shapes, whole: u8) -> Result<Vec<(String, Tensor)>> {
+pub fn tensors(version: &VersionInfo, shapes: &Shapes, whole: u8) -> Result<Vec<(String, Tensor)>> {
     let (mut tensors, mut random, limit) = (Vec::new(), fastrand::Rng::with_seed(0), largest_input().min(1 << 30));
     let mut room = limit;
     for (input, (name, shape)) in version.inputs.iter().zip(shapes) {

@@ -1,14 +1,12 @@
 //! `millrace models`.
 
-use std::collections::BTreeMap;
-
 use anyhow::{Result, ensure};
 use clap::Args;
 use millrace_engine::catalog::{Dimension, Settings, TensorInfo};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::{Client, NOT_OURS, Remote, Target, typed};
+use crate::api::{Model, VersionInfo};
 use crate::cli::terminal::{line, list, size, table};
 
 #[derive(Args)]
@@ -25,45 +23,18 @@ pub struct Arguments {
     remote: Remote,
 }
 
-#[derive(Deserialize)]
-pub(super) struct Model {
-    name: String,
-    pub versions: Vec<u64>,
-    pub weights: BTreeMap<u64, u32>,
-}
-
-#[derive(Deserialize)]
-pub(super) struct Version {
-    name: String,
-    version: u64,
-    pub digest: String,
-    size_bytes: u64,
-    created_at: String,
-    pub inputs: Vec<TensorInfo>,
-    outputs: Vec<TensorInfo>,
-    pub settings: Map<String, Value>,
-    pub files: Vec<File>,
-}
-
-#[derive(Deserialize)]
-pub(super) struct File {
-    pub name: String,
-    pub digest: String,
-    size_bytes: u64,
-}
-
 impl Arguments {
     pub async fn run(self) -> Result<()> {
         let client = self.remote.connect()?;
         if let Some(model) = &self.model {
             let version = client.get(&model.stored(&[])).await?;
-            return self.remote.show(&version, || Ok(typed::<Version>(&version)?.describe()));
+            return self.remote.show(&version, || Ok(describe(&typed(&version)?)));
         }
         let all = json!({"models": all_pages(&client).await?});
         self.remote.show(&all, || {
             Ok(match &typed::<Vec<Model>>(&all["models"])?[..] {
                 [] => line("There are no models. Add one with `millrace push model.onnx`."),
-                models => table(["NAME", "VERSIONS", "TRAFFIC"], models.iter().map(Model::row)),
+                models => table(["NAME", "VERSIONS", "TRAFFIC"], models.iter().map(row)),
             })
         })
     }
@@ -82,36 +53,31 @@ async fn all_pages(client: &Client) -> Result<Vec<Value>> {
     }
 }
 
-impl Model {
-    fn row(&self) -> [String; 3] {
-        let total: f64 = self.weights.values().copied().map(f64::from).sum();
-        let share =
-            |(version, &weight): (&u64, &u32)| format!("{:.0}% to {version}", 100.0 * f64::from(weight) / total);
-        let traffic = if self.weights.is_empty() { "newest".into() } else { list(self.weights.iter().map(share), 8) };
-        [self.name.clone(), list(self.versions.iter().rev(), 8), traffic]
-    }
+fn row(model: &Model) -> [String; 3] {
+    let total: f64 = model.weights.values().copied().map(f64::from).sum();
+    let share = |(version, &weight): (&u64, &u32)| format!("{:.0}% to {version}", 100.0 * f64::from(weight) / total);
+    let traffic = if model.weights.is_empty() { "newest".into() } else { list(model.weights.iter().map(share), 8) };
+    [model.name.clone(), list(model.versions.iter().rev(), 8), traffic]
 }
 
-impl Version {
-    /// Only the settings that are not the defaults are shown.
-    pub fn describe(&self) -> String {
-        let Self { name, version, created_at, digest, .. } = self;
-        let bytes = self.size_bytes + self.files.iter().map(|file| file.size_bytes).sum::<u64>();
-        let mut text = line(format!("{name} version {version}: {}, stored {created_at}, {digest}", size(bytes)));
-        let defaults = json!(Settings::default());
-        let chosen: Vec<_> = self.settings.iter().filter(|(name, value)| defaults[name] != **value).collect();
-        if !chosen.is_empty() {
-            text += &line(format!("Settings: {}", list(chosen.iter().map(|(name, to)| format!("{name}={to}")), 99)));
-        }
-        if !self.files.is_empty() {
-            text += &line(format!("Files: {}", list(self.files.iter().map(|file| &file.name), 8)));
-        }
-        let sides = [("input", &self.inputs), ("output", &self.outputs)];
-        let rows = sides.into_iter().flat_map(|(side, tensors)| {
-            tensors.iter().map(move |it| [side.into(), it.name.clone(), it.datatype.clone(), shape(it)])
-        });
-        text + "\n" + &table(["TENSOR", "NAME", "DATATYPE", "SHAPE"], rows)
+/// Only the settings that are not the defaults are shown.
+pub fn describe(info: &VersionInfo) -> String {
+    let VersionInfo { name, version, created_at, digest, .. } = info;
+    let bytes = info.size_bytes + info.files.iter().map(|file| file.size_bytes).sum::<u64>();
+    let mut text = line(format!("{name} version {version}: {}, stored {created_at}, {digest}", size(bytes)));
+    let defaults = json!(Settings::default());
+    let chosen: Vec<_> = info.settings.iter().filter(|(name, value)| defaults[name] != **value).collect();
+    if !chosen.is_empty() {
+        text += &line(format!("Settings: {}", list(chosen.iter().map(|(name, to)| format!("{name}={to}")), 99)));
     }
+    if !info.files.is_empty() {
+        text += &line(format!("Files: {}", list(info.files.iter().map(|file| &file.name), 8)));
+    }
+    let sides = [("input", &info.inputs), ("output", &info.outputs)];
+    let rows = sides.into_iter().flat_map(|(side, tensors)| {
+        tensors.iter().map(move |it| [side.into(), it.name.clone(), it.datatype.clone(), shape(it)])
+    });
+    text + "\n" + &table(["TENSOR", "NAME", "DATATYPE", "SHAPE"], rows)
 }
 
 fn shape(tensor: &TensorInfo) -> String {

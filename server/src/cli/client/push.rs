@@ -14,9 +14,10 @@ use reqwest::StatusCode;
 use reqwest::multipart::{Form, Part};
 use serde_json::{Map, Value, json};
 
-use super::models::Version;
+use super::models::describe;
 use super::request::read_file;
 use super::{Client, Refusal, Remote, Reply, Target, push_folder, typed};
+use crate::api::VersionInfo;
 use crate::cli::sources::{Found, ModelPath, Source};
 use crate::cli::terminal::{self, warn};
 use crate::wire::decode_text;
@@ -70,7 +71,7 @@ impl Arguments {
                     let verb =
                         if reply.status == StatusCode::CREATED { "Pushed" } else { "Nothing changed: the server has" };
                     let version: Value = reply.json()?;
-                    self.remote.show(&version, || Ok(format!("{verb} {}", typed::<Version>(&version)?.describe())))?;
+                    self.remote.show(&version, || Ok(format!("{verb} {}", describe(&typed(&version)?))))?;
                 }
             }
         }
@@ -128,7 +129,7 @@ pub(super) async fn send(
 }
 
 /// The version may have more files, such as labels, which a change of settings must not lose.
-fn holds(version: &Version, content: &Content) -> bool {
+fn holds(version: &VersionInfo, content: &Content) -> bool {
     let theirs: HashMap<_, _> = version.files.iter().map(|file| (&file.name, file.digest.as_str())).collect();
     version.digest == content.program.digest.as_str()
         && content.files.iter().all(|(name, blob)| theirs.get(name) == Some(&blob.digest.as_str()))

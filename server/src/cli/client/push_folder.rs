@@ -9,9 +9,9 @@ use reqwest::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::models::{Model, Version};
 use super::push::send;
 use super::{Client, Refusal, Remote, typed};
+use crate::api::{Model, VersionInfo};
 use crate::cli::sources::{Destination, ModelFolder, Stored, StoredModel};
 use crate::cli::terminal::{line, warn};
 
@@ -50,7 +50,7 @@ impl Destination for Server<'_> {
 
     async fn version(&self, number: u64) -> Result<Stored> {
         let json = self.describe(number).await?;
-        let Version { digest, files, mut settings, .. } = typed(&json)?;
+        let VersionInfo { digest, files, mut settings, .. } = typed(&json)?;
         // A later server may have more.
         let known = json!(Settings::default());
         settings.retain(|name, _| known.get(name).is_some());
