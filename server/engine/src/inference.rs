@@ -12,7 +12,7 @@ use crate::cluster::Cluster;
 use crate::error::{Code, Error, Result};
 use crate::keys::Caller;
 use crate::loading::Loader;
-use crate::memory::{Charge, Ledger};
+use crate::memory::{Charge, Kind, Ledger};
 use crate::runner::{RunParams, Runner};
 use crate::scheduler::Finished;
 use crate::sequences::{SequenceStep, Sequences, Turn, feed_state, fetch_state_too, next_state};
@@ -31,8 +31,8 @@ pub struct Inference {
     pub sequence: Option<SequenceStep>,
     /// The version that the request names, if any.
     pub which: Option<Which>,
-    /// What the transport holds for it on the ledger.
-    pub input_bytes: usize,
+    /// The inputs' memory.
+    pub memory: Option<Charge>,
     /// Where to record each step. The request then runs alone.
     pub profile: Option<Arc<Profile>>,
 }
@@ -73,7 +73,7 @@ impl Dispatcher {
             priority: inference.priority.wrapping_sub(1),
             arrived,
             deadline: arrived + timeout,
-            input_bytes: inference.input_bytes,
+            input_bytes: inference.memory.as_ref().map_or(0, Charge::bytes),
         };
         let answered = tokio::time::timeout_at(params.deadline.into(), self.answer(caller, version, inference, params));
         let (mut answer, rows, sequence) = match answered.await {
@@ -94,11 +94,14 @@ impl Dispatcher {
         &self,
         caller: &Caller,
         version: &mut Arc<Version>,
-        Inference { mut inputs, mut outputs, sequence, which, profile, .. }: Inference,
+        Inference { mut inputs, mut outputs, sequence, which, profile, memory, .. }: Inference,
         mut params: RunParams,
     ) -> Result<(Answer, usize, Option<(Turn<'_>, Vec<Tensor>)>)> {
         let mut slot = version.join_queue()?;
-        let waiting = sequence.as_ref().map(|_| self.ledger.tie(params.input_bytes));
+        let mut memory = memory.unwrap_or_else(|| self.ledger.nothing());
+        if sequence.is_some() {
+            memory.set_kind(Kind::Waiting);
+        }
         let turn = self.sequences.turn(&caller.id, version, which, sequence).await?;
         let carried = turn.as_ref().and_then(Turn::carried);
         if let Some((own, _)) = carried {
@@ -111,22 +114,22 @@ impl Dispatcher {
 
         reshape_all(&version.settings.reshape_inputs, &mut inputs, "input", Code::InvalidRequest)?;
         keep_to_listed_outputs(version, &mut outputs)?;
-        let (mut shown, mut _zeros_charge) = (usize::MAX, None);
+        let mut shown = usize::MAX;
         if !version.settings.state.is_empty() {
             let state = carried.map(|(_, state)| state);
             let zeros = feed_state(version, &loaded.plan, state, &mut inputs, &self.store, &self.ledger).await?;
             params.input_bytes += zeros.bytes();
-            _zeros_charge = Some(zeros);
+            memory.absorb(zeros);
             shown = fetch_state_too(version, &loaded.plan, &mut outputs)?;
         }
 
-        drop(waiting);
+        memory.set_kind(Kind::InFlight);
         let mut request = Request::new(&loaded.plan, inputs, &outputs)?;
         request.control.profile = profile;
         let names: Vec<String> = request.output_names().map(String::from).collect();
         let Finished { outputs, charge, queued, ran } = match version.settings.ranks {
-            1 => self.runner.run(version, &loaded, slot, request, params, None).await?,
-            _ => Box::pin(self.cluster.run_on_ranks(version, &loaded, slot, request, params)).await?,
+            1 => self.runner.run(version, &loaded, slot, (request, &mut memory), params, None).await?,
+            _ => Box::pin(self.cluster.run_on_ranks(version, &loaded, slot, (request, &mut memory), params)).await?,
         };
         let mut outputs: Vec<_> = names.into_iter().zip(outputs).collect();
         let sequence = turn.map(|turn| (turn, next_state(version, &loaded.plan, &outputs)));

@@ -9,6 +9,7 @@ use millrace_runtime::Request;
 use crate::catalog::Version;
 use crate::error::Result;
 use crate::loading::{Loaded, Loader};
+use crate::memory::{Charge, Kind};
 use crate::scheduler::{Finished, Outcome, QueueSlot, Scheduler, Task};
 
 /// What the scheduler needs to know of a request, beside its tensors.
@@ -17,7 +18,7 @@ pub struct RunParams {
     pub priority: u64,
     pub arrived: Instant,
     pub deadline: Instant,
-    /// What its own inputs hold while it waits.
+    /// What it holds before it runs: its inputs and its state.
     pub input_bytes: usize,
 }
 
@@ -33,7 +34,7 @@ impl Runner {
         version: &Version,
         loaded: &Arc<Loaded>,
         mut slot: QueueSlot,
-        mut request: Request,
+        (mut request, inputs): (Request, &mut Charge),
         RunParams { priority, arrived, deadline, input_bytes }: RunParams,
         group: Option<Arc<Group>>,
     ) -> Result<Finished> {
@@ -41,13 +42,11 @@ impl Runner {
         let weights_bytes = loaded.weights_bytes;
         let mut model = match loaded.resident() {
             Some(model) => model,
-            None => {
-                let _tied = device.ledger.tie(input_bytes);
-                self.loader.reload(loaded).await?
-            }
+            None => inputs.while_waiting(self.loader.reload(loaded)).await?,
         };
         let (mut reserved, mut was_short, mut tries) = (None, false, 0);
         loop {
+            inputs.set_kind(Kind::InFlight);
             let task = Task {
                 slot,
                 model,
@@ -67,7 +66,7 @@ impl Runner {
             };
             slot = version.queue.rejoin();
             // It does not hold its model while it waits its turn, so those ahead of it can evict that.
-            let _tied = device.ledger.tie(input_bytes);
+            inputs.set_kind(Kind::Waiting);
             if group.is_some() && bytes == 0 && tries > 0 {
                 // The room that it lacks is on another node, perhaps held by a step that lacks room on this one.
                 tokio::time::sleep(Duration::from_millis(fastrand::u64(..=1 << tries.min(8)))).await;
@@ -75,7 +74,7 @@ impl Runner {
             tries += 1;
             let _retrying = if bytes > 0 { Some(device.retry_lock.lock().await) } else { None };
             model = self.loader.reload(loaded).await?;
-            let _tied = device.ledger.tie(if bytes > 0 { weights_bytes } else { 0 });
+            let _stalled = device.ledger.stall(if bytes > 0 { weights_bytes } else { 0 });
             let working_memory = reserved.insert(device.ledger.take(bytes, "the request's working memory").await?);
             if std::mem::replace(&mut was_short, bytes > 0) {
                 // With no margin, a run that keeps growing would be begun again for every step.

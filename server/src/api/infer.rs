@@ -118,7 +118,7 @@ pub(super) async fn read(
     let decode = move |admit: &mut wire::Admit<'_>| wire::decode(body, json_len, &version.signature, admit);
     let ((mut decoded, form), mut input_charge) = body::decode(is_heavy, input_charge, decode).await?;
     input_charge.shrink(freed);
-    decoded.inference.input_bytes = input_charge.bytes();
+    decoded.inference.memory = Some(input_charge.hand_over());
     Ok((decoded, form, input_charge))
 }
 

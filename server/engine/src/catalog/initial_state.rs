@@ -7,7 +7,7 @@ use millrace_ir::{Axis, DType, Plan, Tensor, TensorSpec, byte_size, show_shape};
 
 use super::{Files, InitialState, StatePair};
 use crate::error::{Error, Result};
-use crate::memory::{Charge, Ledger, Tied};
+use crate::memory::{Charge, Ledger};
 use crate::tensors::{Layout, binary};
 
 pub fn state_tensor<'a>(specs: &'a [TensorSpec], name: &str, side: &str) -> Result<&'a TensorSpec> {
@@ -61,7 +61,7 @@ fn could_start(taken: &[Axis], InitialState { shape, file }: &InitialState) -> b
 /// The states that start from a file, by input. Every sequence of a version shares them.
 pub(crate) struct InitialValues {
     pub tensors: HashMap<String, Tensor>,
-    _memory: (Charge, Tied),
+    _memory: Charge,
 }
 
 impl InitialValues {
@@ -81,7 +81,6 @@ impl InitialValues {
             }
             tensors.insert(pair.input.clone(), binary::decode(layout, bytes, &mut |_| Ok(())).map_err(blame)?);
         }
-        let tied = ledger.tie(charge.bytes());
-        Ok(Self { tensors, _memory: (charge, tied) })
+        Ok(Self { tensors, _memory: charge.held() })
     }
 }

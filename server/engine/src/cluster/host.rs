@@ -62,20 +62,17 @@ impl Cluster {
         let (deadline, input_bytes) = (arrived + work.timeout, request.size_bytes());
         let params = RunParams { priority: work.priority, arrived, deadline, input_bytes };
         let Finished { outputs, charge, ran, .. } =
-            self.run_as_rank_0(&version, &loaded, slot, request, params, group).await?;
+            self.run_as_rank_0(&version, &loaded, slot, (request, &mut self.ledger.nothing()), params, group).await?;
         Ok(Done { outputs, ran, memory: Some(Box::new(charge)) })
     }
 
     async fn follow(&self, group: &Group, step: &Arc<Step>, batch: Vec<Work>) -> Result<()> {
         let (arrived, priority) = (Instant::now(), batch.first().map_or(0, |work| work.priority));
         let inputs = batch.iter().flat_map(|work| &work.inputs).map(|(_, tensor)| tensor);
-        let inputs_memory = self.ledger.record(inputs.map(Tensor::size_bytes).sum());
+        let mut inputs_memory = self.ledger.record(inputs.map(Tensor::size_bytes).sum());
         let version = self.version_of(group).await?;
         let loaded = version.load_rank(&self.loader, step.rank()).await?;
-        let model = {
-            let _tied = self.ledger.tie(inputs_memory.bytes());
-            self.loader.reload(&loaded).await?
-        };
+        let model = inputs_memory.while_waiting(self.loader.reload(&loaded)).await?;
         let request = |work: Work| {
             let mut request = Request::new(&loaded.plan, work.inputs, &work.outputs)?;
             request.control = Control::new(Some(arrived + work.timeout));

@@ -11,6 +11,7 @@ use super::Cluster;
 use crate::catalog::Version;
 use crate::error::{Code, Error, Result};
 use crate::loading::Loaded;
+use crate::memory::Charge;
 use crate::runner::RunParams;
 use crate::scheduler::{Finished, QueueSlot, work_of};
 
@@ -63,13 +64,13 @@ impl Cluster {
         version: &Arc<Version>,
         loaded: &Arc<Loaded>,
         slot: QueueSlot,
-        request: Request,
+        (request, inputs): (Request, &mut Charge),
         params: RunParams,
     ) -> Result<Finished> {
         for _ in 0..MAX_EPOCHS_TRIED {
             let group = self.group(version).await?;
             if group.is_here(0) {
-                return self.run_as_rank_0(version, loaded, slot, request, params, &group).await;
+                return self.run_as_rank_0(version, loaded, slot, (request, inputs), params, &group).await;
             }
             if request.control.profile.is_some() {
                 let node = group.node(0);
@@ -91,13 +92,13 @@ impl Cluster {
         version: &Version,
         loaded: &Arc<Loaded>,
         mut slot: QueueSlot,
-        mut request: Request,
+        (mut request, inputs): (Request, &mut Charge),
         params: RunParams,
         group: &Arc<Group>,
     ) -> Result<Finished> {
         let (work, control) = (work_of(&request, params.priority, params.deadline), request.control.clone());
         loop {
-            match self.runner.run(version, loaded, slot, request, params, Some(group.clone())).await {
+            match self.runner.run(version, loaded, slot, (request, &mut *inputs), params, Some(group.clone())).await {
                 Err(error) if error.code == Code::Overloaded && Instant::now() < params.deadline => {}
                 outcome => return outcome,
             }

@@ -60,16 +60,18 @@ impl InputCharge {
         self.charge.grow(bytes, WHAT).await
     }
 
+    /// The memory, for the engine to hold with the inputs. The place in the share stays here.
+    pub fn hand_over(&mut self) -> Charge {
+        self.charge.split(usize::MAX)
+    }
+
     pub fn shrink(&mut self, bytes: usize) {
         drop(self.charge.split(bytes));
     }
 
     async fn widen(&mut self, permits: u32) -> Result<()> {
         let InputAdmission { ledger, share, past_the_share } = &*self.admission;
-        let give_up = async {
-            let _tied = ledger.tie(self.charge.bytes());
-            tokio::time::sleep(ledger.patience()).await;
-        };
+        let give_up = self.charge.while_waiting(tokio::time::sleep(ledger.patience()));
         tokio::select! {
             biased;
             Ok(more) = share.clone().acquire_many_owned(permits) => match &mut self.share {

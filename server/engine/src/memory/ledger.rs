@@ -11,6 +11,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::Notify;
 use tokio::time::timeout;
 
+use super::{Charge, Kind};
 use crate::error::{Code, Error, Result};
 
 /// Not everything that makes a model idle wakes those who wait, so they also look this often.
@@ -44,9 +45,10 @@ pub struct Ledger {
     resident_bytes: Gauge,
     /// The most that was used since use last fell.
     high_water: AtomicUsize,
-    /// The part of `used` that waiting would not bring back.
-    tied: AtomicUsize,
-    /// The part of `tied` that only deleting a model brings back.
+    /// The parts of `used` that waiting would not bring back, by their [`Kind`].
+    waiting: AtomicUsize,
+    held: AtomicUsize,
+    /// The part of `held` that only deleting a model brings back.
     fixed: AtomicUsize,
     evictables: Mutex<Vec<Weak<dyn Evictable>>>,
     /// Those who wait for room do so in order of arrival.
@@ -65,7 +67,8 @@ impl Ledger {
             used: AtomicUsize::new(0),
             resident_bytes,
             high_water: AtomicUsize::new(0),
-            tied: AtomicUsize::new(0),
+            waiting: AtomicUsize::new(0),
+            held: AtomicUsize::new(0),
             fixed: AtomicUsize::new(0),
             evictables: Mutex::default(),
             turn: tokio::sync::Mutex::default(),
@@ -81,6 +84,11 @@ impl Ledger {
 
     pub fn used(&self) -> usize {
         self.used.load(SeqCst)
+    }
+
+    /// How much more could be [`Kind::Held`].
+    pub fn unheld(&self) -> usize {
+        self.limit.saturating_sub(self.held.load(SeqCst))
     }
 
     /// Whether use has fallen well below its peak since this last said so.
@@ -100,14 +108,14 @@ impl Ledger {
     }
 
     pub fn nothing(self: &Arc<Self>) -> Charge {
-        Charge { ledger: self.clone(), bytes: 0 }
+        Charge::new(self.clone(), 0)
     }
 
     /// Counts memory that exists already, whether or not there is room.
     pub fn record(self: &Arc<Self>, bytes: usize) -> Charge {
         self.used.fetch_add(bytes, SeqCst);
         self.resident_bytes.inc_by(bytes as i64);
-        Charge { ledger: self.clone(), bytes }
+        Charge::new(self.clone(), bytes)
     }
 
     /// Waits for room. `what` names the need in a refusal.
@@ -116,16 +124,16 @@ impl Ledger {
         charge.grow(bytes, what).await.map(|()| charge)
     }
 
-    /// Marks charged bytes as not worth waiting for: they are never evicted, or their holder is itself waiting.
-    pub fn tie(self: &Arc<Self>, bytes: usize) -> Tied {
-        self.tied.fetch_add(bytes, SeqCst);
-        Tied { ledger: self.clone(), bytes }
+    /// Counts shared weights as [`Kind::Waiting`], for a run that keeps them in use and does not own their charge.
+    pub fn stall(self: &Arc<Self>, bytes: usize) -> Stalled {
+        self.count(Kind::Waiting, bytes);
+        Stalled { ledger: self.clone(), bytes }
     }
 
     /// Counts memory that stays for as long as its model exists.
     pub fn fix(self: &Arc<Self>, bytes: usize) -> Fixed {
         self.fixed.fetch_add(bytes, Relaxed);
-        Fixed { charge: self.record(bytes), _tied: self.tie(bytes) }
+        Fixed { ledger: self.clone(), charge: self.record(bytes).held() }
     }
 
     /// Says that memory has been freed, or has become idle.
@@ -156,10 +164,35 @@ impl Ledger {
         ))
     }
 
-    fn try_take(&self, bytes: usize) -> bool {
-        let with_bytes = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= self.limit);
-        while bytes > 0 && self.used.fetch_update(SeqCst, SeqCst, with_bytes).is_err() {
+    fn total_of(&self, kind: Kind) -> Option<&AtomicUsize> {
+        match kind {
+            Kind::InFlight => None,
+            Kind::Waiting => Some(&self.waiting),
+            Kind::Held => Some(&self.held),
+        }
+    }
+
+    pub(super) fn count(&self, kind: Kind, bytes: usize) {
+        if let Some(total) = self.total_of(kind) {
+            total.fetch_add(bytes, SeqCst);
+        }
+    }
+
+    pub(super) fn discount(&self, kind: Kind, bytes: usize) {
+        if let Some(total) = self.total_of(kind) {
+            total.fetch_sub(bytes, SeqCst);
+        }
+    }
+
+    pub(super) fn try_take(&self, bytes: usize, overdraft: usize) -> bool {
+        let take_within = |limit: usize| {
+            self.used.fetch_update(SeqCst, SeqCst, |used| used.checked_add(bytes).filter(|&sum| sum <= limit)).is_ok()
+        };
+        while bytes > 0 && !take_within(self.limit) {
             if !self.evict_one() {
+                if take_within(self.limit.saturating_add(overdraft)) {
+                    break;
+                }
                 return false;
             }
         }
@@ -167,110 +200,61 @@ impl Ledger {
         true
     }
 
-    fn evict_one(&self) -> bool {
+    pub(super) fn give_back(&self, bytes: usize) {
+        self.high_water.fetch_max(self.used.fetch_sub(bytes, SeqCst), Relaxed);
+        self.resident_bytes.dec_by(bytes as i64);
+        self.wake();
+    }
+
+    /// False if nothing is idle.
+    pub fn evict_one(&self) -> bool {
         let candidates: Vec<_> = self.evictables.lock().iter().filter_map(Weak::upgrade).collect();
         let idlest = candidates.iter().filter_map(|each| Some((each.idle()?, each))).min_by_key(|(idle, _)| *idle);
         idlest.map(|(_, idlest)| idlest.evict()).is_some()
     }
 
-    /// False if the room could come only from others who are waiting too.
-    async fn take_in_turn(&self, bytes: usize) -> bool {
-        let _turn = self.turn.lock().await;
-        let started = Instant::now();
-        let is_taken = loop {
-            if self.try_take(bytes) {
-                break true;
-            }
-            if self.tied.load(SeqCst) + bytes > self.limit {
-                break false;
-            }
-            let period = started.elapsed().as_millis() / HOLD_BACK.as_millis();
-            self.is_holding_back.store(period % HOLD_BACK_EVERY == 1, Relaxed);
-            let _ = timeout(RECHECK, self.freed.notified()).await;
+    /// Repeats `attempt`, which takes up to `bytes` or nothing, in order of arrival and as room is made.
+    ///
+    /// It is refused as soon as the room could come only from charges that are waiting or held.
+    pub async fn wait_for<T>(&self, bytes: usize, what: &str, mut attempt: impl FnMut() -> Option<T>) -> Result<T> {
+        let in_turn = async {
+            let _turn = self.turn.lock().await;
+            let started = Instant::now();
+            let taken = loop {
+                let taken = attempt();
+                if taken.is_some() || self.waiting.load(SeqCst).saturating_add(bytes) > self.unheld() {
+                    break taken;
+                }
+                let period = started.elapsed().as_millis() / HOLD_BACK.as_millis();
+                self.is_holding_back.store(period % HOLD_BACK_EVERY == 1, Relaxed);
+                let _ = timeout(RECHECK, self.freed.notified()).await;
+            };
+            self.is_holding_back.store(false, Relaxed);
+            taken
         };
-        self.is_holding_back.store(false, Relaxed);
-        is_taken
+        timeout(self.patience, in_turn).await.ok().flatten().ok_or_else(|| self.no_room(what))
     }
 }
 
-/// Bytes on a ledger, until this is dropped.
-pub struct Charge {
+pub struct Stalled {
     ledger: Arc<Ledger>,
     bytes: usize,
 }
 
-impl Charge {
-    pub fn bytes(&self) -> usize {
-        self.bytes
-    }
-
-    /// Evicts if it must, and never waits.
-    pub fn try_grow(&mut self, bytes: usize) -> bool {
-        let is_taken = self.ledger.try_take(bytes);
-        self.bytes += if is_taken { bytes } else { 0 };
-        is_taken
-    }
-
-    pub async fn grow(&mut self, bytes: usize, what: &str) -> Result<()> {
-        self.ledger.check_could_fit(self.bytes.saturating_add(bytes), what)?;
-        if self.try_grow(bytes) {
-            return Ok(());
-        }
-        let _tied = self.ledger.tie(self.bytes);
-        if timeout(self.ledger.patience, self.ledger.take_in_turn(bytes)).await != Ok(true) {
-            return Err(self.ledger.no_room(what));
-        }
-        self.bytes += bytes;
-        Ok(())
-    }
-
-    /// Moves up to `bytes` to a charge of their own.
-    pub fn split(&mut self, bytes: usize) -> Self {
-        let bytes = bytes.min(self.bytes);
-        self.bytes -= bytes;
-        Self { ledger: self.ledger.clone(), bytes }
-    }
-
-    pub fn absorb(&mut self, mut other: Self) {
-        self.bytes += std::mem::take(&mut other.bytes);
-    }
-
-    pub fn shrink_to(&mut self, bytes: usize) {
-        let freed = self.bytes.saturating_sub(bytes);
-        if freed > 0 {
-            self.bytes = bytes;
-            self.ledger.high_water.fetch_max(self.ledger.used.fetch_sub(freed, SeqCst), Relaxed);
-            self.ledger.resident_bytes.dec_by(freed as i64);
-            self.ledger.wake();
-        }
-    }
-}
-
-impl Drop for Charge {
+impl Drop for Stalled {
     fn drop(&mut self) {
-        self.shrink_to(0);
-    }
-}
-
-pub struct Tied {
-    ledger: Arc<Ledger>,
-    bytes: usize,
-}
-
-impl Drop for Tied {
-    fn drop(&mut self) {
-        self.ledger.tied.fetch_sub(self.bytes, SeqCst);
+        self.ledger.discount(Kind::Waiting, self.bytes);
     }
 }
 
 pub struct Fixed {
+    ledger: Arc<Ledger>,
     charge: Charge,
-    _tied: Tied,
 }
 
 impl Drop for Fixed {
     fn drop(&mut self) {
-        self.charge.ledger.fixed.fetch_sub(self.charge.bytes, Relaxed);
+        self.ledger.fixed.fetch_sub(self.charge.bytes(), Relaxed);
     }
 }
 
@@ -289,9 +273,9 @@ mod tests {
 
     use super::*;
 
-    struct Held(Idle, Mutex<Option<Charge>>);
+    struct Cached(Idle, Mutex<Option<Charge>>);
 
-    impl Evictable for Held {
+    impl Evictable for Cached {
         fn idle(&self) -> Option<Idle> {
             self.1.lock().as_ref().map(|_| self.0)
         }
@@ -305,7 +289,7 @@ mod tests {
     fn arenas_go_first_and_then_the_model_that_was_used_longest_ago() {
         let (ledger, now) = (Ledger::of(30), Instant::now());
         let held = [Idle::Model { last_used: now + RECHECK }, Idle::Arenas, Idle::Model { last_used: now }];
-        let held = held.map(|idle| Arc::new(Held(idle, Mutex::new(Some(ledger.record(10))))));
+        let held = held.map(|idle| Arc::new(Cached(idle, Mutex::new(Some(ledger.record(10))))));
         held.iter().for_each(|each| ledger.may_evict(Arc::downgrade(each) as _));
         let mut charge = ledger.nothing();
         for left in [[true, false, true], [true, false, false], [false; 3]] {
@@ -324,6 +308,27 @@ mod tests {
         assert!(poll!(&mut second).is_pending());
         drop(first);
         assert_eq!((second.await.unwrap().bytes(), ledger.used()), (60, 60));
+    }
+
+    #[tokio::test]
+    async fn nobody_waits_for_what_is_held_and_only_an_overdraft_passes_the_limit() {
+        let ledger = Ledger::of(100);
+        let mut state = ledger.take(100, "it").await.unwrap().held();
+        assert_eq!(ledger.take(1, "it").await.err().unwrap().code, Code::Overloaded);
+        let mut freeing = ledger.nothing();
+        freeing.allow_overdraft(20);
+        assert!(freeing.try_grow(20) && !freeing.try_grow(1));
+        freeing.absorb(state.split(30));
+        assert_eq!((ledger.used(), ledger.unheld()), (120, 30));
+        drop((state, freeing));
+        assert_eq!((ledger.used(), ledger.unheld()), (0, 100));
+    }
+
+    #[tokio::test]
+    async fn a_wait_for_room_ends_with_the_ledgers_patience() {
+        let ledger = Ledger::new(100, "--memory-limit", Duration::from_millis(1), Gauge::default());
+        let _running = ledger.take(100, "it").await.unwrap();
+        assert_eq!(ledger.take(1, "it").await.err().unwrap().code, Code::Overloaded);
     }
 
     #[tokio::test]

@@ -1,7 +1,9 @@
 //! Owns the count of memory: the ledger of who holds how much, and the admission of requests' inputs.
 
 mod admission;
+mod charge;
 mod ledger;
 
 pub use admission::{InputAdmission, InputCharge};
-pub use ledger::{Charge, Evictable, Fixed, Idle, Ledger, Tied};
+pub use charge::{Charge, Kind};
+pub use ledger::{Evictable, Fixed, Idle, Ledger, Stalled};

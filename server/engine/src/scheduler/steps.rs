@@ -13,7 +13,7 @@ use super::VersionQueue;
 use super::batch::pause;
 use super::device::{Device, Lane};
 use crate::devices::Runnable;
-use crate::memory::{Ledger, Tied};
+use crate::memory::{Ledger, Stalled};
 
 /// After so long, the rank that is awaited may itself be waiting for room that only this step's end would make.
 const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -35,12 +35,12 @@ pub(super) struct RankWaiter {
     ledger: Arc<Ledger>,
     weights_bytes: usize,
     is_leading: bool,
-    tied: Option<Tied>,
+    stalled: Option<Stalled>,
 }
 
 impl RankWaiter {
     pub fn new(device: &Device, lane: Arc<Mutex<Lane>>, weights_bytes: usize, is_leading: bool) -> Box<Self> {
-        Box::new(Self { lane, ledger: device.ledger.clone(), weights_bytes, is_leading, tied: None })
+        Box::new(Self { lane, ledger: device.ledger.clone(), weights_bytes, is_leading, stalled: None })
     }
 }
 
@@ -51,12 +51,12 @@ impl Waiter for RankWaiter {
 
     fn still_waiting(&mut self, waited: Duration) {
         if waited > LONG_WAIT {
-            self.tied.get_or_insert_with(|| self.ledger.tie(self.weights_bytes));
+            self.stalled.get_or_insert_with(|| self.ledger.stall(self.weights_bytes));
         }
     }
 
     fn come_back(&mut self) {
-        self.tied = None;
+        self.stalled = None;
         self.lane.lock().reacquire_lane(self.is_leading);
     }
 }

@@ -15,7 +15,7 @@ pub(crate) use self::state::{feed_state, fetch_state_too, next_state};
 pub use self::step::{SequenceId, SequenceStep};
 use crate::catalog::{Version, Which};
 use crate::error::{Error, Result};
-use crate::memory::{Charge, Ledger, Tied};
+use crate::memory::{Charge, Ledger};
 
 /// What a sequence costs beyond its tensors, so that empty ones meet the limit too.
 const OVERHEAD_BYTES: usize = 1024;
@@ -32,7 +32,7 @@ struct State {
     /// In the order of the version's `state` setting.
     tensors: Vec<Tensor>,
     last_used: Instant,
-    _memory: (Charge, Tied),
+    _memory: Charge,
 }
 
 /// Its lock is fair, which gives requests their order of arrival.
@@ -119,12 +119,10 @@ impl Turn<'_> {
         reply: impl Future<Output = Result<T>>,
         version: Arc<Version>,
         tensors: Vec<Tensor>,
-        charge: Charge,
+        mut charge: Charge,
         ledger: &Arc<Ledger>,
     ) -> Result<T> {
-        let tied = ledger.tie(charge.bytes());
-        let reply = reply.await?;
-        drop(tied);
+        let reply = charge.while_waiting(reply).await?;
         self.succeed(version, tensors, charge, ledger);
         Ok(reply)
     }
@@ -132,8 +130,7 @@ impl Turn<'_> {
     fn succeed(mut self, version: Arc<Version>, tensors: Vec<Tensor>, mut charge: Charge, ledger: &Arc<Ledger>) {
         *self.state = (!self.ends && !tensors.is_empty()).then(|| {
             charge.absorb(ledger.record(OVERHEAD_BYTES));
-            let tied = ledger.tie(charge.bytes());
-            State { version, tensors, last_used: Instant::now(), _memory: (charge, tied) }
+            State { version, tensors, last_used: Instant::now(), _memory: charge.held() }
         });
     }
 }

@@ -79,11 +79,11 @@ impl Call {
         kind: Kind,
     ) -> Result<Vec<Bytes>> {
         let which = self.version.parse().ok();
-        let Self { id, inference, input_charge, arrived, .. } = self;
+        let Self { id, inference, mut input_charge, arrived, .. } = self;
         let answered = async {
             let mut decoded = inference?;
             decoded.inference.which = which;
-            decoded.inference.input_bytes = input_charge.bytes();
+            decoded.inference.memory = Some(input_charge.hand_over());
             let encode = |answer| {
                 drop(input_charge);
                 encode(answer, id, kind)
