@@ -199,6 +199,22 @@ fn the_policy_and_the_folders_decide_which_version_answers(database: Database) {
 }
 
 #[test]
+fn a_model_whose_folder_is_gone_or_empty_is_not_served_until_it_is_back() {
+    let mut it = Rollout::new(Server::start(&[]), false, "", &[1]);
+    for depth in [1, 2] {
+        let program = it.shell.write("repo/other/1/model.onnx", times(5));
+        it.apply();
+        assert_eq!(it.server.factor("other"), 5.0);
+        fs::remove_dir_all(program.ancestors().nth(depth).unwrap()).unwrap();
+        assert_eq!(it.apply(), 1.0);
+        it.server.infer_ones("other", &[1]).assert_refused(404, "not_found", &["repository"]);
+        assert_eq!(it.server.get("/v1/models/other").json(200)["versions"], json!([1]));
+    }
+    it.server.upload("other", times(6));
+    assert_eq!(it.server.factor("other"), 6.0);
+}
+
+#[test]
 fn uploads_and_weights_stand_unless_the_folder_rules_them_out() {
     for is_pushed in [false, true] {
         let mut it = Rollout::new(Server::start(&[]), is_pushed, "", &[1, 2]);

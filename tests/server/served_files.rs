@@ -1,6 +1,6 @@
 //! What `serve PATH` answers with, from start to start.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::time::SystemTime;
@@ -64,6 +64,30 @@ fn a_changed_file_takes_the_traffic_and_a_restart_changes_nothing(database: Data
     server.restart();
     assert_eq!(server.get("/v1/models/m").status, 404);
     eventually("the other models are served", || server.get("/v2/health/ready").status == 200);
+}
+
+#[test]
+fn neither_tuning_nor_a_changed_file_shows_an_output_that_was_hidden() {
+    let program = |op: &str| {
+        let ops = json!([
+            {"op": "Neg", "inputs": ["x"], "outputs": ["secret"]}, {"op": op, "inputs": ["x"], "outputs": ["y"]}
+        ]);
+        json!({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1]}], "ops": ops, "outputs": ["secret", "y"]})
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("m.json");
+    fs::write(&file, program("Abs").to_string()).unwrap();
+    let mut server = Server::start(&[file.to_str().unwrap()]);
+    let shell = Shell::of(&server);
+    shell.write("m.json", program("Abs").to_string());
+    shell.succeeds(r#"push m.json --set outputs=["y"]"#);
+    assert_eq!(shell.json("push m.json --set max_queue=5")["settings"]["outputs"], json!(["y"]));
+
+    fs::write(&file, program("Sign").to_string()).unwrap();
+    server.restart();
+    let reply = server.infer_ones("m", &[1]).json(200);
+    assert_eq!((&reply["model_version"], reply["outputs"].as_array().unwrap().len()), (&json!("4"), 1));
+    assert!(server.log().contains("max_queue"), "{}", server.log());
 }
 
 #[test]

@@ -41,6 +41,12 @@ impl Store {
         .await
     }
 
+    /// The models that have been given this content.
+    pub async fn models_served(&self, content: &Digest) -> Result<Vec<String>> {
+        let select = sqlx::query_scalar("SELECT model FROM served_files WHERE content_digest = $1 ORDER BY model");
+        self.read(async { Ok(select.bind(content.as_str()).fetch_all(&self.pool).await?) }).await
+    }
+
     /// Makes this content the last that was given, and gives its revision.
     pub async fn record_served_file(&self, model: &str, content: &Digest) -> Result<u64> {
         self.write(async {

@@ -99,12 +99,15 @@ const SIZES: &str = "a = Shape x end=1; b = Shape x start=1 end=2; c = Shape x s
 fn check_small_sizes(ops: &str) {
     let source = Source::new("x:FP32[a,b,c]", "y sizes").ops(SIZES).ops(ops).ops("sizes = Shape y");
     let (model, oracle) = (source.load(), source.oracle().unwrap());
+    let mut compared = 0;
     for code in 0..27 {
         let inputs = [("x", noise(&[code / 9, code / 3 % 3, code % 3], 0))];
         let Ok(expected) = run(&oracle, &inputs, &[]) else { continue };
         let fault = run(&model, &inputs, &[]).map(|actual| difference(&actual, &expected));
         assert_eq!(fault, Ok(None), "{ops} on {:?}", inputs[0].1.shape());
+        compared += 1;
     }
+    assert!(compared > 0, "{ops} runs on no size");
 }
 
 #[test]

@@ -143,7 +143,7 @@ pub const CONTROL_PIECES: &[Control] = &[
         ],
     },
     Control {
-        ops: "($y,$all|$last,$y) = Loop (#1|#3) true $a",
+        ops: "($y,$all|$last,$y) = Loop (#0|#1|#3) true $a",
         blocks: &[Block {
             name: "body",
             inputs: "$turn $go $h",

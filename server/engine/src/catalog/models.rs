@@ -47,19 +47,21 @@ impl Model {
 
     /// The version that serves a request. `pick` chooses among those that share the traffic.
     fn serving(&self, which: Option<Which>, pick: fn(&Route) -> &Arc<Version>) -> Result<&Arc<Version>> {
-        match which {
-            None => Ok(pick(self.route())),
-            Some(Which::Latest) if self.weights.is_empty() => Ok(self.route().newest()),
-            Some(Which::Latest) => {
-                Ok(self.versions.iter().rfind(|it| self.serves(it)).unwrap_or(self.route().newest()))
-            }
-            Some(which) => self.version(which).and_then(|version| self.check_served(version).map(|()| version)),
-        }
+        let version = match which {
+            None => pick(self.route()),
+            Some(Which::Latest) if self.weights.is_empty() => self.route().newest(),
+            Some(Which::Latest) => self.versions.iter().rfind(|it| self.serves(it)).unwrap_or(self.route().newest()),
+            Some(which) => self.version(which)?,
+        };
+        self.check_served(version).map(|()| version)
     }
 
-    /// A version that its repository leaves out is served only if it has since been given traffic.
+    /// A version that its repository leaves out is served only if it has since been given traffic, which is not
+    /// so of a model whose versions are all left out.
     pub fn serves(&self, version: &Version) -> bool {
-        !version.is_left_out() || self.route().versions().any(|routed| routed.number == version.number)
+        !version.is_left_out()
+            || (self.route().versions().any(|routed| routed.number == version.number)
+                && self.versions.iter().any(|it| !it.is_left_out()))
     }
 
     fn check_served(&self, version: &Version) -> Result<()> {

@@ -23,6 +23,8 @@ use crate::cli::terminal::{self, warn};
 use crate::wire::decode_text;
 
 const CHUNK_BYTES: usize = 256 << 10;
+/// They say what clients may see of a program. Tuning it must not show an output that was hidden, or drop its labels.
+const KEPT_SETTINGS: [&str; 6] = ["batch_axis", "classes", "labels", "outputs", "reshape_inputs", "reshape_outputs"];
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -95,11 +97,15 @@ impl Arguments {
 async fn push(client: &Client, source: &Source, settings: &Map<String, Value>) -> Result<Reply> {
     let (content, bytes) = source.read().await?;
     let mut rival = Target { name: source.name.clone(), version: None };
-    let is_stored = match rival.pin(client).await {
-        Err(error) if Refusal::is(&error, "not_found") => false,
-        outcome => holds(&typed(&outcome?)?, &content),
+    let stored = match rival.pin(client).await {
+        Err(error) if Refusal::is(&error, "not_found") => None,
+        outcome => Some(typed::<VersionInfo>(&outcome?)?).filter(|version| holds(version, &content)),
     };
-    let mut texts = vec![("settings", json!(settings).to_string())];
+    let is_stored = stored.is_some();
+    let mut kept = stored.map(|version| version.settings).unwrap_or_default();
+    kept.retain(|name, _| KEPT_SETTINGS.contains(&name.as_str()));
+    kept.extend(settings.clone());
+    let mut texts = vec![("settings", json!(kept).to_string())];
     texts.extend(rival.version.filter(|_| is_stored).map(|version| ("from", version)));
     send(client, &source.name, texts, (!is_stored).then_some((&content, &bytes))).await
 }

@@ -62,9 +62,17 @@ fn answers_with(engine: &Engine, name: &str, content: &Content) -> bool {
     engine.catalog.model(name).is_ok_and(|model| model.route().versions().all(|version| holds(version, content)))
 }
 
-async fn take_traffic(engine: &Arc<Engine>, name: &str, upload: Upload, warn: Warn<'_>) -> Result<()> {
+async fn take_traffic(engine: &Arc<Engine>, name: &str, mut upload: Upload, warn: Warn<'_>) -> Result<()> {
     if !engine.catalog.get(name, Which::Latest).is_ok_and(|newest| holds(&newest, &upload.content)) {
+        let replaced = engine.catalog.model(name).map(|model| model.route().heaviest().settings.clone());
+        let replaced = replaced.unwrap_or_default();
+        // The others may not suit the new program, but an output that was hidden must stay so.
+        upload.settings.outputs = replaced.outputs.clone();
+        let dropped = (replaced != upload.settings).then(|| replaced.to_stored());
         engine.deploy(name.into(), upload, Duplicates::Newest).await?;
+        if let Some(dropped) = dropped {
+            warn(format!("model {name:?} has a new file, which keeps none of the settings {dropped} but `outputs`"));
+        }
     }
     let weights = engine.catalog.model(name)?.weights;
     if !weights.is_empty() {

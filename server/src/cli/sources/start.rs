@@ -81,7 +81,7 @@ pub async fn store_all(
         _ => None,
     };
     for (path, sources) in &found {
-        store(sources, engine, folder, &warn).await.with_context(|| format!("cannot serve {path}"))?;
+        store(path, sources, &names, engine, folder, &warn).await.with_context(|| format!("cannot serve {path}"))?;
     }
     Ok(names)
 }
@@ -104,15 +104,30 @@ fn distinct_names(found: &[(&ModelPath, Vec<Found>)]) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// Stores what one path holds.
-async fn store(sources: &[Found], engine: &Arc<Engine>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
+/// Stores what one path holds. `names` are those of all the paths' models.
+async fn store(
+    path: &ModelPath,
+    sources: &[Found],
+    names: &[String],
+    engine: &Arc<Engine>,
+    folder: &DataFolder,
+    warn: Warn<'_>,
+) -> Result<()> {
     // Downloads and other servers' starts take time.
     engine.feed.sync().await?;
+    let mut models = Vec::new();
     for source in sources {
         match source {
             Found::File(file) => served_file::store(file, engine, folder, warn).await?,
-            Found::Folder(model) => repository::serve(model, engine, folder, warn).await?,
+            Found::Folder(model) => models.push(model),
         }
+    }
+    let ModelPath::Folder { path, .. } = path else { return Ok(()) };
+    let mut removed = repository::remembered(path, engine).await?;
+    removed.retain(|model| models.iter().all(|found| found.name != model.name));
+    // A model that has moved to another path is that one's.
+    for model in models.into_iter().chain(&removed).filter(|it| it.has_versions() || !names.contains(&it.name)) {
+        repository::serve(model, path, engine, folder, warn).await?;
     }
     Ok(())
 }

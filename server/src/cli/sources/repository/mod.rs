@@ -12,7 +12,7 @@ use millrace_engine::deploy::Upload;
 use millrace_engine::host;
 use millrace_store::Blob;
 
-pub use self::serve::serve;
+pub use self::serve::{remembered, serve};
 pub use self::sync::{Destination, Stored, StoredModel};
 use super::{Warn, map, resolve_within};
 use crate::protocol::config::{Config, DEFAULT_PROGRAM, INITIAL_STATE_FOLDER, Policy};
@@ -98,6 +98,10 @@ impl ModelFolder {
             }
         }
         Ok(Some(model))
+    }
+
+    fn empty(name: String, repository: &Path) -> Self {
+        Self { path: repository.join(&name), name, config: Arc::default(), numbers: Vec::new(), chosen: Vec::new() }
     }
 
     pub fn has_versions(&self) -> bool {

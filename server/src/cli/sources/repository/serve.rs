@@ -1,6 +1,7 @@
 //! `serve FOLDER`. The store records which versions came from folders, and which of them last took the traffic, so a
 //! start can tell a folder that was removed from a version that was uploaded.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -18,8 +19,26 @@ const HAD_FOLDER: &str = "a version's folder";
 /// Numbers are never reused, but one that was passed while its folder was not stored is still free for that folder.
 const SKIPPED: &str = "a folder that was passed";
 const ANSWERED: &str = "the folder that answers";
+const IN_REPOSITORY: &str = "a model of the repository at";
 
-pub async fn serve(model: &ModelFolder, engine: &Arc<Engine>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
+/// The models that earlier starts found in a repository, each as a folder with no versions.
+pub async fn remembered(repository: &Path, engine: &Engine) -> Result<Vec<ModelFolder>> {
+    let names = engine.store.models_served(&membership(repository)?).await?;
+    Ok(names.into_iter().map(|name| ModelFolder::empty(name, repository)).collect())
+}
+
+fn membership(repository: &Path) -> Result<Digest> {
+    let path: PathBuf = std::path::absolute(repository)?.components().collect();
+    Ok(record(IN_REPOSITORY, path.display()))
+}
+
+pub async fn serve(
+    model: &ModelFolder,
+    repository: &Path,
+    engine: &Arc<Engine>,
+    folder: &DataFolder,
+    warn: Warn<'_>,
+) -> Result<()> {
     let name = &model.name;
     let own = OwnStore { name, engine, folder, history: engine.store.served_files(name).await? };
     let (revisions, note) = (&own.history.revisions, Note::of(name, folder));
@@ -34,7 +53,11 @@ pub async fn serve(model: &ModelFolder, engine: &Arc<Engine>, folder: &DataFolde
         warn(format!("model {name:?} is left as it is, since another server has been given other folders for it"));
         return Ok(());
     }
-    model.route(&own, &left_out, !is_unchanged && last > Some(0), warn).await?;
+    if !model.has_versions() && !left_out.is_empty() && left_out.len() == own.model().await?.versions.len() {
+        warn(format!("model {name:?} is stored, but is not served, since its folder is gone or has no version"));
+    } else {
+        model.route(&own, &left_out, !is_unchanged && last > Some(0), warn).await?;
+    }
     left_out.iter().flat_map(|&number| engine.catalog.get(name, Which::Number(number))).for_each(|it| it.leave_out());
     if !model.has_versions() {
         return Ok(());
@@ -46,7 +69,7 @@ pub async fn serve(model: &ModelFolder, engine: &Arc<Engine>, folder: &DataFolde
     let passed = own.history.last_version + 1..model.answering(&own.model().await?).unwrap_or(0);
     let skipped = model.numbers.iter().filter(|&&it| passed.contains(&it) && !own.is_stored(it));
     let records = folders.map(|&it| record(HAD_FOLDER, it)).chain(skipped.map(|&it| record(SKIPPED, it)));
-    let new: Vec<_> = records.filter(|it| !revisions.contains_key(it)).collect();
+    let new: Vec<_> = records.chain([membership(repository)?]).filter(|it| !revisions.contains_key(it)).collect();
     for record in &new {
         engine.store.record_served_file(name, record).await?;
     }
@@ -58,10 +81,10 @@ pub async fn serve(model: &ModelFolder, engine: &Arc<Engine>, folder: &DataFolde
 }
 
 /// Stands for a folder where a file would have the digest of its content.
-fn record(kind: &str, number: u64) -> Digest {
+fn record(kind: &str, which: impl ToString) -> Digest {
     let mut digester = Digester::default();
     digester.field(kind);
-    digester.field(&number.to_string());
+    digester.field(&which.to_string());
     digester.finish()
 }
 
