@@ -125,3 +125,53 @@ fn a_model_that_this_server_cannot_load_is_not_ready_and_spares_the_rest() {
     assert_eq!(cramped.get("/v2/health/ready").json(200)["ready"], true);
     small.assert_served(&cramped, "small", 1);
 }
+
+/// A program of many steps and no weights.
+fn long_program(steps: usize) -> Vec<u8> {
+    let op = |at: usize| {
+        let op = if at.is_multiple_of(2) { "Softmax" } else { "LogSoftmax" };
+        json!({"op": op, "inputs": [format!("v{at}")], "outputs": [format!("v{}", at + 1)]})
+    };
+    let (inputs, ops) = (json!([{"name": "v0", "datatype": "FP32", "shape": ["n"]}]), (0..steps).map(op));
+    json!({"inputs": inputs, "ops": ops.collect::<Vec<_>>(), "outputs": [format!("v{steps}")]}).to_string().into()
+}
+
+#[test]
+fn an_idle_plan_is_evicted_and_read_back_with_no_need_of_the_store() {
+    let database = Database::sqlite();
+    let server = database.serve_with(&["--memory-limit", "2MiB"]);
+    for model in 0..6 {
+        server.upload(&format!("m{model}"), long_program(1001 + 2 * model));
+    }
+    assert!(server.metric("evictions_total") >= Some(1.0));
+    database.execute("DELETE FROM plans");
+    database.execute("DELETE FROM blob_chunks");
+    let request = json!({"inputs": [{"name": "v0", "datatype": "FP32", "shape": [2], "data": [3, 3]}]});
+    for model in 0..6 {
+        let reply = server.infer(&format!("m{model}"), request.clone());
+        assert_eq!(reply.json(200)["outputs"][0]["data"], json!([0.5, 0.5]));
+    }
+    assert_eq!(server.plan_counts(), [6.0, 0.0]);
+
+    let plan_files = || fs::read_dir(server.data_dir.join("cache.plans")).unwrap().count();
+    assert_eq!((plan_files(), server.delete("/v1/models/m0").status, plan_files()), (6, 204, 5));
+    server.post_program("vast", long_program(20_000)).assert_refused(
+        413,
+        "too_large",
+        &["needs at least", "--memory-limit"],
+    );
+}
+
+#[test]
+fn uploads_and_loads_work_after_the_cache_folder_is_deleted() {
+    let (mut server, dense) = (Server::start(&[]), Dense::new(64, 1));
+    server.upload("m", dense.onnx());
+    server.upload("m", Dense::new(64, 2).onnx());
+    server.restart();
+    fs::remove_dir_all(server.data_dir.join("cache")).unwrap();
+    dense.assert_served(&server, "m/versions/1", 2);
+    fs::remove_dir_all(server.data_dir.join("cache")).unwrap();
+    server.upload("new", Dense::new(64, 3).onnx());
+    Dense::new(64, 3).assert_served(&server, "new", 2);
+    assert!(!server.weight_files().is_empty());
+}

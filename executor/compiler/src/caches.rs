@@ -5,6 +5,7 @@
 
 use std::borrow::Cow;
 
+use millrace_ir::heap::Collect;
 use millrace_ir::{DType, DeclaredOutput, Graph, Node, Op, Plan, Program, Value, ValueId};
 use millrace_ops::axis_index;
 
@@ -15,6 +16,11 @@ pub fn make_growable<'p>(program: &'p Program, state: &[(String, String)]) -> Co
     for (input, output) in state {
         let is_shared = state.iter().filter(|pair| pair.0 == *input || pair.1 == *output).count() > 1;
         if let Some(cache) = find(&program, input, output).filter(|_| !is_shared) {
+            if let Cow::Borrowed(written) = program {
+                let (inputs, outputs) = (written.inputs.clone(), written.outputs.clone());
+                let (graph, literals) = (written.graph.copied(), written.literals.iter().cloned().collect_reserved());
+                program = Cow::Owned(Program { graph, literals, inputs, outputs });
+            }
             cache.rewrite(program.to_mut(), output);
         }
     }

@@ -4,6 +4,7 @@ mod folding;
 
 use std::collections::HashMap;
 
+use millrace_ir::heap;
 use millrace_ir::{
     Block, ConstId, Constant, DType, Fact, Graph, Literal, Op, Result, Source, Tensor, Threshold, Value, ValueId,
     byte_size, shape_of,
@@ -71,8 +72,11 @@ impl<'a> Constants<'a> {
     }
 
     fn add(&mut self, dtype: DType, shape: Vec<usize>, source: Source) -> ConstId {
+        if self.by_source.len() == self.by_source.capacity() {
+            heap::reserve_for::<(Source, ConstId)>(3 * self.by_source.len());
+        }
         *self.by_source.entry(source).or_insert_with_key(|source| {
-            self.entries.push(Constant { dtype, shape, source: source.clone() });
+            heap::push(&mut self.entries, Constant { dtype, shape, source: source.clone() });
             ConstId(self.entries.len() as u32 - 1)
         })
     }
@@ -110,13 +114,16 @@ impl<'a> Constants<'a> {
             match &mut constant.source {
                 Source::Inline(_) => {}
                 Source::Literal { index, digest } => {
-                    *digest = blake3::hash(self.literals[*index as usize].bytes().map_or(&[], |bytes| bytes)).into();
+                    let mut hasher = blake3::Hasher::new();
+                    let bytes = self.literals[*index as usize].bytes().map_or(&[][..], |bytes| bytes);
+                    heap::mapped_parts(bytes).for_each(|part| _ = hasher.update(part));
+                    *digest = hasher.finalize().into();
                 }
                 Source::Derived { inputs, .. } => {
                     inputs.iter_mut().flatten().for_each(|id| *id = renumbered[id.index()])
                 }
             }
-            kept.push(constant);
+            heap::push(&mut kept, constant);
         }
         for_each_constant(root, &mut |id| *id = renumbered[id.index()]);
         kept

@@ -1,5 +1,6 @@
 //! Matches patterns backwards from a node, and replaces them.
 
+use millrace_ir::heap;
 use millrace_ir::{ConstId, DType, Dim, Fact, Graph, Node, Op, Value, ValueId};
 use millrace_ops::number::converted;
 
@@ -66,6 +67,7 @@ impl<'a, 'p> Editor<'a, 'p> {
         let (constants, policy) = (&mut *context.constants, context.policy);
         let mut editor = Self { graph, constants, policy, is_on_cpu: false, makers, uses, removed };
         for index in 0..editor.graph.nodes.len() {
+            heap::reserve(3 * editor.graph.nodes[index].op.list_bytes());
             editor.is_on_cpu = policy.keeps_on_cpu(&editor.graph.nodes[index].origins);
             while let Node { outputs, blocks, .. } = &editor.graph.nodes[index]
                 && outputs.len() == 1
@@ -94,6 +96,8 @@ impl<'a, 'p> Editor<'a, 'p> {
             let node = &mut self.graph.nodes[maker];
             if !node.op.is_joint() && node.outputs.iter().all(|output| self.uses[output.index()] == 0) {
                 self.removed[maker] = true;
+                // Each link of a chain holds the formula of all before it.
+                node.op.attributes.clear();
                 released.extend(node.operands());
                 if !node.op.is("Reshape") && !node.op.is_fused("Dims") {
                     // Moving the shorter list keeps a long run of replacements linear.

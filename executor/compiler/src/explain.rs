@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 
+use millrace_ir::heap;
 use millrace_ir::{Axis, Block, ConstId, Device, Error, ErrorKind, Order, Plan, Result, Step, StepKind};
 
 use crate::{Options, schedule, sizes};
@@ -45,6 +46,8 @@ pub struct ExplainedTransfer {
 /// typical dimensions.
 pub fn explain(plan: &Plan, options: &Options, order: Order, dims: &BTreeMap<String, usize>) -> Result<Explanation> {
     check_names(plan, dims)?;
+    let size = plan.root.steps.len() + plan.root.values.len();
+    heap::reserve(size * crate::TABLE_BYTES * if order == plan.order { 1 } else { 4 });
     let bytes_at = |block: &Block, dims| sizes::typical_bytes(block, &sizes::named_symbols(block, &plan.inputs, dims));
     let mut reordered;
     let mut block = &plan.root;

@@ -18,6 +18,7 @@ mod verify;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use millrace_ir::heap;
 use millrace_ir::{Graph, Order, Plan, Program, Result, Target, ensure};
 use millrace_ops::collective::is_rank;
 
@@ -25,6 +26,9 @@ use crate::constants::Constants;
 pub use crate::explain::{ExplainedStep, ExplainedTransfer, Explanation, explain, explain_step};
 use crate::passes::{Context, FUSION, Pass, RECOGNITION};
 use crate::place::Policy;
+
+/// The most that one stage's tables take for each node and each value.
+const TABLE_BYTES: usize = 384;
 
 /// The settings that affect compiling.
 #[derive(Clone, Debug)]
@@ -50,6 +54,7 @@ impl Default for Options {
     }
 }
 
+/// It charges the thread's [budget](heap::within), which can end it but never changes the plan.
 pub fn compile(program: &Program, options: &Options, target: &dyn Target) -> Result<Plan> {
     compile_with(program, options, target, true)
 }
@@ -66,21 +71,23 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     let written_outputs = program.outputs.len();
     let program = &*caches::make_growable(program, if stays { &options.state } else { &[] });
     let carriers = program.outputs[written_outputs..].iter().map(|output| output.name.clone()).collect();
+    reserve_tables(&program.graph);
     let needs = signature::needs(&program.graph)?;
     let Options { rank, ranks, order, .. } = *options;
     ensure!(rank < ranks, "there is no rank {rank} among {ranks}");
     let infer = |mut graph, lenient| {
         let (mut constants, inputs) = (Constants::new(&program.literals)?, signature::input_facts(&program.inputs));
+        reserve_tables(&graph);
         infer::infer(&mut graph, &inputs, &mut constants, policy, optimise, lenient)?;
         verify_in_tests(&graph, "inference").map(|()| (graph, constants))
     };
-    let mut graph = program.graph.clone();
+    let mut graph = program.graph.copied();
     let mut common_outputs = None;
     if ranks > 1 {
         shard::agreement::fix(&mut graph, ranks)?;
         // What holds for any rank decides whether the program is valid, and what its signature is.
         if shard::has(&graph, is_rank) {
-            common_outputs = Some(signature::outputs(program, &infer(graph.clone(), false)?.0)?);
+            common_outputs = Some(signature::outputs(program, &infer(graph.copied(), false)?.0)?);
         }
     }
     shard::specialise(&mut graph, rank);
@@ -92,14 +99,18 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     if optimise {
         apply(RECOGNITION, &mut graph, &mut context)?;
         if ranks > 1 && !shard::is_spelled_out(&program.graph) {
+            reserve_tables(&graph);
             unsharded = shard::shard(&mut graph, &mut context, rank, ranks)?;
             verify_in_tests(&graph, "sharding")?;
         }
         apply(FUSION, &mut graph, &mut context)?;
     }
 
+    reserve_tables(&graph);
+    let size = graph.size();
     let mut root = lower::lower(graph, &constants)?;
     let constants = constants.finish(&mut root);
+    heap::reserve(size * TABLE_BYTES);
     let named = sizes::named_symbols(&root, &program.inputs, &options.typical_dims);
     place::place(&mut root, &named, policy);
     lower::schedule(&mut root, &named, options);
@@ -108,8 +119,14 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, carriers, needs, constants, root })
 }
 
+/// Charges, before a stage starts, the tables that it makes of the whole graph.
+fn reserve_tables(graph: &Graph) {
+    heap::reserve(graph.size() * TABLE_BYTES);
+}
+
 fn apply(passes: &[Pass], graph: &mut Graph, context: &mut Context<'_, '_>) -> Result<()> {
     passes.iter().try_for_each(|pass| {
+        reserve_tables(graph);
         pass.apply(graph, context);
         verify_in_tests(graph, pass.name)
     })

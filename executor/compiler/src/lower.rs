@@ -2,6 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use millrace_ir::heap;
 use millrace_ir::{Block, DType, Graph, Node, Origin, Region, Result, Step, StepKind, Symbol, Tensor, Value, ValueId};
 use millrace_ops::{Facts, Instance, Operand, Role};
 
@@ -97,6 +98,7 @@ pub fn row_axes(graph: &Graph, node: &Node, operator: &Instance, constants: &Con
 
 /// Orders the steps and packs the arena of a block and of those inside it.
 pub fn schedule(block: &mut Block, symbols: &HashMap<Symbol, usize>, options: &Options) {
+    heap::reserve((block.steps.len() + block.values.len()) * crate::TABLE_BYTES);
     let typical = sizes::typical_bytes(block, symbols);
     schedule::order_steps(block, &typical, options.order, &options.priorities);
     schedule::assign_buffers(block, &typical);

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use millrace_ir::heap;
 use millrace_ir::{Axis, Dim, Error, Fact, Graph, Program, Result, Symbol, TensorSpec, ensure};
 
 /// The most pairs of an output and an input that it needs.
@@ -80,6 +81,7 @@ pub fn needs(graph: &Graph) -> Result<Vec<Vec<u32>>> {
             needed.extend(
                 (0..u64::BITS - bits.leading_zeros()).filter(|bit| bits >> bit & 1 == 1).map(|bit| first + bit),
             );
+            heap::reserve(0);
             total += bits.count_ones() as usize;
         }
         if total > MAX_NEEDS {

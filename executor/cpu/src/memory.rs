@@ -4,6 +4,9 @@ use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use millrace_ir::{DType, Result, heap};
+use millrace_ops::Output;
+
 /// A result that several tasks write at once, each in places of its own that need not be contiguous.
 #[derive(Clone, Copy)]
 pub struct SharedOut<'a, T = f32> {
@@ -47,6 +50,13 @@ const LINE: usize = millrace_ir::ALIGNMENT / size_of::<f32>();
 /// A thread frees scratch memory above this many floats once it is done with it.
 const MOST_KEPT: usize = 1 << 20;
 
+/// Charges the request for scratch memory that grows with its operands: so many floats on each of `threads`.
+pub fn admit_scratch(result: &Output<'_>, floats: usize, threads: usize) -> Result<()> {
+    /// This much belongs to a thread as its stack does, so ordinary steps never ask the ledger.
+    const UNCHARGED: usize = 1 << 16;
+    if floats <= UNCHARGED { Ok(()) } else { result.admit(DType::F32, &[threads, floats]) }
+}
+
 /// Lends this thread's dirty, aligned scratch memory. Calls may nest.
 ///
 /// Debug builds fill it with NaN, so that a result which depends on what it held fails the tests.
@@ -55,8 +65,14 @@ pub fn with_scratch<R>(len: usize, work: impl FnOnce(&mut [f32]) -> R) -> R {
     if len == 0 {
         return work(&mut []);
     }
-    let kept = IDLE.with_borrow_mut(Vec::pop).filter(|memory| memory.len() >= len + LINE);
-    let mut memory = kept.unwrap_or_else(|| vec![0.0; len + LINE]);
+    let mut memory = IDLE.with_borrow_mut(Vec::pop).unwrap_or_default();
+    if memory.len() < len + LINE {
+        // It is the thread's, unless `admit_scratch` has charged it.
+        heap::uncounted(|| {
+            drop(std::mem::take(&mut memory));
+            memory = vec![0.0; len + LINE];
+        });
+    }
     let skipped = memory.as_ptr().align_offset(millrace_ir::ALIGNMENT).min(LINE);
     let lent = &mut memory[skipped..][..len];
     if cfg!(debug_assertions) {
@@ -65,6 +81,8 @@ pub fn with_scratch<R>(len: usize, work: impl FnOnce(&mut [f32]) -> R) -> R {
     let result = work(lent);
     if memory.len() <= MOST_KEPT {
         IDLE.with_borrow_mut(|idle| idle.push(memory));
+    } else {
+        heap::uncounted(|| drop(memory));
     }
     result
 }

@@ -23,6 +23,7 @@ mod written;
 use std::collections::BTreeMap;
 
 use bytes::Bytes;
+use millrace_ir::heap;
 use millrace_ir::{Error, Program, Result};
 
 pub use limits::{MAX_DEPTH, MAX_NODES};
@@ -46,14 +47,26 @@ pub fn external_files(program: &Bytes) -> Result<Vec<String>> {
 }
 
 fn import_knowing(program: Bytes, files: &BTreeMap<String, Bytes>, is_known: IsKnown) -> Result<Program> {
-    let text = sniff::is_json(&program).then(|| decode_text(&program)).transpose();
-    let text = text.map_err(|error| Error::invalid(format!("the program is {error}")))?;
+    if !sniff::is_json(&program) {
+        return read(&program, None, files, is_known);
+    }
+    // All of a JSON program is read, and then read again.
+    heap::with_pages(program.len(), || {
+        heap::reserve(decoding_bytes(&program));
+        let text = decode_text(&program).map_err(|error| Error::invalid(format!("the program is {error}")))?;
+        read(&program, Some(&text), files, is_known)
+    })
+}
+
+fn read(program: &Bytes, text: Option<&str>, files: &BTreeMap<String, Bytes>, is_known: IsKnown) -> Result<Program> {
     let upload_bytes = program.len() + files.values().map(Bytes::len).sum::<usize>();
-    let mut import = Import::new(upload_bytes, text.as_deref());
-    let mut root = match &text {
+    let mut import = Import::new(upload_bytes, text);
+    let mut root = match text {
         Some(text) => json::read(text, &mut import, is_known)?,
-        None => onnx::read(&program, files, &mut import, is_known)?,
+        None => onnx::read(program, files, &mut import, is_known)?,
     };
+    import.allowance.reserve_tables();
     upgrade::upgrade(&mut root, &mut import)?;
+    import.allowance.reserve_tables();
     link::link(root, import)
 }

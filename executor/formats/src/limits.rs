@@ -1,6 +1,9 @@
 //! What keeps a small file from becoming a large graph.
 
+use millrace_ir::heap;
 use millrace_ir::{Attribute, MAX_RANK, Result, ensure};
+
+use crate::written::Node;
 
 /// The most nodes in a program, counting those in blocks, function calls and what the calls expand to.
 pub const MAX_NODES: usize = 1_000_000;
@@ -11,6 +14,9 @@ pub const MAX_DEPTH: usize = 16;
 /// An upload may expand to this many bytes, plus `EXPANSION` times its own size.
 const BASE_BYTES: usize = 256 << 20;
 const EXPANSION: usize = 16;
+
+/// The most that one stage's tables take for each node.
+const TABLE_BYTES: usize = 768;
 
 /// What a node's first attribute costs: a B-tree allocates eleven entries at once.
 pub(crate) const ATTRIBUTE_MAP_BYTES: usize = 11 * size_of::<(String, Attribute)>();
@@ -26,12 +32,24 @@ impl Allowance {
         Self { nodes: 0, bytes: 0, most_bytes: upload_bytes.saturating_mul(EXPANSION).saturating_add(BASE_BYTES) }
     }
 
-    pub fn spend_nodes(&mut self, count: usize) -> Result<()> {
-        self.nodes += count;
-        check_nodes(self.nodes)
+    /// Charges the tables that a stage is about to make of all the nodes.
+    pub fn reserve_tables(&self) {
+        heap::reserve(self.nodes * TABLE_BYTES);
     }
 
+    pub fn spend_nodes(&mut self, count: usize) -> Result<()> {
+        self.nodes += count;
+        check_nodes(self.nodes)?;
+        heap::reserve_for::<Node>(count);
+        Ok(())
+    }
+
+    /// For bytes that are about to be allocated.
     pub fn spend_bytes(&mut self, count: usize) -> Result<()> {
+        self.count_bytes(count).map(|()| heap::reserve(count))
+    }
+
+    pub fn count_bytes(&mut self, count: usize) -> Result<()> {
         self.bytes = self.bytes.saturating_add(count);
         ensure!(
             self.bytes <= self.most_bytes,

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::fmt::{self, Display};
 
+use millrace_ir::heap;
 use millrace_ir::{Axis, ConstId, DType, Error, Literal, Op, Origin, Result, ensure};
 
 use crate::json;
@@ -88,7 +89,7 @@ impl<'a> Import<'a> {
     }
 
     pub fn add_literal(&mut self, literal: Literal) -> ConstId {
-        self.literals.push(literal);
+        heap::push(&mut self.literals, literal);
         ConstId(self.literals.len() as u32 - 1)
     }
 

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Device, Fact, Op};
+use crate::heap::Collect;
+use crate::{Device, Fact, Op, heap};
 
 /// A value's position in its own graph or block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -102,8 +103,33 @@ pub struct Graph {
 
 impl Graph {
     pub fn add_value(&mut self, value: Value) -> ValueId {
-        self.values.push(value);
+        heap::push(&mut self.values, value);
         ValueId(self.values.len() as u32 - 1)
+    }
+
+    /// Its nodes and values, with those of its blocks.
+    pub fn size(&self) -> usize {
+        self.nodes.len()
+            + self.values.len()
+            + self.nodes.iter().flat_map(|node| &node.blocks).map(Self::size).sum::<usize>()
+    }
+
+    /// A clone that is charged as it is made.
+    #[must_use]
+    pub fn copied(&self) -> Self {
+        let copy = |node: &Node| Node {
+            op: node.op.copied(),
+            inputs: heap::copied(&node.inputs),
+            outputs: heap::copied(&node.outputs),
+            blocks: node.blocks.iter().map(Self::copied).collect(),
+            origins: node.origins.clone(),
+        };
+        Self {
+            values: self.values.iter().cloned().collect_reserved(),
+            nodes: self.nodes.iter().map(copy).collect_reserved(),
+            inputs: heap::copied(&self.inputs),
+            outputs: heap::copied(&self.outputs),
+        }
     }
 
     pub fn value(&self, id: ValueId) -> &Value {

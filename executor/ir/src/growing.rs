@@ -51,6 +51,7 @@ impl Room {
             return (longer, room.clone());
         }
         let len = bytes.len() + more.len();
+        crate::heap::reserve(len + len / 4);
         let words = (0..(len + len / 4).div_ceil(8)).map(|_| UnsafeCell::new(0)).collect();
         let room = Arc::new(Self { words, claimed: AtomicUsize::new(0) });
         let longer = room.try_append(0, bytes).and_then(|_| room.try_append(bytes.len(), more));

@@ -6,6 +6,7 @@ mod error;
 mod fact;
 mod graph;
 mod growing;
+pub mod heap;
 mod op;
 mod plan;
 mod program;

@@ -44,6 +44,24 @@ impl Op {
         self.attributes.insert(name.to_owned(), value.into());
     }
 
+    /// The bytes of its attributes' lists, which a clone copies.
+    pub fn list_bytes(&self) -> usize {
+        let bytes = |attribute: &Attribute| match attribute {
+            Attribute::Ints(list) => size_of_val(&list[..]),
+            Attribute::Floats(list) => size_of_val(&list[..]),
+            Attribute::Texts(list) => 2 * size_of_val(&list[..]),
+            _ => 0,
+        };
+        self.attributes.values().map(bytes).sum()
+    }
+
+    /// A clone that is charged first.
+    #[must_use]
+    pub fn copied(&self) -> Self {
+        crate::heap::reserve(self.list_bytes());
+        self.clone()
+    }
+
     /// The name, if this is an operator of ONNX's own domain, and otherwise nothing.
     pub fn standard_name(&self) -> &str {
         if self.domain.is_empty() { &self.name } else { "" }

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{ConstId, DType, Device, Error, Fact, Op, Origin, Result, Tensor, TensorSpec, Value, ValueId};
+use crate::heap::Collect;
+use crate::{ConstId, DType, Device, Error, Fact, Op, Origin, Result, Tensor, TensorSpec, Value, ValueId, heap};
 
 /// How steps are ordered. Orders change memory and time, never results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -24,13 +25,17 @@ pub struct Plan {
     pub ranks: u32,
     /// What every rank holds or computes whole although the compiler was to shard it, and why.
     pub unsharded: Vec<String>,
+    #[serde(deserialize_with = "heap::deserialize_list")]
     pub inputs: Vec<TensorSpec>,
+    #[serde(deserialize_with = "heap::deserialize_list")]
     pub outputs: Vec<TensorSpec>,
     /// The outputs that the compiler added to carry state. They are not for clients.
     pub carriers: Vec<String>,
     /// For each output, the positions of the inputs that the program as written needs for it.
+    #[serde(deserialize_with = "heap::deserialize_list")]
     pub needs: Vec<Vec<u32>>,
     /// By `ConstId`, each after those that it is derived from.
+    #[serde(deserialize_with = "heap::deserialize_list")]
     pub constants: Vec<Constant>,
     pub root: Block,
 }
@@ -63,14 +68,17 @@ pub enum Source {
 /// The root of a plan, or the body of a step such as `Loop`. Its inputs and outputs are on the host.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Block {
+    #[serde(deserialize_with = "heap::deserialize_list")]
     pub values: Vec<Value>,
     pub inputs: Vec<ValueId>,
     pub outputs: Vec<ValueId>,
     /// In running order: the steps that have no region, then each region's in turn.
+    #[serde(deserialize_with = "heap::deserialize_list")]
     pub steps: Vec<Step>,
     /// Each comes after those that it needs.
     pub regions: Vec<Region>,
     /// The layout of one arena a device: each buffer comes after those that it rests on.
+    #[serde(deserialize_with = "heap::deserialize_list")]
     pub buffers: Vec<Buffer>,
 }
 
@@ -211,10 +219,28 @@ impl Plan {
         if self.carriers.contains(&added) { added } else { output.to_owned() }
     }
 
+    /// All but the steps and constants: enough to describe the program, and to check requests for it.
+    #[must_use]
+    pub fn outline(&self) -> Self {
+        Self {
+            target: self.target.clone(),
+            unsharded: self.unsharded.clone(),
+            inputs: self.inputs.iter().cloned().collect_reserved(),
+            outputs: self.outputs.iter().cloned().collect_reserved(),
+            carriers: self.carriers.clone(),
+            needs: self.needs.iter().cloned().collect_reserved(),
+            constants: Vec::new(),
+            root: Block::default(),
+            ..*self
+        }
+    }
+
     /// The plan behind a checksum. The encoding belongs to one build of the compiler.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut bytes = postcard::to_extend(self, vec![0; blake3::OUT_LEN]).expect("a plan is plain data");
+        let len = postcard::serialize_with_flavor(self, postcard::ser_flavors::Size::default());
+        let mut bytes = heap::filled(0, blake3::OUT_LEN + len.expect("a plan is plain data"));
         let (checksum, body) = bytes.split_at_mut(blake3::OUT_LEN);
+        postcard::to_slice(self, body).expect("the plan was measured");
         checksum.copy_from_slice(blake3::hash(body).as_bytes());
         bytes
     }
@@ -240,6 +266,7 @@ impl Constant {
 
     /// For each constant, a hash of its content or of its recipe. Equal hashes mean equal tensors.
     pub fn digests(constants: &[Self]) -> Vec<[u8; 32]> {
+        heap::reserve_for::<[u8; 32]>(constants.len());
         let mut digests: Vec<[u8; 32]> = Vec::with_capacity(constants.len());
         for Self { dtype, shape, source } in constants {
             let described = match source {

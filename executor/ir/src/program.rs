@@ -5,7 +5,8 @@ use std::fmt;
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use crate::{DType, Graph, Result, Tensor};
+use crate::tensor::aligned_join;
+use crate::{DType, Graph, Result, Tensor, heap};
 
 #[derive(Clone, Debug, Default)]
 pub struct Program {
@@ -53,11 +54,13 @@ impl Literal {
         }
     }
 
-    /// Copies raw elements if they are misaligned.
+    /// Copies raw elements to the heap, where they are aligned and counted.
     pub fn to_tensor(&self) -> Result<Tensor> {
         match self {
             Self::Tensor(tensor) => Ok(tensor.clone()),
-            Self::Raw { dtype, shape, bytes } => Tensor::from_bytes(*dtype, shape.clone(), bytes.clone()),
+            Self::Raw { dtype, shape, bytes } => {
+                Tensor::from_bytes(*dtype, shape.clone(), aligned_join(heap::mapped_parts(bytes), bytes.len()))
+            }
         }
     }
 }

@@ -9,7 +9,8 @@ use half::{bf16, f16};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::growing::Room;
-use crate::{DType, Error, MAX_RANK, Result, ensure};
+use crate::heap::Collect;
+use crate::{DType, Error, MAX_RANK, Result, ensure, heap};
 
 /// Arena slots and packed weights start on a multiple of this: a cache line, and the widest vector.
 pub const ALIGNMENT: usize = 64;
@@ -142,7 +143,7 @@ impl<'a> View<'a> {
     pub fn to_tensor(&self) -> Tensor {
         let storage = match self.raw {
             Data::Bytes(bytes) => Storage::Bytes(aligned_copy(bytes)),
-            Data::Texts(texts) => Storage::Texts(texts.into()),
+            Data::Texts(texts) => Storage::texts(texts),
         };
         Tensor { dtype: self.dtype, shape: self.shape.to_vec(), storage }
     }
@@ -159,8 +160,8 @@ pub enum OwnedData {
 impl OwnedData {
     pub fn zeroed(dtype: DType, count: usize) -> Self {
         match dtype {
-            DType::Text => Self::Texts(vec![Text::new(); count]),
-            _ => Self::Words(vec![0; (count * dtype.size()).div_ceil(8)], count * dtype.size()),
+            DType::Text => Self::Texts(heap::filled(Text::new(), count)),
+            _ => Self::Words(heap::filled(0, (count * dtype.size()).div_ceil(8)), count * dtype.size()),
         }
     }
 
@@ -174,7 +175,7 @@ impl OwnedData {
     pub fn into_tensor(self, dtype: DType, shape: Vec<usize>) -> Tensor {
         let storage = match self {
             Self::Words(words, len) => Storage::Bytes(Bytes::from_owner(Elements(words)).slice(..len)),
-            Self::Texts(texts) => Storage::Texts(texts.into()),
+            Self::Texts(texts) => Storage::moved_texts(texts),
         };
         Tensor { dtype, shape, storage }
     }
@@ -189,9 +190,17 @@ impl<T: Element> AsRef<[u8]> for Elements<T> {
 }
 
 fn aligned_copy(bytes: &[u8]) -> Bytes {
-    let mut words = vec![0u64; bytes.len().div_ceil(8)];
-    bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
-    Bytes::from_owner(Elements(words)).slice(..bytes.len())
+    aligned_join([bytes], bytes.len())
+}
+
+/// One copy of parts that are `len` bytes in all, aligned for every element type.
+pub(crate) fn aligned_join<'a>(parts: impl IntoIterator<Item = &'a [u8]>, len: usize) -> Bytes {
+    let (mut words, mut start) = (heap::filled(0u64, len.div_ceil(8)), 0);
+    for part in parts {
+        bytemuck::cast_slice_mut(&mut words)[start..][..part.len()].copy_from_slice(part);
+        start += part.len();
+    }
+    Bytes::from_owner(Elements(words)).slice(..len)
 }
 
 /// An immutable tensor, cheap to clone. Tensors are equal when their bits are.
@@ -211,6 +220,19 @@ enum Storage {
     Growing(Bytes, Arc<Room>),
 }
 
+impl Storage {
+    fn texts(texts: &[Text]) -> Self {
+        // A string's first copy allocates the count of its sharers.
+        heap::reserve_for::<[Text; 2]>(texts.len());
+        Self::Texts(texts.into())
+    }
+
+    fn moved_texts(texts: Vec<Text>) -> Self {
+        heap::reserve_for::<Text>(texts.len());
+        Self::Texts(texts.into())
+    }
+}
+
 impl Tensor {
     /// Takes little-endian elements, copying them only if they are misaligned or hold a `BOOL` above 1.
     pub fn from_bytes(dtype: DType, shape: Vec<usize>, mut bytes: Bytes) -> Result<Self> {
@@ -218,6 +240,7 @@ impl Tensor {
         let size = byte_size(dtype, &shape)?;
         ensure!(size == bytes.len(), "{dtype} {shape:?} takes {size} bytes, but {} were given", bytes.len());
         if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
+            heap::reserve(size);
             bytes = bytes.iter().map(|&byte| byte.min(1)).collect();
         } else if !bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
             bytes = aligned_copy(&bytes);
@@ -229,7 +252,7 @@ impl Tensor {
     pub fn from_vec<T: Element>(shape: Vec<usize>, elements: Vec<T>) -> Self {
         assert_eq!(element_count(&shape), Ok(elements.len()), "the elements do not fill {shape:?}");
         let storage = match T::as_data(&elements) {
-            Data::Texts(texts) => Storage::Texts(texts.into()),
+            Data::Texts(texts) => Storage::texts(texts),
             Data::Bytes(_) => Storage::Bytes(Bytes::from_owner(Elements(elements))),
         };
         Self { dtype: T::DTYPE, shape, storage }
@@ -238,12 +261,12 @@ impl Tensor {
     pub fn from_texts(shape: Vec<usize>, texts: Vec<Text>) -> Result<Self> {
         let count = element_count(&shape)?;
         ensure!(count == texts.len(), "shape {shape:?} holds {count} elements, but {} were given", texts.len());
-        Ok(Self { dtype: DType::Text, shape, storage: Storage::Texts(texts.into()) })
+        Ok(Self { dtype: DType::Text, shape, storage: Storage::moved_texts(texts) })
     }
 
     /// Panics if the shape does not hold exactly these elements.
     pub fn from_bools(shape: Vec<usize>, flags: impl IntoIterator<Item = bool>) -> Self {
-        Self { dtype: DType::Bool, ..Self::from_vec(shape, flags.into_iter().map(u8::from).collect()) }
+        Self { dtype: DType::Bool, ..Self::from_vec(shape, flags.into_iter().map(u8::from).collect_reserved()) }
     }
 
     pub fn scalar<T: Element>(element: T) -> Self {
@@ -355,7 +378,7 @@ impl<'de> Deserialize<'de> for Tensor {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let tensor = match Deserialize::deserialize(deserializer)? {
             (dtype, shape, Storage::Bytes(bytes) | Storage::Growing(bytes, _)) => Self::from_bytes(dtype, shape, bytes),
-            (_, shape, Storage::Texts(texts)) => Self::from_texts(shape, texts.to_vec()),
+            (_, shape, Storage::Texts(texts)) => Self::from_texts(shape, heap::copied(&texts)),
         };
         tensor.map_err(serde::de::Error::custom)
     }

@@ -2,6 +2,7 @@
 
 use std::str::FromStr;
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Data, Error, Result, Shape, Text, View, ensure};
 
 use crate::number::{Number, converted};
@@ -109,8 +110,9 @@ fn print_all<T: Number>(numbers: &[T], result: &mut Output<'_>) -> Result<()> {
                 _ => number.to_string().into(),
             };
             characters += to.len();
+            heap::reserve(0);
         }
-        result.admit(DType::U8, &[characters])?;
+        result.check_size(DType::U8, &[characters])?;
     }
     Ok(())
 }

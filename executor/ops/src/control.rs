@@ -4,13 +4,12 @@
 
 mod forecast;
 
+use millrace_ir::heap;
 use millrace_ir::{Axis, DType, Dim, Fact, Op, OwnedData, Result, Shape, Tensor, View, ensure, shape_of, show_shape};
 
 use self::forecast::{Known, merged};
 use crate::strided::{gather, strides_of};
-use crate::{
-    Attributes, Blocks, Definition, Facts, Inferred, Inputs, Operator, Output, Stop, Types, axis_index, with_width,
-};
+use crate::{Attributes, Definition, Facts, Inferred, Inputs, Operator, Output, Stop, Types, axis_index, with_width};
 
 pub(crate) const TABLE: &[Definition] = &[
     Definition::new("If", (1, Definition::MANY), |attributes| {
@@ -165,16 +164,15 @@ struct Stack {
 }
 
 impl Stack {
-    /// What holding one more tensor costs beyond its elements, so that endless empty ones meet the limit too.
-    const OVERHEAD: usize = 256;
-
     /// Adds a turn to each stack, while all of them together fit in the memory limit.
-    fn push_all(stacks: &mut [Self], tensors: Vec<Tensor>, blocks: &dyn Blocks) -> Result<()> {
+    fn push_all(stacks: &mut [Self], tensors: Vec<Tensor>) -> Result<()> {
         for (stack, tensor) in stacks.iter_mut().zip(tensors) {
             let first = stack.turns.first().map_or(tensor.shape(), Tensor::shape);
             ensure!(first == tensor.shape(), "a scan output changed its shape from {first:?} to {:?}", tensor.shape());
-            blocks.hold(2 * tensor.size_bytes() + Self::OVERHEAD).map_err(|error| error.within("the scan outputs"))?;
-            stack.turns.push(tensor);
+            // Joining takes as much again, so a stack that could never be joined ends early.
+            let joined = (stack.turns.len() + 1) * (tensor.view().len() * tensor.dtype().size() + size_of::<Tensor>());
+            heap::try_reserve(joined).map_err(|error| error.within("the scan outputs"))?;
+            heap::push(&mut stack.turns, tensor);
         }
         Ok(())
     }
@@ -243,22 +241,19 @@ impl Operator for Loop {
             self.declared.complete(&mut scanned, inputs.collect(), operands, self.captures);
         }
         let mut stacks: Vec<_> = scanned.iter().map(|_| Stack::default()).collect();
-        let mut held = 0;
         for turn in 0..trips {
             if !going {
                 break;
             }
             // Carried values are no step's results during a turn, and they may grow.
-            let growth = carried.iter().map(Tensor::size_bytes).sum::<usize>().saturating_sub(held);
-            operands.blocks.hold(growth).map_err(|error| error.within("the carried values"))?;
-            held += growth;
+            heap::try_reserve(0).map_err(|error| error.within("the carried values"))?;
             let counters = [Tensor::scalar(turn), Tensor::from_bools(Vec::new(), [true])];
             let inputs = counters.iter().chain(&carried).map(Tensor::view);
             let mut inputs: Vec<_> = inputs.collect();
             captured(operands, self.captures).for_each(|capture| inputs.push(capture));
             let mut made =
                 operands.blocks.run(0, &inputs).map_err(|error| error.within(format_args!("turn {turn}")))?;
-            Stack::push_all(&mut stacks, made.split_off(1 + carried.len()), operands.blocks)?;
+            Stack::push_all(&mut stacks, made.split_off(1 + carried.len()))?;
             carried = made.split_off(1);
             // ONNX's text ignores the body's condition when the operand is left out, but its runtimes do not.
             going = truth(made[0].view())?;
@@ -402,7 +397,7 @@ impl Operator for Scan {
             captured(operands, self.captures).for_each(|capture| inputs.push(capture));
             let mut made =
                 operands.blocks.run(0, &inputs).map_err(|error| error.within(format_args!("turn {turn}")))?;
-            Stack::push_all(&mut stacks, made.split_off(states.len()), operands.blocks)?;
+            Stack::push_all(&mut stacks, made.split_off(states.len()))?;
             for (before, after) in initial.iter().zip(&made) {
                 ensure!(
                     before.shape == after.shape(),

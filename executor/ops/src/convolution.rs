@@ -6,6 +6,7 @@ mod deformable;
 mod quantized;
 mod sweep;
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape, ensure, show_shape};
 
 use self::sweep::Sweep;
@@ -119,7 +120,7 @@ impl Conv {
             return Ok(());
         }
         let (maps, channels, taps) = (terms.weights_shape[0] / self.groups, terms.weights_shape[1], sweep.tap_count());
-        let mut seen = vec![T::ZERO; plane];
+        let mut seen = heap::filled(T::ZERO, plane);
         for tap in 0..taps {
             let runs = sweep.runs(tap);
             seen.fill(T::ZERO);
@@ -179,7 +180,7 @@ impl ConvTranspose {
             return Ok(());
         }
         let (channels, maps, taps) = (terms.weights_shape[0] / self.groups, terms.weights_shape[1], sweep.tap_count());
-        let mut sums = vec![T::ZERO; plane];
+        let mut sums = heap::filled(T::ZERO, plane);
         for tap in 0..taps {
             let runs = sweep.runs(tap);
             let groups = terms.image.chunks_exact(channels * plane).zip(result.chunks_exact_mut(maps * result_plane));

@@ -1,52 +1,43 @@
-//! No operator panics, hangs or takes memory beyond its limit, whatever its attributes and operands are.
+//! No operator panics, hangs or takes memory that it has not reserved, whatever its attributes and operands are.
 //!
 //! Random nodes rarely get past the first check, so each trial is a small change to one that got far. The table's test
 //! finds such nodes by itself, and each case that an operator's own tests pass is a starting point too.
 //! `HOSTILE_ROUNDS=100` searches a hundred times as long.
 
-use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
+use std::collections::BTreeSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fastrand::Rng;
+use millrace_ir::heap::{self, Budget};
 use millrace_ir::{Attribute, DType, Error, ErrorKind, Fact, Op, Result, Tensor, Text, View, element_count};
 
 use crate::number::converted;
 use crate::testing::cast;
-use crate::{Blocks, Inputs, Output, Types, build, merging};
+use crate::{Inputs, Output, RunContext, Types, build, merging};
 
 const MEMORY_LIMIT: usize = 1 << 16;
-/// What one allocation may take. A temporary need not be admitted if it is in proportion to something that was.
-const LARGEST_ALLOCATION: usize = 16 << 20;
+/// For trials whose operands are enlarged until anything in proportion to them shows.
+const LARGE_LIMIT: usize = 8 << 20;
+/// What an operator may hold beyond what it has reserved: shapes, strides and a composite's drawing.
+const MOST_UNRESERVED: usize = 12 << 10;
 
 const EXTREMES: [i64; 8] = [i64::MIN, -1 << 40, 100, i32::MAX as i64, 1 << 32, 1 << 40, 1 << 62, i64::MAX];
 
-thread_local!(static LARGEST: Cell<usize> = const { Cell::new(0) });
+struct Left(Cell<usize>);
 
-struct Watched;
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Watched {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LARGEST.set(LARGEST.get().max(layout.size()));
-        // SAFETY: the caller keeps the same contract.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(pointer, layout) }
+impl Budget for Left {
+    fn take(&self, bytes: usize) -> Result<()> {
+        self.0.set(self.0.get().checked_sub(bytes).ok_or_else(|| Error::too_large("no room"))?);
+        Ok(())
     }
 }
-
-#[global_allocator]
-static ALLOCATOR: Watched = Watched;
 
 /// A request that expires after being asked about a few times, so that only work which never asks can hang.
 struct Impatient(Cell<usize>);
 
-impl Blocks for Impatient {
+impl RunContext for Impatient {
     fn run(&self, _: usize, _: &[View<'_>]) -> Result<Vec<Tensor>> {
         Err(Error::invalid("there are no blocks"))
     }
@@ -150,7 +141,7 @@ fn attribute(rng: &mut Rng, old: Option<&Attribute>) -> Attribute {
 
 impl Trial {
     /// Counts in `stage` the checks that it passes.
-    fn attempt(&self, stage: &mut usize) -> Result<()> {
+    fn attempt(&self, stage: &mut usize, limit: usize) -> Result<()> {
         let views: Vec<_> = self.operands.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();
         let operator = build(&self.op, views.len(), self.results)?;
         *stage += 1;
@@ -159,23 +150,29 @@ impl Trial {
         *stage += 1;
         let sized = types.into_iter().zip(operator.sizes(&views)?);
         *stage += 1;
-        let mut results: Vec<_> = sized.map(|(dtype, sizes)| Output::on_heap(dtype, sizes, MEMORY_LIMIT)).collect();
+        let mut results: Vec<_> = sized.map(|(dtype, sizes)| Output::on_heap(dtype, sizes, limit)).collect();
         // The runtime admits the results that are sized before it evaluates.
         results.iter().try_for_each(|it| it.shape().map_or(Ok(()), |shape| it.admit(it.dtype(), &shape)))?;
-        operator.eval(&Inputs::new(&views, &Impatient(Cell::new(0))), &mut results)?;
-        let tensors = results.into_iter().map(Output::into_tensor).collect::<Result<Vec<_>>>()?;
+        let tensors = heap::within(&Left(Cell::new(4 * LARGE_LIMIT)), || {
+            operator.eval(&Inputs::new(&views, &Impatient(Cell::new(0))), &mut results)?;
+            results.into_iter().map(Output::into_tensor).collect::<Result<Vec<_>>>()
+        })??;
+        if limit == LARGE_LIMIT {
+            return Ok(());
+        }
         *stage += usize::from(tensors.iter().any(|tensor| !tensor.view().is_empty()));
         merging::fault(&operator, &self.operands, &tensors).map_or(Ok(()), |fault| Err(Error::internal(fault)))
     }
 
     /// How far it got, or else what it did that no operator may.
-    fn run(&self) -> Result<usize, String> {
+    fn run(&self, limit: usize) -> Result<usize, String> {
         let mut stage = 0;
-        LARGEST.set(0);
-        match catch_unwind(AssertUnwindSafe(|| self.attempt(&mut stage))) {
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.attempt(&mut stage, limit)));
+        let unreserved = heap::take_overdraft();
+        match outcome {
             Err(_) => Err(format!("panicked on {self:?}")),
             Ok(Err(error)) if error.kind == ErrorKind::Internal => Err(format!("gave '{error}' on {self:?}")),
-            _ if LARGEST.get() > LARGEST_ALLOCATION => Err(format!("allocated {} bytes on {self:?}", LARGEST.get())),
+            _ if unreserved > MOST_UNRESERVED => Err(format!("took {unreserved} bytes unreserved on {self:?}")),
             Ok(_) => Ok(stage),
         }
     }
@@ -222,14 +219,55 @@ impl Trial {
         next
     }
 
+    /// Runs with much longer axes: each alone, and all that have one size. The elements repeat.
+    fn enlarge(&self) -> Result<(), String> {
+        const ELEMENTS: usize = 1 << 14;
+        let tensors = || self.operands.iter().enumerate().filter_map(|(at, it)| Some((at, it.as_ref()?)));
+        let axes: Vec<_> = tensors()
+            .flat_map(|(at, it)| it.shape().iter().enumerate().map(move |(axis, &size)| (at, axis, size)))
+            .collect();
+        let (mut choices, most) = (BTreeSet::new(), tensors().map(|(_, it)| it.view().len()).max().unwrap_or(0));
+        for &chosen in axes.iter().filter(|_| most > 0) {
+            choices.insert(vec![chosen]);
+            choices.insert(axes.iter().copied().filter(|it| it.2 == chosen.2).collect());
+            choices.insert(axes.iter().copied().filter(|it| (it.1, it.2) == (chosen.1, chosen.2)).collect());
+        }
+        for choice in choices {
+            let mut large = self.clone();
+            let repeats = |at| choice.iter().filter(|it| it.0 == at).count();
+            let root = tensors().map(|(at, _)| repeats(at)).max().unwrap_or(1) as f64;
+            let factor = ((ELEMENTS / most) as f64).powf(1.0 / root) as usize;
+            for (at, old) in tensors().filter(|&(at, _)| repeats(at) > 0) {
+                let times = |axis| if choice.iter().any(|it| (it.0, it.1) == (at, axis)) { factor } else { 1 };
+                let shape: Vec<_> =
+                    old.shape().iter().enumerate().map(|(axis, size)| size.saturating_mul(times(axis))).collect();
+                let Ok(count) = element_count(&shape) else { continue };
+                let copies = count / old.view().len().max(1);
+                large.operands[at] = Some(match old.bytes() {
+                    Some(bytes) => Tensor::from_bytes(old.dtype(), shape, bytes.repeat(copies).into()).unwrap(),
+                    None => Tensor::from_vec(shape, old.data::<Text>().iter().cycle().take(count).cloned().collect()),
+                });
+            }
+            large.run(LARGE_LIMIT)?;
+        }
+        Ok(())
+    }
+
     /// Tries changes to this, and to those that get as far as any has. Gives how far that is.
     pub fn explore(self, trials: usize) -> Result<usize, String> {
         let rounds = std::env::var("HOSTILE_ROUNDS").map_or(1, |rounds| rounds.parse().expect("a number"));
         let mut rng = Rng::with_seed(BuildHasherDefault::<DefaultHasher>::new().hash_one((&self.op, &self.operands)));
-        let (mut furthest, mut parents) = (self.run()?, vec![self]);
+        let (mut furthest, mut parents) = (self.run(MEMORY_LIMIT)?, vec![self]);
+        // A case is enlarged as it stands, and a long search enlarges some of what it finds too.
+        let mut enlargements = trials * rounds / 500;
+        parents[0].enlarge()?;
         for _ in 0..trials * rounds {
             let next = parents[rng.usize(..parents.len())].changed(&mut rng);
-            let stage = next.run()?;
+            let stage = next.run(MEMORY_LIMIT)?;
+            if stage == EVALUATED && enlargements > 0 {
+                enlargements -= 1;
+                next.enlarge()?;
+            }
             if stage > furthest {
                 furthest = stage;
                 parents.clear();

@@ -11,6 +11,7 @@ mod scores;
 mod svm;
 mod trees;
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Tensor, ensure, show_shape};
 
 use crate::composite::{Trace, Wire};
@@ -87,7 +88,7 @@ fn read_matrix(attributes: &mut Attributes<'_>, name: &'static str, rows: usize)
 fn read_numbers(attributes: &mut Attributes<'_>, name: &'static str) -> Result<Option<Vec<f64>>> {
     let Some(tensor) = attributes.tensor(name)? else { return Ok(None) };
     ensure!(tensor.dtype().is_number(), "attribute '{name}' must hold numbers");
-    Ok(Some(converted(tensor.view()).into_owned()))
+    Ok(Some(heap::owned(converted(tensor.view()))))
 }
 
 /// The one of these attributes that is there and not empty, as a vector.

@@ -6,6 +6,7 @@ use std::borrow::Cow;
 use std::fmt::Display;
 
 use half::{bf16, f16};
+use millrace_ir::heap;
 use millrace_ir::{DType, DataMut, Element, View};
 
 /// Integer arithmetic wraps, as it does in other runtimes.
@@ -150,7 +151,7 @@ pub fn converted<T: Number>(tensor: View<'_>) -> Cow<'_, [T]> {
     if tensor.dtype == T::DTYPE || (tensor.dtype, T::DTYPE) == (DType::Bool, DType::U8) {
         return Cow::Borrowed(tensor.data());
     }
-    let mut elements = vec![T::ZERO; tensor.len()];
+    let mut elements = heap::filled(T::ZERO, tensor.len());
     convert_into(tensor, &mut elements);
     Cow::Owned(elements)
 }

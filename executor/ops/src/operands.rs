@@ -205,8 +205,9 @@ impl<'a> Facts<'a> {
     }
 }
 
-/// Runs the blocks that a node owns, each time in a fresh child scope.
-pub trait Blocks {
+/// What an operator may ask of the run that it is part of.
+pub trait RunContext {
+    /// Runs a block that the node owns, in a fresh child scope.
     fn run(&self, block: usize, inputs: &[View<'_>]) -> Result<Vec<Tensor>>;
 
     /// What the compiler found of a block's outputs.
@@ -219,11 +220,6 @@ pub trait Blocks {
 
     /// Fails once the request has passed its deadline or been cancelled. Long evaluations ask now and then.
     fn check_wanted(&self) -> Result<()>;
-
-    /// Counts memory that the operator keeps from turn to turn, until it returns.
-    fn hold(&self, _bytes: usize) -> Result<()> {
-        Ok(())
-    }
 
     /// An operand as the tensor that the request brought, if it is one.
     fn fed_tensor(&self, _operand: usize) -> Option<&Tensor> {
@@ -239,7 +235,7 @@ pub trait Blocks {
 /// For evaluating outside a request.
 pub struct NoBlocks;
 
-impl Blocks for NoBlocks {
+impl RunContext for NoBlocks {
     fn run(&self, _: usize, _: &[View<'_>]) -> Result<Vec<Tensor>> {
         Err(Error::internal("a block cannot run outside a request"))
     }
@@ -255,11 +251,11 @@ impl Blocks for NoBlocks {
 
 pub struct Inputs<'a> {
     operands: &'a [Option<View<'a>>],
-    pub blocks: &'a dyn Blocks,
+    pub blocks: &'a dyn RunContext,
 }
 
 impl<'a> Inputs<'a> {
-    pub fn new(operands: &'a [Option<View<'a>>], blocks: &'a dyn Blocks) -> Self {
+    pub fn new(operands: &'a [Option<View<'a>>], blocks: &'a dyn RunContext) -> Self {
         Self { operands, blocks }
     }
 

@@ -1,5 +1,6 @@
 //! Where an operator writes one result.
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Data, DataMut, Element, Error, OwnedData, Result, Tensor, View, byte_size};
 
 use crate::number::{Number, convert};
@@ -48,11 +49,17 @@ impl<'a> Output<'a> {
         self.shape.as_ref().is_some_and(|shape| shape.contains(&0))
     }
 
-    /// Refuses a result or a temporary of this type and shape if the request has no room for it.
+    /// Charges a temporary of this type and shape, on top of all that the operator holds by now. It is to be allocated
+    /// before the next one is admitted.
     pub fn admit(&self, dtype: DType, shape: &[usize]) -> Result<()> {
+        self.check_size(dtype, shape).map(heap::reserve)
+    }
+
+    /// Refuses what could never fit, and charges nothing.
+    pub(crate) fn check_size(&self, dtype: DType, shape: &[usize]) -> Result<usize> {
         let size = byte_size(dtype, shape)?;
         if size <= self.limit {
-            return Ok(());
+            return Ok(size);
         }
         let limit = self.limit;
         Err(Error::too_large(format!("{dtype} {shape:?} needs {size} bytes, and the memory limit leaves {limit}")))
@@ -65,7 +72,7 @@ impl<'a> Output<'a> {
                 Err(Error::internal(format!("a result has shape {shape:?}, but inference gave {inferred:?}")))
             }
             Some(_) => Ok(()),
-            None => self.admit(self.dtype, shape).map(|()| self.shape = Some(shape.to_vec())),
+            None => self.check_size(self.dtype, shape).map(|_| self.shape = Some(shape.to_vec())),
         }
     }
 

@@ -1,14 +1,15 @@
 //! Lets a long evaluation notice that its request is no longer wanted.
 
 use millrace_ir::Result;
+use millrace_ir::heap;
 
-use crate::{Blocks, Inputs};
+use crate::{Inputs, RunContext};
 
 /// Arithmetic operations between two questions: about a millisecond.
 const INTERVAL: usize = 1 << 20;
 
 pub(crate) struct Pace<'a> {
-    blocks: &'a dyn Blocks,
+    blocks: &'a dyn RunContext,
     work: usize,
 }
 
@@ -25,6 +26,7 @@ impl<'a> Pace<'a> {
             return Ok(());
         }
         self.work = 0;
+        heap::reserve(0);
         self.blocks.check_wanted()
     }
 }

@@ -4,6 +4,7 @@ mod global;
 mod slide;
 mod unpool;
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Result, Shape, ensure, shape_of};
 
 use self::global::GlobalPool;
@@ -70,8 +71,8 @@ fn divisors<T: Float>(axes: &[WindowAxis], counts_padding: bool) -> Vec<T> {
         };
         let count =
             |at: usize| steps_inside((at * axis.stride) as i64 - skipped, axis.dilation, axis.kernel, size).len();
-        let counts: Vec<_> = (0..axis.output).map(|at| T::from_u64(count(at).max(1) as u64)).collect();
-        outer.iter().flat_map(|&outer| counts.iter().map(move |&count| outer * count)).collect()
+        let counts: Vec<_> = (0..axis.output).map(|at| T::from_u64(count(at).max(1) as u64)).collect_reserved();
+        outer.iter().flat_map(|&outer| counts.iter().map(move |&count| outer * count)).collect_reserved()
     })
 }
 
@@ -109,7 +110,7 @@ impl Pool {
                 Ok(())
             }),
             Kind::Norm(norm) => results[0].compute(|to| {
-                let mut powers = operands.numbers::<f64>(0)?.into_owned();
+                let mut powers = heap::owned(operands.numbers::<f64>(0)?);
                 powers.iter_mut().for_each(|value| *value = norm.power(*value));
                 slider.fold(&powers, to, 0.0, std::ops::Add::add)?;
                 to.iter_mut().for_each(|sum| *sum = norm.root(*sum));
@@ -118,8 +119,8 @@ impl Pool {
             Kind::IndexedMax { column_major } => {
                 let shape = results[0].shape()?;
                 results[0].admit(DType::I64, &[2, shape.iter().product()])?;
-                let indexed: Vec<(T, i64)> = operands.numbers(0)?.iter().copied().zip(0..).collect();
-                let mut best = vec![(lowest, -1); shape.iter().product()];
+                let indexed: Vec<(T, i64)> = operands.numbers(0)?.iter().copied().zip(0..).collect_reserved();
+                let mut best = heap::filled((lowest, -1), shape.iter().product());
                 slider.fold(&indexed, &mut best, (lowest, -1), |best, next| {
                     let wins = best.1 < 0 || next.0 > best.0 || (next.0.is_nan() && !best.0.is_nan());
                     if wins { next } else { best }

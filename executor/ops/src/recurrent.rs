@@ -4,6 +4,7 @@ mod activation;
 mod cell;
 mod linear_attention;
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape, View, bail, ensure, show_shape};
 
 use self::activation::Activation;
@@ -141,8 +142,8 @@ impl Recurrent {
         let layout = Layout { batch_first: self.batch_first, steps, batch, directions, features: shape[2], hidden };
         results[0].admit(T::DTYPE, &[2, directions, batch, hidden])?;
         let mut states = [INITIAL_HIDDEN, INITIAL_MEMORY].map(|index| match operands.optional_numbers(index) {
-            Some(initial) => initial.into_owned(),
-            None => vec![T::ZERO; directions * batch * hidden],
+            Some(initial) => heap::owned(initial),
+            None => heap::filled(T::ZERO, directions * batch * hidden),
         });
         results[0].compute(|outputs| self.run(operands, &layout, &mut states, outputs))?;
         let mut lasts = results[1..].iter_mut().zip(&states);

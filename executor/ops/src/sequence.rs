@@ -6,6 +6,7 @@
 mod chunks;
 mod split;
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Dim, Error, Op, Result, Shape, Tensor, View, ensure};
 
 use self::chunks::{Chunks, record};
@@ -164,11 +165,9 @@ impl Operator for Join {
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        /// Roughly what describing one operand takes.
-        const OVERHEAD: usize = 512;
         let (chunks, dtype) = (Chunks::of(operands.get(0)?)?, results[0].dtype());
         ensure!(chunks.len() > 0, "an empty sequence cannot be joined");
-        operands.blocks.hold(chunks.len().saturating_mul(OVERHEAD))?;
+        heap::reserve(chunks.len().saturating_mul(crate::OPERAND_BYTES));
         let with_axis = |tensor: Tensor| {
             let mut shape = tensor.shape().to_vec();
             if self.new_axis {
@@ -176,10 +175,8 @@ impl Operator for Join {
             }
             tensor.reshaped(shape)
         };
-        let parts = chunks.all(dtype)?.into_iter().map(with_axis).collect::<Result<Vec<_>>>()?;
-        let bytes = parts.iter().map(Tensor::size_bytes).sum();
-        operands.blocks.hold(bytes)?;
-        let views: Vec<_> = parts.iter().map(|part| Some(part.view())).collect();
+        let parts = chunks.all(dtype)?.into_iter().map(with_axis).try_collect_reserved()?;
+        let views: Vec<_> = parts.iter().map(|part| Some(part.view())).collect_reserved();
         results[0].set(evaluate(&Op::new("Concat").with("axis", self.axis), &views)?)
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use millrace_ir::heap;
 use millrace_ir::{Error, FUSED_DOMAIN, Op, Result, Tensor, View};
 
 use crate::{Attributes, Instance, Operator};
@@ -85,6 +86,9 @@ pub fn is_known(domain: &str, name: &str) -> bool {
     domain != FUSED_DOMAIN && find(domain, name).is_some()
 }
 
+/// Roughly what describing one operand or result takes.
+pub const OPERAND_BYTES: usize = 512;
+
 /// Checks an operator's attributes and its number of operands, and makes it ready for use.
 pub fn build(op: &Op, operands: usize, results: usize) -> Result<Instance> {
     let definition = find(&op.domain, &op.name);
@@ -101,6 +105,8 @@ pub fn build(op: &Op, operands: usize, results: usize) -> Result<Instance> {
     if results == 0 {
         return Err(Error::invalid(format!("{} has no outputs", op.name)));
     }
+    // Whoever builds an operator goes on to describe each of its operands and results.
+    heap::reserve(4 * op.list_bytes() + (operands + results) * OPERAND_BYTES);
     let mut attributes = Attributes::new(op, results);
     let operator = (definition.build)(&mut attributes)?;
     attributes.finish()?;

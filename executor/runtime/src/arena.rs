@@ -1,10 +1,11 @@
 //! The memory that runs reuse.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use memmap2::MmapMut;
+use millrace_ir::heap::{self, Budget};
 use millrace_ir::{Error, Result};
 
 use crate::ledger::{Ledger, Private};
@@ -56,7 +57,7 @@ impl Workspace {
 
     /// Lets others compute, if they have the better claim.
     pub fn pause(&mut self) -> Result<()> {
-        self.pause.as_mut().map_or(Ok(()), |pause| pause())
+        self.pause.as_mut().map_or(Ok(()), heap::uncounted)
     }
 
     /// Bytes that a run may still take.
@@ -81,15 +82,16 @@ impl Workspace {
 
     /// Lets the run use `bytes` more, of which `new` have yet to be taken from the ledger.
     fn take(&mut self, bytes: usize, new: usize) -> Result<()> {
-        let room = self.room();
-        if bytes > room {
-            let message =
-                format!("the request needs {bytes} bytes of working memory, and --memory-limit leaves {room}");
+        let (needed, limit) = (self.used.saturating_add(bytes), self.ledger.limit());
+        if bytes > 0 && needed > limit {
+            let message = format!(
+                "the request needs at least {needed} bytes of working memory, and --memory-limit leaves {limit}"
+            );
             return Err(Error::too_large(message));
         }
-        if new > 0 && self.ledger.take(new, self.used + bytes).is_err() {
+        if new > 0 && heap::uncounted(|| self.ledger.take(new, needed)).is_err() {
             self.release();
-            self.ledger.take(new, self.used + bytes)?;
+            heap::uncounted(|| self.ledger.take(new, needed))?;
         }
         self.used += bytes;
         self.taken += new;
@@ -132,6 +134,41 @@ impl Drop for Workspace {
     fn drop(&mut self) {
         self.idle.clear();
         self.give_back(self.taken);
+    }
+}
+
+/// The heap that a part of a run uses, on its workspace's account until this is dropped.
+pub(crate) struct Temporaries<'a, 'w> {
+    workspace: &'a RefCell<&'w mut Workspace>,
+    bytes: Cell<usize>,
+}
+
+impl<'a, 'w> Temporaries<'a, 'w> {
+    pub fn new(workspace: &'a RefCell<&'w mut Workspace>) -> Self {
+        Self { workspace, bytes: Cell::new(0) }
+    }
+
+    /// Leaves `bytes` on the account, for a result that stays.
+    pub fn keep(&self, bytes: usize) -> Result<()> {
+        self.take(bytes.saturating_sub(self.bytes.get()))?;
+        self.bytes.set(self.bytes.get() - bytes);
+        Ok(())
+    }
+}
+
+impl Budget for Temporaries<'_, '_> {
+    fn take(&self, bytes: usize) -> Result<()> {
+        self.workspace.borrow_mut().charge(bytes)?;
+        self.bytes.set(self.bytes.get() + bytes);
+        Ok(())
+    }
+}
+
+impl Drop for Temporaries<'_, '_> {
+    fn drop(&mut self) {
+        if self.bytes.get() > 0 {
+            self.workspace.borrow_mut().refund(self.bytes.get());
+        }
     }
 }
 

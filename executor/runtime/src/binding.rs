@@ -2,17 +2,21 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use millrace_ir::{
-    Block, Data, NEEDED_BY, Result, StepKind, Tensor, ValueId, View, element_count, known_sizes, shape_of,
+    Block, Data, NEEDED_BY, Result, StepKind, Tensor, ValueId, View, element_count, heap, known_sizes, shape_of,
 };
-use millrace_ops::{Facts, Operand};
+use millrace_ops::{Facts, OPERAND_BYTES, Operand};
 
 use crate::model::Site;
 
 /// More than any arithmetic on shapes can need.
 const ARITHMETIC_LIMIT: usize = 1 << 20;
+/// What a binding takes for a value of ordinary rank.
+const VALUE_BYTES: usize = size_of::<Option<Vec<usize>>>() + size_of::<Option<Tensor>>() + 64;
+/// What a cache takes to find one binding.
+const ENTRY_BYTES: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Timing {
@@ -56,6 +60,7 @@ impl Binding {
             let inputs: Vec<_> = step.inputs.iter().map(|input| input.filter(|id| !absent[id.index()])).collect();
             let sized = inputs.iter().flatten().all(|id| binding.shapes[id.index()].is_some());
             if binding.timings[index] == Timing::Late && sized {
+                heap::reserve((inputs.len() + step.outputs.len()) * OPERAND_BYTES);
                 let timing = binding.bind_step(site, index, &inputs);
                 let blame = |error| site.blame(step, |id| binding.shapes[id.index()].as_deref(), error);
                 binding.timings[index] = timing.map_err(blame)?;
@@ -135,16 +140,29 @@ fn needed_steps(block: &Block, fetches: &[usize]) -> Vec<Timing> {
     timings
 }
 
+/// The most that all caches of the process hold together, beyond the one binding a block that is charged with its plan.
+const SHARED_BYTES: usize = 8 << 20;
+
+type Entries = Mutex<HashMap<Vec<usize>, Arc<Binding>>>;
+
+/// The caches that have some of [`SHARED_BYTES`], and how much of it they have.
+static SHARERS: Mutex<(Vec<Weak<Entries>>, usize)> = Mutex::new((Vec::new(), 0));
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Recent bindings of one block, by the shapes fed and the outputs fetched.
 pub(crate) struct BindingCache {
-    capacity: usize,
-    entries: Mutex<HashMap<Vec<usize>, Arc<Binding>>>,
+    /// Enough for one ordinary binding.
+    pub own_bytes: usize,
+    entries: Arc<Entries>,
 }
 
 impl BindingCache {
     pub fn new(block: &Block) -> Self {
-        // A binding takes about 150 bytes a value, so this keeps a cache near 4 MiB.
-        Self { capacity: (1 << 15) / (block.values.len() + 128) + 1, entries: Mutex::default() }
+        let numbers = block.steps.iter().filter(|step| matches!(step.kind, StepKind::Measure | StepKind::Arithmetic));
+        Self { own_bytes: 1024 + VALUE_BYTES * (block.values.len() + numbers.count()), entries: Arc::default() }
     }
 
     pub fn bind(&self, site: Site<'_>, feeds: &[Option<View<'_>>], fetches: &[usize]) -> Result<Arc<Binding>> {
@@ -154,17 +172,33 @@ impl BindingCache {
             key.extend(feed.map_or(&[][..], |feed| feed.shape));
         }
         key.extend(fetches);
-        let entries = || self.entries.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(binding) = entries().get(&key) {
+        if let Some(binding) = lock(&self.entries).get(&key) {
             return Ok(binding.clone());
         }
-        let binding = Arc::new(Binding::new(site, feeds, fetches)?);
-        let mut entries = entries();
-        // Binding costs far less than running, so starting afresh is as good as any eviction rule.
-        if entries.len() >= self.capacity {
-            entries.clear();
-        }
-        entries.insert(key, binding.clone());
+        heap::reserve(self.own_bytes);
+        let (binding, bytes) = heap::measure(|| Binding::new(site, feeds, fetches).map(Arc::new));
+        let (binding, bytes) = (binding?, bytes + key.capacity() * size_of::<usize>() + ENTRY_BYTES);
+        heap::uncounted(|| self.keep(key, binding.clone(), bytes));
         Ok(binding)
+    }
+
+    fn keep(&self, key: Vec<usize>, binding: Arc<Binding>, bytes: usize) {
+        let beyond_own = bytes.saturating_sub(self.own_bytes);
+        if beyond_own > SHARED_BYTES {
+            return;
+        }
+        let (sharers, used) = &mut *lock(&SHARERS);
+        let mut shared = if lock(&self.entries).is_empty() { beyond_own } else { bytes };
+        // Binding costs far less than running, so starting afresh is as good as any eviction rule.
+        if *used + shared > SHARED_BYTES {
+            let all = sharers.drain(..).filter_map(|entries| entries.upgrade()).chain([self.entries.clone()]);
+            all.for_each(|entries| *lock(&entries) = HashMap::new());
+            (*used, shared) = (0, beyond_own);
+        }
+        if shared > 0 {
+            sharers.push(Arc::downgrade(&self.entries));
+            *used += shared + ENTRY_BYTES;
+        }
+        lock(&self.entries).insert(key, binding);
     }
 }

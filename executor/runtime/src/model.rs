@@ -36,7 +36,7 @@ impl Model {
         Request::new(&self.plan, inputs, outputs)
     }
 
-    /// Runs requests that this model made, as one batch, and answers each exactly once, by its position.
+    /// Runs requests that were checked against this plan or its outline, as one batch, and answers each exactly once, by its position.
     /// A request that fails is answered at once, and the others go on.
     pub fn run(
         &self,
@@ -55,7 +55,10 @@ impl Model {
         requests: &[Request],
         answer: &mut dyn FnMut(usize, Result<Vec<Tensor>>),
     ) {
-        assert!(requests.iter().all(|request| Arc::ptr_eq(&request.plan, &self.plan)), "a request for another plan");
+        debug_assert!(
+            requests.iter().all(|request| request.plan.inputs == self.plan.inputs),
+            "a request for another plan"
+        );
         workspace.begin();
         let calls = requests.iter().enumerate().map(|(position, request)| Call {
             position,

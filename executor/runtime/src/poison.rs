@@ -45,7 +45,8 @@ pub(crate) fn checked_launch(
     }
     let left = |result: &mut Output<'_>, byte| poisoned(result.dtype(), memory(result), byte).collect::<Vec<_>>();
     launch_on(results, NAN_BYTE)?;
-    let suspects: Vec<_> = results.iter_mut().map(|result| left(result, NAN_BYTE)).collect();
+    let suspects: Vec<_> =
+        results.iter_mut().map(|result| millrace_ir::heap::uncounted(|| left(result, NAN_BYTE))).collect();
     if suspects.iter().all(Vec::is_empty) {
         return Ok(());
     }

@@ -4,11 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use millrace_ir::{ALIGNMENT, Block, DType, Device, Error, Plan, Program, Result, Step, StepKind, ValueId};
+use millrace_ir::heap::{self, Collect};
+use millrace_ir::{ALIGNMENT, Block, DType, Device, Error, Plan, Program, Result, Step, StepKind, Tensor, ValueId};
 use millrace_ops::Instance;
 
 use crate::binding::BindingCache;
 use crate::phases::{Phase, phases};
+use crate::scope::Slot;
 use crate::weights::{DEVICE_ALIGNMENT, WeightLayout};
 use crate::{Backend, DeviceBackend, Kernel, Model};
 
@@ -31,6 +33,15 @@ pub(crate) struct PreparedBlock {
     /// By value, whether its operator makes its memory.
     pub unplaced: Vec<bool>,
     pub bindings: BindingCache,
+    /// What each request's tables of values and buffers take.
+    pub scope_bytes: usize,
+}
+
+impl PreparedBlock {
+    fn binding_bytes(&self) -> usize {
+        self.bindings.own_bytes
+            + self.steps.iter().flat_map(|step| &step.blocks).map(Self::binding_bytes).sum::<usize>()
+    }
 }
 
 pub(crate) struct PreparedStep {
@@ -75,6 +86,11 @@ impl Prepared {
         self.device_weights().end
     }
 
+    /// What its heap may grow by as it is loaded and run: a handle for each constant, and a cached binding a block.
+    pub fn growth_bytes(&self) -> usize {
+        self.plan.constants.len() * (size_of::<Tensor>() + 32) + self.root.binding_bytes()
+    }
+
     /// The part of the weights that a device must hold.
     pub fn device_weights(&self) -> Range<usize> {
         let Some(device_layout) = &self.device_layout else { return self.layout.len()..self.layout.len() };
@@ -84,12 +100,12 @@ impl Prepared {
 
     /// Writes the packed weights into zeroed memory that is aligned to [`ALIGNMENT`].
     ///
-    /// `done_with_some` is called after every few MiB of the program's bytes, which will rarely be read again.
-    pub fn pack_weights(&self, program: &Program, into: &mut [u8], done_with_some: &dyn Fn()) -> Result<()> {
+    /// Its pages are charged to the thread's budget as they are written.
+    pub fn pack_weights(&self, program: &Program, into: &mut [u8]) -> Result<()> {
         self.check_fit(into)?;
-        self.layout.pack(&self.plan, program, into, done_with_some)?;
+        self.layout.pack(&self.plan, program, into)?;
         let into = &mut into[self.device_weights()];
-        self.device_layout.iter().try_for_each(|it| it.pack(&self.plan, program, into, done_with_some))
+        self.device_layout.iter().try_for_each(|it| it.pack(&self.plan, program, into))
     }
 
     pub fn load(self, weights: Bytes) -> Result<Model> {
@@ -104,7 +120,7 @@ impl Prepared {
     pub fn load_in_memory(self, program: &Program) -> Result<Model> {
         let len = self.weights_len();
         let mut memory = memmap2::MmapMut::map_anon(len.max(1)).map_err(|error| Error::too_large(error.to_string()))?;
-        self.pack_weights(program, &mut memory[..len], &|| {})?;
+        self.pack_weights(program, &mut memory[..len])?;
         self.load(Bytes::from_owner(memory).slice(..len))
     }
 
@@ -135,11 +151,12 @@ impl Preparer<'_, '_> {
 
     fn block(&mut self, block: &Block) -> Result<PreparedBlock> {
         let prepare = |step| self.step(block, step).map_err(|error| error.within(step.label()));
-        let mut steps = block.steps.iter().map(prepare).collect::<Result<Vec<_>>>()?;
+        let mut steps = block.steps.iter().map(prepare).try_collect_reserved()?;
         for constant in block.outputs.iter().filter_map(|&output| block.value(output).constant) {
             self.layout.add_plain(self.plan, constant);
         }
 
+        heap::reserve(96 * (block.values.len() + block.steps.len()));
         let (bases, phases) = (block.bases(), phases(block));
         let mut last_step = vec![None; block.values.len()];
         let mut read_merged = vec![false; block.values.len()];
@@ -163,7 +180,8 @@ impl Preparer<'_, '_> {
         }
         let stageable = |input: &ValueId| read_merged[input.index()] && block.fact(*input).dtype != DType::Text;
         let staged = block.inputs.iter().copied().filter(stageable).collect();
-        Ok(PreparedBlock { steps, phases, bases, staged, unplaced, bindings: BindingCache::new(block) })
+        let scope_bytes = block.values.len() * size_of::<Slot<'_>>() + block.buffers.len() * 4 * size_of::<usize>();
+        Ok(PreparedBlock { steps, phases, bases, staged, unplaced, bindings: BindingCache::new(block), scope_bytes })
     }
 
     fn step(&mut self, block: &Block, step: &Step) -> Result<PreparedStep> {

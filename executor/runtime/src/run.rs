@@ -8,11 +8,12 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
+use millrace_ir::heap::{self, Unlimited};
 use millrace_ir::{DType, Data, Error, ErrorKind, Fact, Result, StepKind, Tensor, Threshold, ValueId, View, byte_size};
 use millrace_ops::collective::Group;
-use millrace_ops::{Blocks, Inputs, Output};
+use millrace_ops::{Inputs, Output, RunContext};
 
-use crate::arena::Arena;
+use crate::arena::{Arena, Temporaries};
 use crate::binding::{Timing, result_shapes};
 use crate::layout::Layout;
 use crate::merge::Merged;
@@ -43,12 +44,16 @@ pub(crate) fn run_block(
     calls: &[Call<'_>],
     answer: &mut Answer<'_>,
 ) {
-    let mut scopes = Vec::with_capacity(calls.len());
+    let (mut scopes, tables) = (Vec::with_capacity(calls.len()), Temporaries::new(workspace));
     for call in calls {
         let wanted = workspace.borrow_mut().pause().and_then(|()| call.control.check());
-        match wanted.and_then(|()| site.prepared.bindings.bind(site, &call.feeds, call.fetches)) {
-            Ok(binding) => {
-                let mut scope = Scope::new(call.position, call.control, call.fetches, binding);
+        let open = || {
+            let binding = site.prepared.bindings.bind(site, &call.feeds, call.fetches)?;
+            heap::reserve(site.prepared.scope_bytes);
+            Ok(Scope::new(call.position, call.control, call.fetches, binding))
+        };
+        match wanted.and_then(|()| heap::within(&tables, open)?) {
+            Ok(mut scope) => {
                 scope.tensors = call.tensors;
                 for (input, feed) in site.block.inputs.iter().zip(&call.feeds) {
                     scope.slots[input.index()] = feed.map_or(Slot::Empty, |feed| Slot::Fed(feed.raw));
@@ -284,7 +289,7 @@ impl Run<'_, '_> {
 
         let room = self.workspace.borrow().room();
         let mut results = Vec::with_capacity(step.outputs.len());
-        let (mut on_heap, mut foreseen) = (Vec::new(), 0usize);
+        let mut on_heap = Vec::new();
         for (position, &output) in step.outputs.iter().enumerate() {
             let dtype = self.site.block.fact(output).dtype;
             if let (Slot::Alone(arena), Some(shape)) = (&scope.slots[output.index()], scope.shape(output)) {
@@ -295,8 +300,6 @@ impl Run<'_, '_> {
             let Some((shape, extent)) = place(output).filter(|_| dtype != DType::Text) else {
                 let shape =
                     late_sizes.get_mut(position).map_or_else(|| scope.shape(output).map(<[_]>::to_vec), Option::take);
-                let bytes = shape.as_ref().and_then(|shape| byte_size(dtype, shape).ok());
-                foreseen = foreseen.saturating_add(bytes.unwrap_or(0));
                 results.push(Output::on_heap(dtype, shape, room));
                 on_heap.push(position);
                 continue;
@@ -312,30 +315,32 @@ impl Run<'_, '_> {
         // The other ranks wait for a merged collective, so no request's deadline may stop it.
         let joint = merged.and_then(|merged| merged.control.as_ref());
         let (control, others) = joint.map_or((scope.control, others), |joint| (joint, &[]));
-        let (tensors, held, unwanted_since) = (scope.tensors, Cell::new(0), Cell::new(None));
-        let blocks = Nested { run: self, index, control, others, unwanted_since, tensors, held };
+        let (tensors, unwanted_since) = (scope.tensors, Cell::new(None));
+        let blocks = Nested { run: self, index, control, others, unwanted_since, tensors };
         let inputs = Inputs::new(&operands, &blocks);
         let launch = |results: &mut [Output<'_>]| match &prepared.kernel {
             Some(kernel) if !results.iter().all(Output::is_known_empty) => kernel.launch(&inputs, results),
             _ => prepared.operator.eval(&inputs, results),
         };
-        let launch = AssertUnwindSafe(|| {
+        let checked_launch = |results: &mut [Output<'_>]| {
             if !poison::IS_ON {
-                return launch(&mut results);
+                return launch(results);
             }
             let is_repeatable = prepared.operator.role().is_pure() && step.blocks.is_empty();
-            poison::checked_launch(&mut results, |at| on_heap.binary_search(&at).is_err(), is_repeatable, launch)
-        });
-        self.workspace.borrow_mut().charge(foreseen)?;
-        let outcome = catch_unwind(launch);
-        self.workspace.borrow_mut().refund(foreseen + blocks.held.get());
-        outcome.unwrap_or_else(|_| Err(Error::internal("the operator panicked, which is a bug")))?;
-
-        let made = results.into_iter().enumerate().filter(|(position, _)| on_heap.binary_search(position).is_ok());
-        let made: Vec<_> = made.map(|(position, result)| (position, result.into_tensor())).collect();
-        for (position, tensor) in made {
-            let (output, tensor) = (step.outputs[position], tensor?);
-            self.workspace.borrow_mut().charge(tensor.size_bytes())?;
+            poison::checked_launch(results, |at| on_heap.binary_search(&at).is_err(), is_repeatable, launch)
+        };
+        let make = || {
+            checked_launch(&mut results)?;
+            let made = results.into_iter().enumerate().filter(|(position, _)| on_heap.binary_search(position).is_ok());
+            made.map(|(position, result)| Ok((step.outputs[position], result.into_tensor()?)))
+                .collect::<Result<Vec<_>>>()
+        };
+        let temporaries = Temporaries::new(self.workspace);
+        let made = catch_unwind(AssertUnwindSafe(|| heap::within(&temporaries, make)?));
+        for (output, tensor) in
+            made.unwrap_or_else(|_| Err(Error::internal("the operator panicked, which is a bug")))?
+        {
+            temporaries.keep(tensor.size_bytes())?;
             scope.set_late_shape(output, tensor.shape().to_vec());
             scope.slots[output.index()] = Slot::Heap(tensor);
         }
@@ -352,7 +357,6 @@ struct Nested<'a, 'w> {
     others: &'a [Scope<'a>],
     unwanted_since: Cell<Option<Instant>>,
     tensors: &'a [Option<Tensor>],
-    held: Cell<usize>,
 }
 
 impl Nested<'_, '_> {
@@ -367,7 +371,7 @@ impl Nested<'_, '_> {
     }
 }
 
-impl Blocks for Nested<'_, '_> {
+impl RunContext for Nested<'_, '_> {
     fn run(&self, block: usize, inputs: &[View<'_>]) -> Result<Vec<Tensor>> {
         let site = self.site(block);
         let fetches: Vec<_> = (0..site.block.outputs.len()).collect();
@@ -379,7 +383,9 @@ impl Blocks for Nested<'_, '_> {
             control: self.control,
         };
         let mut outcome = Err(Error::new(ErrorKind::Internal, "a block gave no answer"));
-        run_block(site, self.run.workspace, &[call], &mut |_, results| outcome = results);
+        // What the operator has gathered is charged before each turn. The block keeps its own account.
+        heap::try_reserve(0)?;
+        heap::within(&Unlimited, || run_block(site, self.run.workspace, &[call], &mut |_, results| outcome = results))?;
         outcome
     }
 
@@ -411,11 +417,5 @@ impl Blocks for Nested<'_, '_> {
 
     fn group(&self) -> Option<&dyn Group> {
         self.control.group()
-    }
-
-    fn hold(&self, bytes: usize) -> Result<()> {
-        self.run.workspace.borrow_mut().charge(bytes)?;
-        self.held.set(self.held.get() + bytes);
-        Ok(())
     }
 }

@@ -5,7 +5,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use millrace_ir::{ALIGNMENT, ConstId, Constant, Device, Error, Op, Plan, Program, Result, Source, Tensor, Threshold};
+use millrace_ir::heap::{self, Collect};
+use millrace_ir::{ALIGNMENT, ConstId, Constant, Device, Error, Op, Plan, Program, Result, Source, Tensor};
 
 use crate::Packing;
 
@@ -38,7 +39,7 @@ impl WeightLayout {
             digests: Constant::digests(&plan.constants),
             sections: Vec::new(),
             by_content: HashMap::new(),
-            plain: vec![None; plan.constants.len()],
+            plain: heap::filled(None, plan.constants.len()),
             key: blake3::Hasher::new(),
             len: 0,
         }
@@ -58,6 +59,8 @@ impl WeightLayout {
     }
 
     fn add(&mut self, constant: ConstId, layout: String, len: usize, packing: Option<Arc<dyn Packing>>) -> usize {
+        // The tables may double.
+        heap::reserve(256 * self.sections.len());
         *self.by_content.entry((self.digests[constant.index()], layout)).or_insert_with_key(|(digest, layout)| {
             self.key.update(digest).update(&len.to_le_bytes()).update(layout.as_bytes()).update(&[0]);
             let alignment = if self.device == Device::Cpu { ALIGNMENT } else { DEVICE_ALIGNMENT };
@@ -77,8 +80,8 @@ impl WeightLayout {
     }
 
     /// Follows the recipes, holding each constant only until its last use.
-    pub fn pack(&self, plan: &Plan, program: &Program, into: &mut [u8], done_with_some: &dyn Fn()) -> Result<()> {
-        const SOME_BYTES: Threshold = Threshold::new(2 << 20, 64);
+    pub fn pack(&self, plan: &Plan, program: &Program, into: &mut [u8]) -> Result<()> {
+        heap::reserve(256 * plan.constants.len());
         let mut sections = vec![Vec::new(); plan.constants.len()];
         self.sections.iter().for_each(|section| sections[section.constant.index()].push(section));
         let mut readers = vec![0usize; plan.constants.len()];
@@ -88,18 +91,13 @@ impl WeightLayout {
             }
         }
         let mut held: Vec<Option<Tensor>> = vec![None; plan.constants.len()];
-        let (mut read, mut last) = (SOME_BYTES.get(), None);
+        let mut last = None;
         for (index, constant) in plan.constants.iter().enumerate() {
             // Literals come first, and an aligned copy of each would be the whole model, of which a rank keeps a part.
             let is_held = readers[index] > 0 && !matches!(constant.source, Source::Literal { .. });
             if !is_held && sections[index].is_empty() {
                 continue;
             }
-            if read >= SOME_BYTES.get() {
-                done_with_some();
-                read = 0;
-            }
-            read += constant.size_bytes();
             // A table that is stored as it is goes from file to file, with no aligned copy between.
             if let (Source::Literal { index: literal, .. }, [Section { packing: None, bytes, .. }]) =
                 (&constant.source, &sections[index][..])
@@ -107,14 +105,9 @@ impl WeightLayout {
                 && raw.len() == bytes.len()
                 && constant.dtype != millrace_ir::DType::Bool
             {
-                for (into, raw) in
-                    into[bytes.clone()].chunks_mut(4 * SOME_BYTES.get()).zip(raw.chunks(4 * SOME_BYTES.get()))
-                {
-                    into.copy_from_slice(raw);
-                    if raw.len() > SOME_BYTES.get() {
-                        done_with_some();
-                    }
-                }
+                heap::add_pages(bytes.len());
+                let parts = into[bytes.clone()].chunks_mut(heap::MAPPED_BYTES).zip(heap::mapped_parts(raw));
+                parts.for_each(|(into, raw)| into.copy_from_slice(raw));
                 continue;
             }
             let tensor = make(constant, plan, program, &held, &mut last)?;
@@ -124,6 +117,7 @@ impl WeightLayout {
             }
             for section in &sections[index] {
                 let into = &mut into[section.bytes.clone()];
+                heap::add_pages(into.len());
                 match &section.packing {
                     Some(packing) => packing.pack(tensor.view(), into),
                     None => into.copy_from_slice(tensor.view().bytes()),
@@ -148,7 +142,7 @@ impl WeightLayout {
                 Tensor::from_bytes(constant.dtype, constant.shape.clone(), bytes).map(Some)
             }
         };
-        plan.constants.iter().zip(&self.plain).map(load).collect()
+        plan.constants.iter().zip(&self.plain).map(load).try_collect_reserved()
     }
 }
 

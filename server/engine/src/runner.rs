@@ -39,7 +39,7 @@ impl Runner {
         group: Option<Arc<Group>>,
     ) -> Result<Finished> {
         let device = self.scheduler.device(loaded.on_gpus.is_some());
-        let weights_bytes = loaded.weights_bytes;
+        let weights_bytes = loaded.model_bytes();
         let mut model = match loaded.resident() {
             Some(model) => model,
             None => inputs.while_waiting(self.loader.reload(loaded)).await?,

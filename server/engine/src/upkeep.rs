@@ -13,6 +13,8 @@ const COLLECTION_INTERVAL: Duration = Duration::from_secs(10 * 60);
 /// Lets a burst of changes settle, and keeps collection out of the way of a start.
 const COLLECTION_DELAY: Duration = Duration::from_secs(2);
 
+const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(30);
+
 /// The work stops when the set is dropped. The server is ready once the `named` models can answer.
 pub fn start(engine: &Arc<Engine>, named: Vec<String>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
@@ -32,7 +34,9 @@ async fn follow_the_store(engine: Arc<Engine>) {
 /// Loads ahead of the first request, which is then quick and needs no store. Other versions load when asked for.
 async fn load_live_versions(engine: Arc<Engine>) {
     let mut changes = engine.feed.watch();
+    let mut delay = rollout::RETRY_DELAY;
     loop {
+        let mut is_worth_retrying = false;
         for version in engine.catalog.live_versions() {
             let size: u64 = version.content.blobs().map(|blob| blob.size_bytes).sum();
             let fits = engine.metrics.resident_bytes.get() as u64 + size <= engine.limits.memory_bytes;
@@ -42,9 +46,15 @@ async fn load_live_versions(engine: Arc<Engine>) {
                 && let Err(error) = version.load(&engine.loader).await
             {
                 tracing::warn!(error = error.message, "could not load a model ahead of its requests");
+                is_worth_retrying |= version.load_outcome().is_none();
             }
         }
-        if changes.changed().await.is_err() {
+        if is_worth_retrying {
+            let _ = tokio::time::timeout(delay, changes.changed()).await;
+            delay = LONGEST_RETRY_DELAY.min(2 * delay);
+        } else if changes.changed().await.is_ok() {
+            delay = rollout::RETRY_DELAY;
+        } else {
             return;
         }
     }

@@ -1,7 +1,6 @@
 //! Showing what the compiler made of a program.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use axum::Json;
 use millrace_compiler::{ExplainedStep, ExplainedTransfer, Explanation};
@@ -9,8 +8,6 @@ use millrace_cpu::CpuTarget;
 use millrace_cuda::CudaTarget;
 use millrace_engine::catalog::{Dimension, Signature, StepOrder};
 use millrace_engine::error::{Error, Result};
-use millrace_engine::host;
-use millrace_engine::loading::Recipe;
 use millrace_ir::Target;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -126,23 +123,17 @@ pub async fn get_plan(
     let dims = parse_dims(&query.dims.unwrap_or_default(), &version.signature)?;
     let order = query.order.unwrap_or(version.settings.order);
     let options = version.settings.compile_options();
-    let mut plan = version.load(&engine.loader).await?.plan.clone();
-    let served = if plan.target == CudaTarget.name() { Device::Cuda } else { Device::Cpu };
+    let loaded = version.load(&engine.loader).await?;
+    let served = if loaded.plan.target == CudaTarget.name() { Device::Cuda } else { Device::Cpu };
     let target = query.target.unwrap_or(served);
-    if target != served {
-        let recipe = Recipe { content: version.content.clone(), options: options.clone() };
-        plan = Arc::new(engine.loader.plan_for(recipe, target.target()).await?);
-    }
-    let turn = engine.loader.turn().await;
-    let explained = host::on_large_stack(move || {
-        let _turn = turn;
+    let explained = engine.loader.inspect(loaded, (target != served).then(|| target.target()), move |plan| {
         // The program was accepted, so whatever is wrong now is the query's.
-        let explanation = millrace_compiler::explain(&plan, &options, order.into(), &dims);
+        let explanation = millrace_compiler::explain(plan, &options, order.into(), &dims);
         let explanation = explanation.map_err(|error| match error.kind {
             millrace_ir::ErrorKind::Internal => error.into(),
             _ => Error::invalid(error.message),
         })?;
-        Ok(Json(describe(&plan, explanation, target, order)))
+        Ok(Json(describe(plan, explanation, target, order)))
     });
     Ok(explained.await?)
 }

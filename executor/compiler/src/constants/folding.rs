@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, HashMap};
 use millrace_ir::{
     ConstId, DType, Error, Fact, Op, Result, Source, Tensor, Threshold, View, byte_size, known_sizes, shape_of,
 };
-use millrace_ops::{Blocks, Facts, Inputs, Instance, Operand, Role, Types};
+use millrace_ops::{Facts, Inputs, Instance, Operand, Role, RunContext, Types};
 
 use super::{Constants, INLINE_BYTES};
 
@@ -110,7 +110,7 @@ impl Operations {
 }
 
 /// An operator that does not count its operations still looks at the deadline after about every million.
-impl Blocks for Operations {
+impl RunContext for Operations {
     fn run(&self, _: usize, _: &[View<'_>]) -> Result<Vec<Tensor>> {
         Err(Error::internal("a node with blocks is never folded"))
     }

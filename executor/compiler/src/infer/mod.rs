@@ -9,6 +9,7 @@ mod spelling;
 
 use std::collections::{HashMap, VecDeque};
 
+use millrace_ir::heap;
 use millrace_ir::{ConstId, Dim, Fact, Graph, Node, Op, Result, Shape, Symbol, Tensor, Threshold, Value, ValueId};
 use millrace_ops::{Facts, Instance, Operand, Role, Types};
 
@@ -77,6 +78,11 @@ impl<'a, 'p> Inference<'a, 'p> {
         this.describe_inputs(inputs);
         this.describe_constants(0);
         while let Some(node) = this.pending.pop_front() {
+            if this.finished.len() == this.finished.capacity() {
+                heap::reserve_for::<(NodeKey, usize)>(3 * this.finished.len());
+            }
+            // Any node may be the one that doubles the graph's lists.
+            heap::reserve(node.op.list_bytes() + this.graph.nodes.len() * crate::TABLE_BYTES);
             let label = node.label();
             this.visit(node).map_err(|error| error.within(label))?;
         }

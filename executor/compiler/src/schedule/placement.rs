@@ -3,6 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
+use millrace_ir::heap;
+
 use super::Bytes;
 use super::liveness::{self, Lifetime};
 
@@ -82,9 +84,11 @@ fn queues(lifetimes: &[Lifetime], loads: &[Bytes]) -> [Vec<usize>; RULES] {
 fn conflicts(lifetimes: &[Lifetime], budget: usize) -> Option<Vec<Vec<usize>>> {
     let later = |index: usize| index + 1..lifetimes.partition_point(|other| other.first <= lifetimes[index].last);
     let later: Vec<_> = (0..lifetimes.len()).map(later).collect();
-    if later.iter().map(|others| 2 * others.len()).sum::<usize>() > budget {
+    let count = later.iter().map(|others| 2 * others.len()).sum::<usize>();
+    if count > budget {
         return None;
     }
+    heap::reserve_for::<usize>(2 * count);
     let mut conflicts = vec![Vec::new(); lifetimes.len()];
     for (index, others) in later.into_iter().enumerate() {
         conflicts[index].extend(others.clone());

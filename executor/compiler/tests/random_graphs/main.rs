@@ -8,6 +8,7 @@
 //! programs too.
 
 mod generator;
+mod ledger;
 mod mutations;
 mod pieces;
 

@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 
-use millrace_ir::{DType, Op, Result};
+use millrace_ir::{Op, Result};
 use millrace_ops::microsoft::blocks::BlockLinear;
 use millrace_ops::{Attributes, Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
@@ -15,7 +15,7 @@ use super::{Operands, packing, weights_shape};
 use crate::Cpu;
 use crate::gemm::{Epilogue, Matrix, Panels, Product};
 use crate::interrupt;
-use crate::memory::{SharedOut, part, with_scratch};
+use crate::memory::{SharedOut, admit_scratch, part, with_scratch};
 use crate::simd::{Bytes, Simd, SimdBase, SimdFloat, SimdInt, load, prefetch, splat, store, vectorized};
 
 /// Vectors across a strip: the width of AVX2's best tile, and enough sums to keep one row's multiply-adds busy.
@@ -55,7 +55,7 @@ impl Kernel for Blocks {
             4 => Self::multiply::<4>,
             _ => Self::multiply::<8>,
         };
-        results[0].admit(DType::F32, &[self.layout.depth, self.width()])?;
+        admit_scratch(&results[0], self.layout.depth * self.width(), self.cpu.threads().min(self.strips()))?;
         let bias = operands.optional(2).map(|bias| bias.data());
         multiply(self, operands.get(0)?.data(), operands.get(1)?.data(), bias, SharedOut::new(results[0].data()?));
         Ok(())

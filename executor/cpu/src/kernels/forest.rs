@@ -3,13 +3,14 @@
 //! The eight are rows in one tree where there are enough rows, and otherwise trees for one row. Either way a row's
 //! weights are gathered in the order of the trees.
 
-use millrace_ir::{DType, Op, Result, Threshold};
+use millrace_ir::{Op, Result, Threshold};
 use millrace_ops::ml::forest::{Forest, Key, Node, Tables};
 use millrace_ops::{Attributes, Inputs, Output};
 use millrace_runtime::Kernel;
 
 use crate::Cpu;
 use crate::interrupt;
+use crate::memory::admit_scratch;
 
 const LANES: usize = 8;
 /// One step down a tree takes about as long as this many multiply-adds of a product.
@@ -68,7 +69,8 @@ impl Walker {
     fn predict<K: Key>(&self, operands: &Inputs<'_>, result: &mut Output<'_>) -> Result<()> {
         let (tables, x) = (self.forest.tables::<K>(), operands.get(0)?);
         let (width, targets) = (x.shape[1], tables.targets());
-        result.admit(DType::F64, &[self.block_rows.min(x.shape[0]), tables.sums_len() + tables.features.len()])?;
+        let doubles = self.block_rows.min(x.shape[0]).saturating_mul(tables.sums_len() + tables.features.len());
+        admit_scratch(result, doubles.saturating_mul(2), self.cpu.threads().min(x.shape[0].div_ceil(LANES)))?;
         let slab_rows = (SLAB_WORK.get() / self.row_work).max(1).next_multiple_of(LANES);
         let slabs =
             x.data::<K::Feature>().chunks(slab_rows * width).zip(result.data()?.chunks_mut(slab_rows * targets));

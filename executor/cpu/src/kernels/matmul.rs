@@ -1,13 +1,13 @@
 //! Products whose right operand is not a constant matrix, and is packed at each launch.
 
-use millrace_ir::{DType, Result, Threshold};
+use millrace_ir::{Result, Threshold};
 use millrace_ops::broadcast::broadcast_strides;
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::Kernel;
 
 use crate::Cpu;
 use crate::gemm::{Epilogue, Matrix, Panels, Product, Strided};
-use crate::memory::{SharedOut, part, with_scratch};
+use crate::memory::{SharedOut, admit_scratch, part, with_scratch};
 
 /// The floats of the right operand that one task packs, unless a single panel is larger.
 const PACKED_FLOATS: Threshold = Threshold::new(48 << 10, 40);
@@ -36,11 +36,15 @@ impl Kernel for MatMul {
         };
 
         let whole = Panels { isa: *isa, depth, columns };
-        results[0].admit(DType::F32, &[depth, whole.span(0..1).end])?;
         let items: usize = batch.iter().product();
         let wanted = pool.tasks_for((items * rows).saturating_mul(whole.len())).div_ceil(items);
         let column_blocks = whole.len().div_ceil(PACKED_FLOATS.get()).max(wanted).min(whole.count());
         let row_blocks = wanted.div_ceil(column_blocks).min(rows.div_ceil(24));
+        admit_scratch(
+            &results[0],
+            depth * whole.span(0..1).end,
+            pool.threads().min(items * row_blocks * column_blocks),
+        )?;
         let out = SharedOut::new(results[0].data()?);
         pool.run(items * row_blocks * column_blocks, &|task| {
             let (item, task) = (task / (row_blocks * column_blocks), task % (row_blocks * column_blocks));

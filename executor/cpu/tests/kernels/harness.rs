@@ -6,7 +6,7 @@ use fastrand::Rng;
 use millrace_cpu::{Cpu, Isa};
 use millrace_ir::{ConstId, DType, Data, DataMut, Fact, Op, OwnedData, Result, Tensor, Value, View};
 use millrace_ops::number::converted;
-use millrace_ops::{Blocks, Inputs, NoBlocks, Output, build};
+use millrace_ops::{Inputs, NoBlocks, Output, RunContext, build};
 use millrace_runtime::Backend;
 
 pub static CPUS: LazyLock<Vec<[Cpu; 2]>> =
@@ -38,7 +38,7 @@ fn launch(cpu: &Cpu, op: &Op, operands: &[Option<Tensor>], like: &Tensor) -> Opt
 
 /// `None` if there is no kernel.
 pub fn launch_within(
-    context: &dyn Blocks,
+    context: &dyn RunContext,
     cpu: &Cpu,
     op: &Op,
     operands: &[Option<Tensor>],

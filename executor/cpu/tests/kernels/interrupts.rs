@@ -2,13 +2,13 @@
 
 use millrace_ir::{DType, Error, ErrorKind, Fact, Op, OwnedData, Result, Tensor, View};
 use millrace_ops::fused::{Attention, ChannelsLast};
-use millrace_ops::{Blocks, build};
+use millrace_ops::{RunContext, build};
 
 use crate::harness::{CPUS, DIRT, launch_within};
 
 struct Cancelled;
 
-impl Blocks for Cancelled {
+impl RunContext for Cancelled {
     fn run(&self, _: usize, _: &[View<'_>]) -> Result<Vec<Tensor>> {
         unreachable!()
     }

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::Display;
 
+use millrace_ir::heap;
 use millrace_ir::{Error, Result};
 use serde::Deserialize;
 use serde_json::value::RawValue;
@@ -165,6 +166,8 @@ impl<'a> Iterator for Items<'a> {
         let rest = self.rest.trim_start_matches([' ', '\t', '\r', '\n', ',', ':']);
         let text = <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(rest)).ok()?.get();
         self.rest = &rest[text.len()..];
+        // Whatever the earlier items became is charged here. A string is unescaped and then copied.
+        heap::reserve(if text.starts_with('"') { 2 * text.len() } else { 0 });
         Some(Json { document: self.document, text })
     }
 }

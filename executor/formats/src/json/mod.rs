@@ -7,6 +7,7 @@ mod tensor;
 
 use std::collections::HashSet;
 
+use millrace_ir::heap;
 use millrace_ir::{Attribute, Axis, Literal, Op, Result, Text};
 
 pub(crate) use self::document::place;
@@ -27,6 +28,7 @@ pub(crate) fn read(text: &str, import: &mut Import<'_>, is_known: IsKnown) -> Re
     program.string_or_empty("$schema")?;
     let opset = program.get("opset").map_or(Ok(DEFAULT_OPSET), Json::int)?;
     let root = Reader { import, opset }.body(&program, 0)?;
+    import.allowance.reserve_tables();
     let mut uses = Vec::new();
     list_operators(&root, &mut uses);
     support::check(&uses, import, is_known)?;
@@ -49,18 +51,18 @@ impl Reader<'_, '_> {
     fn body(&mut self, object: &Object<'_>, depth: usize) -> Result<Body> {
         let mut body = Body::default();
         for json in object.list_or_empty("inputs")? {
-            body.inputs.push(if depth > 0 && json.is_string() { bare_port(json)? } else { input(json)? });
+            heap::push(&mut body.inputs, if depth > 0 && json.is_string() { bare_port(json)? } else { input(json)? });
         }
         for json in object.list_or_empty("constants")? {
             let constant = json.object(tensor::KEYS)?;
             let name = name(constant.required("name")?)?;
             let id = self.import.add_literal(Literal::Tensor(tensor::read(&constant)?));
-            body.constants.push(Constant { name, id, at: Some(json.offset()) });
+            heap::push(&mut body.constants, Constant { name, id, at: Some(json.offset()) });
         }
         let ops = object.required("ops")?.list()?;
         self.import.allowance.spend_nodes(ops.clone().count())?;
         for (position, json) in ops.enumerate() {
-            body.nodes.push(self.node(json, position, depth)?);
+            heap::push(&mut body.nodes, self.node(json, position, depth)?);
         }
         let mut seen = HashSet::new();
         for json in object.required("outputs")?.list()? {
@@ -69,7 +71,7 @@ impl Reader<'_, '_> {
             if depth == 0 && !seen.insert(port.name.clone()) {
                 return Err(json.fault(format_args!("output {} is listed twice", port.name)));
             }
-            body.outputs.push(port);
+            heap::push(&mut body.outputs, port);
         }
         Ok(body)
     }

@@ -1,6 +1,7 @@
 //! Tensors in JSON programs.
 
 use half::{bf16, f16};
+use millrace_ir::heap;
 use millrace_ir::{DType, Result, Tensor, Text, element_count};
 
 use super::document::{Items, Json, Object};
@@ -29,7 +30,10 @@ pub(super) fn read(object: &Object<'_>) -> Result<Tensor> {
     let shape = axes(sizes)?.map(size).collect::<Result<Vec<_>>>()?;
     let count = element_count(&shape).map_err(|error| sizes.fault(error))?;
 
-    let (mut bytes, mut texts, mut given) = (Vec::new(), Vec::new(), 0);
+    // Each element takes at least two characters, so a false shape reserves little.
+    let (most, is_text) = (count.min(data.text.len() / 2 + 1), dtype == DType::Text);
+    let mut bytes = heap::with_capacity(if is_text { 0 } else { most * dtype.size() });
+    let (mut texts, mut given) = (heap::with_capacity(if is_text { most } else { 0 }), 0);
     let mut add = |element: Json<'_>| {
         match dtype {
             DType::Text => texts.push(Text::from(element.string()?)),

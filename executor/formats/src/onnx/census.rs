@@ -1,6 +1,7 @@
 //! Measures a file before it is decoded, since two bytes on the wire can stand for a struct of two hundred.
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
+use millrace_ir::heap;
 use millrace_ir::{Error, Result};
 use prost::encoding::{WireType, decode_key, decode_varint};
 
@@ -57,13 +58,43 @@ pub(super) enum Fault {
     OverLimit(Error),
 }
 
-pub(super) fn check(file: &[u8]) -> Result<(), Fault> {
-    Census { allowance: Allowance::new(file.len()), nodes: 0 }.walk(Part::Model, file, 0)
+/// Gives roughly the bytes that decoding takes.
+pub(super) fn check(file: &[u8]) -> Result<usize, Fault> {
+    let mut census = Census { allowance: Allowance::new(file.len()), nodes: 0, decoded: 0 };
+    census.walk(Part::Model, file, 0).map(|()| census.decoded)
+}
+
+/// What the system maps of a file around the place that is read.
+const READ_AROUND_BYTES: usize = 64 << 10;
+
+/// A mapped file, whose decoding is charged as it goes.
+pub(super) struct Metered(pub Bytes);
+
+impl Buf for Metered {
+    fn remaining(&self) -> usize {
+        self.0.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.0
+    }
+
+    fn advance(&mut self, count: usize) {
+        heap::reserve(0);
+        heap::has_read_mapped(count);
+        self.0.advance(count);
+    }
+
+    fn copy_to_bytes(&mut self, len: usize) -> Bytes {
+        heap::has_read_mapped(len.min(READ_AROUND_BYTES));
+        self.0.split_to(len)
+    }
 }
 
 struct Census {
     allowance: Allowance,
     nodes: usize,
+    decoded: usize,
 }
 
 impl Census {
@@ -84,8 +115,15 @@ impl Census {
             if wire_type == WireType::LengthDelimited {
                 let (field, bytes) = part.field(tag);
                 self.count(field, bytes, graphs).map_err(Fault::OverLimit)?;
+                // Lists have spare capacity.
+                self.decoded += 2 * bytes;
                 if field != Part::Leaf {
                     self.walk(field, content, graphs + usize::from(field == Part::Graph))?;
+                    continue;
+                }
+                heap::has_read_mapped(content.len().min(READ_AROUND_BYTES) + 2);
+                if !matches!((part, tag), (Part::Attribute, 4 | 9) | (Part::Tensor, 6 | 9)) {
+                    self.decoded += content.len() + 32;
                 }
             }
         }
@@ -101,7 +139,7 @@ impl Census {
             }
             _ => {}
         }
-        self.allowance.spend_bytes(bytes)
+        self.allowance.count_bytes(bytes)
     }
 }
 

@@ -14,6 +14,7 @@ pub(crate) mod testing;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use bytes::Bytes;
+use millrace_ir::heap;
 use millrace_ir::{Error, Result};
 use prost::Message;
 
@@ -57,12 +58,13 @@ fn decode(file: &Bytes) -> Result<(proto::Model, proto::Graph)> {
         };
         Error::invalid(format!("the program is {what}"))
     };
-    census::check(file).map_err(|fault| match fault {
+    let bytes = census::check(file).map_err(|fault| match fault {
         Fault::CutShort => unreadable(&format!("an ONNX file cut short after {} bytes; copy it again", file.len())),
         Fault::Malformed => unreadable("a damaged ONNX file; it must be sent as binary, unchanged"),
         Fault::OverLimit(error) => error,
     })?;
-    let decoded = proto::Model::decode(file.clone());
+    heap::reserve(bytes);
+    let decoded = proto::Model::decode(census::Metered(file.clone()));
     let mut model = decoded.map_err(|error| unreadable(&format!("a damaged ONNX file ({error})")))?;
     let root = model.graph.take().ok_or_else(|| unreadable("an ONNX file with no graph; it may be cut short"))?;
     Ok((model, root))

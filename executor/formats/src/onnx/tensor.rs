@@ -1,6 +1,7 @@
 //! Tensors, however ONNX stores them, to literals.
 
 use bytes::Bytes;
+use millrace_ir::heap;
 use millrace_ir::{
     DType, Data, DataMut, Error, Literal, OwnedData, Result, Tensor, bail, byte_size, element_count, ensure,
 };
@@ -48,16 +49,16 @@ fn read_dense(tensor: &proto::Tensor, files: &Files<'_>, allowance: &mut Allowan
     let size = byte_size(dtype, &shape)?;
     if !tensor.is_external && tensor.raw_data.is_empty() {
         let typed = typed(tensor, dtype, shape)?;
-        allowance.spend_bytes(typed.size_bytes())?;
+        allowance.count_bytes(typed.size_bytes())?;
         return Ok(Literal::Tensor(typed));
     }
     ensure!(dtype != DType::Text, "strings cannot be stored as raw or external data");
     let bytes = if tensor.is_external { files.data(tensor, size)? } else { tensor.raw_data.clone() };
     ensure!(bytes.len() == size, "{dtype} {shape:?} takes {size} bytes, but its data has {}", bytes.len());
     // These bytes are shared, but any number of tensors may name them, and each is packed later.
-    allowance.spend_bytes(size)?;
-    if dtype == DType::Bool && bytes.iter().any(|&byte| byte > 1) {
-        return Tensor::from_bytes(dtype, shape, bytes).map(Literal::Tensor);
+    allowance.count_bytes(size)?;
+    if dtype == DType::Bool && heap::mapped_parts(&bytes).flatten().any(|&byte| byte > 1) {
+        return Literal::Raw { dtype, shape, bytes }.to_tensor().map(Literal::Tensor);
     }
     Ok(Literal::Raw { dtype, shape, bytes })
 }
@@ -65,12 +66,12 @@ fn read_dense(tensor: &proto::Tensor, files: &Files<'_>, allowance: &mut Allowan
 /// Reads the repeated field that holds elements of this type.
 fn typed(tensor: &proto::Tensor, dtype: DType, shape: Vec<usize>) -> Result<Tensor> {
     let flat = match dtype {
-        DType::F32 => Tensor::vector(tensor.float_data.clone()),
-        DType::F64 => Tensor::vector(tensor.double_data.clone()),
-        DType::I32 => Tensor::vector(tensor.int32_data.clone()),
-        DType::I64 => Tensor::vector(tensor.int64_data.clone()),
-        DType::U64 => Tensor::vector(tensor.uint64_data.clone()),
-        DType::Text => Tensor::vector(tensor.string_data.clone()),
+        DType::F32 => Tensor::vector(heap::copied(&tensor.float_data)),
+        DType::F64 => Tensor::vector(heap::copied(&tensor.double_data)),
+        DType::I32 => Tensor::vector(heap::copied(&tensor.int32_data)),
+        DType::I64 => Tensor::vector(heap::copied(&tensor.int64_data)),
+        DType::U64 => Tensor::vector(heap::copied(&tensor.uint64_data)),
+        DType::Text => Tensor::vector(heap::copied(&tensor.string_data)),
         DType::U32 => narrowed(dtype, &mut tensor.uint64_data.iter().map(|&value| value.into()))?,
         DType::Bool => narrowed(dtype, &mut tensor.int32_data.iter().map(|&value| (value != 0).into()))?,
         DType::U8 | DType::I8 | DType::U16 | DType::I16 | DType::F16 | DType::BF16 => {
@@ -86,7 +87,7 @@ fn typed(tensor: &proto::Tensor, dtype: DType, shape: Vec<usize>) -> Result<Tens
 fn narrowed(dtype: DType, values: &mut dyn ExactSizeIterator<Item = i128>) -> Result<Tensor> {
     let (count, width) = (values.len(), dtype.size());
     let range = -(1 << (8 * width - 1))..1 << (8 * width);
-    let mut bytes = Vec::with_capacity(count * width);
+    let mut bytes = heap::with_capacity(count * width);
     for value in values {
         ensure!(range.contains(&value), "{value} does not fit {dtype}");
         bytes.extend_from_slice(&value.to_le_bytes()[..width]);

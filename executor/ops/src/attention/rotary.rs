@@ -1,5 +1,6 @@
 //! Rotary position embedding.
 
+use millrace_ir::heap::Collect;
 use millrace_ir::{DType, Dim, Result, bail, ensure};
 
 use super::{part_heads, read_heads};
@@ -41,7 +42,7 @@ impl<'t> Rotation<'t> {
             (false, pairs) => [at % pairs, (at + pairs) % (2 * pairs), at / pairs * 2 - 1],
         };
         let [pair, partner, sign] =
-            [0, 1, 2].map(|which| trace.list(&(0..2 * pairs as i64).map(|at| describe(at)[which]).collect::<Vec<_>>()));
+            [0, 1, 2].map(|which| trace.list(&(0..2 * pairs as i64).map(|at| describe(at)[which]).collect_reserved()));
         (shape[heads_axis], shape[3]) = (Dim::ONE, (2 * pairs).into());
         let [cos, sin] = self.tables.map(|table| {
             table.axes::<3>("a cache of angles")?;

@@ -1,5 +1,6 @@
 //! `CausalConvWithState`: a depthwise convolution over time that hands on the samples which the next call needs.
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape, ensure};
 
 use super::{add_scaled, check_bias, float_types};
@@ -38,7 +39,7 @@ impl CausalConv {
             joined.resize(history, T::ZERO);
             joined.extend_from_slice(&input[row * length..][..length]);
         };
-        let (mut joined, mut pace) = (Vec::new(), Pace::new(operands));
+        let (mut joined, mut pace) = (heap::with_capacity(history + length), Pace::new(operands));
         results[0].compute(|to: &mut [T]| {
             for (row, to) in to.chunks_exact_mut(length.max(1)).enumerate() {
                 join(row, &mut joined);

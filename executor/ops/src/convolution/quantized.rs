@@ -1,5 +1,6 @@
 //! Convolutions of 8-bit integers, summed in 32 bits.
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape, ensure, show_shape};
 
 use super::{Conv, Terms, check_bias};
@@ -21,7 +22,7 @@ impl Quantized {
 
     /// The elements less their zero point, which is one for all or one for each index of the first axis.
     fn centred(self, operands: &Inputs<'_>) -> Result<Vec<i32>> {
-        let mut elements = operands.numbers::<i32>(self.data)?.into_owned();
+        let mut elements = heap::owned(operands.numbers::<i32>(self.data)?);
         if let Some(zero_points) = operands.optional_numbers::<i32>(self.zero_point).filter(|_| !elements.is_empty()) {
             let len = elements.len() / zero_points.len();
             for (elements, zero_point) in elements.chunks_exact_mut(len).zip(zero_points.iter()) {

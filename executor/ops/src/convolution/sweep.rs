@@ -1,5 +1,7 @@
 //! Pairs each window with the element of an image that one tap of the kernel touches.
 
+use millrace_ir::heap::Collect;
+
 use crate::number::Number;
 use crate::window::{TransposedAxis, WindowAxis, steps_inside};
 
@@ -62,7 +64,7 @@ impl Sweep {
                 starts.iter().flat_map(|&(window, image)| (0..len).map(move |at| (window + at, image + at * step)));
             let starts =
                 elements.map(|(window, image)| (window * axis.input + inside.start, image * axis.output + first));
-            runs = Runs { starts: starts.collect(), len: inside.len(), step: axis.stride };
+            runs = Runs { starts: starts.collect_reserved(), len: inside.len(), step: axis.stride };
         }
         runs
     }

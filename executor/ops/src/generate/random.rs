@@ -3,6 +3,7 @@
 use std::f64::consts::TAU;
 
 use fastrand::Rng;
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape, bail, ensure};
 
 use crate::number::Number;
@@ -161,7 +162,7 @@ impl Operator for Multinomial {
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let (classes, mut rng) = (operands.get(0)?.shape[1], self.seed.start());
-        let mut logits = operands.numbers::<f64>(0)?.into_owned();
+        let mut logits = heap::owned(operands.numbers::<f64>(0)?);
         results[0].compute(|to: &mut [i64]| {
             let rows = logits.chunks_exact_mut(classes).zip(to.chunks_exact_mut(self.samples as usize));
             for (row, (running, to)) in rows.enumerate() {

@@ -1,5 +1,6 @@
 //! Operators that read by index.
 
+use millrace_ir::heap::Collect;
 use millrace_ir::{DType, Result, Shape, View, ensure};
 
 use super::locate::{check_elements, check_tuples, element_offsets, position, slice_numbers};
@@ -54,7 +55,7 @@ impl Operator for Gather {
         let (x, indices) = (operands.get(0)?, operands.numbers::<i64>(1)?);
         let axis = axis_index(self.axis, x.rank())?;
         let positions = indices.iter().map(|&index| position(index, axis, x.shape[axis]));
-        take_along(x, axis, &positions.collect::<Result<Vec<_>>>()?, &mut results[0])
+        take_along(x, axis, &positions.try_collect_reserved()?, &mut results[0])
     }
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {

@@ -1,5 +1,6 @@
 //! Checks indices and turns them into offsets, for gathering and scattering alike.
 
+use millrace_ir::heap::Collect;
 use millrace_ir::{Dim, Error, Result, Shape, View, bail, ensure, show_shape};
 
 use crate::number::converted;
@@ -34,7 +35,7 @@ pub fn element_offsets(shape: &[usize], indices: View<'_>, axis: i64) -> Result<
     let stride = std::mem::take(&mut strides[axis]) as usize;
     let (walk, indices) = (Walk::new(indices.shape, &[&strides]), converted::<i64>(indices));
     let positions = indices.iter().map(|&index| Ok(position(index, axis, shape[axis])? * stride));
-    let mut offsets = positions.collect::<Result<Vec<_>>>()?;
+    let mut offsets = positions.try_collect_reserved()?;
     let (len, step) = (walk.run_len(), walk.step(0) as usize);
     walk.for_each_run(&mut |run, first| {
         offsets[run * len..][..len]
@@ -71,5 +72,5 @@ pub fn slice_numbers(shape: &[usize], indices: View<'_>, batch_axes: usize) -> R
             Ok(number * shape[axis] + position(index, axis, shape[axis])?)
         })
     };
-    Ok(((0..count).map(number).collect::<Result<_>>()?, shape[batch_axes + length..].iter().product()))
+    Ok(((0..count).map(number).try_collect_reserved()?, shape[batch_axes + length..].iter().product()))
 }

@@ -1,5 +1,6 @@
 //! Operators that write by index into a copy of their first operand.
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Dim, Result, Shape, View, ensure};
 
 use super::locate::{check_elements, check_tuples, element_offsets, slice_numbers};
@@ -51,8 +52,8 @@ impl Targets {
 
     /// Update numbers, with those for one slice side by side and in their order.
     fn by_slice(&self) -> Vec<usize> {
-        let mut order: Vec<_> = (0..self.slices.len()).collect();
-        order.sort_by_key(|&update| self.slices[update]);
+        let mut order: Vec<_> = (0..self.slices.len()).collect_reserved();
+        order.sort_unstable_by_key(|&update| (self.slices[update], update));
         order
     }
 
@@ -60,6 +61,7 @@ impl Targets {
         let mut terms = Vec::new();
         for group in self.by_slice().chunk_by(|&a, &b| self.slices[a] == self.slices[b]) {
             for (at, to) in to[self.slices[group[0]] * self.len..][..self.len].iter_mut().enumerate() {
+                heap::resize(&mut terms, 1 + group.len(), *to);
                 terms.clear();
                 terms.push(*to);
                 terms.extend(group.iter().map(|update| updates[update * self.len + at]));
@@ -180,7 +182,7 @@ impl Operator for TensorScatter {
         let (cache, update, starts) = (operands.get(0)?, operands.get(1)?, operands.optional_numbers::<i64>(2));
         let axis = axis_index(self.axis, cache.rank())?;
         let ((lines, room, len), length) = (extents(cache.shape, axis), update.shape[axis]);
-        let mut slices = Vec::with_capacity(lines * length);
+        let mut slices = heap::with_capacity(lines * length);
         for line in 0..lines {
             let start = starts.as_ref().map_or(0, |starts| starts[line / (lines / starts.len())]);
             let fits = self.circular || (0..=(room - length) as i64).contains(&start);

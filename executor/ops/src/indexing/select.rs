@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::ops::Range;
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, DataMut, Dim, Result, Shape, Tensor, Text, View, ensure};
 
 use super::gather::take_along;
@@ -42,9 +43,9 @@ impl Along {
 fn truths(x: View<'_>) -> Cow<'_, [u8]> {
     match x.dtype {
         DType::Bool => x.data().into(),
-        DType::Text => x.data::<Text>().iter().map(|text| u8::from(!text.is_empty())).collect(),
+        DType::Text => x.data::<Text>().iter().map(|text| u8::from(!text.is_empty())).collect_reserved().into(),
         _ => {
-            let mut truths = vec![0; x.len()];
+            let mut truths = heap::filled(0, x.len());
             convert(x, DType::Bool, DataMut::Bytes(&mut truths));
             truths.into()
         }
@@ -55,7 +56,7 @@ fn truths(x: View<'_>) -> Cow<'_, [u8]> {
 fn true_offsets(x: View<'_>, result: &Output<'_>) -> Result<Vec<usize>> {
     let truths = truths(x);
     result.admit(DType::U64, &[truths.iter().map(|&truth| usize::from(truth)).sum()])?;
-    Ok((0..truths.len()).filter(|&at| truths[at] != 0).collect())
+    Ok((0..truths.len()).filter(|&at| truths[at] != 0).collect_reserved())
 }
 
 pub struct Compress(Along);
@@ -142,19 +143,20 @@ fn sort_keys(x: View<'_>) -> Vec<i64> {
         }
     };
     match x.dtype {
-        DType::U64 => x.data::<i64>().iter().map(|bits| bits ^ i64::MIN).collect(),
-        dtype if dtype.is_float() => converted::<f64>(x).iter().map(of_float).collect(),
-        _ => converted(x).into_owned(),
+        DType::U64 => x.data::<i64>().iter().map(|bits| bits ^ i64::MIN).collect_reserved(),
+        dtype if dtype.is_float() => converted::<f64>(x).iter().map(of_float).collect_reserved(),
+        _ => heap::owned(converted(x)),
     }
 }
 
 /// The positions of `count` slices in rising order of their contents, and where each run of equal ones lies in it.
 fn sort_slices<K: Ord>(keys: &[K], count: usize, inner: usize) -> (Vec<usize>, Vec<Range<usize>>) {
     let slice = |at: usize| keys.chunks_exact((count * inner).max(1)).map(move |block| &block[at * inner..][..inner]);
-    let mut order: Vec<_> = (0..count).collect();
+    let mut order: Vec<_> = (0..count).collect_reserved();
+    heap::reserve_for::<usize>(count);
     order.sort_by(|&a, &b| slice(a).cmp(slice(b)));
     let runs = order.chunk_by(|&a, &b| slice(a).eq(slice(b)));
-    let runs = runs.scan(0, |end, run| Some(std::mem::replace(end, *end + run.len())..*end)).collect();
+    let runs = runs.scan(0, |end, run| Some(std::mem::replace(end, *end + run.len())..*end)).collect_reserved();
     (order, runs)
 }
 
@@ -179,16 +181,18 @@ impl Operator for Unique {
             _ => sort_slices(&sort_keys(x), count, inner),
         };
         if !self.sorted {
-            runs.sort_by_key(|run| order[run.start]);
+            runs.sort_unstable_by_key(|run| order[run.start]);
         }
-        let firsts: Vec<_> = runs.iter().map(|run| order[run.start]).collect();
+        let firsts: Vec<_> = runs.iter().map(|run| order[run.start]).collect_reserved();
         self.along.keep(x, &firsts, &mut results[0])?;
-        let mut inverse = vec![0; count];
+        let mut inverse = heap::filled(0, count);
         for (number, run) in runs.iter().enumerate() {
             order[run.clone()].iter().for_each(|&at| inverse[at] = number);
         }
-        for (result, list) in results[1..].iter_mut().zip([firsts, inverse, runs.iter().map(Range::len).collect()]) {
-            result.set(Tensor::vector(list.into_iter().map(|entry| entry as i64).collect()))?;
+        for (result, list) in
+            results[1..].iter_mut().zip([firsts, inverse, runs.iter().map(Range::len).collect_reserved()])
+        {
+            result.set(Tensor::vector(list.into_iter().map(|entry| entry as i64).collect_reserved()))?;
         }
         Ok(())
     }

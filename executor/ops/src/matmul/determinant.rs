@@ -1,5 +1,6 @@
 //! `Det`.
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Result, Shape, bail, ensure, show_shape};
 
 use crate::pace::Pace;
@@ -47,7 +48,7 @@ impl Operator for Det {
         let input = operands.get(0)?;
         results[0].admit(DType::F64, input.shape)?;
         let (side, mut pace) = (input.shape[input.rank() - 1], Pace::new(operands));
-        let mut matrices = operands.numbers::<f64>(0)?.into_owned();
+        let mut matrices = heap::owned(operands.numbers::<f64>(0)?);
         results[0].compute(|to: &mut [f64]| {
             for (index, to) in to.iter_mut().enumerate() {
                 *to = determinant(&mut matrices[index * side * side..][..side * side], side, &mut pace)?;

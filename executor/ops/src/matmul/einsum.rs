@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Dim, Element, Error, MAX_RANK, Result, Shape, View, bail, ensure, known_sizes, shape_of};
 
 use super::product::Product;
@@ -125,7 +126,7 @@ impl Contraction<'_, '_> {
         let own = strides_of(&self.shape(&factor.labels));
         factor.labels.iter().zip(own).for_each(|(&label, stride)| strides[label] += stride);
         let strides: Vec<_> = order.iter().map(|&label| strides[label]).collect();
-        let mut elements = vec![T::ZERO; self.count(order)];
+        let mut elements = heap::filled(T::ZERO, self.count(order));
         gather(&factor.elements, 0, &strides, &self.shape(order), &mut elements);
         Cow::Owned(elements)
     }
@@ -142,7 +143,7 @@ impl Contraction<'_, '_> {
         let (kept, summed): (Vec<_>, Vec<_>) = distinct.map(|axis| labels[axis]).partition(|&label| is_shared(label));
         let mut elements = self.arranged(Factor { labels, elements: converted(view) }, &[&kept[..], &summed].concat());
         if !summed.is_empty() {
-            elements = elements.chunks(self.count(&summed)).map(sum).collect();
+            elements = elements.chunks(self.count(&summed)).map(sum).collect_reserved().into();
         }
         Factor { labels: kept, elements }
     }
@@ -163,7 +164,7 @@ impl Contraction<'_, '_> {
         let (rows, depth, columns) = (self.count(&left), self.count(&summed), self.count(&right));
         let a = self.arranged(a, &[&batch[..], &left, &summed].concat());
         let b = self.arranged(b, &[&batch[..], &right, &summed].concat());
-        let mut elements = vec![T::ZERO; self.count(&labels)];
+        let mut elements = heap::filled(T::ZERO, self.count(&labels));
         let pairs = a.chunks(rows * depth).zip(b.chunks(columns * depth));
         for (to, (a, b)) in elements.chunks_mut(rows * columns).zip(pairs) {
             Product { rows, depth, columns, transposed: true }.write(a, b, to, self.operands.blocks)?;
@@ -189,7 +190,7 @@ impl Contraction<'_, '_> {
         for index in 1..binding.inputs.len() {
             product = self.multiply(product, load(index)?, &|label| last[label] > index)?;
         }
-        Ok(self.arranged(product, &binding.output).into_owned())
+        Ok(heap::owned(self.arranged(product, &binding.output)))
     }
 }
 

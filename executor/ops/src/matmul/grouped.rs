@@ -1,5 +1,6 @@
 //! `GroupedMatMul`, which multiplies each row by the matrices that it selects.
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Dim, Result, Shape, ensure};
 
 use super::product::Product;
@@ -28,14 +29,14 @@ impl GroupedMatMul {
         }
         let (input, weights) = (operands.numbers::<T>(0)?, operands.numbers::<T>(1)?);
         let biases = operands.optional_numbers::<T>(3);
-        let mut order: Vec<_> = (0..groups.len()).collect();
-        order.sort_by_key(|&at| groups[at]);
+        let mut order: Vec<_> = (0..groups.len()).collect_reserved();
+        order.sort_unstable_by_key(|&at| (groups[at], at));
         let (mut rows, mut products) = (Vec::new(), Vec::new());
         for band in order.chunk_by(|&a, &b| groups[a] == groups[b]).flat_map(|group| group.chunks(BAND)) {
             let group = groups[band[0]] as usize;
             rows.clear();
             band.iter().for_each(|at| rows.extend_from_slice(&input[at / selections * depth..][..depth]));
-            products.resize(band.len() * columns, T::ZERO);
+            heap::resize(&mut products, band.len() * columns, T::ZERO);
             let product = Product { rows: band.len(), depth, columns, transposed: self.transposed };
             product.write(&rows, &weights[group * depth * columns..], &mut products, operands.blocks)?;
             for (at, row) in band.iter().zip(products.chunks_exact_mut(columns)) {

@@ -2,7 +2,7 @@
 
 use millrace_ir::Result;
 
-use crate::Blocks;
+use crate::RunContext;
 use crate::number::Number;
 
 /// The sides of the tile of B that all rows of A pass over while it is in the cache. Each tile is summed apart, which
@@ -25,7 +25,7 @@ pub struct Product {
 
 impl Product {
     /// Writes `[rows, columns]` elements. A and B may go on beyond their matrices.
-    pub fn write<T: Number>(self, a: &[T], b: &[T], to: &mut [T], blocks: &dyn Blocks) -> Result<()> {
+    pub fn write<T: Number>(self, a: &[T], b: &[T], to: &mut [T], blocks: &dyn RunContext) -> Result<()> {
         let Self { rows, depth, columns, .. } = self;
         to.fill(T::ZERO);
         for k in (0..depth).step_by(TILE_DEPTH) {

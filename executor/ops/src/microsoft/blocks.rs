@@ -3,6 +3,7 @@
 //! It is drawn as two operators. `JoinBlocks` puts each block's parameters beside its weights, and folds when they are
 //! constants. `BlockLinear` then has one operand of weights, which its kernel can pack.
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Element, Op, Result, Shape, element_count, ensure, shape_of, show_shape};
 
 use crate::composite::{composite, refuse_attribute, refuse_operands};
@@ -108,7 +109,7 @@ impl Operator for BlockLinear {
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let (x, weights, bias) =
             (operands.get(0)?.data::<f32>(), operands.get(1)?, operands.optional_numbers::<f32>(2));
-        let (out, mut pace, mut real) = (results[0].data::<f32>()?, Pace::new(operands), vec![0.0; self.depth]);
+        let (out, mut pace, mut real) = (results[0].data::<f32>()?, Pace::new(operands), heap::filled(0.0, self.depth));
         let block_bytes = 4 * self.block_words();
         for (column, blocks) in weights.bytes().chunks_exact(self.blocks() * block_bytes).enumerate() {
             pace.spend(x.len())?;

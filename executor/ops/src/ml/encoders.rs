@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use millrace_ir::heap::Collect;
 use millrace_ir::{DType, Op, Result, Shape, Tensor, Text, View, bail, ensure};
 
 use super::{one_of, read_labels};
@@ -42,9 +43,9 @@ impl Positions {
     fn find(&self, x: View<'_>, otherwise: usize) -> Vec<usize> {
         let or = |found: Option<&usize>| found.copied().unwrap_or(otherwise);
         match self {
-            Self::Texts(known) => x.data::<Text>().iter().map(|key| or(known.get(key))).collect(),
-            Self::Floats(known) => converted(x).iter().map(|&key| or(known.get(&bits(key)))).collect(),
-            Self::Integers(known) => converted::<i64>(x).iter().map(|key| or(known.get(key))).collect(),
+            Self::Texts(known) => x.data::<Text>().iter().map(|key| or(known.get(key))).collect_reserved(),
+            Self::Floats(known) => converted(x).iter().map(|&key| or(known.get(&bits(key)))).collect_reserved(),
+            Self::Integers(known) => converted::<i64>(x).iter().map(|key| or(known.get(key))).collect_reserved(),
         }
     }
 }
@@ -98,7 +99,7 @@ pub(super) fn label_encoder(attributes: &mut Attributes<'_>) -> Built {
     let defaults = Defaults::read(attributes)?;
     // The first version maps between strings and their positions.
     if let Some(classes) = attributes.texts("classes_strings")? {
-        let positions = Tensor::vector((0..classes.len() as i64).collect());
+        let positions = Tensor::vector((0..classes.len() as i64).collect_reserved());
         return defaults.both_ways(&Tensor::vector(classes), &positions);
     }
     let mut list = |[texts, ints, floats, tensor]: [&'static str; 4]| {

@@ -5,6 +5,7 @@
 
 use std::ops::BitAnd;
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Element, Op, Result, Shape, Tensor, ensure, show_shape};
 
 use crate::number::{Float, Number};
@@ -131,7 +132,7 @@ impl Forest {
 
     fn predict<K: Key>(&self, operands: &Inputs<'_>, result: &mut Output<'_>) -> Result<()> {
         let (tables, x, mut pace) = (self.tables::<K>(), operands.get(0)?, Pace::new(operands));
-        let mut sums = vec![0.0; tables.sums_len()];
+        let mut sums = heap::filled(0.0, tables.sums_len());
         let rows = x.data::<K::Feature>().chunks_exact(x.shape[1]);
         for (row, out) in rows.zip(result.data()?.chunks_exact_mut(tables.targets())) {
             tables.start(&mut sums);

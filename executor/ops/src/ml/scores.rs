@@ -2,6 +2,7 @@
 
 use std::f64::consts::{PI, SQRT_2};
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Op, Result, Shape, Tensor, ensure, show_shape};
 
 use super::read_labels;
@@ -116,7 +117,7 @@ impl Operator for Scores {
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let (raw, width, classes) = (operands.numbers::<f64>(0)?, operands.get(0)?.shape[1], results[0].shape()?[1]);
-        let mut winners = Vec::with_capacity(raw.len() / width);
+        let mut winners = heap::with_capacity(raw.len() / width);
         results[0].compute(|scores: &mut [f64]| {
             for (scores, raw) in scores.chunks_exact_mut(classes).zip(raw.chunks_exact(width)) {
                 scores[0] = self.total - raw[0];

@@ -1,5 +1,6 @@
 //! Support vector machines, in the layout of LIBSVM.
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Op, Result, Shape, Tensor, ensure};
 
 use super::linear::products;
@@ -165,13 +166,13 @@ impl Votes {
         let contests = self.contests().zip(&self.offsets);
         contests
             .map(|((first, second), &offset)| share(first, second - 1) + share(second, first) + f64::from(offset))
-            .collect()
+            .collect_reserved()
     }
 
     /// Couples the contests' probabilities by the second method of Wu, Lin and Weng, with LIBSVM's rule for stopping.
     fn probabilities(&self, margins: &[f64], pace: &mut Pace<'_>) -> Result<Vec<f64>> {
         let (classes, [slopes, intercepts]) = (self.classes(), &self.calibration);
-        let mut form = vec![0.0; classes * classes];
+        let mut form = heap::filled(0.0, classes * classes);
         for (contest, (first, second)) in self.contests().enumerate() {
             let logit = margins[contest] * f64::from(slopes[contest]) + f64::from(intercepts[contest]);
             let wins = logistic(-logit).clamp(1e-7, 1.0 - 1e-7);

@@ -1,5 +1,6 @@
 //! Operators that change part of a tensor and keep the rest: `Trilu` and `ReverseSequence`.
 
+use millrace_ir::heap::Collect;
 use millrace_ir::{DType, Result, Shape, ensure};
 
 use crate::indexing::take;
@@ -84,7 +85,7 @@ impl Operator for ReverseSequence {
         let (strides, steps) = ([x.shape[1], 1], x.shape[1 - self.batch_axis]);
         let slice = |batch: usize, step: usize| batch * strides[self.batch_axis] + step * strides[1 - self.batch_axis];
         results[0].admit(DType::U64, &x.shape[..2])?;
-        let mut slices: Vec<_> = (0..x.shape[0] * x.shape[1]).collect();
+        let mut slices: Vec<_> = (0..x.shape[0] * x.shape[1]).collect_reserved();
         for (batch, &length) in operands.numbers::<i64>(1)?.iter().enumerate() {
             ensure!((0..=steps as i64).contains(&length), "length {length} is out of range for {steps} steps");
             let length = length as usize;

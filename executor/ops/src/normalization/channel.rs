@@ -1,5 +1,6 @@
 //! Normalisations of tensors whose second axis is their channels.
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Dim, Result, Shape, View, ensure, show_shape};
 
 use super::{read_epsilon, read_stash_type, rescale};
@@ -47,18 +48,20 @@ impl BatchNorm {
         let (scales, biases, mut statistics) = (numbers(1)?, numbers(2)?, [numbers(3)?, numbers(4)?]);
         if self.training {
             let rows = Rows::along(input.shape, &(0..input.rank()).filter(|&axis| axis != 1).collect::<Vec<_>>());
+            let elements = rows.read::<T>(input);
+            heap::reserve_for::<[f64; 2]>(rows.count);
             let (means, variances): (Vec<_>, Vec<_>) =
-                rows.split(&rows.read::<T>(input)).map(|row| Moments::of(row, true).unscaled()).unzip();
+                rows.split(&elements).map(|row| Moments::of(row, true).unscaled()).unzip();
             let running = std::mem::replace(&mut statistics, [means.into(), variances.into()]);
             for (result, (old, new)) in results[1..].iter_mut().zip(running.iter().zip(&statistics)) {
                 let blend = |(old, new): (&f64, &f64)| old * self.momentum + new * (1.0 - self.momentum);
-                let blended: Vec<_> = old.iter().zip(new.iter()).map(blend).collect();
+                let blended: Vec<_> = old.iter().zip(new.iter()).map(blend).collect_reserved();
                 result.copy_from(View::of(&[blended.len()], &blended))?;
             }
         }
         let [means, variances] = statistics;
         let factor = |(scale, variance): (&f64, &f64)| scale / (variance + self.epsilon).sqrt();
-        let factors: Vec<_> = scales.iter().zip(variances.iter()).map(factor).collect();
+        let factors: Vec<_> = scales.iter().zip(variances.iter()).map(factor).collect_reserved();
         let (elements, len) = (operands.numbers::<T>(0)?, plane_len(input).max(1));
         results[0].compute(|to| {
             for ((to, plane), channel) in to.chunks_mut(len).zip(elements.chunks(len)).zip((0..factors.len()).cycle()) {

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Result, Text, ensure};
 
 use super::loops::{Pieces, fold, zip};
@@ -134,6 +135,7 @@ fn join_texts(operands: &Inputs<'_>, result: &mut Output<'_>) -> Result<()> {
     let to = result.data::<Text>()?;
     pieces.for_each(&mut |piece| {
         for ((to, a), b) in to[piece.range()].iter_mut().zip(a.read(piece)).zip(b.read(piece)) {
+            heap::reserve(a.len() + b.len());
             *to = [&a[..], &b[..]].concat().into();
         }
     });

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Result, View};
 
 use crate::broadcast::broadcast_walk;
@@ -71,7 +72,7 @@ impl<T: Clone> Reader<'_, T> {
         // The first piece of a run is its longest.
         if self.copied.replace(offset) != Some(offset) {
             self.copies.clear();
-            self.copies.resize(piece.len, self.elements[offset].clone());
+            heap::resize(&mut self.copies, piece.len, self.elements[offset].clone());
         }
         &self.copies[..piece.len]
     }

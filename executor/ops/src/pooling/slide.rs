@@ -1,5 +1,6 @@
 //! Folds every window of an image, an axis at a time, so that a window costs the sum of its sides.
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Result};
 
 use crate::pace::Pace;
@@ -73,7 +74,7 @@ impl<'a> Slider<'a> {
                 let taps = steps_inside(start, axis.dilation, axis.kernel, axis.input);
                 Span { first: (start + (taps.start * axis.dilation) as i64).max(0) as usize, count: taps.len() }
             };
-            passes.push(Pass { axis, spans: (0..axis.output).map(span).collect(), outer, inner });
+            passes.push(Pass { axis, spans: (0..axis.output).map(span).collect_reserved(), outer, inner });
             inner *= axis.output;
         }
         Ok(Self { passes, pace: Pace::new(operands) })
@@ -93,7 +94,7 @@ impl<'a> Slider<'a> {
         for (index, to) in to.chunks_exact_mut(last.result_len()).enumerate() {
             let mut from = &image[index * plane..];
             for pass in earlier {
-                next.resize(pass.result_len(), empty);
+                heap::resize(&mut next, pass.result_len(), empty);
                 pass.fold(from, &mut next, empty, &join, &mut self.pace)?;
                 std::mem::swap(&mut done, &mut next);
                 from = &done;

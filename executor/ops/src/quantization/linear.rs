@@ -1,6 +1,7 @@
 //! `QuantizeLinear`, `DequantizeLinear` and `DynamicQuantizeLinear`.
 
 use half::{bf16, f16};
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape, View, ensure};
 
 use super::Levels;
@@ -51,7 +52,7 @@ impl Granularity {
     /// Writes `convert(element, scale, zero point)` for each element.
     fn map<F: Number, T>(&self, operands: &Inputs<'_>, to: &mut [T], convert: impl Fn(F, F, i32) -> T) -> Result<()> {
         let (from, scales) = (operands.numbers::<F>(0)?, operands.numbers::<F>(1)?);
-        let zero_points = operands.optional_numbers::<i32>(2).unwrap_or_else(|| vec![0; scales.len()].into());
+        let zero_points = operands.optional_numbers::<i32>(2).unwrap_or_else(|| heap::filled(0, scales.len()).into());
         self.for_each_run(operands.get(0)?.shape, scales.len(), &mut |run| {
             let pairs = to[run.start..][..run.len].iter_mut().zip(&from[run.start..]);
             if run.shares_scale {

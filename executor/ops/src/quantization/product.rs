@@ -1,5 +1,6 @@
 //! Matrix products of 8-bit integers. Sums are exact in 32 bits, and wrap beyond that.
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape};
 
 use super::{Levels, byte_type};
@@ -50,7 +51,7 @@ impl Factor {
     fn parameter<T: Number>(self, operands: &Inputs<'_>, index: usize) -> Result<Vec<T>> {
         let parameter = operands.optional(index);
         let (lines, own) = self.per_line(operands.get(self.data)?.shape, parameter.map_or(&[], |it| it.shape), 1);
-        let mut values = vec![T::ZERO; lines.iter().product()];
+        let mut values = heap::filled(T::ZERO, lines.iter().product());
         if let Some(given) = operands.optional_numbers::<T>(index) {
             gather(&given, 0, &broadcast_strides(&own, lines.len()), &lines, &mut values);
         }
@@ -141,11 +142,11 @@ impl Product {
         let matrix = |factor: usize, at: usize| {
             (walk.offset(factor, at / walk.run_len()) + (at % walk.run_len()) as isize * walk.step(factor)) as usize
         };
-        let mut centred = Vec::with_capacity(a.bytes.len());
+        let mut centred = heap::with_capacity(a.bytes.len());
         for (row, &zero_point) in a.bytes.chunks_exact(depth.max(1)).zip(&a.zero_points) {
             centred.extend(row.iter().map(|&byte| a.centre(byte, zero_point)));
         }
-        let (mut panel, mut pace) = (vec![0; PANEL.min(columns) * depth], Pace::new(operands));
+        let (mut panel, mut pace) = (heap::filled(0, PANEL.min(columns) * depth), Pace::new(operands));
         result.compute(|sums: &mut [i32]| {
             for (at, sums) in sums.chunks_exact_mut(rows * columns).enumerate() {
                 let (first_row, first_column) = (matrix(0, at) * rows, matrix(1, at) * columns);

@@ -1,5 +1,7 @@
 //! One step of one sequence, for each kind of recurrent layer.
 
+use millrace_ir::heap;
+
 use super::activation::Activation;
 use crate::number::Float;
 
@@ -73,7 +75,7 @@ impl<'a, T: Float> Cell<'a, T> {
         clip: f32,
         size: usize,
     ) -> Self {
-        let (gates, scratch) = (vec![T::ZERO; kind.gates() * size], vec![T::ZERO; size]);
+        let (gates, scratch) = (heap::filled(T::ZERO, kind.gates() * size), heap::filled(T::ZERO, size));
         Self { kind, weights, activations, clip: T::from_f64(clip.into()), gates, scratch }
     }
 

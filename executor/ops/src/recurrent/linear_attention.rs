@@ -1,5 +1,6 @@
 //! `LinearAttention`: each head keeps a matrix from keys to values, which every token decays, writes and reads.
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape, View, ensure};
 
 use crate::pace::Pace;
@@ -76,7 +77,7 @@ impl LinearAttention {
         let (decays, rates) = (operands.optional_numbers::<f32>(DECAY), operands.optional_numbers::<f32>(BETA));
         let scale = if self.scale == 0.0 { 1.0 / (key_width as f32).sqrt() } else { self.scale };
         let (readers, mut pace) = (self.output_heads() / heads, Pace::new(operands));
-        let mut update = vec![0.0; value_width];
+        let mut update = heap::filled(0.0, value_width);
         for (index, state) in states.chunks_exact_mut(key_width * value_width).enumerate() {
             let (sample, head) = (index / heads, index % heads);
             for token in sample * length..(sample + 1) * length {
@@ -164,7 +165,7 @@ impl Operator for LinearAttention {
         let shape = [keys[0], keys[2] / self.key_heads, values[2]];
         results[0].admit(DType::F32, &shape)?;
         let past = operands.optional_numbers::<f32>(PAST);
-        let mut states = past.map_or_else(|| vec![0.0; shape.iter().product()], |past| past.into_owned());
+        let mut states = past.map_or_else(|| vec![0.0; shape.iter().product()], heap::owned);
         let (output, rest) = results.split_at_mut(1);
         output[0].compute(|output| match rest.get_mut(1) {
             Some(trail) => trail.compute(|trail| self.recur(operands, &mut states, output, trail)),

@@ -1,5 +1,6 @@
 //! `ArgMin`, `ArgMax` and `TopK`.
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape, View, ensure};
 
 use super::reduce::reduced_shape;
@@ -69,7 +70,7 @@ impl TopK {
         let (rows, tops) = (Rows::along(input.shape, &axes), Rows::along(&shape, &axes));
         results[0].admit(DType::U64, &[2 * rows.len + tops.count * tops.len])?;
         let (elements, flip) = (rows.read::<T>(input), if self.largest { u64::MAX } else { 0 });
-        let (mut ranked, mut chosen) = (Vec::new(), Vec::with_capacity(tops.count * tops.len));
+        let (mut ranked, mut chosen) = (heap::with_capacity(rows.len), heap::with_capacity(tops.count * tops.len));
         for row in rows.split(&elements) {
             ranked.clear();
             ranked.extend(row.iter().enumerate().map(|(index, &x)| (sort_key(x) ^ flip, index)));

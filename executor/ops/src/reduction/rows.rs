@@ -4,6 +4,7 @@
 
 use std::borrow::Cow;
 
+use millrace_ir::heap;
 use millrace_ir::{Result, View};
 
 use crate::Output;
@@ -39,7 +40,7 @@ impl<'a> Rows<'a> {
         if self.is_in_order() {
             return elements;
         }
-        let mut rows = vec![T::ZERO; elements.len()];
+        let mut rows = heap::filled(T::ZERO, elements.len());
         gather(&elements, 0, &self.ordered(&strides_of(self.shape)), &self.ordered(self.shape), &mut rows);
         Cow::Owned(rows)
     }
@@ -58,7 +59,7 @@ impl<'a> Rows<'a> {
                 fill_all(to);
                 return Ok(());
             }
-            let mut rows = vec![T::ZERO; to.len()];
+            let mut rows = heap::filled(T::ZERO, to.len());
             fill_all(&mut rows);
             let mut strides = vec![0; self.shape.len()];
             for (&axis, stride) in self.order.iter().zip(strides_of(&self.ordered(self.shape))) {

@@ -1,5 +1,6 @@
 //! Resizes one axis at a time, from a table that is made once for each.
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Element, Result, Tensor, View};
 
 use super::sampling::{Axis, Sampling};
@@ -10,7 +11,7 @@ use crate::{Inputs, Output, with_float, with_integer, with_width};
 type Pass<T> = fn(&Sampling, &Axis, usize, &[T], &mut [T]);
 
 fn pick<T: Clone>(sampling: &Sampling, axis: &Axis, inner: usize, from: &[T], to: &mut [T]) {
-    let sources: Vec<_> = (0..axis.output).map(|at| sampling.nearest(axis, at) * inner).collect();
+    let sources: Vec<_> = (0..axis.output).map(|at| sampling.nearest(axis, at) * inner).collect_reserved();
     for (from, to) in from.chunks_exact(axis.input * inner).zip(to.chunks_exact_mut(axis.output * inner)) {
         if inner == 1 {
             to.iter_mut().zip(&sources).for_each(|(to, &at)| *to = from[at].clone());
@@ -24,11 +25,13 @@ fn blend<T: Float>(sampling: &Sampling, axis: &Axis, inner: usize, from: &[T], t
     let mut taps = Vec::new();
     let span = |at| {
         let first = taps.len();
+        heap::reserve_for::<(usize, f64)>(taps.capacity());
         sampling.push_taps(axis, at, &mut taps);
         first..taps.len()
     };
-    let spans: Vec<_> = (0..axis.output).map(span).collect();
-    let taps: Vec<_> = taps.into_iter().map(|(element, weight)| (element * inner, T::from_f64(weight))).collect();
+    let spans: Vec<_> = (0..axis.output).map(span).collect_reserved();
+    let taps: Vec<_> =
+        taps.into_iter().map(|(element, weight)| (element * inner, T::from_f64(weight))).collect_reserved();
     for (from, to) in from.chunks_exact(axis.input * inner).zip(to.chunks_exact_mut(axis.output * inner)) {
         for (to, span) in to.chunks_exact_mut(inner).zip(&spans) {
             let taps = taps[span.clone()].iter();
@@ -52,7 +55,7 @@ fn run<T: Element>(sampling: &Sampling, axes: &[Axis], pass: Pass<T>, shape: &[u
         if step + 1 == axes.len() {
             return pass(sampling, axis, inner, from, to);
         }
-        let mut next = vec![T::default(); shape.iter().product()];
+        let mut next = heap::filled(T::default(), shape.iter().product());
         pass(sampling, axis, inner, from, &mut next);
         done = Some(next);
     }
@@ -113,7 +116,7 @@ pub(super) fn extrapolate(sampling: &Sampling, axes: &[Axis], value: f32, result
     }
     let filler = filler.into_tensor()?;
     for axis in axes {
-        let outside: Vec<_> = (0..axis.output).map(|at| sampling.position(axis, at).is_none()).collect();
+        let outside: Vec<_> = (0..axis.output).map(|at| sampling.position(axis, at).is_none()).collect_reserved();
         with_width!(dtype, T => fill::<T>(result.data()?, shape[axis.index + 1..].iter().product(), &outside, &filler));
     }
     Ok(())

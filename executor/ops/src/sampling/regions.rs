@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use millrace_ir::heap::Collect;
 use millrace_ir::{DType, Dim, Result, Shape, bail, ensure};
 
 use crate::number::Float;
@@ -70,7 +71,7 @@ impl RoiAlign {
                 [(low, T::ONE - (at - number(low))), ((low + 1).min(size - 1), at - number(low))]
             })
         };
-        Ok((0..count).map(sample).collect())
+        Ok((0..count).map(sample).collect_reserved())
     }
 
     fn pool<T: Float>(&self, plane: &[T], width: usize, rows: &[Sample<T>], columns: &[Sample<T>]) -> T {

@@ -1,5 +1,6 @@
 //! `NonMaxSuppression`.
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Dim, Result, Shape, Tensor, ensure};
 
 use crate::number::Number;
@@ -73,9 +74,9 @@ impl Operator for NonMaxSuppression {
         let (mut selected, mut pace) = (Vec::new(), Pace::new(operands));
         for (row, scores) in scores.data::<f32>().chunks_exact(count.max(1)).enumerate() {
             let passes = |&index: &usize| least_score.is_none_or(|least| scores[index] > least);
-            let mut candidates: Vec<_> = (0..count).filter(passes).collect();
-            // Adding zero makes the two zeros one. The sort is stable, so ties go to the earlier box.
-            candidates.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
+            let mut candidates: Vec<_> = (0..count).filter(passes).collect_reserved();
+            // Adding zero makes the two zeros one. Ties go to the earlier box.
+            candidates.sort_unstable_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)).then(a.cmp(&b)));
             pace.spend(count)?;
             let mut kept = Vec::new();
             for index in candidates {
@@ -85,11 +86,13 @@ impl Operator for NonMaxSuppression {
                 pace.spend(8 * kept.len())?;
                 let bounds = self.bounds(boxes[row / classes * count + index]);
                 if !kept.iter().any(|&other| bounds.overlap(other) > most_overlap) {
-                    kept.push(bounds);
-                    selected.extend([row / classes, row % classes, index].map(|it| it as i64));
+                    heap::push(&mut kept, bounds);
+                    [row / classes, row % classes, index]
+                        .into_iter()
+                        .for_each(|it| heap::push(&mut selected, it as i64));
                 }
             }
-            results[0].admit(DType::I64, &[selected.len()])?;
+            results[0].check_size(DType::I64, &[selected.len()])?;
         }
         results[0].set(Tensor::from_vec(vec![selected.len() / 3, 3], selected))
     }

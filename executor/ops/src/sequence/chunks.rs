@@ -3,6 +3,7 @@
 //! Each element is a chunk: a count, and that many records of one tensor each. A change copies one chunk and shares the
 //! others, so appending stays cheap as a sequence grows, and the ledger counts a sequence as it does any strings.
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Data, Error, Result, Tensor, Text, View};
 
 use crate::Output;
@@ -42,7 +43,11 @@ fn take_bytes<'a>(from: &mut &'a [u8]) -> Result<&'a [u8]> {
 
 /// A tensor's rank, sizes and elements.
 pub(super) fn record(tensor: View<'_>) -> Vec<u8> {
-    let mut record = Vec::new();
+    let elements = match tensor.raw {
+        Data::Bytes(bytes) => bytes.len(),
+        Data::Texts(texts) => texts.iter().map(|text| WORD + text.len().next_multiple_of(WORD)).sum(),
+    };
+    let mut record = heap::with_capacity(WORD * (1 + tensor.rank()) + elements);
     [tensor.rank()].iter().chain(tensor.shape).for_each(|&number| put_number(&mut record, number));
     match tensor.raw {
         Data::Bytes(bytes) => record.extend_from_slice(bytes),
@@ -59,7 +64,8 @@ fn tensor(chunk: &Text, mut record: &[u8], dtype: DType) -> Result<Tensor> {
     }
     let mut texts = Vec::new();
     while !record.is_empty() {
-        texts.push(Text::copy_from_slice(take_bytes(&mut record)?));
+        let text = heap::copied(take_bytes(&mut record)?);
+        heap::push(&mut texts, Text::from(text));
     }
     Tensor::from_texts(shape, texts)
 }
@@ -75,10 +81,10 @@ fn pack(records: &[impl AsRef<[u8]>], chunks: &mut Vec<Text>) {
         pack(front, chunks);
         pack(back, chunks);
     } else if !records.is_empty() {
-        let mut chunk = Vec::with_capacity(WORD + bytes);
+        let mut chunk = heap::with_capacity(WORD + bytes);
         put_number(&mut chunk, records.len());
         records.iter().for_each(|record| put_bytes(&mut chunk, record.as_ref()));
-        chunks.push(chunk.into());
+        heap::push(chunks, chunk.into());
     }
 }
 
@@ -88,8 +94,8 @@ pub(super) fn collect(records: impl Iterator<Item = Result<Vec<u8>>>, result: &m
     for record in records {
         let record = record?;
         bytes += WORD + record.len();
-        result.admit(DType::U8, &[bytes])?;
-        pending.push(record);
+        result.check_size(DType::U8, &[bytes])?;
+        heap::push(&mut pending, record);
         if bytes - packed > MAX_BYTES {
             pack(&std::mem::take(&mut pending), &mut chunks);
             packed = bytes;
@@ -112,7 +118,7 @@ impl<'a> Chunks<'a> {
             total += Some(take_number(&mut &chunk[..])?).filter(|&count| count <= MAX_RECORDS).ok_or_else(damaged)?;
             Ok(total)
         };
-        Ok(Self { chunks, ends: chunks.iter().map(end).collect::<Result<_>>()? })
+        Ok(Self { chunks, ends: chunks.iter().map(end).try_collect_reserved()? })
     }
 
     pub fn len(&self) -> usize {
@@ -148,7 +154,8 @@ impl<'a> Chunks<'a> {
             Some(record) => changed.insert(place, record),
             None => _ = changed.remove(place),
         }
-        let mut chunks = self.chunks[..chunk].to_vec();
+        let mut chunks = heap::with_capacity(self.chunks.len() + 2);
+        chunks.extend_from_slice(&self.chunks[..chunk]);
         pack(&changed, &mut chunks);
         chunks.extend(self.chunks.iter().skip(chunk + 1).cloned());
         Ok(Tensor::vector(chunks))

@@ -6,6 +6,8 @@
 use std::f64::consts::TAU;
 use std::ops::{Add, Mul};
 
+use millrace_ir::heap::{self, Collect};
+
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Complex {
     pub re: f64,
@@ -80,8 +82,8 @@ impl Stockham {
             passes.push(pass);
             rest /= pass.0;
         }
-        let roots = (0..len).map(|step| Complex::root(step, len)).collect();
-        Some(Self { passes, roots, spare: vec![Complex::default(); len] })
+        let roots = (0..len).map(|step| Complex::root(step, len)).collect_reserved();
+        Some(Self { passes, roots, spare: heap::filled(Complex::default(), len) })
     }
 
     fn transform(&mut self, line: &mut Vec<Complex>) {
@@ -113,8 +115,8 @@ impl Fft {
         let mut inner = Stockham::new(padded).expect("a power of two has small factors");
         // The square is reduced first, or a large angle would lose its digits.
         let square = |at: usize| ((at as u128).pow(2) % (2 * len as u128)) as usize;
-        let chirp: Vec<_> = (0..len).map(|at| Complex::root(square(at), 2 * len)).collect();
-        let mut chirp_spectrum = vec![Complex::default(); padded];
+        let chirp: Vec<_> = (0..len).map(|at| Complex::root(square(at), 2 * len)).collect_reserved();
+        let mut chirp_spectrum = heap::filled(Complex::default(), padded);
         for (at, point) in chirp.iter().enumerate() {
             let point = point.conjugate().scaled(1.0 / padded as f64);
             (chirp_spectrum[at], chirp_spectrum[(padded - at) % padded]) = (point, point);
@@ -129,7 +131,7 @@ impl Fft {
             return self.inner.transform(line);
         }
         line.iter_mut().zip(&self.chirp).for_each(|(point, &chirp)| *point = *point * chirp);
-        line.resize(self.chirp_spectrum.len(), Complex::default());
+        heap::resize(line, self.chirp_spectrum.len(), Complex::default());
         self.inner.transform(line);
         // Between two conjugations, the forward transform is the inverse.
         line.iter_mut().zip(&self.chirp_spectrum).for_each(|(point, &chirp)| *point = (*point * chirp).conjugate());

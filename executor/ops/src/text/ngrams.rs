@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use millrace_ir::heap::Collect;
 use millrace_ir::{DType, Result, Shape, Text, bail, ensure};
 
 use crate::pace::Pace;
@@ -130,8 +131,8 @@ impl Operator for TfIdfVectorizer {
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let input = operands.get(0)?;
         let tokens: Vec<_> = match &self.words {
-            Some(words) => input.data::<Text>().iter().map(|word| words.get(word).copied()).collect(),
-            None => operands.numbers::<i64>(0)?.iter().copied().map(Some).collect(),
+            Some(words) => input.data::<Text>().iter().map(|word| words.get(word).copied()).collect_reserved(),
+            None => operands.numbers::<i64>(0)?.iter().copied().map(Some).collect_reserved(),
         };
         let (length, mut pace) = (input.shape.last().copied().unwrap_or(1), Pace::new(operands));
         for (row, counts) in results[0].data::<f32>()?.chunks_exact_mut(self.width).enumerate() {

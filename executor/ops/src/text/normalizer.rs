@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Error, Result, Shape, Tensor, Text, ensure, show_shape};
 
 use super::utf8;
@@ -73,8 +74,9 @@ impl Operator for StringNormalizer {
         let (input, mut kept) = (operands.get(0)?, Vec::new());
         results[0].admit(DType::U8, &[input.data::<Text>().iter().map(Text::len).sum()])?;
         for text in input.data::<Text>() {
+            heap::reserve(4 * text.len());
             if self.stop_words.is_empty() || !self.stop_words.contains(&self.in_case(text, self.compared)?) {
-                kept.push(self.in_case(text, self.case)?);
+                heap::push(&mut kept, self.in_case(text, self.case)?);
             }
         }
         kept.resize(kept.len().max(1), Text::new());

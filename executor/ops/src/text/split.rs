@@ -1,5 +1,6 @@
 //! `StringSplit`.
 
+use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Dim, Result, Shape, Tensor, Text};
 
 use super::utf8;
@@ -50,12 +51,12 @@ impl Operator for StringSplit {
         // Copies of one long string share its characters, but their pieces will not.
         results[0].admit(DType::U8, &[texts.iter().map(Text::len).sum()])?;
         let count = |text: &Text| Ok(self.pieces(utf8(text)?).count() as i64);
-        let counts = texts.iter().map(count).collect::<Result<Vec<_>>>()?;
+        let counts = texts.iter().map(count).try_collect_reserved()?;
         let width = counts.iter().copied().max().unwrap_or(0) as usize;
         results[0].set_shape(&[shape, &[width]].concat())?;
         for (row, text) in results[0].data::<Text>()?.chunks_mut(width.max(1)).zip(texts) {
             row.fill(Text::new());
-            let pieces = self.pieces(utf8(text)?).map(|piece| Text::copy_from_slice(piece.as_bytes()));
+            let pieces = self.pieces(utf8(text)?).map(|piece| Text::from(heap::copied(piece.as_bytes())));
             row.iter_mut().zip(pieces).for_each(|(to, piece)| *to = piece);
         }
         let Some(result) = results.get_mut(1) else { return Ok(()) };

@@ -79,7 +79,7 @@ impl Cluster {
             Ok(request)
         };
         let requests = batch.into_iter().map(request).collect::<Result<_>>()?;
-        let (queue, step, weights_bytes) = (version.queue.clone(), step.clone(), loaded.weights_bytes);
+        let (queue, step, weights_bytes) = (version.queue.clone(), step.clone(), loaded.model_bytes());
         self.runner
             .scheduler
             .device(loaded.on_gpus.is_some())

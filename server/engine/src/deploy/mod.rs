@@ -71,18 +71,17 @@ impl Deployer {
         let recipe = Recipe { content: content.clone(), options: settings.compile_options() };
         let _claim = self.loader.claim_weights(&recipe);
         // Held until the catalog's version has taken it from the loader.
-        let loaded = self.loader.load(recipe.clone(), bytes.clone()).await?;
+        let loaded = self.loader.load(recipe, bytes.clone()).await?;
         self.check_settings(&settings, &loaded.plan, Files { store: &self.store, content: &content, at_hand: &bytes })
             .await?;
         self.ledger.check_could_fit(loaded.weights_bytes, "a rank's share of the weights")?;
         let signature = serde_json::json!(Signature::of(&loaded.plan, &settings)?).to_string();
-        let plan = host::on_large_stack({
-            let (loader, loaded) = (self.loader.clone(), loaded.clone());
-            move || Ok(loader.plan_record(&recipe, loaded.plan.to_bytes()))
-        });
-        let plan = Some(plan.await?);
-        let new = NewVersion { model, content, bytes, settings: settings.to_stored(), signature, plan, duplicates };
+        let (plan, plan_memory) = self.loader.plan_record(&loaded, bytes.clone()).await?;
+        let plan = Some(plan);
+        let mut new = NewVersion { model, content, bytes, settings: settings.to_stored(), signature, plan, duplicates };
         let published = host::unloading_mapped_files(self.store.publish(&new)).await?;
+        new.plan = None;
+        drop(plan_memory);
         if published.is_new {
             tracing::info!(model = new.model, version = published.version, "stored");
         }

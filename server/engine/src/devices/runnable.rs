@@ -7,6 +7,8 @@ use millrace_ir::{Plan, Result, Tensor};
 use millrace_runtime::{Model, Request, Workspace};
 use serde::{Deserialize, Serialize};
 
+use crate::memory::Charge;
+
 /// How much a GPU may round. The CPU is always exact.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
@@ -28,6 +30,7 @@ pub struct Runnable {
     pub model: Model,
     /// `None` if the whole plan runs on the host.
     pub on_gpus: Option<Arc<OnGpus>>,
+    pub(crate) _plan_memory: Option<Charge>,
 }
 
 impl Runnable {

@@ -1,6 +1,8 @@
-//! A plan in memory, whose model comes and goes with the need for room.
+//! What is known of a loaded recipe, whose plan and weights come and go with the need for room.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use millrace_ir::Plan;
@@ -9,17 +11,23 @@ use prometheus_client::metrics::counter::Counter;
 
 use super::Recipe;
 use crate::devices::{OnGpus, Runnable};
+use crate::host;
 use crate::memory::{Evictable, Fixed, Idle};
 
-/// Shared by all the versions that have its recipe. Eviction spares the plan, so loading again needs no store.
+const MOST_UNTRIMMED_BYTES: usize = 4 << 20;
+
+/// Shared by all the versions that have its recipe.
 pub struct Loaded {
+    /// Its [outline](Plan::outline), by which requests are checked. The steps are in the model.
     pub plan: Arc<Plan>,
     pub weights_bytes: usize,
+    /// The heap that the whole plan takes, with its steps built.
+    pub(super) plan_bytes: usize,
     pub on_gpus: Option<Arc<OnGpus>>,
     pub(super) recipe: Recipe,
     pub(super) resident: Mutex<Option<Resident>>,
     pub(super) evictions: Counter,
-    pub(super) _plan_memory: Fixed,
+    pub(super) _outline_memory: Fixed,
 }
 
 pub(super) struct Resident {
@@ -38,6 +46,11 @@ impl Resident {
 }
 
 impl Loaded {
+    /// What a run keeps from being evicted.
+    pub fn model_bytes(&self) -> usize {
+        self.weights_bytes + self.plan_bytes
+    }
+
     /// The model, unless it has been evicted. It is not evicted while it is held.
     pub fn resident(&self) -> Option<Arc<Runnable>> {
         let mut resident = self.resident.lock();
@@ -64,14 +77,20 @@ impl Loaded {
 impl Evictable for Loaded {
     fn idle(&self) -> Option<Idle> {
         let resident = self.resident.lock();
-        let idle = resident.as_ref().filter(|resident| self.weights_bytes > 0 && resident.is_idle())?;
+        let idle = resident.as_ref().filter(|resident| resident.is_idle())?;
         Some(Idle::Model { last_used: idle.last_used })
     }
 
     fn evict(&self) {
         let evicted = self.resident.lock().take_if(|resident| resident.is_idle());
-        if evicted.is_some() {
-            self.evictions.inc();
+        let Some(evicted) = evicted else { return };
+        drop(evicted);
+        self.evictions.inc();
+        // What takes a plan's place may be mapped, and so cannot reuse its heap.
+        static UNTRIMMED: AtomicUsize = AtomicUsize::new(0);
+        if UNTRIMMED.fetch_add(self.plan_bytes, Relaxed) + self.plan_bytes > MOST_UNTRIMMED_BYTES {
+            UNTRIMMED.store(0, Relaxed);
+            host::trim_heap();
         }
     }
 }

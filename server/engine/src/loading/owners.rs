@@ -1,4 +1,4 @@
-//! Which versions each file of packed weights was made for, so that it can be deleted with the last of them.
+//! Which versions each cached file was made for, so that it can be deleted with the last of them.
 //!
 //! An empty file `KEY.OWNER` says so. It is on disk because the versions may never be loaded again.
 
@@ -10,9 +10,9 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::weights::{WeightCache, remove};
+use super::files::{FileCache, remove};
 
-/// Keeps an upload's weights while it is not yet a version.
+/// Keeps an upload's files while it is not yet a version.
 pub struct Claim(#[expect(dead_code, reason = "it counts while it is held")] Arc<str>);
 
 pub struct Owners {
@@ -32,16 +32,16 @@ impl Owners {
         Claim(claim)
     }
 
-    /// Call it before the weights' file is made.
+    /// Call it before the file is made.
     pub fn add(&self, key: &str, owner: &str) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
         File::create(self.folder.join(format!("{key}.{owner}"))).map(drop)
     }
 
-    /// Deletes the weights that have no owner which is claimed or `stored`.
-    pub fn delete_unowned(&self, weights: &WeightCache, stored: impl FnOnce() -> HashSet<String>) -> io::Result<()> {
+    /// Deletes the files that have no owner which is claimed or `stored`.
+    pub fn delete_unowned(&self, files: &FileCache, stored: impl FnOnce() -> HashSet<String>) -> io::Result<()> {
         // In this order, an upload that is under way is never missed.
-        let mut unowned = weights.keys()?;
+        let mut unowned = files.keys()?;
         fs::create_dir_all(&self.folder)?;
         let records = fs::read_dir(&self.folder)?.collect::<io::Result<Vec<_>>>()?;
         let claimed: Vec<Arc<str>> = self.claims.lock().iter().filter_map(Weak::upgrade).collect();
@@ -54,7 +54,7 @@ impl Owners {
                 _ => remove(&record.path()),
             }
         }
-        unowned.iter().for_each(|key| weights.delete(key));
+        unowned.iter().for_each(|key| files.delete(key));
         Ok(())
     }
 }

@@ -61,7 +61,7 @@ impl Bench {
         let (open_gate, gate) = mpsc::channel();
         let mock = Mock { gate: Arc::new(Mutex::new(gate)), launches: Arc::default() };
         let model = Prepared::new(Arc::new(plan), &mock).unwrap().load_in_memory(&program).unwrap();
-        let model = Arc::new(Runnable { model, on_gpus: None });
+        let model = Arc::new(Runnable { model, on_gpus: None, _plan_memory: None });
         let settings = QueueSettings { precision: Precision::Exact, max_batch: 32, max_waiting: 1024 };
         let queue = VersionQueue::new("m", settings, Histogram::new([]), Histogram::new([]));
         Self { device: Device::new(Cpu::new(threads), Ledger::of(memory)), queue, model, mock, open_gate }

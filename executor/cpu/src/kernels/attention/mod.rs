@@ -3,7 +3,7 @@
 mod blocked;
 mod decoding;
 
-use millrace_ir::{DType, Op, Result};
+use millrace_ir::{Op, Result};
 use millrace_ops::broadcast::broadcast_strides;
 use millrace_ops::{Attributes, Inputs, Output, fused};
 use millrace_runtime::Kernel;
@@ -11,7 +11,7 @@ use millrace_runtime::Kernel;
 use crate::Cpu;
 use crate::gemm::Strided;
 use crate::interrupt;
-use crate::memory::{SharedOut, part};
+use crate::memory::{SharedOut, admit_scratch, part};
 use crate::simd::{MAX_LANES, prefetch, prefetch_to_write};
 
 struct Attention {
@@ -106,8 +106,8 @@ impl Kernel for Attention {
         let mask = Operand { elements, axes: Axes::new(shape, |axis| axis) }.without_repeated_rows();
         let by_rows = |operand: Operand<'_>| operand.axes.strides[3] == 1;
         let decodes = queries <= decoding::MOST_QUERIES && by_rows(q) && by_rows(k) && by_rows(v);
-        results[0]
-            .admit(DType::F32, &[if decodes { keys } else { blocked::scratch_len(queries, keys, depth, width) }])?;
+        let scratch = if decodes { keys } else { blocked::scratch_len(queries, keys, depth, width) };
+        admit_scratch(&results[0], scratch, self.cpu.threads().min(batch * heads * queries.div_ceil(MAX_LANES)))?;
         let out = SharedOut::new(results[0].data()?);
 
         let work = (batch * heads * queries.max(MAX_LANES)).saturating_mul(keys).saturating_mul(depth + width);

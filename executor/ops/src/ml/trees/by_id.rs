@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use millrace_ir::heap;
 use millrace_ir::{Error, Result, bail};
 
 use super::{feature, of_length, position, read_either, read_ints, read_missing};
@@ -92,7 +93,7 @@ pub(super) fn read(attributes: &mut Attributes<'_>, vote_names: [&'static str; 5
     let root = |nodes: &Vec<(i64, usize)>| nodes.iter().map(|node| node.1).min_by_key(|&at| (is_child[at], at));
     let roots = directory.trees.iter().filter_map(root).collect();
     let votes = votes.into_iter().map(|vote| vote.1).collect();
-    Ok(Ensemble { nodes, roots, values, votes, base: vec![0.0; targets], aggregate: Aggregate::Sum })
+    Ok(Ensemble { nodes, roots, values, votes, base: heap::filled(0.0, targets), aggregate: Aggregate::Sum })
 }
 
 /// Each vote with the position of its node, in the order of those.

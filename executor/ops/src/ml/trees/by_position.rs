@@ -1,5 +1,6 @@
 //! The spelling of `TreeEnsemble`, in which branches and leaves are in lists of their own and go by position.
 
+use millrace_ir::heap;
 use millrace_ir::{Error, Result, ensure};
 
 use super::{feature, of_length, position, read_ints, read_missing, read_targets};
@@ -52,5 +53,5 @@ pub(super) fn read(attributes: &mut Attributes<'_>) -> Result<Ensemble> {
     nodes.extend((0..votes.len()).map(|leaf| Written::Leaf(leaf..leaf + 1)));
     let roots = attributes.required("tree_roots", Attributes::ints)?;
     let roots = roots.into_iter().map(|root| position(root, count, "root")).collect::<Result<_>>()?;
-    Ok(Ensemble { nodes, roots, values, votes, base: vec![0.0; targets], aggregate })
+    Ok(Ensemble { nodes, roots, values, votes, base: heap::filled(0.0, targets), aggregate })
 }

@@ -1,18 +1,20 @@
-//! Packed weights in local files, mapped once and shared.
+//! Owns the local cache: packed weights, mapped once and shared, and the plans to read back after an eviction.
 //!
 //! `KEY.weights` holds the weights, from its first byte so that they are page aligned, and then a 16-byte checksum
 //! that also covers the key. Files are never changed in place, and never synced: one that a crash has torn fails its
-//! checksum and is packed again.
+//! checksum and is packed again. `KEY.plan`, in a folder beside the weights', has a checksum of its own.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::{self, File};
-use std::io;
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use bytes::Bytes;
 use memmap2::{Mmap, MmapMut};
+use millrace_ir::heap;
 use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
@@ -23,7 +25,10 @@ use crate::memory::Charge;
 
 const CHECKSUM_BYTES: usize = 16;
 const FINISHED: &str = "weights";
+const PLAN: &str = "plan";
 const UNFINISHED: &str = "packing";
+/// How long a count of the files is trusted, since others may add to the folders.
+const RECOUNT: Duration = Duration::from_secs(60);
 /// Huge pages, where the file system has them, let a decoder stream its weights faster.
 #[cfg(target_os = "linux")]
 const ADVICE: [memmap2::Advice; 2] = [memmap2::Advice::HugePage, memmap2::Advice::PopulateRead];
@@ -49,20 +54,42 @@ impl AsRef<[u8]> for SharedMapping {
 /// Locked while its weights are verified or packed, so that each is done once.
 type Slot = Arc<Mutex<Weak<Mapping>>>;
 
-pub struct WeightCache {
+pub struct FileCache {
     folder: PathBuf,
+    plans_folder: PathBuf,
     limit_bytes: u64,
     slots: Mutex<HashMap<String, Slot>>,
-    /// Held from making room until taking it.
-    reserving: Mutex<()>,
+    /// At least the bytes of all the files, and when they were counted. Held from making room until taking it.
+    used: Mutex<(u64, Instant)>,
 }
 
-impl WeightCache {
+impl FileCache {
     pub fn open(folder: &Path, limit_bytes: u64) -> io::Result<Self> {
-        fs::create_dir_all(folder)?;
-        let cache = Self { folder: folder.into(), limit_bytes, slots: Mutex::default(), reserving: Mutex::new(()) };
-        cache.make_room(0)?;
+        let (plans_folder, used) = (folder.with_extension("plans"), Mutex::new((0, Instant::now())));
+        let cache = Self { folder: folder.into(), plans_folder, limit_bytes, slots: Mutex::default(), used };
+        cache.used.lock().0 = cache.make_room(0)?.unwrap_or(limit_bytes);
         Ok(cache)
+    }
+
+    /// It is made again if it has been deleted. If that fails, so does its next use.
+    pub fn folder(&self) -> &Path {
+        drop(make_folder(&self.folder));
+        &self.folder
+    }
+
+    pub fn read_plan(&self, key: &str) -> Option<Vec<u8>> {
+        let mut file = File::open(self.plan_path(key)).ok()?;
+        let len = file.metadata().ok()?.len();
+        let mut plan = heap::filled(0, (len <= self.limit_bytes).then_some(len as usize)?);
+        let _ = file.set_modified(SystemTime::now());
+        file.read_exact(&mut plan).ok().map(|()| plan)
+    }
+
+    pub fn write_plan(&self, key: &str, plan: &[u8]) -> io::Result<()> {
+        remove(&self.plan_path(key));
+        let mut file = self.reserve(&self.plans_folder, plan.len() as u64)?;
+        file.write_all(plan)?;
+        Ok(file.persist(self.plan_path(key)).map(drop)?)
     }
 
     /// Weights that are mapped already, or in a sound file. `room` is asked before any are mapped.
@@ -77,29 +104,40 @@ impl WeightCache {
         })
     }
 
-    /// Weights that cannot go in a file are kept in memory alone.
-    pub fn get_or_pack(
-        &self,
-        key: &str,
-        len: usize,
-        memory: Charge,
-        pack: impl FnOnce(&mut [u8]) -> Result<()>,
-    ) -> Result<Bytes> {
-        self.share(key, len, || Ok(Some((self.pack(key, len, pack)?, memory)))).map(Option::unwrap_or_default)
+    /// `pack` gives the charge for what it has filled. Weights that cannot go in a file are kept in memory alone.
+    pub fn get_or_pack(&self, key: &str, len: usize, pack: impl FnOnce(&mut [u8]) -> Result<Charge>) -> Result<Bytes> {
+        self.share(key, len, || self.pack(key, len, pack).map(Some)).map(Option::unwrap_or_default)
     }
 
     /// Of the finished files.
     pub fn keys(&self) -> io::Result<HashSet<String>> {
-        let names = fs::read_dir(&self.folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
-        Ok(names
-            .iter()
-            .filter_map(|name| Some(name.to_str()?.strip_suffix(FINISHED)?.strip_suffix('.')?.into()))
+        let finished =
+            |path: &PathBuf| path.extension().is_some_and(|extension| extension == FINISHED || extension == PLAN);
+        Ok(self
+            .paths()?
+            .into_iter()
+            .filter(finished)
+            .filter_map(|path| Some(path.file_stem()?.to_str()?.into()))
             .collect())
     }
 
     /// Mappings of the file stay valid.
     pub fn delete(&self, key: &str) {
         remove(&self.path(key));
+        remove(&self.plan_path(key));
+    }
+
+    fn paths(&self) -> io::Result<Vec<PathBuf>> {
+        let mut paths = Vec::new();
+        for folder in [&self.folder, &self.plans_folder] {
+            make_folder(folder)?;
+            fs::read_dir(folder)?.try_for_each(|entry| entry.map(|entry| paths.push(entry.path())))?;
+        }
+        Ok(paths)
+    }
+
+    fn plan_path(&self, key: &str) -> PathBuf {
+        self.plans_folder.join(key).with_extension(PLAN)
     }
 
     fn path(&self, key: &str) -> PathBuf {
@@ -144,7 +182,7 @@ impl WeightCache {
         map
     }
 
-    fn pack(&self, key: &str, len: usize, pack: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Mmap> {
+    fn pack(&self, key: &str, len: usize, pack: impl FnOnce(&mut [u8]) -> Result<Charge>) -> Result<(Mmap, Charge)> {
         let no_memory = |error| Code::Unavailable.error(format!("cannot map {len} bytes of weights: {error}"));
         let (file, mut map) = match self.create(len + CHECKSUM_BYTES) {
             Ok((file, map)) => (Some(file), map),
@@ -154,25 +192,34 @@ impl WeightCache {
             }
         };
         let (weights, trailer) = map.split_at_mut(len);
-        pack(weights)?;
+        let memory = pack(weights)?;
         if let Some(file) = file {
             trailer.copy_from_slice(&checksum(key, weights));
             if let Err(error) = file.persist(self.path(key)) {
                 tracing::warn!(%error, "could not keep a file of packed weights");
             }
         }
-        map.make_read_only().map_err(no_memory)
+        Ok((map.make_read_only().map_err(no_memory)?, memory))
+    }
+
+    /// A new file of this size, for which there is room.
+    fn reserve(&self, folder: &Path, len: u64) -> io::Result<NamedTempFile> {
+        let mut used = self.used.lock();
+        if used.0 + len > self.limit_bytes || used.1.elapsed() > RECOUNT {
+            let no_room = || io::Error::other("there is no room under --cache-limit");
+            *used = (self.make_room(len)?.ok_or_else(no_room)?, Instant::now());
+        }
+        used.0 += len;
+        make_folder(folder)?;
+        let file = NamedTempFile::with_suffix_in(format!(".{UNFINISHED}"), folder)?;
+        // The lock tells a file that is being packed from one that a killed process left.
+        file.as_file().lock()?;
+        host::reserve(file.as_file(), len)?;
+        Ok(file)
     }
 
     fn create(&self, len: usize) -> io::Result<(NamedTempFile, MmapMut)> {
-        let _reserving = self.reserving.lock();
-        if !self.make_room(len as u64)? {
-            return Err(io::Error::other("there is no room under --cache-limit"));
-        }
-        let file = NamedTempFile::with_suffix_in(format!(".{UNFINISHED}"), &self.folder)?;
-        // The lock tells a file that is being packed from one that a killed process left.
-        file.as_file().lock()?;
-        host::reserve(file.as_file(), len as u64)?;
+        let file = self.reserve(&self.folder, len as u64)?;
         // SAFETY: the file is new, and nothing else opens it until it is renamed.
         let map = unsafe { MmapMut::map_mut(file.as_file())? };
         #[cfg(target_os = "linux")]
@@ -180,21 +227,22 @@ impl WeightCache {
         Ok((file, map))
     }
 
-    /// Deletes files that are not in use, least recently loaded first, until `wanted` more bytes fit. If that could
-    /// never be enough it keeps them, and gives false.
-    fn make_room(&self, wanted: u64) -> io::Result<bool> {
+    /// Deletes files that are not in use, least recently loaded first, until `wanted` more bytes fit, and gives
+    /// the size of those that are left. If that could never be enough it keeps them all, and gives `None`.
+    fn make_room(&self, wanted: u64) -> io::Result<Option<u64>> {
         let (mut in_use, mut spare) = (0, Vec::new());
-        for entry in fs::read_dir(&self.folder)? {
-            let path = entry?.path();
+        for path in self.paths()? {
             let Ok(metadata) = path.metadata() else { continue };
             match path.extension().and_then(|extension| extension.to_str()) {
                 Some(UNFINISHED) if File::open(&path).is_ok_and(|file| file.try_lock().is_ok()) => remove(&path),
-                Some(FINISHED) if !self.is_mapped(&path) => spare.push((metadata.modified()?, metadata.len(), path)),
+                Some(FINISHED | PLAN) if !self.is_mapped(&path) => {
+                    spare.push((metadata.modified()?, metadata.len(), path))
+                }
                 Some(UNFINISHED | FINISHED) => in_use += metadata.len(),
                 _ => {}
             }
         }
-        let Some(mut room) = self.limit_bytes.checked_sub(in_use + wanted) else { return Ok(false) };
+        let Some(mut room) = self.limit_bytes.checked_sub(in_use + wanted) else { return Ok(None) };
         spare.sort();
         for (_, len, path) in spare.iter().rev() {
             match room.checked_sub(*len) {
@@ -202,13 +250,17 @@ impl WeightCache {
                 None => remove(path),
             }
         }
-        Ok(true)
+        Ok(Some(self.limit_bytes - wanted - room))
     }
 
     fn is_mapped(&self, path: &Path) -> bool {
         let key = path.file_stem().and_then(|stem| stem.to_str()).unwrap_or_default();
         self.slots.lock().get(key).is_some_and(is_in_use)
     }
+}
+
+fn make_folder(folder: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)
 }
 
 fn is_in_use(slot: &Slot) -> bool {
@@ -233,24 +285,42 @@ mod tests {
     const LEN: usize = 1000;
     const FILE_BYTES: u64 = (LEN + CHECKSUM_BYTES) as u64;
 
-    fn open(folder: &Path, files: u64) -> WeightCache {
-        WeightCache::open(folder, files * FILE_BYTES).unwrap()
+    /// Its sibling for plans is deleted with it.
+    struct Folder {
+        path: PathBuf,
+        _parent: tempfile::TempDir,
+    }
+
+    impl Folder {
+        fn new() -> Self {
+            let parent = tempfile::tempdir().unwrap();
+            make_folder(&parent.path().join("cache")).unwrap();
+            Self { path: parent.path().join("cache"), _parent: parent }
+        }
+
+        fn path(&self) -> &Path {
+            &self.path
+        }
+    }
+
+    fn open(folder: &Path, files: u64) -> FileCache {
+        FileCache::open(folder, files * FILE_BYTES).unwrap()
     }
 
     fn room() -> Charge {
         Ledger::of(LEN).record(LEN)
     }
 
-    fn get(cache: &WeightCache, key: &str) -> Option<Bytes> {
+    fn get(cache: &FileCache, key: &str) -> Option<Bytes> {
         cache.get(key, LEN, || Ok(room())).unwrap()
     }
 
-    fn pack(cache: &WeightCache, key: &str) -> Bytes {
+    fn pack(cache: &FileCache, key: &str) -> Bytes {
         let fill = |into: &mut [u8]| {
             into.fill(key.as_bytes()[0]);
-            Ok(())
+            Ok(room())
         };
-        cache.get_or_pack(key, LEN, room(), fill).unwrap()
+        cache.get_or_pack(key, LEN, fill).unwrap()
     }
 
     fn files(folder: &Path) -> Vec<String> {
@@ -262,7 +332,7 @@ mod tests {
 
     #[test]
     fn equal_weights_are_mapped_and_counted_once() {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = Folder::new();
         let cache = open(folder.path(), 9);
         pack(&cache, "a");
         let ledger = Ledger::of(9 * LEN);
@@ -277,7 +347,7 @@ mod tests {
 
     #[test]
     fn a_damaged_short_or_misnamed_file_is_not_trusted() {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = Folder::new();
         let cache = open(folder.path(), 9);
         pack(&cache, "a");
         let sound = fs::read(cache.path("a")).unwrap();
@@ -292,7 +362,7 @@ mod tests {
 
     #[test]
     fn the_oldest_spare_file_makes_room_and_a_mapped_one_never_does() {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = Folder::new();
         let cache = open(folder.path(), 3);
         let _held = pack(&cache, "a");
         for (key, seconds) in [("a", 1), ("b", 3), ("c", 2)] {
@@ -308,10 +378,23 @@ mod tests {
     }
 
     #[test]
+    fn plans_count_under_the_limit_and_outlive_no_deletion() {
+        let folder = Folder::new();
+        let cache = open(folder.path(), 1);
+        cache.write_plan("p", b"steps").unwrap();
+        assert_eq!((cache.read_plan("p").unwrap(), cache.keys().unwrap()), (b"steps".into(), ["p".into()].into()));
+        cache.delete("p");
+        assert_eq!(cache.read_plan("p"), None);
+        cache.write_plan("p", b"steps").unwrap();
+        let _held = pack(&cache, "a");
+        assert!(cache.read_plan("p").is_none() && cache.write_plan("p", b"steps").is_err());
+    }
+
+    #[test]
     fn unfinished_files_do_not_stay() {
-        let folder = tempfile::tempdir().unwrap();
+        let folder = Folder::new();
         fs::write(folder.path().join("left-by-a-kill.packing"), "half").unwrap();
-        assert!(open(folder.path(), 9).get_or_pack("a", LEN, room(), |_| Err(Error::invalid("no"))).is_err());
+        assert!(open(folder.path(), 9).get_or_pack("a", LEN, |_| Err(Error::invalid("no"))).is_err());
         assert_eq!(files(folder.path()), [""; 0]);
     }
 }
