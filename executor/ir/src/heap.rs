@@ -357,7 +357,7 @@ mod tests {
     #[test]
     fn what_inner_work_leaves_is_charged_to_the_outer() {
         let inner = || within(&Unlimited, || filled(0u8, 2 * MIB)).unwrap();
-        assert!(fits(MIB, || (inner().len(), reserve(0))));
+        assert!(fits(MIB, || (drop(inner()), reserve(0))));
         assert!(!fits(MIB, || (inner(), reserve(0))));
     }
 
