@@ -193,6 +193,17 @@ fn sidecars_with_tls_take_only_their_authoritys_peers() {
 }
 
 #[test]
+fn a_rank_charges_what_it_receives_before_reading_it() {
+    let Some(database) = Database::postgres() else { return };
+    let roomy = Node::start(&database, "127.0.0.1", SECRET, &[], &[]);
+    let _small = Node::start(&database, "127.0.0.1", SECRET, &[], &["--memory-limit", "1MiB"]);
+    await_nodes(&roomy.server, 2);
+    roomy.server.upload_with("m", sum(), json!({"ranks": 2}));
+    ask(&roomy.server, "m", &vec![1.0; 300_000]).assert_refused(413, "too_large", &["inputs", "--memory-limit"]);
+    assert_eq!(answer(ask(&roomy.server, "m", &[1.0])), [3.0]);
+}
+
+#[test]
 fn a_model_runs_on_three_nodes_that_each_lack_the_memory_for_it() {
     let Some(database) = Database::postgres() else { return };
     let nodes: [_; 3] = Node::several(&database, &[], &["--memory-limit", "2MiB"]);

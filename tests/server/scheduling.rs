@@ -139,7 +139,7 @@ fn a_long_loop_does_not_hold_up_its_batch() {
     let server = one_lane();
     server.upload_with("m", spinner(), json!({"max_queue": 2}));
     let ahead = occupy(&server, 1);
-    let _endless = spin_for_ever(&server, 0);
+    let endless = spin_for_ever(&server, 0);
     let mut impatient = spin(1);
     impatient["parameters"] = json!({"timeout": 1000});
     std::thread::scope(|scope| {
@@ -148,6 +148,84 @@ fn a_long_loop_does_not_hold_up_its_batch() {
         drop(ahead);
         assert_eq!(short.join().unwrap().unwrap().json(200)["outputs"][0]["data"], json!([3]));
     });
+
+    drop(endless);
+    eventually("requests share a batch again", || {
+        assert_eq!(server.infer("m", spin(1)).status, 200);
+        let (runs, requests) = batches(&server);
+        assert!(queue_up(&server, vec![spin(1); 3]).iter().all(|(_, reply)| reply.status == 200));
+        batches(&server) == (runs + 2.0, requests + 3.0)
+    });
+}
+
+/// With priority 1, a run that went on would keep the only lane from the model's next request for many minutes.
+#[test]
+fn a_deadline_or_a_departed_client_frees_the_lane_from_one_long_step() {
+    const LENGTH: usize = 4_000_000;
+    // FP32 has a tuned kernel, and FP64 is evaluated plainly.
+    for (datatype, size) in [("FP32", 4), ("FP64", 8)] {
+        let server = one_lane();
+        let program = json!({
+            "inputs": [{"name": "x", "datatype": datatype, "shape": ["batch", 1, "n", 1]}],
+            "ops": [if size == 4 {
+                json!({"op": "Attention", "inputs": ["x", "x", "x"], "outputs": ["y"]})
+            } else {
+                let (kernel_shape, pads) = ([LENGTH / 2, 1], [LENGTH / 4, 0, LENGTH / 4, 0]);
+                json!({"op": "LpPool", "inputs": ["x"], "outputs": ["y"], "attributes": {"kernel_shape": kernel_shape, "pads": pads}})
+            }],
+            "outputs": ["y"],
+        });
+        server.upload("m", program.to_string());
+        let data = vec![0; LENGTH * size];
+        let long = |timeout: u64| {
+            let parameters = json!({"binary_data_size": data.len()});
+            let x = json!({"name": "x", "datatype": datatype, "shape": [1, 1, LENGTH, 1], "parameters": parameters});
+            json!({"inputs": [x], "parameters": {"priority": 1, "timeout": timeout}})
+        };
+        let short = json!({
+            "inputs": [{"name": "x", "datatype": datatype, "shape": [0, 1, 1, 1], "data": []}],
+            "parameters": {"timeout": 60_000_000},
+        });
+        let assert_free = || assert_eq!(server.infer("m", short.clone()).status, 200, "{datatype}");
+
+        server.infer_binary("m", long(1_000_000), &data).assert_refused(504, "deadline_exceeded", &[]);
+        assert_free();
+
+        let (head, (before, _)) = (long(3_600_000_000).to_string(), batches(&server));
+        let lengths =
+            format!("Content-Length: {}\r\nInference-Header-Content-Length: {}", head.len() + data.len(), head.len());
+        let client = server.begin_post("/v2/models/m/infer", &lengths, &[head.as_bytes(), &data].concat());
+        eventually("the run starts", || batches(&server).0 > before);
+        drop(client);
+        assert_free();
+    }
+}
+
+#[test]
+fn a_wait_for_a_sequence_ends_at_the_deadline_or_when_the_request_ahead_leaves() {
+    let server = one_lane();
+    let program = with_spinner(
+        json!({
+            "inputs": [{"name": "old", "datatype": "FP32", "shape": [1]}],
+            "ops": [{"op": "Neg", "inputs": ["old"], "outputs": ["new"]}],
+            "outputs": ["new"],
+        })
+        .to_string(),
+    );
+    server.upload_with("m", program, json!({"state": [{"input": "old", "output": "new"}]}));
+    let step = |turns: i64, timeout: u64| {
+        let mut request = spin(turns);
+        request["parameters"] = json!({"sequence_id": 1, "sequence_start": true, "timeout": timeout});
+        request
+    };
+    let endless = step(i64::MAX, 3_600_000_000).to_string();
+    let ahead =
+        server.begin_post("/v2/models/m/infer", &format!("Content-Length: {}", endless.len()), endless.as_bytes());
+    eventually("the run starts", || batches(&server).0 > 0.0);
+    server.infer("m", step(1, 20_000)).assert_refused(504, "deadline_exceeded", &[]);
+    drop(ahead);
+    assert_eq!(server.infer("m", step(1, 60_000_000)).status, 200);
+    assert_eq!(batches(&server).0, 2.0);
 }
 
 #[test]

@@ -135,6 +135,51 @@ fn sequences_count_against_memory_are_never_evicted_and_go_with_their_model() {
     eventually("the sequences are dropped", || server.resident_bytes() == 0);
 }
 
+/// `new` is `old` with `count` more elements, and `y` is their sum.
+fn upload_appender(server: &Server) {
+    let one = json!({"name": "one", "datatype": "INT64", "shape": [1], "data": [1]});
+    let program = json!({
+        "inputs": [
+            {"name": "count", "datatype": "INT64", "shape": [1]},
+            {"name": "old", "datatype": "INT64", "shape": ["n"]},
+        ],
+        "ops": [
+            {"op": "ConstantOfShape", "inputs": ["count"], "outputs": ["ones"], "attributes": {"value": one}},
+            {"op": "Concat", "inputs": ["ones", "old"], "outputs": ["new"], "attributes": {"axis": 0}},
+            {"op": "ReduceSum", "inputs": ["new"], "outputs": ["y"]},
+        ],
+        "outputs": ["new", "y"],
+    });
+    server.upload_with("m", program.to_string(), json!({"state": [{"input": "old", "output": "new"}]}));
+}
+
+fn append(server: &Server, count: i64, id: i64, flags: &[&str]) -> Reply {
+    let mut request = request(0, id, flags);
+    request["inputs"] = json!([{"name": "count", "datatype": "INT64", "shape": [1], "data": [count]}]);
+    server.infer("m", request)
+}
+
+#[test]
+fn a_sequence_can_be_ended_when_others_have_filled_memory() {
+    let server = Server::start(&["--memory-limit", "8MiB"]);
+    upload_appender(&server);
+    assert_eq!(total(append(&server, 250_000, 1, &["start"])), 250_000);
+    let refusal = (2..100).map(|id| append(&server, 25_000, id, &["start"])).find(|reply| reply.status != 200);
+    refusal.unwrap().assert_refused(429, "overloaded", &["sequences"]);
+    append(&server, 1, 1, &[]).assert_refused(429, "overloaded", &["sequences"]);
+    assert_eq!(total(append(&server, 1, 1, &["end"])), 250_001);
+    eventually("the overdraft is returned", || server.resident_bytes() <= 8 << 20);
+}
+
+#[test]
+fn a_sequence_that_could_never_take_another_step_is_told_what_that_needs() {
+    let server = Server::start(&["--memory-limit", "8MiB"]);
+    upload_appender(&server);
+    assert_eq!(total(append(&server, 300_000, 1, &["start"])), 300_000);
+    append(&server, 300_000, 1, &[]).assert_refused(413, "too_large", &["needs 4800000 bytes"]);
+    assert_eq!(total(append(&server, 0, 1, &["end"])), 300_000);
+}
+
 #[test]
 fn state_must_fit_the_program() {
     let server = Server::start(&[]);

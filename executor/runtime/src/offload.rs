@@ -7,7 +7,7 @@ mod joint;
 
 use std::ops::Range;
 
-use millrace_ir::{Device, Error, Result, Step, StepKind, Tensor, ValueId, byte_size};
+use millrace_ir::{Device, Error, ErrorKind, Result, Step, StepKind, Tensor, ValueId, byte_size};
 
 use crate::arena::Extent;
 use crate::binding::Timing;
@@ -222,11 +222,11 @@ impl Offload<'_, '_, '_> {
             first += requests;
         }
         let Err(error) = self.launch_groups(index, &groups) else { return };
-        // Requests that can run alone do not fail for their company.
+        // Launching them apart shows whose fault it is. A lack of memory is nobody's, and the caller decides on that.
         let takers: Vec<_> = self.takers(index).collect();
+        let needs_blame = takers.len() > 1 && !matches!(error.kind, ErrorKind::NoRoom | ErrorKind::TooLarge);
         for &scope in &takers {
-            let outcome =
-                if takers.len() > 1 { self.launch_groups(index, &[(scope, None)]) } else { Err(error.clone()) };
+            let outcome = if needs_blame { self.launch_groups(index, &[(scope, None)]) } else { Err(error.clone()) };
             if let Err(error) = outcome {
                 self.fail(scope, Some(index), error);
             }

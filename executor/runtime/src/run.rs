@@ -87,14 +87,8 @@ fn run_scopes(site: Site<'_>, workspace: &RefCell<&mut Workspace>, scopes: &mut 
             run.fetch_all(scopes, answer);
             workspace.borrow_mut().take_back(arena);
         }
-        // All ranks run the same batch (C15), so none may split it.
-        Err(error) if scopes.len() == 1 || scopes[0].control.group().is_some() => {
-            scopes.iter().for_each(|scope| answer(scope.position, Err(error.clone())))
-        }
-        // Requests that fit alone are not refused for their company.
-        Err(_) => {
-            scopes.chunks_mut(scopes.len().div_ceil(2)).for_each(|half| run_scopes(site, workspace, half, answer))
-        }
+        // Whether to try them again, and apart, is for the caller to decide.
+        Err(error) => scopes.iter().for_each(|scope| answer(scope.position, Err(error.clone()))),
     }
 }
 

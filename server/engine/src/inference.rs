@@ -15,7 +15,9 @@ use crate::loading::Loader;
 use crate::memory::{Charge, Kind, Ledger};
 use crate::runner::{RunParams, Runner};
 use crate::scheduler::Finished;
-use crate::sequences::{SequenceStep, Sequences, Turn, feed_state, fetch_state_too, next_state};
+use crate::sequences::{
+    ENDING_OVERDRAFT, NextState, SequenceStep, Sequences, Turn, feed_state, fetch_state_too, next_state,
+};
 
 /// Keeps a deadline within what a clock can hold.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
@@ -74,6 +76,7 @@ impl Dispatcher {
             arrived,
             deadline: arrived + timeout,
             input_bytes: inference.memory.as_ref().map_or(0, Charge::bytes),
+            overdraft: 0,
         };
         let answered = tokio::time::timeout_at(params.deadline.into(), self.answer(caller, version, inference, params));
         let (mut answer, rows, sequence) = match answered.await {
@@ -86,7 +89,7 @@ impl Dispatcher {
         }?;
         version.queue.counters.computed(rows, answer.queued, answer.ran);
         let Some((turn, state)) = sequence else { return encode(answer).await };
-        let charge = answer.charge.split(state.iter().map(Tensor::size_bytes).sum());
+        let charge = answer.charge.split(state.tensors.iter().map(Tensor::size_bytes).sum());
         turn.succeed_after(encode(answer), version.clone(), state, charge, &self.ledger).await
     }
 
@@ -96,7 +99,7 @@ impl Dispatcher {
         version: &mut Arc<Version>,
         Inference { mut inputs, mut outputs, sequence, which, profile, memory, .. }: Inference,
         mut params: RunParams,
-    ) -> Result<(Answer, usize, Option<(Turn<'_>, Vec<Tensor>)>)> {
+    ) -> Result<(Answer, usize, Option<(Turn<'_>, NextState)>)> {
         let mut slot = version.join_queue()?;
         let mut memory = memory.unwrap_or_else(|| self.ledger.nothing());
         if sequence.is_some() {
@@ -104,13 +107,16 @@ impl Dispatcher {
         }
         let turn = self.sequences.turn(&caller.id, version, which, sequence).await?;
         let carried = turn.as_ref().and_then(Turn::carried);
-        if let Some((own, _)) = carried {
+        let ends = turn.as_ref().is_some_and(Turn::ends);
+        if let Some((own, state)) = carried {
+            params.input_bytes += state.iter().map(Tensor::size_bytes).sum::<usize>();
+            params.overdraft = if ends { ENDING_OVERDRAFT } else { 0 };
             *version = own.clone();
             slot = version.queue.rejoin();
         }
         let rows = if version.has_batch_axis { version.signature.fit_batch(&mut inputs)? } else { 1 };
         self.ledger.give_way().await;
-        let loaded = version.load(&self.loader).await?;
+        let loaded = memory.while_waiting(version.load(&self.loader)).await?;
 
         reshape_all(&version.settings.reshape_inputs, &mut inputs, "input", Code::InvalidRequest)?;
         keep_to_listed_outputs(version, &mut outputs)?;
@@ -120,7 +126,7 @@ impl Dispatcher {
             let zeros = feed_state(version, &loaded.plan, state, &mut inputs, &self.store, &self.ledger).await?;
             params.input_bytes += zeros.bytes();
             memory.absorb(zeros);
-            shown = fetch_state_too(version, &loaded.plan, &mut outputs)?;
+            shown = fetch_state_too(version, &loaded.plan, &mut outputs, ends)?;
         }
 
         memory.set_kind(Kind::InFlight);
@@ -132,7 +138,10 @@ impl Dispatcher {
             _ => Box::pin(self.cluster.run_on_ranks(version, &loaded, slot, (request, &mut memory), params)).await?,
         };
         let mut outputs: Vec<_> = names.into_iter().zip(outputs).collect();
-        let sequence = turn.map(|turn| (turn, next_state(version, &loaded.plan, &outputs)));
+        let sequence = turn.map(|turn| {
+            let tensors = if ends { Vec::new() } else { next_state(version, &loaded.plan, &outputs) };
+            (turn, NextState { tensors, model_bytes: loaded.model_bytes() })
+        });
         outputs.truncate(shown);
         reshape_all(&version.settings.reshape_outputs, &mut outputs, "output", Code::ExecutionFailed)?;
         Ok((Answer { version: version.clone(), outputs, charge, queued, ran }, rows, sequence))

@@ -1,4 +1,7 @@
-//! Owns a request's run on this node: it makes the weights resident, and tries again when the scheduler hands it back.
+//! Owns a request's run on this node, and the one rule for work that does not fit.
+//!
+//! A run never waits for room. It is handed back, holding only its inputs, and runs again alone once its weights and
+//! the working memory that it lacked can be had together.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,10 +10,13 @@ use millrace_collectives::member::Group;
 use millrace_runtime::Request;
 
 use crate::catalog::Version;
-use crate::error::Result;
+use crate::devices::Runnable;
+use crate::error::{Code, Result};
 use crate::loading::{Loaded, Loader};
-use crate::memory::{Charge, Kind};
-use crate::scheduler::{Finished, Outcome, QueueSlot, Scheduler, Task};
+use crate::memory::Charge;
+use crate::scheduler::{Device, Finished, Need, Outcome, QueueSlot, Reserved, Scheduler, Task};
+
+const WHAT: &str = "the request, with its model and its working memory,";
 
 /// What the scheduler needs to know of a request, beside its tensors.
 #[derive(Clone, Copy)]
@@ -20,6 +26,8 @@ pub struct RunParams {
     pub deadline: Instant,
     /// What it holds before it runs: its inputs and its state.
     pub input_bytes: usize,
+    /// How far past the limit it may go, since it frees memory.
+    pub overdraft: usize,
 }
 
 pub struct Runner {
@@ -35,51 +43,98 @@ impl Runner {
         loaded: &Arc<Loaded>,
         mut slot: QueueSlot,
         (mut request, inputs): (Request, &mut Charge),
-        RunParams { priority, arrived, deadline, input_bytes }: RunParams,
+        params: RunParams,
         group: Option<Arc<Group>>,
     ) -> Result<Finished> {
-        let device = self.scheduler.device(loaded.on_gpus.is_some());
-        let weights_bytes = loaded.model_bytes();
-        let mut model = match loaded.resident() {
-            Some(model) => model,
-            None => inputs.while_waiting(self.loader.reload(loaded)).await?,
-        };
-        let (mut reserved, mut was_short, mut tries) = (None, false, 0);
+        let RunParams { priority, arrived, deadline, input_bytes, overdraft } = params;
+        let (mut need, mut tries) = (None, 0);
         loop {
-            inputs.set_kind(Kind::InFlight);
+            tries += 1;
+            let device = self.scheduler.choose(loaded.on_gpus.as_deref(), group.as_ref().map(|it| it.device(0)))?;
+            if need.is_none() {
+                device.give_way().await;
+            }
+            let resident = need.is_none().then(|| loaded.resident()).flatten();
+            let ready = match resident {
+                Some(model) => Ok((model, None)),
+                None => Box::pin(inputs.while_waiting(self.make_room(device, loaded, need, params))).await,
+            };
+            let (model, mut reserved) = match ready {
+                // The ledger does not wait for a step that is waiting for other ranks, but that step will end.
+                Err(error) if error.code == Code::Overloaded && group.is_some() && Instant::now() < deadline => {
+                    inputs.while_waiting(back_off(tries)).await;
+                    continue;
+                }
+                ready => ready?,
+            };
+            if let Some(Reserved { host, .. }) = reserved.as_mut().filter(|_| tries > 2) {
+                // With no margin, a run that keeps growing would be begun again for every step.
+                host.try_grow(host.bytes() / 2);
+            }
             let task = Task {
                 slot,
                 model,
-                weights_bytes,
+                weights_bytes: loaded.model_bytes(),
                 input_bytes,
+                overdraft,
                 request,
                 priority,
                 arrived,
                 deadline,
-                reserved: reserved.take(),
+                reserved,
                 group: group.clone(),
             };
-            let bytes;
-            (request, bytes) = match device.run(task).await? {
+            let lacked;
+            (request, lacked) = match device.run(task).await? {
                 Outcome::Finished(finished) => return Ok(finished),
-                Outcome::HandedBack { request, bytes } => (request, bytes),
+                Outcome::HandedBack { request, need } => (request, need),
             };
             slot = version.queue.rejoin();
-            // It does not hold its model while it waits its turn, so those ahead of it can evict that.
-            inputs.set_kind(Kind::Waiting);
-            if group.is_some() && bytes == 0 && tries > 0 {
+            if lacked == Need::default() && need.is_some() {
                 // The room that it lacks is on another node, perhaps held by a step that lacks room on this one.
-                tokio::time::sleep(Duration::from_millis(fastrand::u64(..=1 << tries.min(8)))).await;
+                inputs.while_waiting(back_off(tries)).await;
             }
-            tries += 1;
-            let _retrying = if bytes > 0 { Some(device.retry_lock.lock().await) } else { None };
-            model = self.loader.reload(loaded).await?;
-            let _stalled = device.ledger.stall(if bytes > 0 { weights_bytes } else { 0 });
-            let working_memory = reserved.insert(device.ledger.take(bytes, "the request's working memory").await?);
-            if std::mem::replace(&mut was_short, bytes > 0) {
-                // With no margin, a run that keeps growing would be begun again for every step.
-                working_memory.try_grow(bytes / 2);
-            }
+            let before: Need = need.unwrap_or_default();
+            need = Some(Need { host: lacked.host.max(before.host), gpu: lacked.gpu.max(before.gpu) });
         }
     }
+
+    /// Makes the model resident, and reserves what a request that was handed back needs.
+    async fn make_room(
+        &self,
+        device: &Device,
+        loaded: &Arc<Loaded>,
+        need: Option<Need>,
+        RunParams { input_bytes, overdraft, .. }: RunParams,
+    ) -> Result<(Arc<Runnable>, Option<Reserved>)> {
+        let Some(need) = need else { return Ok((self.loader.reload(loaded).await?, None)) };
+        let (ledger, together) = (&device.ledger, need.host.saturating_add(loaded.model_bytes()));
+        ledger.check_could_fit(together.saturating_add(input_bytes).saturating_sub(overdraft), WHAT)?;
+        // Always the GPU first: nobody waits for room there while holding any that the host is waiting for.
+        let gpu = device.reserve_on_gpu(need.gpu).await?;
+        let mut host = ledger.nothing();
+        host.allow_overdraft(overdraft);
+        loop {
+            let model = self.loader.reload(loaded).await?;
+            if host.try_grow(need.host) {
+                return Ok((model, Some(Reserved { host, gpu })));
+            }
+            // Those ahead of it may evict the model meanwhile.
+            drop(model);
+            let attempt = || {
+                let model = loaded.resident();
+                host.try_grow(if model.is_some() { need.host } else { together }).then_some(model)
+            };
+            let what = "the request's working memory";
+            if let Some(model) = ledger.wait_for(together.saturating_sub(overdraft), what, attempt).await? {
+                return Ok((model, Some(Reserved { host, gpu })));
+            }
+            // There is room for both now, and a load takes its own.
+            host.shrink_to(0);
+        }
+    }
+}
+
+async fn back_off(tries: u32) {
+    tokio::time::sleep(Duration::from_millis(fastrand::u64(..=1 << tries.min(8)))).await;
 }

@@ -1,7 +1,10 @@
 """The pool of devices: graphs, weights, precision, cubins and several GPUs."""
 
+import json
+
 import networks
 import numpy as np
+from client import encode
 from comparison import ON_STANDIN, Comparison, needs_standin
 from graph import Graph
 from run_tests import NEEDS_GPU
@@ -48,6 +51,30 @@ class Pool(Comparison):
                 self.assertIn(device, {call["device"] for call in gpu.calls("cublasLtMatmul")})
                 sent = sum(int(call["bytes"]) for call in gpu.calls("cuMemcpyHtoDAsync_v2") if call["device"] == device)
                 self.assertEqual(sent // weights.nbytes, 1)
+
+    def test_a_deadline_ends_a_run(self) -> None:
+        gpu, g = self.gpu(), Graph()
+        turns, x = g.input("turns", [], "int64"), g.input("x", ["n", 256])
+        wide, narrow = g.operand(g.weights(256, 1024, fan_in=256)), g.operand(g.weights(1024, 256, fan_in=1024))
+        ops = [
+            {"op": "MatMul", "inputs": ["state", wide], "outputs": ["hidden"]},
+            {"op": "MatMul", "inputs": ["hidden", narrow], "outputs": ["next"]},
+        ]
+        body = {"inputs": ["turn", "go", "state"], "ops": ops, "outputs": ["go", "next"]}
+        model = gpu.upload(g.program(g("Loop", turns, None, x, body=body)))
+        endless = {"turns": np.array(2**62), "x": np.zeros((1, 256), np.float32)}
+        body, headers = encode(endless)
+        end_of_head = int(headers["Inference-Header-Content-Length"])
+        head = json.loads(body[:end_of_head]) | {"parameters": {"timeout": 3_000_000}}
+        impatient = json.dumps(head).encode()
+        message = impatient + body[end_of_head:], {"Inference-Header-Content-Length": str(len(impatient))}
+        self.assertEqual(gpu.exchange("POST", f"/v2/models/{model}/infer", [message])[0].status, 504)
+        stats = f"/v2/models/{model}/stats"
+        # A run's time is counted when it ends.
+        eventually(lambda: gpu.request("GET", stats).json()["model_stats"][0]["batch_stats"][0]["compute_infer"]["ns"] > 0)
+        self.assertEqual(gpu.send(model, endless | {"turns": np.array(1)}).status, 200)
+        if ON_STANDIN:
+            self.assertTrue(gpu.calls("cublasLtMatmul"))
 
     def test_fp32_is_rounded_only_when_the_settings_allow(self) -> None:
         gpu, g = self.gpu(), Graph()

@@ -10,8 +10,8 @@ use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::net::TcpStream;
 
-use super::tensors::{MESSAGE_BYTES, bodies};
-use super::{Done, Group, Host, Session, Work};
+use super::tensors::{MESSAGE_BYTES, bodies, body_bytes, skip};
+use super::{Done, Group, Hold, Host, Session, Work};
 use crate::proto::{Call, Reply, RequestHead, TensorHead};
 use crate::{frame, unavailable};
 
@@ -20,8 +20,12 @@ const MAX_IDLE_LINKS: usize = 64;
 impl Group {
     /// Has rank 0 run a request. `None` if the epoch turns out to be over, and nothing was run.
     ///
-    /// Dropping the future closes the link, which stops the request.
-    pub async fn pass_on(&self, work: &Work) -> Result<Option<Done>> {
+    /// `admit` gives room for the outputs before they are read. Dropping the future closes the link, which stops the
+    /// request.
+    pub async fn pass_on<F>(&self, work: &Work, admit: impl FnOnce(usize) -> F) -> Result<Option<Done>>
+    where
+        F: Future<Output = Result<Hold>>,
+    {
         let idle = self.idle_links.lock().pop();
         let is_open =
             |link: &TcpStream| link.try_read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
@@ -29,7 +33,7 @@ impl Group {
             Some(link) => link,
             None => self.open_link(0, None).await?,
         };
-        let done = self.call(&mut link, 0, Some(work)).await;
+        let done = self.call(&mut link, 0, Some(work), admit).await;
         let mut idle = self.idle_links.lock();
         if idle.len() < MAX_IDLE_LINKS && !self.retired.is_cancelled() {
             idle.push(link);
@@ -39,32 +43,50 @@ impl Group {
 
     /// Has every rank load its share.
     pub async fn prepare(&self) -> Result<()> {
+        let no_outputs = |_| std::future::ready(Ok(Box::new(()) as Hold));
         let prepare = async |rank| {
-            let done = self.call(&mut self.open_link(rank, None).await?, rank, None).await;
+            let done = self.call(&mut self.open_link(rank, None).await?, rank, None, no_outputs).await;
             done.map_err(|error| error.within(self.table.name_ranks([rank])))?.ok_or_else(|| self.why_ended())
         };
         try_join_all((0..self.size()).map(prepare).collect::<Vec<_>>()).await.map(drop)
     }
 
-    async fn call(&self, link: &mut TcpStream, rank: usize, work: Option<&Work>) -> Result<Option<Done>> {
+    async fn call<F>(
+        &self,
+        link: &mut TcpStream,
+        rank: usize,
+        work: Option<&Work>,
+        admit: impl FnOnce(usize) -> F,
+    ) -> Result<Option<Done>>
+    where
+        F: Future<Output = Result<Hold>>,
+    {
         let call = Call { group: self.table.id.clone(), rank: rank as u32, request: work.map(RequestHead::new) };
         let exchange = async {
             send(link, &call, work.map_or(Vec::new(), |work| work.bodies().collect())).await?;
             let mut reply: Reply = frame::read(link, MESSAGE_BYTES).await?;
-            let mut outputs = Vec::new();
-            for output in std::mem::take(&mut reply.outputs) {
-                outputs.push(output.read(link).await?.1);
+            let (bytes, mut outputs) = (body_bytes(&reply.outputs)?, Vec::new());
+            let memory = admit(reply.encoded_len() + bytes).await;
+            if memory.is_ok() {
+                for output in std::mem::take(&mut reply.outputs) {
+                    outputs.push(output.read(link).await?.1);
+                }
+            } else {
+                skip(link, bytes).await?;
             }
-            Ok::<_, io::Error>((reply, outputs))
+            Ok::<_, io::Error>((reply, outputs, memory))
         };
         let broke = |_| self.end(self.lost(rank, "the link to it closed"));
-        let (reply, outputs) = self.while_alive(async { exchange.await.map_err(broke) }).await?;
+        let (reply, outputs, memory) = self.while_alive(async { exchange.await.map_err(broke) }).await?;
         if reply.is_late {
             self.end(unavailable(format!("{} has left this epoch", self.table.name_ranks([rank]))));
             return Ok(None);
         }
         let ran = Duration::from_micros(reply.ran_micros);
-        reply.failure.map_or(Ok(Some(Done { outputs, ran, memory: None })), |failure| Err(failure.into()))
+        match reply.failure {
+            Some(failure) => Err(failure.into()),
+            None => Ok(Some(Done { outputs, ran, memory: Some(memory?) })),
+        }
     }
 }
 
@@ -85,7 +107,7 @@ impl Session {
             let outcome = match (group, request) {
                 (Some(group), Some(request)) => Some(lead(&mut link, host, &group, request).await?),
                 (Some(group), None) => Some(host.prepare(&group, rank as usize).await.map(|()| Done::default())),
-                (None, request) => skip(&mut link, &request.unwrap_or_default()).await.map(|()| None)?,
+                (None, request) => request.unwrap_or_default().skip(&mut link).await.map(|_| None)?,
             };
             let mut reply = Reply { is_late: outcome.is_none(), ..Reply::default() };
             let done = outcome.transpose().map_err(|error| reply.failure = Some(error.into()));
@@ -103,18 +125,14 @@ async fn lead(
     group: &Arc<Group>,
     head: RequestHead,
 ) -> io::Result<Result<Done>> {
-    let _memory = match host.admit(head.encoded_len() + head.body_bytes()?).await {
+    let memory = match host.admit(head.encoded_len() + head.body_bytes()?).await {
         Ok(memory) => memory,
-        Err(error) => return skip(link, &head).await.map(|()| Err(error)),
+        Err(error) => return head.skip(link).await.map(|_| Err(error)),
     };
     let work = head.read(link).await?;
     tokio::select! {
-        done = host.lead(group, work) => Ok(done),
+        done = host.lead(group, work, memory) => Ok(done),
         // A caller says nothing while it waits, so this is the link closing.
         _ = link.read_u8() => Err(io::ErrorKind::ConnectionAborted.into()),
     }
-}
-
-async fn skip(link: &mut TcpStream, head: &RequestHead) -> io::Result<()> {
-    tokio::io::copy(&mut link.take(head.body_bytes()? as u64), &mut tokio::io::sink()).await.map(drop)
 }

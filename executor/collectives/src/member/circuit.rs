@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use futures_util::future::{try_join, try_join_all};
 use millrace_ir::Result;
+use prost::Message;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -105,19 +106,25 @@ impl Group {
             let mut link = circuit.remove(0).into_link()?;
             let next = self.ended.run_until_cancelled(async {
                 let (begin, mut batch) = (frame::read::<Begin>(&mut link, MESSAGE_BYTES).await?, Vec::new());
+                let bodies = begin.requests.iter().map(RequestHead::body_bytes).sum::<io::Result<usize>>()?;
+                let memory = host.admit_step(begin.encoded_len() + bodies);
                 for request in begin.requests {
-                    batch.push(request.read(&mut link).await?);
+                    batch.push(if memory.is_ok() {
+                        request.read(&mut link).await?
+                    } else {
+                        request.skip(&mut link).await?
+                    });
                 }
-                Ok::<_, io::Error>((begin.step, batch))
+                Ok::<_, io::Error>((begin.step, batch, memory))
             });
-            let Some((id, batch)) = next.await.transpose()? else { return Ok(()) };
+            let Some((id, batch, memory)) = next.await.transpose()? else { return Ok(()) };
             // C7
             if id < std::mem::replace(&mut least_step, id + 1) {
                 return Err(io::Error::other(self.end(unavailable(format!("step {id} is out of sequence")))));
             }
             circuit.insert(0, Wire::new(0, link)?);
             let step = Step::new(self.clone(), rank, id, circuit, &batch);
-            host.follow(self, step.clone(), batch).await;
+            host.follow(self, step.clone(), batch, memory).await;
             let Some(whole) = step.take_circuit() else { return Ok(()) };
             circuit = whole;
         }

@@ -46,12 +46,12 @@ pub struct Work {
 pub struct Done {
     pub outputs: Vec<Tensor>,
     pub ran: Duration,
-    /// Kept until the outputs have been sent.
+    /// The outputs' memory.
     pub memory: Option<Hold>,
 }
 
 /// Memory that is accounted for until this is dropped.
-pub type Hold = Box<dyn Send + Sync>;
+pub type Hold = Box<dyn std::any::Any + Send + Sync>;
 
 /// What a server does for its groups.
 #[tonic::async_trait]
@@ -62,11 +62,16 @@ pub trait Host: Send + Sync {
     /// Waits for room for a request that another node is passing on.
     async fn admit(&self, bytes: usize) -> Result<Hold>;
 
+    /// Takes room for a step's inputs. It must not wait, since the other ranks hold theirs meanwhile.
+    fn admit_step(&self, bytes: usize) -> Result<Hold>;
+
     /// As rank 0, runs a request in a step from [`Group::begin`]. It is dropped if nobody wants the answer any more.
-    async fn lead(&self, group: &Arc<Group>, work: Work) -> Result<Done>;
+    async fn lead(&self, group: &Arc<Group>, work: Work, memory: Hold) -> Result<Done>;
 
     /// As another rank, runs the batch and closes the step. It must not wait for other steps to end.
-    async fn follow(&self, group: &Arc<Group>, step: Arc<Step>, batch: Vec<Work>);
+    ///
+    /// If the batch was refused its memory, its requests have no inputs, and must be failed.
+    async fn follow(&self, group: &Arc<Group>, step: Arc<Step>, batch: Vec<Work>, memory: Result<Hold>);
 }
 
 pub struct Config {

@@ -46,6 +46,12 @@ pub(super) fn combine(rank: usize, kind: Kind, dtype: DType, operands: &[&[u8]],
     }
 }
 
+/// How many results' worth of scratch memory [`run`] needs: a rank's result has no room for the shares that only pass
+/// through it.
+pub(super) fn passing_shares(kind: Kind, ranks: usize) -> usize {
+    if matches!(kind, Kind::ReduceScatter { .. }) { ranks.saturating_sub(2) } else { 0 }
+}
+
 /// Gives the bytes that this rank sent.
 pub(super) fn run(wires: &mut Wires, rank: usize, kind: Kind, dtype: DType, parts: Vec<Part<'_>>) -> Result<usize> {
     let ranks = wires.circuit.len() + 1;
@@ -53,8 +59,7 @@ pub(super) fn run(wires: &mut Wires, rank: usize, kind: Kind, dtype: DType, part
         return all_to_all(wires, rank, dtype, parts);
     }
     let operands: Vec<_> = parts.iter().map(|part| part.operand).collect();
-    // A rank's result has no room for the shares that only pass through it.
-    let passing = if matches!(kind, Kind::ReduceScatter { .. }) { ranks - 2 } else { 0 };
+    let passing = passing_shares(kind, ranks);
     let mut scratch: Vec<_> = parts.iter().map(|part| vec![0; passing * part.result.len()]).collect();
     let mut buffers: Vec<&mut [u8]> = parts.into_iter().map(|part| part.result).collect();
     buffers.extend(scratch.iter_mut().map(Vec::as_mut_slice));

@@ -16,7 +16,7 @@ use self::direct::Route;
 use super::circuit::Circuit;
 use super::rounds::{self, Verdict, judge};
 use super::wire::{Waiter, Wires};
-use super::{Group, Work, ring};
+use super::{Group, Hold, Work, ring};
 use crate::frame;
 use crate::proto::{Instance, Loss, Operand, Round};
 
@@ -170,6 +170,15 @@ impl State {
         self.fates[position].get_or_insert(Fate { error, is_dispute: false });
     }
 
+    /// Takes scratch memory, or fails the requests that need it. This comes before a round, while they can still leave.
+    fn hold(&mut self, bytes: usize, positions: impl Iterator<Item = usize>) -> Option<Hold> {
+        if bytes == 0 {
+            return None;
+        }
+        let held = self.wires.waiter.hold(bytes);
+        held.map_err(|error| positions.for_each(|position| self.lose(position, error.clone()))).ok()
+    }
+
     fn settle(&mut self, position: usize, rank: Option<usize>, error: Error) {
         let error = rank.map_or(error.clone(), |rank| error.within(format_args!("on rank {rank}")));
         if let Some(fate) = self.fates.get_mut(position) {
@@ -213,6 +222,9 @@ impl State {
 
     fn exchange(&mut self, rank: usize, collective: Collective, dtype: DType, mut parts: Vec<Part<'_>>) -> Result<()> {
         let kind = collective.kind;
+        let results = parts.iter().map(|part| part.result.len()).sum::<usize>();
+        let scratch = ring::passing_shares(kind, self.wires.group.size()) * results;
+        let _scratch = self.hold(scratch, parts.iter().map(|part| part.position));
         loop {
             parts.retain(|part| self.fates[part.position].is_none());
             if parts.is_empty() {

@@ -49,6 +49,14 @@ pub fn bodies<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> impl Iterato
     tensors.into_iter().filter_map(Tensor::bytes).map(Bytes::as_ref)
 }
 
+pub(super) fn body_bytes(heads: &[TensorHead]) -> io::Result<usize> {
+    heads.iter().map(|head| Ok(head.layout()?.2)).sum()
+}
+
+pub(super) async fn skip(link: &mut TcpStream, bytes: usize) -> io::Result<()> {
+    tokio::io::copy(&mut link.take(bytes as u64), &mut tokio::io::sink()).await.map(drop)
+}
+
 impl RequestHead {
     pub(super) fn new(work: &Work) -> Self {
         Self {
@@ -60,7 +68,14 @@ impl RequestHead {
     }
 
     pub(super) fn body_bytes(&self) -> io::Result<usize> {
-        self.inputs.iter().map(|input| Ok(input.layout()?.2)).sum()
+        body_bytes(&self.inputs)
+    }
+
+    /// Reads past its tensors, and gives a request that has none.
+    pub(super) async fn skip(mut self, link: &mut TcpStream) -> io::Result<Work> {
+        skip(link, self.body_bytes()?).await?;
+        self.inputs.clear();
+        self.read(link).await
     }
 
     pub(super) async fn read(self, link: &mut TcpStream) -> io::Result<Work> {

@@ -31,6 +31,11 @@ pub trait Waiter: Send {
 
     /// Blocks until the rank may compute again.
     fn come_back(&mut self) {}
+
+    /// Takes room for a collective's scratch memory, without waiting.
+    fn hold(&mut self, _bytes: usize) -> Result<super::Hold> {
+        Ok(Box::new(()))
+    }
 }
 
 impl Waiter for () {}

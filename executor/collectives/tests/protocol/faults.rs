@@ -32,7 +32,7 @@ fn service_returns_after_a_member_and_then_the_leader_are_killed_in_mid_step() {
         });
         let group = cluster.group(survivor, 3).unwrap();
         let runtime = cluster.nodes[survivor].server.as_ref().unwrap().0.runtime().handle().clone();
-        let in_flight = std::thread::spawn(move || runtime.block_on(group.pass_on(&work)).err());
+        let in_flight = std::thread::spawn(move || runtime.block_on(group.pass_on(&work, crate::harness::admit)).err());
         begun.wait();
         cluster.nodes[victim].server = None;
         cluster.nodes[victim].sidecar.take_if(|_| is_leader);

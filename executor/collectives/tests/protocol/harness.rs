@@ -75,6 +75,10 @@ fn run_rank(step: &Arc<Step>, batch: &[Work]) -> Vec<Result<Tensor>> {
     results
 }
 
+pub async fn admit(_: usize) -> Result<Hold> {
+    Ok(Box::new(()))
+}
+
 struct Scripted;
 
 #[async_trait]
@@ -87,13 +91,17 @@ impl Host for Scripted {
         Ok(Box::new(()))
     }
 
-    async fn lead(&self, group: &Arc<Group>, work: Work) -> Result<Done> {
+    fn admit_step(&self, _: usize) -> Result<Hold> {
+        Ok(Box::new(()))
+    }
+
+    async fn lead(&self, group: &Arc<Group>, work: Work, _: Hold) -> Result<Done> {
         let (group, batch) = (group.clone(), [work]);
         let output = spawn_blocking(move || run_rank(&group.begin(&batch, Box::new(()))?, &batch).remove(0));
         Ok(Done { outputs: vec![output.await.unwrap()?], ..Done::default() })
     }
 
-    async fn follow(&self, _: &Arc<Group>, step: Arc<Step>, batch: Vec<Work>) {
+    async fn follow(&self, _: &Arc<Group>, step: Arc<Step>, batch: Vec<Work>, _: Result<Hold>) {
         let _ = spawn_blocking(move || run_rank(&step, &batch)).await;
     }
 }
@@ -190,7 +198,7 @@ impl Cluster {
     /// Sends a request in at a node, as a server does.
     pub fn ask(&self, node: usize, size: usize, work: &Work) -> Result<Option<Tensor>> {
         let (group, (process, _)) = (self.group(node, size)?, self.nodes[node].server.as_ref().unwrap());
-        Ok(process.runtime().block_on(group.pass_on(work))?.map(|mut done| done.outputs.remove(0)))
+        Ok(process.runtime().block_on(group.pass_on(work, admit))?.map(|mut done| done.outputs.remove(0)))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Barrier};
 
-use millrace_collectives::member::Step;
+use millrace_collectives::member::{Hold, Step, Waiter};
 use millrace_ir::{DType, Error, ErrorKind, Result, Tensor, View};
 use millrace_ops::collective::{Collective, Kind, Reduction};
 
@@ -182,4 +182,26 @@ fn a_rank_that_is_computing_hears_of_a_failure_with_no_collective() {
         _ => Err(Error::too_large("the cause")),
     });
     assert_eq!(results[0], Err(Error::too_large("on rank 1: the cause")));
+}
+
+#[test]
+fn a_rank_with_no_room_for_scratch_fails_the_request_on_every_rank() {
+    struct Full;
+    impl Waiter for Full {
+        fn hold(&mut self, bytes: usize) -> Result<Hold> {
+            Err(Error::new(ErrorKind::NoRoom, format!("no room for {bytes} bytes")))
+        }
+    }
+    let cluster = Cluster::of(&[1; 3]);
+    let results = run(&cluster.led(3), |step| {
+        if step.rank() == 1 {
+            step.set_waiter(Box::new(Full));
+        }
+        let kind = Kind::ReduceScatter { reduction: Reduction::Sum, axis: 0 };
+        exchange(step, 0, kind, Tensor::vector(vec![1i64; 30_000]).view())
+    });
+    for error in results.into_iter().map(Result::unwrap_err) {
+        assert!(error.kind == ErrorKind::NoRoom && error.message.ends_with("no room for 80000 bytes"), "{error}");
+    }
+    assert!(run(&cluster.led(3), sum_of_ranks).iter().all(Result::is_ok));
 }

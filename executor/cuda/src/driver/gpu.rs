@@ -1,13 +1,14 @@
-//! One GPU of the pool: its idle lanes, the weights that it holds, and who gives way when memory is short.
+//! One GPU of the pool: its idle lanes, and the weights that it holds.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
-use millrace_ir::{ErrorKind, Result};
-use parking_lot::{Mutex, RwLock};
+use millrace_ir::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 
+use super::budget::Budget;
 use super::context::Context;
 use super::lane::Lane;
 use super::memory::DeviceMemory;
@@ -15,12 +16,7 @@ use super::memory::DeviceMemory;
 pub struct Gpu {
     pub(super) context: Arc<Context>,
     pub(super) has_dnn: bool,
-    /// Runs that were sent here and have not ended.
-    pub(super) runs: AtomicUsize,
-    /// Counts allocations that failed while other runs held memory.
-    pub(super) crowdings: AtomicU64,
-    /// Runs share it. One that needs the GPU's memory to itself takes it alone.
-    pub(super) floor: RwLock<()>,
+    budget: OnceLock<Weak<dyn Budget>>,
     /// A stack, so that light traffic stays on the lane with the warmest graphs.
     idle: Mutex<Vec<Lane>>,
     weights: Mutex<HashMap<String, Weak<Weights>>>,
@@ -53,6 +49,12 @@ impl Weights {
         Ok(resident)
     }
 
+    /// Weights that are locked are being uploaded or taken up, perhaps by this thread.
+    fn idle_since(&self) -> Option<Instant> {
+        let place = self.0.try_lock()?;
+        place.as_ref().filter(|(resident, _)| Arc::strong_count(resident) == 1).map(|&(_, used)| used)
+    }
+
     pub fn release(&self) {
         // Bound to a name so that they are freed after the lock is.
         let _released = self.0.lock().take();
@@ -64,9 +66,7 @@ impl Gpu {
         Self {
             context: Arc::new(context),
             has_dnn,
-            runs: AtomicUsize::new(0),
-            crowdings: AtomicU64::new(0),
-            floor: RwLock::new(()),
+            budget: OnceLock::new(),
             idle: Mutex::default(),
             weights: Mutex::default(),
         }
@@ -92,6 +92,21 @@ impl Gpu {
         self.context.used()
     }
 
+    /// The most that it may hold.
+    pub fn limit(&self) -> usize {
+        self.context.limit
+    }
+
+    /// Call this once, before any run. Without a budget, only the limit applies.
+    pub fn set_budget(&self, budget: Weak<dyn Budget>) {
+        assert!(self.budget.set(budget).is_ok(), "a GPU has one budget");
+        // The lane that proved the GPU is made again, so that its memory is on the budget. A run reports any failure.
+        self.idle.lock().clear();
+        if let Ok(lane) = self.take_lane() {
+            self.return_lane(lane);
+        }
+    }
+
     pub(super) fn weights(&self, key: &str) -> Arc<Weights> {
         let mut all = self.weights.lock();
         all.retain(|_, weights| weights.strong_count() > 0);
@@ -111,27 +126,50 @@ impl Gpu {
         self.idle.lock().push(lane);
     }
 
-    /// Makes room if it must: idle lanes go first, and then the weights that have been idle longest.
     pub(super) fn allocate(&self, bytes: usize) -> Result<DeviceMemory> {
+        let Some(budget) = self.budget.get().and_then(Weak::upgrade) else {
+            return DeviceMemory::new(&self.context, bytes, None);
+        };
+        let refused = |kind| {
+            let (used, limit) = (self.context.used(), self.context.limit);
+            let reason = format!("{bytes} bytes are needed beside {used}, and --gpu-memory-limit is {limit}");
+            Error::new(kind, self.context.out_of_memory(&reason).message)
+        };
         loop {
-            // Read first, since a run that ends during the attempt was still in its way.
-            let has_company = self.runs.load(Relaxed) > 1;
-            let outcome = DeviceMemory::new(&self.context, bytes);
-            if bytes > self.context.limit || !outcome.as_ref().is_err_and(|error| error.kind == ErrorKind::TooLarge) {
-                return outcome;
-            }
-            let idle = self.idle.lock().pop();
-            if idle.is_none() && !self.evict_weights() {
-                self.crowdings.fetch_add(u64::from(has_company || self.runs.load(Relaxed) > 1), Relaxed);
-                return outcome;
+            let hold = budget.take(bytes.max(1)).map_err(refused)?;
+            match DeviceMemory::new(&self.context, bytes, Some(hold)) {
+                Err(error) if error.kind == ErrorKind::TooLarge => {
+                    budget.make_room(bytes).map_err(|kind| Error::new(kind, error.message))?;
+                }
+                outcome => return outcome,
             }
         }
     }
 
-    fn evict_weights(&self) -> bool {
+    pub fn has_idle_lane(&self) -> bool {
+        !self.idle.lock().is_empty()
+    }
+
+    /// When the weights that have been idle longest were last used.
+    pub fn idle_weights(&self) -> Option<Instant> {
+        self.idlest_weights().map(|(used, _)| used)
+    }
+
+    /// Frees the coldest idle lane, or else the weights that have been idle longest.
+    pub fn evict(&self) {
+        let mut idle = self.idle.lock();
+        let lane = (!idle.is_empty()).then(|| idle.remove(0));
+        drop(idle);
+        if lane.is_none()
+            && let Some((_, weights)) = self.idlest_weights()
+            && let Some(mut place) = weights.0.try_lock()
+        {
+            place.take_if(|(resident, _)| Arc::strong_count(resident) == 1);
+        }
+    }
+
+    fn idlest_weights(&self) -> Option<(Instant, Arc<Weights>)> {
         let all: Vec<_> = self.weights.lock().values().filter_map(Weak::upgrade).collect();
-        let idle = all.iter().filter_map(|weights| weights.0.try_lock());
-        let idle = idle.filter(|place| place.as_ref().is_some_and(|(resident, _)| Arc::strong_count(resident) == 1));
-        idle.min_by_key(|place| place.as_ref().map(|&(_, used)| used)).and_then(|mut place| place.take()).is_some()
+        all.into_iter().filter_map(|weights| Some((weights.idle_since()?, weights))).min_by_key(|(used, _)| *used)
     }
 }

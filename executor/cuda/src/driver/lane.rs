@@ -126,10 +126,13 @@ impl Lane {
     fn obtain(&mut self, gpu: &Gpu, bytes: usize) -> Result<DeviceMemory> {
         let has_idle = !self.spare.is_empty() || self.scratch.is_some();
         if has_idle && bytes <= gpu.context.limit {
-            match DeviceMemory::new(&gpu.context, bytes) {
-                Err(error) if error.kind == ErrorKind::TooLarge => self.forget_addresses()?,
-                outcome => return outcome,
+            if gpu.context.used() + bytes <= gpu.context.limit {
+                match gpu.allocate(bytes) {
+                    Err(error) if matches!(error.kind, ErrorKind::TooLarge | ErrorKind::NoRoom) => {}
+                    outcome => return outcome,
+                }
             }
+            self.forget_addresses()?;
             (self.spare, self.scratch) = (Vec::new(), None);
         }
         gpu.allocate(bytes)

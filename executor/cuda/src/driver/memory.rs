@@ -5,6 +5,7 @@ use std::sync::Arc;
 use cudarc::driver::sys;
 use millrace_ir::Result;
 
+use super::budget::Hold;
 use super::context::Context;
 use crate::command::Address;
 
@@ -13,18 +14,19 @@ pub struct DeviceMemory {
     context: Arc<Context>,
     pub address: Address,
     pub len: usize,
+    _hold: Option<Hold>,
 }
 
 impl DeviceMemory {
     /// The context must be bound.
-    pub fn new(context: &Arc<Context>, bytes: usize) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, bytes: usize, hold: Option<Hold>) -> Result<Self> {
         // The driver refuses a size of zero.
         let (len, mut address) = (bytes.max(1), 0);
         context.reserve(len)?;
         // SAFETY: the pointer is to an address.
         let status = unsafe { sys::cuMemAlloc_v2(&mut address, len) };
         context.check("cuMemAlloc", status).inspect_err(|_| context.refund(len))?;
-        Ok(Self { context: context.clone(), address, len })
+        Ok(Self { context: context.clone(), address, len, _hold: hold })
     }
 }
 

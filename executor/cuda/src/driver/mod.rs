@@ -1,6 +1,7 @@
 //! Runs plans on GPUs, through libraries that are loaded when the pool opens.
 
 mod blas;
+mod budget;
 mod communicator;
 mod context;
 mod dnn;
@@ -21,6 +22,7 @@ mod queue;
 mod staging;
 mod stream;
 
+pub use self::budget::{Budget, Hold};
 pub use self::exchange::try_nccl;
 pub use self::gpu::Gpu;
 pub use self::nvrtc::CubinCache;

@@ -35,7 +35,7 @@ fn a_failing_or_cancelled_request_spares_the_others() {
 
 // M10
 #[test]
-fn a_batch_that_is_too_large_is_split_and_only_a_vast_request_is_refused() {
+fn a_batch_that_is_too_large_is_refused_whole_and_only_a_vast_request_is_refused_alone() {
     let ops = "size = Shape x start=1; zeros = ConstantOfShape size; y = Slice zeros [0] [1]";
     let model = Source::new("x:FP32[0,n]", "y").ops(ops).load();
     let third = MEMORY_LIMIT / 3 / size_of::<f32>();
@@ -43,5 +43,7 @@ fn a_batch_that_is_too_large_is_split_and_only_a_vast_request_is_refused() {
         [third, 1 << 40, third, third, third].map(|size| request(&model, &[("x", noise(&[0, size], 0))], &[]).unwrap());
     let kinds: Vec<_> =
         run_batch(&model, &requests).into_iter().map(|answer| answer.err().map(|error| error.kind)).collect();
-    assert_eq!(kinds, [None, Some(ErrorKind::TooLarge), None, None, None]);
+    assert_eq!(kinds, [Some(ErrorKind::TooLarge); 5]);
+    let alone = requests.map(|request| run_batch(&model, &[request]).remove(0).err().map(|error| error.kind));
+    assert_eq!(alone, [None, Some(ErrorKind::TooLarge), None, None, None]);
 }

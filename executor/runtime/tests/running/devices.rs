@@ -129,11 +129,15 @@ fn a_fault_fails_its_own_request_and_names_the_node() {
 }
 
 #[test]
-fn running_out_of_device_memory_fails_one_request() {
+fn running_out_of_device_memory_fails_the_batch_and_only_one_request_alone() {
     let mut device = MockDevice::load(&Source::new("x:FP32[n,4]", "y").ops("y = Neg x"), &Plain);
     device.limit = 4096;
-    let answers = run_all(&device, &rows(&[100, 1000, 100, 100], 0));
-    let kinds: Vec<_> = answers.into_iter().map(|answer| answer.err().map(|error| error.kind)).collect();
+    let kinds_of = |counts: &[usize]| -> Vec<_> {
+        run_all(&device, &rows(counts, 0)).into_iter().map(|answer| answer.err().map(|error| error.kind)).collect()
+    };
+    let counts = [100, 1000, 100, 100];
+    assert_eq!(kinds_of(&counts), [Some(ErrorKind::TooLarge); 4]);
+    let kinds = counts.map(|count| kinds_of(&[count])[0]);
     assert_eq!(kinds, [None, Some(ErrorKind::TooLarge), None, None]);
 }
 

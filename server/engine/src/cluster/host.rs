@@ -5,13 +5,14 @@ use std::time::Instant;
 
 use millrace_collectives::async_trait;
 use millrace_collectives::member::{Done, Group, Hold, Host, Step, Work};
-use millrace_ir::{ErrorKind, Tensor};
+use millrace_ir::ErrorKind;
 use millrace_runtime::{Control, Request};
 
 use super::Cluster;
 use super::requests::group_key;
 use crate::catalog::{Version, Which};
 use crate::error::{Code, Error, Result};
+use crate::memory::{Charge, InputCharge, Kind};
 use crate::runner::RunParams;
 use crate::scheduler::{Finished, Following};
 
@@ -54,37 +55,34 @@ impl Cluster {
         Ok(version)
     }
 
-    async fn lead(&self, group: &Arc<Group>, work: Work) -> Result<Done> {
+    async fn lead(&self, group: &Arc<Group>, work: Work, inputs: &mut Charge) -> Result<Done> {
         let (version, arrived) = (self.version_of(group).await?, Instant::now());
         let slot = version.join_queue()?;
-        let loaded = version.load(&self.loader).await?;
+        let loaded = inputs.while_waiting(version.load(&self.loader)).await?;
         let request = Request::new(&loaded.plan, work.inputs, &work.outputs)?;
         let (deadline, input_bytes) = (arrived + work.timeout, request.size_bytes());
-        let params = RunParams { priority: work.priority, arrived, deadline, input_bytes };
-        let Finished { outputs, charge, ran, .. } =
-            self.run_as_rank_0(&version, &loaded, slot, (request, &mut self.ledger.nothing()), params, group).await?;
+        let params = RunParams { priority: work.priority, arrived, deadline, input_bytes, overdraft: 0 };
+        let Finished { outputs, mut charge, ran, .. } =
+            self.runner.run(&version, &loaded, slot, (request, inputs), params, Some(group.clone())).await?;
+        // The node that asked may have to wait for room before it reads them.
+        charge.set_kind(Kind::Waiting);
         Ok(Done { outputs, ran, memory: Some(Box::new(charge)) })
     }
 
-    async fn follow(&self, group: &Group, step: &Arc<Step>, batch: Vec<Work>) -> Result<()> {
+    async fn follow(&self, group: &Group, step: &Arc<Step>, batch: Vec<Work>, mut inputs: Charge) -> Result<()> {
         let (arrived, priority) = (Instant::now(), batch.first().map_or(0, |work| work.priority));
-        let inputs = batch.iter().flat_map(|work| &work.inputs).map(|(_, tensor)| tensor);
-        let mut inputs_memory = self.ledger.record(inputs.map(Tensor::size_bytes).sum());
         let version = self.version_of(group).await?;
-        let loaded = version.load_rank(&self.loader, step.rank()).await?;
-        let model = inputs_memory.while_waiting(self.loader.reload(&loaded)).await?;
+        let loaded = inputs.while_waiting(version.load_rank(&self.loader, step.rank())).await?;
+        let model = inputs.while_waiting(self.loader.reload(&loaded)).await?;
         let request = |work: Work| {
             let mut request = Request::new(&loaded.plan, work.inputs, &work.outputs)?;
             request.control = Control::new(Some(arrived + work.timeout));
             Ok(request)
         };
         let requests = batch.into_iter().map(request).collect::<Result<_>>()?;
+        let device = self.runner.scheduler.choose(loaded.on_gpus.as_deref(), Some(group.device(step.rank())))?;
         let (queue, step, weights_bytes) = (version.queue.clone(), step.clone(), loaded.model_bytes());
-        self.runner
-            .scheduler
-            .device(loaded.on_gpus.is_some())
-            .follow(Following { queue, model, weights_bytes, step, requests }, priority)
-            .await
+        device.follow(Following { queue, model, weights_bytes, step, requests }, priority).await
     }
 }
 
@@ -102,20 +100,32 @@ impl Host for Ranks {
         Ok(Box::new(input_charge))
     }
 
-    async fn lead(&self, group: &Arc<Group>, work: Work) -> millrace_ir::Result<Done> {
-        self.0.lead(group, work).await.map_err(for_peers)
+    fn admit_step(&self, bytes: usize) -> millrace_ir::Result<Hold> {
+        const WHAT: &str = "a step's inputs";
+        let (ledger, mut charge) = (&self.0.ledger, self.0.ledger.nothing());
+        ledger.check_could_fit(bytes, WHAT).map_err(for_peers)?;
+        if charge.try_grow(bytes) { Ok(Box::new(charge)) } else { Err(for_peers(ledger.no_room(WHAT))) }
     }
 
-    async fn follow(&self, group: &Arc<Group>, step: Arc<Step>, batch: Vec<Work>) {
+    async fn lead(&self, group: &Arc<Group>, work: Work, memory: Hold) -> millrace_ir::Result<Done> {
+        let mut admitted = memory.downcast::<InputCharge>().expect("it is what was admitted");
+        self.0.lead(group, work, &mut admitted.hand_over()).await.map_err(for_peers)
+    }
+
+    async fn follow(&self, group: &Arc<Group>, step: Arc<Step>, batch: Vec<Work>, memory: millrace_ir::Result<Hold>) {
         let requests = batch.len();
-        if let Err(error) = self.0.follow(group, &step, batch).await.map_err(for_peers) {
+        let followed = async {
+            let inputs = *memory?.downcast().expect("it is what was admitted");
+            self.0.follow(group, &step, batch, inputs).await.map_err(for_peers)
+        };
+        if let Err(error) = followed.await {
             (0..requests).for_each(|position| _ = step.fail(position, error.clone()));
             let _ = tokio::task::spawn_blocking(move || step.close()).await;
         }
     }
 }
 
-fn for_peers(error: Error) -> millrace_ir::Error {
+pub(super) fn for_peers(error: Error) -> millrace_ir::Error {
     let kind = match error.code {
         Code::InvalidRequest => ErrorKind::InvalidRequest,
         Code::ExecutionFailed => ErrorKind::ExecutionFailed,

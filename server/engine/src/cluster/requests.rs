@@ -1,10 +1,8 @@
 //! A version with several ranks, as the node that a client has reached sees it.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use millrace_collectives::member::{Done, Group, Member};
-use millrace_ir::Tensor;
+use millrace_collectives::member::{Done, Group, Hold, Member};
 use millrace_runtime::Request;
 
 use super::Cluster;
@@ -17,7 +15,6 @@ use crate::scheduler::{Finished, QueueSlot, work_of};
 
 /// A request that finds its group's epoch over has not been run, and is tried in the next.
 const MAX_EPOCHS_TRIED: usize = 3;
-const MAX_BACKOFF_MILLIS: u64 = 250;
 
 /// Each version has a group of its own. The digest tells it from its namesake in a database that was restored.
 pub(super) fn group_key(version: &Version) -> String {
@@ -70,42 +67,26 @@ impl Cluster {
         for _ in 0..MAX_EPOCHS_TRIED {
             let group = self.group(version).await?;
             if group.is_here(0) {
-                return self.run_as_rank_0(version, loaded, slot, (request, inputs), params, &group).await;
+                return self.runner.run(version, loaded, slot, (request, inputs), params, Some(group)).await;
             }
             if request.control.profile.is_some() {
                 let node = group.node(0);
                 return Err(Error::invalid(format!("ask the node that is rank 0 of {version}; its sidecar is {node}")));
             }
             let work = work_of(&request, params.priority, params.deadline);
-            if let Some(Done { outputs, ran, .. }) = group.pass_on(&work).await? {
-                let charge = self.ledger.record(outputs.iter().map(Tensor::size_bytes).sum());
+            let admit = |bytes| self.admit_outputs(bytes, params.overdraft);
+            if let Some(Done { outputs, ran, memory }) = inputs.while_waiting(group.pass_on(&work, admit)).await? {
+                let charge = *memory.and_then(|memory| memory.downcast().ok()).expect("it is what was admitted");
                 return Ok(Finished { outputs, charge, queued: params.arrived.elapsed().saturating_sub(ran), ran });
             }
         }
         Err(cannot_run(version, Code::Unavailable.error("its group keeps changing; try again shortly")))
     }
 
-    /// The ledger refuses to wait for a step that is itself waiting for other ranks. That step will end, so a request
-    /// which holds nothing meanwhile can try again until its timeout.
-    pub(super) async fn run_as_rank_0(
-        &self,
-        version: &Version,
-        loaded: &Arc<Loaded>,
-        mut slot: QueueSlot,
-        (mut request, inputs): (Request, &mut Charge),
-        params: RunParams,
-        group: &Arc<Group>,
-    ) -> Result<Finished> {
-        let (work, control) = (work_of(&request, params.priority, params.deadline), request.control.clone());
-        loop {
-            match self.runner.run(version, loaded, slot, (request, &mut *inputs), params, Some(group.clone())).await {
-                Err(error) if error.code == Code::Overloaded && Instant::now() < params.deadline => {}
-                outcome => return outcome,
-            }
-            slot = version.queue.rejoin();
-            request = Request::new(&loaded.plan, work.inputs.clone(), &work.outputs)?;
-            request.control = control.clone();
-            tokio::time::sleep(Duration::from_millis(fastrand::u64(..MAX_BACKOFF_MILLIS))).await;
-        }
+    async fn admit_outputs(&self, bytes: usize, overdraft: usize) -> millrace_ir::Result<Hold> {
+        let mut charge = self.ledger.nothing();
+        charge.allow_overdraft(overdraft);
+        charge.grow(bytes, "the request's outputs").await.map_err(super::host::for_peers)?;
+        Ok(Box::new(charge))
     }
 }

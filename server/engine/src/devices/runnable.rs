@@ -38,11 +38,11 @@ impl Runnable {
         self.model.plan()
     }
 
-    /// As [`Model::run`]. `gpu` is for one of several ranks, which has its own.
+    /// As [`Model::run`]. `gpu` matters only if the plan has steps on one.
     pub fn run(
         &self,
         precision: Precision,
-        gpu: Option<usize>,
+        gpu: usize,
         workspace: &mut Workspace,
         requests: &[Request],
         answer: &mut dyn FnMut(usize, Result<Vec<Tensor>>),

@@ -86,6 +86,10 @@ impl Ledger {
         self.used.load(SeqCst)
     }
 
+    pub fn is_overdrawn(&self) -> bool {
+        self.used() > self.limit
+    }
+
     /// How much more could be [`Kind::Held`].
     pub fn unheld(&self) -> usize {
         self.limit.saturating_sub(self.held.load(SeqCst))

@@ -2,7 +2,6 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use millrace_ir::{Block, Error, ErrorKind, Tensor};
@@ -11,11 +10,15 @@ use tokio::sync::oneshot;
 
 use super::device::{Device, Lane};
 use super::steps::{self, RankWaiter};
-use super::{Finished, Outcome, Task, VersionQueue};
+use super::{Finished, Need, Outcome, Task, VersionQueue};
 use crate::error::Result;
+use crate::memory::Charge;
 
 /// A batch goes step by step, so one request's endless loop would hold the rest for ever. After this long it is undone.
 const LONGEST_SHARED_LOOP: Duration = Duration::from_millis(250);
+
+/// One request's results, with their memory.
+pub type Outputs = millrace_ir::Result<(Vec<Tensor>, Charge)>;
 
 pub struct Job {
     pub task: Task,
@@ -25,11 +28,19 @@ pub struct Job {
 pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
     let Task { slot, model, weights_bytes, group, .. } = &jobs[0].task;
     let (queue, model, weights_bytes, group) = (slot.0.clone(), model.clone(), *weights_bytes, group.clone());
+    if group.is_none() && device.gpu.as_ref().is_some_and(|memory| memory.gpu().failure().is_some()) {
+        // It failed while they were waiting, and another may work.
+        for Job { task, reply } in jobs {
+            let _ = reply.send(Ok(Outcome::HandedBack { request: task.request, need: Need::default() }));
+        }
+        return;
+    }
     let (started, is_shared) = (Instant::now(), jobs.len() > 1);
     queue.batch_size.observe(jobs.len() as f64);
     queue.counters.run_began(jobs.len());
     let least_input = jobs.iter().map(|job| job.task.input_bytes).min().unwrap_or(0);
-    let limit = device.ledger.limit().saturating_sub(weights_bytes + least_input);
+    let overdraft = jobs.iter().map(|job| job.task.overdraft).min().unwrap_or(0);
+    let limit = device.ledger.limit().saturating_add(overdraft).saturating_sub(weights_bytes + least_input);
     let params: Vec<_> = group.iter().flat_map(|_| &jobs).map(|job| (job.task.priority, job.task.deadline)).collect();
     let (mut requests, mut waiters, mut reserved) = (Vec::new(), Vec::new(), None);
     for Job { task, reply } in jobs {
@@ -43,54 +54,64 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
         // What is reserved is enough only if no oversized arena eats into it.
         pooled.workspace.release();
     }
-    pooled.account.begin_run(limit, reserved);
+    let (on_host, on_gpu) = reserved.map_or((None, None), |reserved| (Some(reserved.host), reserved.gpu));
+    let claim = device.gpu.as_ref().map(|memory| on_gpu.unwrap_or_else(|| memory.claim()).enter());
+    pooled.account.begin_run(limit, overdraft, on_host);
     let may_be_held_up = is_shared && has_loop(&model.plan().root);
-    pooled.workspace.set_pause(Some(Box::new(pause(lane.clone(), may_be_held_up.then(|| queue.clone())))));
+    pooled.workspace.set_pause(Some(Box::new(pause(lane.clone(), may_be_held_up))));
 
-    let mut needs = vec![0; requests.len()];
-    let mut answer =
-        |index: usize, outputs: millrace_ir::Result<Vec<Tensor>>| match outputs.as_ref().map_err(|e| e.kind) {
-            Err(ErrorKind::NoRoom) if !is_shared => needs[index] = pooled.account.needed(),
-            // Any of these may be the fault of another request in the batch.
-            Err(ErrorKind::NoRoom | ErrorKind::TooLarge | ErrorKind::Internal | ErrorKind::Cancelled) if is_shared => {}
-            _ => {
-                if let Some((reply, arrived)) = waiters[index].take() {
-                    // This fails only if the client has left.
-                    let _ = reply.send(finish(device, &queue, outputs, arrived, started));
-                }
+    let mut needs = vec![Need::default(); requests.len()];
+    let mut answer = |index: usize, outputs: Outputs| match outputs.as_ref().map_err(|error| error.kind) {
+        Err(ErrorKind::NoRoom) if !is_shared => {
+            needs[index] = Need { host: pooled.account.needed(), gpu: claim.as_ref().map_or(0, |it| it.needed()) };
+        }
+        // Any of these may be the fault of another request in the batch.
+        Err(ErrorKind::NoRoom | ErrorKind::TooLarge | ErrorKind::Internal | ErrorKind::Cancelled) if is_shared => {}
+        _ => {
+            if let Some((reply, arrived)) = waiters[index].take() {
+                // This fails only if the client has left.
+                let _ = reply.send(finish(&queue, outputs, arrived, started));
             }
-        };
-    let run = || match group
-        .map(|it| steps::begin(&it, &requests, &params, RankWaiter::new(device, lane, weights_bytes, true)))
-    {
-        None => model.run(queue.precision, None, &mut pooled.workspace, &requests, &mut answer),
-        Some(Ok(step)) => steps::run(&step, (&queue, &model), &mut pooled.workspace, &mut requests, &mut answer),
+        }
+    };
+    let (workspace, account) = (&mut pooled.workspace, &pooled.account);
+    let waiter = || RankWaiter::new(device, lane, account, weights_bytes, true);
+    let run = || match group.map(|group| steps::begin(&group, &requests, &params, waiter())) {
+        None => model.run(queue.precision, device.gpu_index(), workspace, &requests, &mut |index, outputs| {
+            answer(index, outputs.and_then(|outputs| account.hand_over(outputs)));
+        }),
+        Some(Ok(step)) => steps::run(&step, (&queue, &model), (workspace, account), &mut requests, &mut answer),
         Some(Err(error)) => (0..requests.len()).for_each(|index| answer(index, Err(error.clone()))),
     };
     let is_sound = catch_unwind(AssertUnwindSafe(run)).is_ok();
-    queue.counters.run_ended(requests.len(), started.elapsed());
-    if is_sound {
-        device.workspaces.put_back(pooled);
+    drop(claim);
+    let took = started.elapsed();
+    queue.counters.run_ended(requests.len(), took);
+    if (may_be_held_up && took > LONGEST_SHARED_LOOP) || queue.is_batch_limited() {
+        queue.fit_batches_to(LONGEST_SHARED_LOOP / 2, requests.len(), took);
     }
-    for ((request, waiter), bytes) in requests.into_iter().zip(waiters).zip(needs) {
+    if is_sound {
+        device.workspaces.put_back(pooled, &device.ledger);
+    }
+    // A request that is handed back must not keep its model from being evicted.
+    drop(model);
+    for ((request, waiter), need) in requests.into_iter().zip(waiters).zip(needs) {
         // Dropping a reply's channel reports the panic.
         if let Some((reply, _)) = waiter.filter(|_| is_sound || is_shared) {
-            let _ = reply.send(Ok(Outcome::HandedBack { request, bytes }));
+            let _ = reply.send(Ok(Outcome::HandedBack { request, need }));
         }
     }
 }
 
-/// `undoes` is the queue of a batch that must not go on for long.
-pub fn pause(
-    lane: Arc<Mutex<Lane>>,
-    undoes: Option<Arc<VersionQueue>>,
-) -> impl FnMut() -> millrace_ir::Result<()> + Send {
+/// A batch that `may_be_undone` must not go on for long.
+pub fn pause(lane: Arc<Mutex<Lane>>, may_be_undone: bool) -> impl FnMut() -> millrace_ir::Result<()> + Send {
     let mut ran = Duration::ZERO;
     move || {
         ran += lane.lock().offer();
-        let Some(queue) = undoes.as_ref().filter(|_| ran > LONGEST_SHARED_LOOP) else { return Ok(()) };
-        queue.runs_alone.store(true, Relaxed);
-        Err(Error::new(ErrorKind::Cancelled, "the batch was undone"))
+        if may_be_undone && ran > LONGEST_SHARED_LOOP {
+            return Err(Error::new(ErrorKind::Cancelled, "the batch was undone"));
+        }
+        Ok(())
     }
 }
 
@@ -98,16 +119,9 @@ fn has_loop(block: &Block) -> bool {
     block.steps.iter().any(|step| &*step.op.name == "Loop" || step.blocks.iter().any(has_loop))
 }
 
-fn finish(
-    device: &Device,
-    queue: &VersionQueue,
-    outputs: millrace_ir::Result<Vec<Tensor>>,
-    arrived: Instant,
-    started: Instant,
-) -> Result<Outcome> {
+fn finish(queue: &VersionQueue, outputs: Outputs, arrived: Instant, started: Instant) -> Result<Outcome> {
     let queued = started - arrived;
     queue.queue_duration.observe(queued.as_secs_f64());
-    let outputs = outputs?;
-    let charge = device.ledger.record(outputs.iter().map(Tensor::size_bytes).sum());
+    let (outputs, charge) = outputs?;
     Ok(Outcome::Finished(Finished { outputs, charge, queued, ran: started.elapsed() }))
 }

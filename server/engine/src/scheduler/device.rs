@@ -8,11 +8,13 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
+use millrace_ir::{DType, Tensor};
 use millrace_runtime::Control;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::batch::{self, Job};
+use super::gpu_memory::{Claim, GpuMemory};
 use super::hardware::Hardware;
 use super::queues::{BatchKey, Next, Position, Queues, Run};
 use super::steps::{self, Following};
@@ -35,9 +37,9 @@ enum Work {
 }
 
 pub struct Device {
+    /// The host's, on which runs on a GPU hold memory too.
     pub ledger: Arc<Ledger>,
-    /// Requests that were handed back reserve their weights and working memory one at a time.
-    pub retry_lock: tokio::sync::Mutex<()>,
+    pub(super) gpu: Option<Arc<GpuMemory>>,
     hardware: Box<dyn Hardware>,
     pub(super) workspaces: Arc<WorkspacePool>,
     state: Mutex<DeviceState>,
@@ -51,12 +53,39 @@ struct DeviceState {
 }
 
 impl Device {
-    pub fn new(hardware: impl Hardware + 'static, ledger: Arc<Ledger>) -> Arc<Self> {
+    pub(super) fn new(
+        hardware: impl Hardware + 'static,
+        ledger: Arc<Ledger>,
+        gpu: Option<Arc<GpuMemory>>,
+    ) -> Arc<Self> {
         let workspaces = Arc::new(WorkspacePool::default());
         ledger.may_evict(Arc::downgrade(&workspaces) as _);
         let state = DeviceState { queues: Queues::new(hardware.lanes()), lanes_in_use: 0, idle_threads: Vec::new() };
-        let retry_lock = tokio::sync::Mutex::default();
-        Arc::new(Self { ledger, retry_lock, hardware: Box::new(hardware), workspaces, state: Mutex::new(state) })
+        Arc::new(Self { ledger, gpu, hardware: Box::new(hardware), workspaces, state: Mutex::new(state) })
+    }
+
+    /// How many requests are waiting or running here.
+    pub(super) fn requests(&self) -> usize {
+        self.state.lock().queues.requests()
+    }
+
+    pub(super) fn gpu_index(&self) -> usize {
+        self.gpu.as_ref().map_or(0, |gpu| gpu.index)
+    }
+
+    /// New requests pass through here, so that one which waits for room on a GPU is not starved.
+    pub async fn give_way(&self) {
+        if let Some(gpu) = &self.gpu {
+            Box::pin(gpu.ledger.give_way()).await;
+        }
+    }
+
+    /// Waits for room on the GPU, if any is needed.
+    pub async fn reserve_on_gpu(&self, bytes: usize) -> Result<Option<Claim>> {
+        match self.gpu.as_ref().filter(|_| bytes > 0) {
+            Some(gpu) => gpu.reserve(bytes).await.map(Some),
+            None => Ok(None),
+        }
     }
 
     /// Dropping the future takes the request off its queue, or stops its run.
@@ -69,6 +98,7 @@ impl Device {
             kind: task.group.as_ref().map_or(Arc::as_ptr(&queue).addr(), |group| Arc::as_ptr(group).addr()),
             max_requests: if task.reserved.is_some() || control.profile.is_some() { 1 } else { queue.max_batch() },
             bytes: task.request.size_bytes(),
+            rows: task.request.inputs().map(|(_, input)| rows(input)).max().unwrap_or(0),
         };
         let (reply, answer) = oneshot::channel();
         let job = Work::Request(Job { task, reply });
@@ -84,7 +114,7 @@ impl Device {
     pub async fn follow(self: &Arc<Self>, following: Following, priority: u64) -> Result<()> {
         // In a queue of its own, since the steps that this node leads may be waiting for it.
         let queue = format!("{}/{}", following.queue.model, following.step.rank()).into();
-        let (key, (refusal, refused)) = (BatchKey { kind: 0, max_requests: 1, bytes: 0 }, oneshot::channel());
+        let (key, (refusal, refused)) = (BatchKey { kind: 0, max_requests: 1, bytes: 0, rows: 0 }, oneshot::channel());
         self.rearrange(|state| state.queues.push(&queue, priority, key, Work::Step(following, refusal)));
         refused.await.map_or(Ok(()), Err)
     }
@@ -166,6 +196,14 @@ impl Device {
                 state.idle_threads.push((id, own.clone()));
             });
         }
+    }
+}
+
+/// Each whole number may be a token, which becomes a row of its own.
+fn rows(input: &Tensor) -> usize {
+    match input.dtype() {
+        DType::I32 | DType::I64 => input.shape().iter().product(),
+        _ => input.shape().first().copied().unwrap_or(1),
     }
 }
 

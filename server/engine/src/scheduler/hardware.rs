@@ -1,7 +1,5 @@
 //! What the scheduler asks of a kind of device.
 
-use std::sync::Arc;
-
 use millrace_cpu::Cpu;
 use millrace_cuda::driver::Pool;
 
@@ -31,9 +29,11 @@ impl Hardware for Cpu {
     }
 }
 
-/// A lane is the use of one stream. The pool chooses the GPU as each run starts.
-impl Hardware for Arc<Pool> {
+/// One GPU, where a lane is the use of a stream.
+pub struct Streams;
+
+impl Hardware for Streams {
     fn lanes(&self) -> usize {
-        self.streams()
+        Pool::STREAMS_A_GPU
     }
 }

@@ -9,6 +9,8 @@ use std::time::Duration;
 
 /// Past this a larger batch is no faster, and only needs a larger arena.
 const MAX_BATCH_INPUT_BYTES: usize = 8 << 20;
+/// The same for rows or tokens, which take a few bytes as inputs and thousands once they are embedded.
+const MAX_BATCH_ROWS: usize = 16 << 10;
 /// How long a run goes on before its equals in the same model have a turn.
 const TURN: Duration = Duration::from_millis(250);
 /// A model is held to account for no more than this of a lead, so that using lanes which nobody wanted costs it little.
@@ -33,6 +35,7 @@ pub struct BatchKey {
     pub kind: usize,
     pub max_requests: usize,
     pub bytes: usize,
+    pub rows: usize,
 }
 
 /// A batch that has started.
@@ -76,12 +79,13 @@ impl<J, P> ModelQueue<J, P> {
     fn take_batch(&mut self, lanes: usize) -> Vec<J> {
         let even_part = (self.waiting.len() + self.started).div_ceil(lanes);
         let Some((first, (key, job))) = self.waiting.pop_first() else { return Vec::new() };
-        let mut bytes = key.bytes;
+        let (mut bytes, mut rows) = (key.bytes, key.rows);
         let equals = self.waiting.range(..=Position { since: u64::MAX, ..first });
         let same_key = equals.filter(|(_, (other, _))| other.kind == key.kind && other.max_requests > 1);
         let fitting = same_key.take(key.max_requests.min(even_part) - 1).take_while(|(_, (other, _))| {
             bytes += other.bytes;
-            bytes <= MAX_BATCH_INPUT_BYTES
+            rows = rows.saturating_add(other.rows);
+            bytes <= MAX_BATCH_INPUT_BYTES && rows <= MAX_BATCH_ROWS
         });
         let positions: Vec<Position> = fitting.map(|(position, _)| *position).collect();
         std::iter::once(job)
@@ -115,6 +119,11 @@ impl<J, P> Queues<J, P> {
         };
         self.models.entry(model.clone()).or_insert_with(new).waiting.insert(position, (key, job));
         position
+    }
+
+    /// Those that wait, and those in runs.
+    pub fn requests(&self) -> usize {
+        self.models.values().map(|queue| queue.waiting.len() + queue.started).sum()
     }
 
     /// None if it has started.
@@ -216,7 +225,7 @@ mod tests {
     type Named = Queues<&'static str, &'static str>;
 
     const MS: Duration = Duration::from_millis(1);
-    const ALONE: BatchKey = BatchKey { kind: 0, max_requests: 1, bytes: 1 };
+    const ALONE: BatchKey = BatchKey { kind: 0, max_requests: 1, bytes: 1, rows: 1 };
     const MANY: BatchKey = BatchKey { max_requests: 32, ..ALONE };
 
     /// A job's model is its first letter.
@@ -258,6 +267,13 @@ mod tests {
         push(&mut queues, 1, MANY, "a-urgent");
         assert_eq!(queues.withdraw("a", gone), Some("a-gone"));
         assert_eq!(drain(&mut queues, |_| MS), ["a-urgent", "a1 a2", "a-other", "a-alone", "a-large"]);
+    }
+
+    #[test]
+    fn a_batch_has_only_so_many_rows() {
+        let mut queues = Named::new(1);
+        (0..3).for_each(|_| _ = push(&mut queues, 1, BatchKey { rows: MAX_BATCH_ROWS / 2, ..MANY }, "a"));
+        assert_eq!(drain(&mut queues, |_| MS), ["a a", "a"]);
     }
 
     #[test]

@@ -4,21 +4,22 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_collectives::member::{Group, Step, Waiter, Work};
-use millrace_ir::{Error, Tensor};
+use millrace_collectives::member::{Group, Hold, Step, Waiter, Work};
+use millrace_ir::Error;
 use millrace_runtime::{Request, Workspace};
 use parking_lot::Mutex;
 
 use super::VersionQueue;
-use super::batch::pause;
+use super::batch::{Outputs, pause};
 use super::device::{Device, Lane};
+use super::workspaces::Account;
 use crate::devices::Runnable;
 use crate::memory::{Ledger, Stalled};
 
 /// After so long, the rank that is awaited may itself be waiting for room that only this step's end would make.
 const LONG_WAIT: Duration = Duration::from_secs(1);
 
-type Answer<'a> = dyn FnMut(usize, millrace_ir::Result<Vec<Tensor>>) + 'a;
+type Answer<'a> = dyn FnMut(usize, Outputs) + 'a;
 
 /// A step for a rank other than 0.
 pub struct Following {
@@ -33,14 +34,28 @@ pub struct Following {
 pub(super) struct RankWaiter {
     lane: Arc<Mutex<Lane>>,
     ledger: Arc<Ledger>,
+    account: Arc<Account>,
     weights_bytes: usize,
     is_leading: bool,
     stalled: Option<Stalled>,
 }
 
 impl RankWaiter {
-    pub fn new(device: &Device, lane: Arc<Mutex<Lane>>, weights_bytes: usize, is_leading: bool) -> Box<Self> {
-        Box::new(Self { lane, ledger: device.ledger.clone(), weights_bytes, is_leading, stalled: None })
+    pub fn new(
+        device: &Device,
+        lane: Arc<Mutex<Lane>>,
+        account: &Arc<Account>,
+        weights_bytes: usize,
+        is_leading: bool,
+    ) -> Box<Self> {
+        Box::new(Self {
+            lane,
+            ledger: device.ledger.clone(),
+            account: account.clone(),
+            weights_bytes,
+            is_leading,
+            stalled: None,
+        })
     }
 }
 
@@ -53,6 +68,10 @@ impl Waiter for RankWaiter {
         if waited > LONG_WAIT {
             self.stalled.get_or_insert_with(|| self.ledger.stall(self.weights_bytes));
         }
+    }
+
+    fn hold(&mut self, bytes: usize) -> millrace_ir::Result<Hold> {
+        self.account.hold(bytes)
     }
 
     fn come_back(&mut self) {
@@ -77,7 +96,7 @@ pub(super) fn begin(
 pub(super) fn run(
     step: &Arc<Step>,
     (queue, model): (&VersionQueue, &Runnable),
-    workspace: &mut Workspace,
+    (workspace, account): (&mut Workspace, &Account),
     requests: &mut [Request],
     answer: &mut Answer<'_>,
 ) {
@@ -86,7 +105,9 @@ pub(super) fn run(
     }
     let (gpu, mut results) = (step.group().device(step.rank()), Vec::new());
     let ran = catch_unwind(AssertUnwindSafe(|| {
-        model.run(queue.precision, Some(gpu), workspace, requests, &mut |position, outputs| match outputs {
+        model.run(queue.precision, gpu, workspace, requests, &mut |position, outputs| match outputs
+            .and_then(|outputs| account.hand_over(outputs))
+        {
             Ok(outputs) => results.push((position, outputs)),
             Err(error) => answer(position, Err(step.fail(position, error))),
         });
@@ -101,14 +122,15 @@ pub(super) fn run(
 
 pub(super) fn follow(device: &Device, following: Following, lane: Arc<Mutex<Lane>>) {
     let Following { queue, model, weights_bytes, step, mut requests } = following;
-    step.set_waiter(RankWaiter::new(device, lane.clone(), weights_bytes, false));
     let least_input = requests.iter().map(Request::size_bytes).min().unwrap_or(0);
     let mut pooled = device.workspaces.take(&device.ledger);
-    pooled.account.begin_run(device.ledger.limit().saturating_sub(weights_bytes + least_input), None);
-    pooled.workspace.set_pause(Some(Box::new(pause(lane, None))));
-    let run = || run(&step, (&queue, &model), &mut pooled.workspace, &mut requests, &mut |_, _| {});
+    step.set_waiter(RankWaiter::new(device, lane.clone(), &pooled.account, weights_bytes, false));
+    let _claim = device.gpu.as_ref().map(|memory| memory.claim().enter());
+    pooled.account.begin_run(device.ledger.limit().saturating_sub(weights_bytes + least_input), 0, None);
+    pooled.workspace.set_pause(Some(Box::new(pause(lane, false))));
+    let run = || run(&step, (&queue, &model), (&mut pooled.workspace, &pooled.account), &mut requests, &mut |_, _| {});
     if catch_unwind(AssertUnwindSafe(run)).is_ok() {
-        device.workspaces.put_back(pooled);
+        device.workspaces.put_back(pooled, &device.ledger);
     }
 }
 

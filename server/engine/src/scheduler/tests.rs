@@ -64,10 +64,10 @@ impl Bench {
         let model = Arc::new(Runnable { model, on_gpus: None, _plan_memory: None });
         let settings = QueueSettings { precision: Precision::Exact, max_batch: 32, max_waiting: 1024 };
         let queue = VersionQueue::new("m", settings, Histogram::new([]), Histogram::new([]));
-        Self { device: Device::new(Cpu::new(threads), Ledger::of(memory)), queue, model, mock, open_gate }
+        Self { device: Device::new(Cpu::new(threads), Ledger::of(memory), None), queue, model, mock, open_gate }
     }
 
-    async fn run(&self, request: Request, reserved: Option<Charge>) -> Result<Outcome> {
+    async fn run(&self, request: Request, reserved: Option<Reserved>) -> Result<Outcome> {
         let (slot, model, arrived) = (self.queue.rejoin(), self.model.clone(), Instant::now());
         let deadline = arrived + Duration::from_secs(120);
         self.device
@@ -77,6 +77,7 @@ impl Bench {
                 weights_bytes: 0,
                 input_bytes: request.size_bytes(),
                 request,
+                overdraft: 0,
                 priority: 0,
                 arrived,
                 deadline,
@@ -93,8 +94,9 @@ impl Bench {
         loop {
             match self.run(request, reserved).await.map_err(|error| error.code)? {
                 Outcome::Finished(finished) => return Ok(finished.outputs[0].data()[0]),
-                Outcome::HandedBack { request: again, bytes } => {
-                    (request, reserved) = (again, Some(self.device.ledger.take(bytes, "it").await.unwrap()));
+                Outcome::HandedBack { request: again, need } => {
+                    let host = self.device.ledger.take(need.host, "it").await.unwrap();
+                    (request, reserved) = (again, Some(Reserved { host, gpu: None }));
                 }
             }
         }

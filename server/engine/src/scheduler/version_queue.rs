@@ -1,8 +1,9 @@
 //! A version's queue: how many may wait, how they batch, and their statistics, on whichever device it runs.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
 
 use prometheus_client::metrics::histogram::Histogram;
 
@@ -21,8 +22,8 @@ pub struct VersionQueue {
     max_batch: usize,
     max_waiting: usize,
     waiting: AtomicUsize,
-    /// Set once a loop of one request has held up its batch.
-    pub(super) runs_alone: AtomicBool,
+    /// Below `max_batch` from when loops have held up a batch until runs are quick again.
+    batch_limit: AtomicUsize,
     pub(super) queue_duration: Histogram,
     pub(super) batch_size: Histogram,
     pub counters: Counters,
@@ -36,7 +37,7 @@ impl VersionQueue {
             max_batch: settings.max_batch,
             max_waiting: settings.max_waiting,
             waiting: AtomicUsize::new(0),
-            runs_alone: AtomicBool::new(false),
+            batch_limit: AtomicUsize::new(settings.max_batch),
             queue_duration,
             batch_size,
             counters: Counters::new(settings.max_batch),
@@ -57,7 +58,17 @@ impl VersionQueue {
     }
 
     pub(super) fn max_batch(&self) -> usize {
-        if self.runs_alone.load(Relaxed) { 1 } else { self.max_batch }
+        self.batch_limit.load(Relaxed)
+    }
+
+    pub(super) fn is_batch_limited(&self) -> bool {
+        self.max_batch() < self.max_batch
+    }
+
+    /// Limits batches to what should take `wanted`, given what a run of `requests` took.
+    pub(super) fn fit_batches_to(&self, wanted: Duration, requests: usize, took: Duration) {
+        let fitting = (wanted.div_duration_f64(took) * requests as f64) as usize;
+        self.batch_limit.store(fitting.min(self.max_batch).max(1), Relaxed);
     }
 }
 

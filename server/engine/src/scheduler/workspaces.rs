@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_ir::{Error, ErrorKind};
+use millrace_collectives::member::Hold;
+use millrace_ir::{Error, ErrorKind, Tensor};
 use millrace_runtime::Workspace;
 use parking_lot::Mutex;
 
@@ -16,7 +17,7 @@ const TRIM_INTERVAL: Duration = Duration::from_secs(2);
 pub struct Account(Mutex<Balance>);
 
 struct Balance {
-    /// The greater of `held` and `reserved`.
+    /// The greater of `held` and `reserved`, less any results that have just taken their part away.
     charge: Charge,
     held: usize,
     reserved: usize,
@@ -25,14 +26,40 @@ struct Balance {
 }
 
 impl Account {
-    pub fn begin_run(&self, limit: usize, reserved: Option<Charge>) {
+    pub fn begin_run(&self, limit: usize, overdraft: usize, reserved: Option<Charge>) {
         let mut balance = self.0.lock();
         (balance.limit, balance.needed) = (limit, 0);
+        balance.charge.allow_overdraft(overdraft);
         if let Some(reserved) = reserved {
             balance.reserved = reserved.bytes();
             balance.charge.absorb(reserved);
             balance.settle();
         }
+    }
+
+    /// Moves the memory of a request's results, which the run has charged, to a charge of their own.
+    pub fn hand_over(&self, outputs: Vec<Tensor>) -> millrace_ir::Result<(Vec<Tensor>, Charge)> {
+        let (bytes, mut balance) = (outputs.iter().map(Tensor::size_bytes).sum::<usize>(), self.0.lock());
+        // One value may be several outputs.
+        let lacking = bytes.saturating_sub(balance.charge.bytes());
+        if !balance.charge.try_grow(lacking) {
+            return Err(balance.refuse(bytes));
+        }
+        Ok((outputs, balance.charge.split(bytes)))
+    }
+
+    /// Memory that the run uses outside its workspace.
+    pub fn hold(self: &Arc<Self>, bytes: usize) -> millrace_ir::Result<Hold> {
+        struct Lent(Arc<Account>, usize);
+        impl Drop for Lent {
+            fn drop(&mut self) {
+                millrace_runtime::Ledger::give_back(&*self.0, self.1);
+            }
+        }
+        let mut balance = self.0.lock();
+        let needed = balance.held + bytes;
+        balance.take(bytes, needed)?;
+        Ok(Box::new(Lent(self.clone(), bytes)))
     }
 
     /// What the run needed in all when it was last refused.
@@ -42,6 +69,26 @@ impl Account {
 }
 
 impl Balance {
+    fn take(&mut self, bytes: usize, needed: usize) -> millrace_ir::Result<()> {
+        let lacking = (self.held + bytes).saturating_sub(self.charge.bytes());
+        if !self.charge.try_grow(lacking) {
+            return Err(self.refuse(needed));
+        }
+        self.held += bytes;
+        Ok(())
+    }
+
+    fn refuse(&mut self, needed: usize) -> Error {
+        self.needed = needed;
+        if needed <= self.limit {
+            return Error::new(ErrorKind::NoRoom, "other requests hold the memory");
+        }
+        let limit = self.limit;
+        Error::too_large(format!(
+            "the request needs {needed} bytes of working memory, and --memory-limit leaves {limit}"
+        ))
+    }
+
     fn settle(&mut self) {
         self.charge.shrink_to(self.held.max(self.reserved));
     }
@@ -53,14 +100,7 @@ impl millrace_runtime::Ledger for Account {
     }
 
     fn take(&self, bytes: usize, needed: usize) -> millrace_ir::Result<()> {
-        let mut balance = self.0.lock();
-        let lacking = (balance.held + bytes).saturating_sub(balance.charge.bytes());
-        if !balance.charge.try_grow(lacking) {
-            balance.needed = needed;
-            return Err(Error::new(ErrorKind::NoRoom, "other requests hold the memory"));
-        }
-        balance.held += bytes;
-        Ok(())
+        self.0.lock().take(bytes, needed)
     }
 
     fn give_back(&self, bytes: usize) {
@@ -103,14 +143,20 @@ impl WorkspacePool {
         })
     }
 
-    pub fn put_back(&self, mut pooled: PooledWorkspace) {
+    pub fn put_back(&self, mut pooled: PooledWorkspace, ledger: &Ledger) {
         pooled.workspace.set_pause(None);
         pooled.trim_if_due();
         let mut balance = pooled.account.0.lock();
         balance.reserved = 0;
         balance.settle();
+        balance.charge.allow_overdraft(0);
+        // Its arenas stay warm only if they are wholly charged, and within the limit.
+        let lacking = balance.held.saturating_sub(balance.charge.bytes());
+        let is_kept = balance.charge.try_grow(lacking) && !ledger.is_overdrawn();
         drop(balance);
-        self.0.lock().push(pooled);
+        if is_kept {
+            self.0.lock().push(pooled);
+        }
     }
 
     pub fn trim(&self) {

@@ -1,5 +1,6 @@
 //! Owns sequences: requests that run in order, each on the state that the last one left. A failure leaves it as it was.
 
+mod headroom;
 mod state;
 mod step;
 
@@ -11,6 +12,8 @@ use millrace_ir::Tensor;
 use parking_lot::Mutex;
 use tokio::sync::OwnedMutexGuard;
 
+pub(crate) use self::headroom::ENDING_OVERDRAFT;
+use self::headroom::{Headroom, StateMemory};
 pub(crate) use self::state::{feed_state, fetch_state_too, next_state};
 pub use self::step::{SequenceId, SequenceStep};
 use crate::catalog::{Version, Which};
@@ -32,14 +35,17 @@ struct State {
     /// In the order of the version's `state` setting.
     tensors: Vec<Tensor>,
     last_used: Instant,
-    _memory: Charge,
+    memory: StateMemory,
 }
 
 /// Its lock is fair, which gives requests their order of arrival.
 type Slot = Arc<tokio::sync::Mutex<Option<State>>>;
 
 #[derive(Default)]
-pub struct Sequences(Mutex<HashMap<Key, Slot>>);
+pub struct Sequences {
+    slots: Mutex<HashMap<Key, Slot>>,
+    headroom: Headroom,
+}
 
 impl Sequences {
     /// Waits for the sequence's earlier requests. None if there is no state to carry.
@@ -62,7 +68,7 @@ impl Sequences {
             return Ok(None);
         }
         let key = Key { owner: owner.clone(), model: version.model.clone(), id };
-        let slot = self.0.lock().entry(key.clone()).or_default().clone();
+        let slot = self.slots.lock().entry(key.clone()).or_default().clone();
         let mut turn = Turn { sequences: self, key, state: slot.lock_owned().await, starts, ends };
         turn.state.take_if(|state| state.version.is_deleted());
         if let Some(state) = &mut *turn.state {
@@ -94,7 +100,7 @@ impl Sequences {
             Arc::strong_count(slot) == 1 && slot.try_lock().is_ok_and(|state| !state.as_ref().is_some_and(is_live))
         };
         // Bound to a name so that the tensors are freed after the lock is.
-        let _over: Vec<_> = self.0.lock().extract_if(is_over).collect();
+        let _over: Vec<_> = self.slots.lock().extract_if(is_over).collect();
     }
 }
 
@@ -113,26 +119,37 @@ impl Turn<'_> {
         self.state.as_ref().filter(|_| !self.starts).map(|state| (&state.version, &state.tensors[..]))
     }
 
+    pub fn ends(&self) -> bool {
+        self.ends
+    }
+
     /// Moves the state on only if the reply can be made. `charge` is the tensors' memory.
-    pub async fn succeed_after<T>(
-        self,
+    pub(crate) async fn succeed_after<T>(
+        mut self,
         reply: impl Future<Output = Result<T>>,
         version: Arc<Version>,
-        tensors: Vec<Tensor>,
+        NextState { tensors, model_bytes }: NextState,
         mut charge: Charge,
         ledger: &Arc<Ledger>,
     ) -> Result<T> {
+        let goes_on = !self.ends && !tensors.is_empty();
+        if goes_on && !charge.try_grow(OVERHEAD_BYTES) {
+            return Err(ledger.no_room("the sequence's state"));
+        }
         let reply = charge.while_waiting(reply).await?;
-        self.succeed(version, tensors, charge, ledger);
+        let old_bytes = self.state.as_ref().map_or(0, |state| state.memory.charge.bytes());
+        let memory =
+            goes_on.then(|| self.sequences.headroom.hold(ledger, charge, old_bytes, model_bytes)).transpose()?;
+        *self.state = memory.map(|memory| State { version, tensors, last_used: Instant::now(), memory });
         Ok(reply)
     }
+}
 
-    fn succeed(mut self, version: Arc<Version>, tensors: Vec<Tensor>, mut charge: Charge, ledger: &Arc<Ledger>) {
-        *self.state = (!self.ends && !tensors.is_empty()).then(|| {
-            charge.absorb(ledger.record(OVERHEAD_BYTES));
-            State { version, tensors, last_used: Instant::now(), _memory: charge.held() }
-        });
-    }
+/// What a request leaves for the next one of its sequence.
+pub(crate) struct NextState {
+    pub tensors: Vec<Tensor>,
+    /// What its model takes of the ledger.
+    pub model_bytes: usize,
 }
 
 impl Drop for Turn<'_> {
@@ -141,7 +158,7 @@ impl Drop for Turn<'_> {
             state.last_used = Instant::now();
             return;
         }
-        let mut slots = self.sequences.0.lock();
+        let mut slots = self.sequences.slots.lock();
         // The map and this turn hold it, so no other request is waiting.
         if Arc::strong_count(OwnedMutexGuard::mutex(&self.state)) == 2 {
             slots.remove(&self.key);
@@ -173,7 +190,9 @@ mod tests {
             sequences.turn(&owner, &version, None, SequenceStep::new(SequenceId::Number(1), starts, false).unwrap())
         };
         let first = turn(true).await.unwrap().unwrap();
-        first.succeed(version.clone(), vec![Tensor::scalar(1i64)], ledger.record(8), &ledger);
+        let next = NextState { tensors: vec![Tensor::scalar(1i64)], model_bytes: 0 };
+        let charge = ledger.take(8, "it").await.unwrap();
+        first.succeed_after(async { Ok(()) }, version.clone(), next, charge, &ledger).await.unwrap();
 
         sequences.expire(Instant::now());
         let second = turn(false).await.unwrap();
@@ -183,6 +202,6 @@ mod tests {
 
         sequences.expire(Instant::now() + version.settings.sequence_idle_life());
         assert!(turn(false).await.is_err());
-        assert_eq!((ledger.used(), sequences.0.lock().len()), (0, 0));
+        assert_eq!((ledger.used(), sequences.slots.lock().len()), (0, 0));
     }
 }

@@ -37,8 +37,9 @@ pub(crate) async fn feed_state(
     Ok(zeros)
 }
 
-/// Adds the state's outputs after those that the client is to see, and says how many those are.
-pub(crate) fn fetch_state_too(version: &Version, plan: &Plan, outputs: &mut Vec<String>) -> Result<usize> {
+/// Adds the state's outputs after those that the client is to see, unless the sequence `ends`. Says how many
+/// the client is to see.
+pub(crate) fn fetch_state_too(version: &Version, plan: &Plan, outputs: &mut Vec<String>, ends: bool) -> Result<usize> {
     if let Some(name) = outputs.iter().find(|name| plan.carriers.contains(name)) {
         return Err(Error::invalid(format!("the model has no output {name:?}")));
     }
@@ -47,7 +48,7 @@ pub(crate) fn fetch_state_too(version: &Version, plan: &Plan, outputs: &mut Vec<
     }
     let shown = outputs.len();
     for carrier in version.settings.state.iter().map(|pair| plan.carrier(&pair.output)) {
-        if !outputs.contains(&carrier) {
+        if !ends && !outputs.contains(&carrier) {
             outputs.push(carrier);
         }
     }

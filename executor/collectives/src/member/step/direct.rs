@@ -35,6 +35,10 @@ impl State {
         tensors: &mut dyn DeviceTensors,
     ) -> Result<()> {
         let (group, mut parts) = (self.wires.group.clone(), Vec::from_iter(0..offers.len()));
+        // The tensors may have to pass through the host: the operands, and then results and passing shares.
+        let operands = offers.iter().map(|(_, shape)| shape.iter().product::<usize>() * dtype.size()).sum::<usize>();
+        let copies = 1 + if matches!(collective.kind, Kind::AllGather { .. }) { group.size() } else { 1 };
+        let _staging = self.hold(copies * operands, offers.iter().map(|offer| offer.0));
         loop {
             parts.retain(|&part| self.fates[offers[part].0].is_none());
             if parts.is_empty() {

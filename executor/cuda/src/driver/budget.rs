@@ -1,0 +1,17 @@
+//! Where a GPU gets leave to use its memory. The GPU evicts nothing by itself.
+
+use millrace_ir::ErrorKind;
+
+/// Memory that is accounted for until this is dropped.
+pub type Hold = Box<dyn Send + Sync>;
+
+/// One GPU's account, called on the thread of the run that wants memory.
+///
+/// A refusal is [`ErrorKind::NoRoom`] if the run might fit later, and otherwise [`ErrorKind::TooLarge`].
+pub trait Budget: Send + Sync {
+    /// Evicts if it must, and never waits.
+    fn take(&self, bytes: usize) -> Result<Hold, ErrorKind>;
+
+    /// Evicts something, since the driver has refused `bytes` that were within the limit.
+    fn make_room(&self, bytes: usize) -> Result<(), ErrorKind>;
+}

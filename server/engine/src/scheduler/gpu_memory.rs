@@ -1,0 +1,148 @@
+//! Owns one GPU's ledger, and what each run there has set aside on it.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use millrace_cuda::driver::{Budget, Gpu, Hold, Pool};
+use millrace_ir::ErrorKind;
+
+use crate::error::Result;
+use crate::memory::{Charge, Evictable, Idle, Ledger};
+
+thread_local! {
+    /// A run allocates only on its lane's thread.
+    static RUNNING: RefCell<Option<Claim>> = const { RefCell::new(None) };
+}
+
+pub(super) struct GpuMemory {
+    pub ledger: Arc<Ledger>,
+    pub index: usize,
+    pool: Arc<Pool>,
+    claims: AtomicUsize,
+}
+
+impl GpuMemory {
+    pub fn new(pool: &Arc<Pool>, index: usize, patience: Duration) -> Arc<Self> {
+        let gpu = &pool.gpus()[index];
+        let ledger = Ledger::new(gpu.limit(), "--gpu-memory-limit", patience, Default::default());
+        let memory = Arc::new(Self { ledger, index, pool: pool.clone(), claims: AtomicUsize::new(0) });
+        memory.ledger.may_evict(Arc::downgrade(&memory) as _);
+        gpu.set_budget(Arc::downgrade(&memory) as _);
+        memory
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        &self.pool.gpus()[self.index]
+    }
+
+    /// A claim with nothing set aside.
+    pub fn claim(self: &Arc<Self>) -> Claim {
+        self.claims.fetch_add(1, SeqCst);
+        Claim { memory: self.clone(), left: self.ledger.nothing(), reserved: 0, taken: 0, needed: 0 }
+    }
+
+    /// Waits for room for a run's weights, arena and scratch memory together.
+    pub async fn reserve(self: &Arc<Self>, bytes: usize) -> Result<Claim> {
+        let mut claim = self.claim();
+        claim.left.grow(bytes, "the request's memory on the GPU").await?;
+        claim.reserved = bytes;
+        Ok(claim)
+    }
+
+    fn has_company(&self) -> bool {
+        self.claims.load(SeqCst) > 1
+    }
+
+    /// `had_company` is read before the attempt, since a run that ended during it was still in its way.
+    fn refusal(&self, bytes: usize, had_company: bool) -> ErrorKind {
+        let limit = self.ledger.limit();
+        RUNNING.with_borrow_mut(|claim| match claim {
+            Some(claim) if (had_company || self.has_company()) && bytes <= limit && claim.reserved < limit => {
+                // Scratch memory shows only as steps run, so the need is doubled until it is enough.
+                claim.needed = (2 * (claim.taken + bytes).max(claim.reserved)).min(limit);
+                ErrorKind::NoRoom
+            }
+            _ => ErrorKind::TooLarge,
+        })
+    }
+}
+
+impl Budget for GpuMemory {
+    fn take(&self, bytes: usize) -> Result<Hold, ErrorKind> {
+        let had_company = self.has_company();
+        let taken = RUNNING.with_borrow_mut(|claim| {
+            let Some(claim) = claim else {
+                let mut charge = self.ledger.nothing();
+                return charge.try_grow(bytes).then_some(charge);
+            };
+            let lacking = bytes.saturating_sub(claim.left.bytes());
+            (bytes <= self.ledger.limit() && claim.left.try_grow(lacking)).then(|| {
+                claim.taken += bytes;
+                claim.left.split(bytes)
+            })
+        });
+        taken.map(|charge| Box::new(charge) as Hold).ok_or_else(|| self.refusal(bytes, had_company))
+    }
+
+    fn make_room(&self, bytes: usize) -> Result<(), ErrorKind> {
+        let had_company = self.has_company();
+        if self.ledger.evict_one() { Ok(()) } else { Err(self.refusal(bytes, had_company)) }
+    }
+}
+
+impl Evictable for GpuMemory {
+    fn idle(&self) -> Option<Idle> {
+        if self.gpu().has_idle_lane() {
+            return Some(Idle::Arenas);
+        }
+        self.gpu().idle_weights().map(|last_used| Idle::Model { last_used })
+    }
+
+    fn evict(&self) {
+        self.gpu().evict();
+    }
+}
+
+/// One run's place on a GPU, from when it reserves or starts until it ends.
+pub struct Claim {
+    memory: Arc<GpuMemory>,
+    /// The part of `reserved` that it has not allocated.
+    left: Charge,
+    reserved: usize,
+    taken: usize,
+    needed: usize,
+}
+
+impl Claim {
+    /// Has this thread's allocations draw on the claim, until the result is dropped.
+    pub(super) fn enter(self) -> Entered {
+        RUNNING.set(Some(self));
+        Entered
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.memory.claims.fetch_sub(1, SeqCst);
+        // Its lane and weights are idle now.
+        self.memory.ledger.wake();
+    }
+}
+
+pub(super) struct Entered;
+
+impl Entered {
+    /// What to reserve for the next attempt, if the run was refused.
+    pub fn needed(&self) -> usize {
+        RUNNING.with_borrow(|claim| claim.as_ref().map_or(0, |claim| claim.needed))
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        RUNNING.take();
+    }
+}
