@@ -41,6 +41,7 @@ pub use self::error::ApiError;
 pub use self::grpc::is_stream;
 pub use self::guard::{Origin, Sites};
 pub use self::models::{Model, VersionInfo};
+pub use self::plans::Plan;
 pub use self::profile::{Profile, ProfiledStep};
 use self::request_log::Exchange;
 

@@ -1,12 +1,12 @@
 //! Showing what the compiler made of a program.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use axum::Json;
 use millrace_compiler::{ExplainedStep, ExplainedTransfer, Explanation};
 use millrace_cpu::CpuTarget;
 use millrace_cuda::CudaTarget;
-use millrace_engine::catalog::{Dimension, Signature, StepOrder};
+use millrace_engine::catalog::StepOrder;
 use millrace_engine::error::{Error, Result};
 use millrace_ir::Target;
 use serde::{Deserialize, Serialize};
@@ -18,7 +18,7 @@ use super::extract::{InQuery, Stored, VersionPath};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
-enum Device {
+pub enum Device {
     Cpu,
     Cuda,
 }
@@ -56,58 +56,58 @@ pub struct PlanQuery {
     dims: Option<String>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 pub struct Plan {
-    target: Device,
-    order: StepOrder,
+    pub target: Device,
+    pub order: StepOrder,
     /// The rest describes one of them.
-    ranks: u32,
+    pub ranks: u32,
     /// What every rank holds or computes whole although the compiler was to shard it, and why.
-    unsharded: Vec<String>,
+    pub unsharded: Vec<String>,
     /// In running order.
-    steps: Vec<Step>,
-    regions: Vec<Region>,
+    pub steps: Vec<Step>,
+    pub regions: Vec<Region>,
     /// Copies between regions.
-    transfers: Vec<Transfer>,
-    memory: Memory,
+    pub transfers: Vec<Transfer>,
+    pub memory: Memory,
 }
 
-#[derive(Serialize, ToSchema)]
-struct Step {
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Step {
     /// The main operator.
-    op: String,
+    pub op: String,
     /// The program's nodes whose work this step does.
-    nodes: Vec<String>,
-    device: Device,
+    pub nodes: Vec<String>,
+    pub device: Device,
     /// An index into `regions`.
-    region: usize,
+    pub region: usize,
     /// Whether a batch runs the step once for all its requests.
-    merged: bool,
+    pub merged: bool,
     /// The bytes of step results that are needed while it runs, its own included.
-    live_bytes: u64,
+    pub live_bytes: u64,
 }
 
-#[derive(Serialize, ToSchema)]
-struct Region {
-    device: Device,
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Region {
+    pub device: Device,
 }
 
-#[derive(Serialize, ToSchema)]
-struct Transfer {
-    value: String,
-    from: Device,
-    to: Device,
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Transfer {
+    pub value: String,
+    pub from: Device,
+    pub to: Device,
 }
 
-#[derive(Serialize, ToSchema)]
-struct Memory {
+#[derive(Serialize, Deserialize, ToSchema)]
+pub struct Memory {
     /// The most bytes of step results that are needed at one time.
-    peak_live_bytes: u64,
+    pub peak_live_bytes: u64,
     /// What is reserved for them.
-    arena_bytes: u64,
+    pub arena_bytes: u64,
     /// What they would take if none reused another's memory.
-    intermediates_bytes: u64,
-    weights_bytes: u64,
+    pub intermediates_bytes: u64,
+    pub weights_bytes: u64,
 }
 
 /// Get a version's plan
@@ -120,7 +120,7 @@ pub async fn get_plan(
     Stored(version): Stored,
     InQuery(query): InQuery<PlanQuery>,
 ) -> ApiResult<Json<Plan>> {
-    let dims = parse_dims(&query.dims.unwrap_or_default(), &version.signature)?;
+    let dims = parse_dims(&query.dims.unwrap_or_default())?;
     let order = query.order.unwrap_or(version.settings.order);
     let options = version.settings.compile_options();
     let loaded = version.load(&engine.loader).await?;
@@ -165,18 +165,13 @@ fn describe(plan: &millrace_ir::Plan, explanation: Explanation, target: Device, 
     }
 }
 
-fn parse_dims(text: &str, signature: &Signature) -> Result<BTreeMap<String, usize>> {
-    let axes = signature.inputs.iter().flat_map(|input| input.shape.iter().flatten());
-    let known: BTreeSet<&str> =
-        axes.filter_map(|axis| if let Dimension::Name(name) = axis { Some(name.as_str()) } else { None }).collect();
+/// The compiler checks the names.
+fn parse_dims(text: &str) -> Result<BTreeMap<String, usize>> {
     let parse = |pair: &str| {
         let parsed = pair.rsplit_once(':').and_then(|(name, size)| Some((name, size.parse::<u32>().ok()?)));
         let (name, size) = parsed.ok_or_else(|| {
             Error::invalid(format!("dims: {pair:?} is not NAME:SIZE, as in dims=batch:1,sequence:128"))
         })?;
-        if !known.contains(name) {
-            return Err(Error::invalid(format!("dims: the inputs have no dimension {name:?}, only {known:?}")));
-        }
         Ok((name.to_owned(), size as usize))
     };
     text.split(',').filter(|pair| !pair.is_empty()).map(parse).collect()

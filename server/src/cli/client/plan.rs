@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 use clap::Args;
-use serde::Deserialize;
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 
 use super::{Remote, Target, parse_dim, typed};
+use crate::api::Plan;
 use crate::cli::terminal::{line, list, size, table};
 
 #[derive(Args)]
@@ -34,40 +35,6 @@ pub struct Arguments {
     remote: Remote,
 }
 
-#[derive(Deserialize)]
-struct Plan {
-    target: String,
-    order: String,
-    ranks: u32,
-    steps: Vec<Step>,
-    transfers: Vec<Transfer>,
-    memory: Memory,
-}
-
-#[derive(Deserialize)]
-struct Step {
-    op: String,
-    nodes: Vec<String>,
-    device: String,
-    region: usize,
-    merged: bool,
-}
-
-#[derive(Deserialize)]
-struct Transfer {
-    value: String,
-    from: String,
-    to: String,
-}
-
-#[derive(Deserialize)]
-struct Memory {
-    peak_live_bytes: u64,
-    arena_bytes: u64,
-    intermediates_bytes: u64,
-    weights_bytes: u64,
-}
-
 impl Arguments {
     pub async fn run(mut self) -> Result<()> {
         let client = self.remote.connect()?;
@@ -77,31 +44,34 @@ impl Arguments {
         let mut url = client.route(&self.model.stored(&["plan"]));
         url.query_pairs_mut().extend_pairs(query.into_iter().filter_map(|(name, value)| Some((name, value?))));
         let plan: Value = client.send(client.http.get(url)).await?.json()?;
-        self.remote.show(&plan, || Ok(typed::<Plan>(&plan)?.describe(&self.model)))
+        self.remote.show(&plan, || Ok(describe(&typed(&plan)?, &self.model)))
     }
 }
 
-impl Plan {
-    fn describe(&self, model: &Target) -> String {
-        let Self { target, order, ranks, steps, transfers, memory } = self;
-        let each = if *ranks > 1 { format!(", on each of {ranks} ranks") } else { String::new() };
-        let mut text = line(format!("{model}, for {target}, in {order} order{each}")) + "\n";
-        let rows = steps.iter().zip(1..).map(|(step, number): (_, usize)| {
-            let Step { op, nodes, device, region, merged } = step;
-            let batched = if *merged { "merged" } else { "apart" };
-            [number.to_string(), op.clone(), device.clone(), region.to_string(), batched.into(), list(nodes, 3)]
-        });
-        text += &table([">STEP", "OPERATOR", "DEVICE", ">REGION", "BATCH", "NODES"], rows);
-        if !transfers.is_empty() {
-            let rows = transfers.iter().map(|it| [it.from.clone(), it.to.clone(), it.value.clone()]);
-            text = text + "\n" + &table(["FROM", "TO", "VALUE COPIED"], rows);
-        }
-        let figures = [
-            ("weights", memory.weights_bytes),
-            ("results that are live at the peak", memory.peak_live_bytes),
-            ("the arena that holds them", memory.arena_bytes),
-            ("all results, if none were reused", memory.intermediates_bytes),
-        ];
-        text + "\n" + &table(["MEMORY", ">SIZE"], figures.map(|(what, bytes)| [what.into(), size(bytes)]))
+/// A device or an order, as the API spells it.
+fn word(choice: impl Serialize) -> String {
+    json!(choice).as_str().unwrap_or_default().into()
+}
+
+fn describe(plan: &Plan, model: &Target) -> String {
+    let Plan { target, order, ranks, steps, transfers, memory, .. } = plan;
+    let each = if *ranks > 1 { format!(", on each of {ranks} ranks") } else { String::new() };
+    let mut text = line(format!("{model}, for {}, in {} order{each}", word(target), word(order))) + "\n";
+    let rows = steps.iter().zip(1..).map(|(step, number): (_, usize)| {
+        let batched = if step.merged { "merged" } else { "apart" };
+        let (device, region) = (word(step.device), step.region.to_string());
+        [number.to_string(), step.op.clone(), device, region, batched.into(), list(&step.nodes, 3)]
+    });
+    text += &table([">STEP", "OPERATOR", "DEVICE", ">REGION", "BATCH", "NODES"], rows);
+    if !transfers.is_empty() {
+        let rows = transfers.iter().map(|it| [word(it.from), word(it.to), it.value.clone()]);
+        text = text + "\n" + &table(["FROM", "TO", "VALUE COPIED"], rows);
     }
+    let figures = [
+        ("weights", memory.weights_bytes),
+        ("results that are live at the peak", memory.peak_live_bytes),
+        ("the arena that holds them", memory.arena_bytes),
+        ("all results, if none were reused", memory.intermediates_bytes),
+    ];
+    text + "\n" + &table(["MEMORY", ">SIZE"], figures.map(|(what, bytes)| [what.into(), size(bytes)]))
 }
