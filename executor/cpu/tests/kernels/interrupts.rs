@@ -2,6 +2,7 @@
 
 use millrace_ir::{DType, Error, ErrorKind, Fact, Op, OwnedData, Result, Tensor, View};
 use millrace_ops::fused::{Attention, ChannelsLast};
+use millrace_ops::microsoft::blocks::{BlockLinear, Coding};
 use millrace_ops::{RunContext, build};
 
 use crate::harness::{CPUS, DIRT, launch_within};
@@ -27,15 +28,17 @@ fn zeros(dtype: DType, shape: &[usize]) -> Tensor {
 }
 
 #[test]
-fn every_kernel_whose_work_outgrows_its_operands_stops_early() {
+fn products_attention_and_windows_stop_early() {
     let image = |name: &str| Op::new(name).with("pads", vec![1i64; 4]);
     let conv = |op: Op| ChannelsLast::wrap(&op);
     let attention = Attention::PERMS.iter().fold(Op::fused("Attention"), |op, name| op.with(name, vec![0i64, 1, 2, 3]));
     let attention = attention.with("scale", 1f32);
-    let cases: [(Op, DType, &[&[usize]]); 11] = [
+    let few_bits = BlockLinear { coding: Coding { bits: 4, block: 32 }, depth: 704, has_zero_points: false };
+    let cases: [(Op, DType, &[&[usize]]); 12] = [
         (Op::fused("Linear"), DType::F32, &[&[1500, 700], &[700, 1000]]),
         (Op::new("MatMul"), DType::F32, &[&[1500, 700], &[700, 1000]]),
         (Op::new("MatMulInteger"), DType::U8, &[&[1500, 700], &[700, 1000]]),
+        (few_bits.op(), DType::F32, &[&[1500, 704], &[1000, few_bits.blocks(), few_bits.block_words()]]),
         (attention.clone(), DType::F32, &[&[1, 1, 6000, 16], &[1, 1, 6000, 16], &[1, 1, 6000, 16]]),
         (attention, DType::F32, &[&[1, 600, 1, 16], &[1, 1, 6000, 16], &[1, 1, 6000, 16]]),
         (conv(image("Conv")), DType::F32, &[&[1, 200, 200, 64], &[64, 64, 3, 3]]),
@@ -46,7 +49,10 @@ fn every_kernel_whose_work_outgrows_its_operands_stops_early() {
         (conv(image("MaxPool").with("kernel_shape", vec![15i64, 15])), DType::F32, &[&[1, 200, 200, 32]]),
     ];
     for (op, dtype, shapes) in cases {
-        let operands: Vec<_> = shapes.iter().map(|shape| Some(zeros(dtype, shape))).collect();
+        let operands: Vec<_> = {
+            let dtypes = [dtype, if op.is_fused("BlockLinear") { DType::U32 } else { dtype }, dtype];
+            shapes.iter().zip(dtypes).map(|(shape, dtype)| Some(zeros(dtype, shape))).collect()
+        };
         let views: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();
         let shape = build(&op, views.len(), 1).unwrap().sizes(&views).unwrap().remove(0).unwrap();
         let like = zeros(if dtype == DType::U8 { DType::I32 } else { dtype }, &shape);
@@ -56,12 +62,15 @@ fn every_kernel_whose_work_outgrows_its_operands_stops_early() {
                 continue;
             };
             // How far workers get before the launching thread asks is up to the system's scheduler.
-            if cpu.threads() == 1 {
-                let bytes = result.view().bytes();
-                let written = bytes.iter().step_by(44).filter(|&&byte| byte != DIRT).count();
-                assert!(outcome.is_err() && 44 * written < bytes.len() / 4, "{op:?} on {shapes:?} went on");
+            let samples = result.view().bytes().iter().step_by(44);
+            let (all, written) = (samples.len(), samples.filter(|&&byte| byte != DIRT).count());
+            match outcome {
+                Ok(()) => assert!(cpu.threads() > 1 && written == all, "{op:?} on {shapes:?} did not fail"),
+                Err(error) => {
+                    assert_eq!(error.kind, ErrorKind::Cancelled);
+                    assert!(cpu.threads() > 1 || written < all / 4, "{op:?} on {shapes:?} went on");
+                }
             }
-            assert!(outcome.err().is_none_or(|error| error.kind == ErrorKind::Cancelled));
         }
     }
 }
