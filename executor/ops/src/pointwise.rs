@@ -20,7 +20,7 @@ macro_rules! unary {
     ($accepts:expr, $choose:ident, |$x:ident: $T:ident| $body:expr) => {
         $crate::pointwise::Pointwise::new($accepts, move |operands, result| {
             let input = operands.get(0)?;
-            $crate::$choose!(input.dtype, $T => $crate::pointwise::loops::map(input, result, |$x: $T| $body))
+            $crate::$choose!(input.dtype, $T => $crate::pointwise::loops::map(operands, result, |$x: $T| $body))
         })
     };
     (|$x:ident: $T:ident| $body:expr) => {

@@ -69,7 +69,7 @@ impl Operator for Softmax {
         let input = operands.get(0)?;
         let axis = axis_index(self.axis, input.rank())?;
         let axes: Vec<_> = (axis..if self.flatten { input.rank() } else { axis + 1 }).collect();
-        with_float!(input.dtype, T => map_rows::<T>(input, &axes, &mut results[0], &|row, to| self.kind.apply(row, to)))
+        with_float!(input.dtype, T => map_rows::<T>(operands, &axes, &mut results[0], &|row, to| self.kind.apply(row, to)))
     }
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {

@@ -73,7 +73,7 @@ impl Operator for Unscaled {
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let (input, result) = (operands.get(0)?, &mut results[0]);
         let axes = self.axes(input.rank())?;
-        with_float!(input.dtype, T => map_rows::<T>(input, &axes, result, &|row, to| self.divisor.apply(row, to)))
+        with_float!(input.dtype, T => map_rows::<T>(operands, &axes, result, &|row, to| self.divisor.apply(row, to)))
     }
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {

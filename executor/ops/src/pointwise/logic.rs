@@ -45,7 +45,7 @@ pub(super) fn xor(accepts: Accepts) -> Built {
 }
 
 pub(super) fn not(_: &mut Attributes<'_>) -> Built {
-    Pointwise::new(BOOLS, |operands, result| map(operands.get(0)?, result, |x: u8| x ^ 1)).boxed()
+    Pointwise::new(BOOLS, |operands, result| map(operands, result, |x: u8| x ^ 1)).boxed()
 }
 
 pub(super) fn shift(attributes: &mut Attributes<'_>) -> Built {

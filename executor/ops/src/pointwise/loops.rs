@@ -87,13 +87,27 @@ fn write<T: Number>(result: &mut Output<'_>, fill: &mut dyn FnMut(&mut [T])) -> 
     if result.dtype() == DType::Bool { fill(result.data()?) } else { result.compute(fill) }
 }
 
+/// Applies a function to the first operand.
 pub(crate) fn map<T: Number, R: Number>(
-    input: View<'_>,
+    operands: &Inputs<'_>,
     result: &mut Output<'_>,
     apply: impl Fn(T) -> R,
 ) -> Result<()> {
-    let input = converted::<T>(input);
-    write(result, &mut |to| to.iter_mut().zip(input.iter()).for_each(|(to, &x)| *to = apply(x)))
+    map_slices(operands, result, &|input, to| to.iter_mut().zip(input).for_each(|(to, &x)| *to = apply(x)))
+}
+
+fn map_slices<T: Number, R: Number>(
+    operands: &Inputs<'_>,
+    result: &mut Output<'_>,
+    apply: &dyn Fn(&[T], &mut [R]),
+) -> Result<()> {
+    let (input, mut pace) = (operands.numbers::<T>(0)?, Pace::new(operands));
+    write(result, &mut |to| {
+        for (input, to) in input.chunks(PIECE).zip(to.chunks_mut(PIECE)) {
+            pace.unless_stopped(to.len(), || apply(input, to));
+        }
+    })?;
+    pace.outcome()
 }
 
 /// Applies a function to the first two operands, broadcast.
@@ -115,7 +129,13 @@ fn zip_slices<A: Number, B: Number, R: Number>(
     let pieces = Pieces::new(&result.shape()?, &[operands.get(0)?.shape, operands.get(1)?.shape]);
     let (a, b) = (operands.numbers::<A>(0)?, operands.numbers::<B>(1)?);
     let (mut a, mut b) = (pieces.reader(0, &a), pieces.reader(1, &b));
-    write(result, &mut |to| pieces.for_each(&mut |piece| apply(a.read(piece), b.read(piece), &mut to[piece.range()])))
+    let mut pace = Pace::new(operands);
+    write(result, &mut |to| {
+        pieces.for_each(&mut |piece| {
+            pace.unless_stopped(piece.len, || apply(a.read(piece), b.read(piece), &mut to[piece.range()]));
+        });
+    })?;
+    pace.outcome()
 }
 
 /// Replaces each element of `to`, which has `shape`, by a function of it and of a broadcast operand.

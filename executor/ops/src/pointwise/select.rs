@@ -57,7 +57,7 @@ impl Operator for Clip {
         with_number!(input.dtype, T => {
             let low = operands.optional_scalar(1)?.unwrap_or(T::LOWEST);
             let high = operands.optional_scalar(2)?.unwrap_or(T::HIGHEST);
-            map(input, &mut results[0], |x: T| x.greatest(low).least(high))
+            map(operands, &mut results[0], |x: T| x.greatest(low).least(high))
         })
     }
 

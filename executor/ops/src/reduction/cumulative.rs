@@ -88,7 +88,7 @@ impl Operator for Cumulative {
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let input = operands.get(0)?;
         let axes = [axis_index(self.axis.map_or_else(|| operands.scalar(1), Ok)?, input.rank())?];
-        with_number!(input.dtype, T => map_rows::<T>(input, &axes, &mut results[0], &|row, to| self.apply(row, to)))
+        with_number!(input.dtype, T => map_rows::<T>(operands, &axes, &mut results[0], &|row, to| self.apply(row, to)))
     }
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {

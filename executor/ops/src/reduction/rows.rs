@@ -7,9 +7,10 @@ use std::borrow::Cow;
 use millrace_ir::heap;
 use millrace_ir::{Result, View};
 
-use crate::Output;
 use crate::number::{Number, converted};
+use crate::pace::Pace;
 use crate::strided::{gather, strides_of};
+use crate::{Inputs, Output};
 
 pub(crate) struct Rows<'a> {
     shape: &'a [usize],
@@ -71,16 +72,20 @@ impl<'a> Rows<'a> {
     }
 }
 
-/// Writes a result of the input's shape, each of whose rows along `axes` follows from the input's.
+/// Writes a result of the first operand's shape, each of whose rows along `axes` follows from that operand's.
 pub(crate) fn map_rows<T: Number>(
-    input: View<'_>,
+    operands: &Inputs<'_>,
     axes: &[usize],
     result: &mut Output<'_>,
     apply: &dyn Fn(&[T], &mut [T]),
 ) -> Result<()> {
+    let (input, mut pace) = (operands.get(0)?, Pace::new(operands));
     let rows = Rows::along(input.shape, axes);
     let elements = rows.read::<T>(input);
-    rows.write(result, &mut |row, to| apply(&elements[row * rows.len..][..rows.len], to))
+    rows.write(result, &mut |row, to| {
+        pace.unless_stopped(rows.len, || apply(&elements[row * rows.len..][..rows.len], to))
+    })?;
+    pace.outcome()
 }
 
 /// Writes one element for each of the input's rows along `axes`.
