@@ -126,8 +126,9 @@ impl Run<'_, '_> {
                 Some(profile) => profile.record(self, index, first, step),
             };
             if outcome.is_err() && merged.is_some_and(|it| it.control.is_none()) && self.drop_unwanted(group, answer) {
-                // No step overwrites its operands, so it can run again for the requests that are left.
-                self.step_for_all(index, group, answer);
+                // No step overwrites its operands, so it can run again for the requests that are left. Each runs
+                // alone, or every further departure would undo their work once more.
+                group.chunks_mut(1).for_each(|alone| self.step_for_all(index, alone, answer));
                 continue;
             }
             let outcome = outcome.and_then(|()| self.workspace.borrow_mut().pause());
