@@ -2,6 +2,7 @@
 
 import queue
 import signal
+import socket
 import time
 from typing import Any
 
@@ -72,11 +73,23 @@ class Streams(WithChannel):
         requests.put(request(endless, np.array(1 << 60)))
         for _ in range(8):
             requests.put(request(large, np.ones(1 << 20, np.float32)))
-        eventually(lambda: self.server.metric("millrace_requests_total", large) == 8)
+        eventually(lambda: self.server.metric("millrace_queue_duration_seconds_count", large) == 8)
         self.assertGreater(self.server.metric("millrace_resident_bytes"), 32 << 20)
         replies.cancel()
         eventually(lambda: self.server.metric("millrace_resident_bytes") < 1 << 20)
         eventually(lambda: self.server.metric("millrace_queue_duration_seconds_count", endless) == 1)
+
+    def test_large_calls_and_streams_on_one_connection_take_turns_past_a_stalled_body(self) -> None:
+        self.server = self.start("--memory-limit", "64MiB")
+        model, stub, x = self.server.upload(echo()), self.stub(), np.arange(2 << 20, dtype=np.float32)
+        host, port = self.server.address.split(":")
+        stalled = self.enterContext(socket.create_connection((host, int(port))))
+        head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: localhost\r\nContent-Length: {60 << 20}\r\n\r\n"
+        stalled.sendall(head.encode() + bytes(50 << 20))
+        calls = [stub.ModelInfer.future(request(model, x), PATIENCE) for _ in range(12)]
+        replies = [reply.infer_response for reply in stub.ModelStreamInfer(iter([request(model, x)] * 6), PATIENCE)]
+        replies += [each.result() for each in calls]
+        self.assertEqual([list(reply.raw_output_contents) == [x.tobytes()] for reply in replies], [True] * 18)
 
     def test_a_revoked_key_ends_its_stream(self) -> None:
         self.server, admin = self.start("--admin-key", ADMIN_KEY), bearer(ADMIN_KEY)

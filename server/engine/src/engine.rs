@@ -40,6 +40,7 @@ pub struct Engine {
     pub store: Store,
     pub metrics: Arc<Metrics>,
     pub devices: Devices,
+    pub ledger: Arc<Ledger>,
     pub admission: Arc<InputAdmission>,
     pub loader: Arc<Loader>,
     pub feed: Arc<Feed>,
@@ -85,7 +86,8 @@ impl Engine {
         let catalog = Catalog::new(feed.clone(), metrics.clone());
         feed.sync().await?;
 
-        let (admission, scheduler) = (InputAdmission::new(ledger.clone()), Scheduler::new(&devices, &ledger));
+        let (admission, scheduler) =
+            (InputAdmission::new(ledger.clone(), cache_folder), Scheduler::new(&devices, &ledger));
         let sequences = Arc::new(Sequences::default());
         tokio::spawn(sweep(Arc::downgrade(&sequences), scheduler.clone(), ledger.clone()));
         let runner = Arc::new(Runner { scheduler, loader: loader.clone() });
@@ -113,7 +115,7 @@ impl Engine {
         });
         let dispatcher = Dispatcher {
             store: store.clone(),
-            ledger,
+            ledger: ledger.clone(),
             loader: loader.clone(),
             sequences,
             runner,
@@ -125,6 +127,7 @@ impl Engine {
             store,
             metrics,
             devices,
+            ledger,
             admission,
             loader,
             feed,

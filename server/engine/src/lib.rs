@@ -8,9 +8,10 @@ pub mod metrics;
 pub mod devices;
 pub mod feed;
 pub mod host;
-pub mod memory;
 pub mod tensors;
 pub mod text;
+
+pub mod memory;
 
 pub mod keys;
 pub mod loading;

@@ -36,7 +36,7 @@ fn role_for(operation: &Operation) -> Option<Role> {
     roles.find(|&role| operation.security == security(role)).unwrap_or(Some(Role::Admin))
 }
 
-fn operations(item: &mut PathItem) -> impl Iterator<Item = (Method, &mut Operation)> {
+pub fn operations(item: &mut PathItem) -> impl Iterator<Item = (Method, &mut Operation)> {
     let PathItem { get, put, post, delete, patch, .. } = item;
     let methods = [Method::GET, Method::PUT, Method::POST, Method::DELETE, Method::PATCH];
     methods.into_iter().zip([get, put, post, delete, patch]).filter_map(|(method, slot)| Some((method, slot.as_mut()?)))

@@ -14,7 +14,7 @@ use futures_util::StreamExt;
 use http_body::{Frame, SizeHint};
 use millrace_engine::Engine;
 use millrace_engine::error::{Code, Error, Result};
-use millrace_engine::memory::{Charge, InputCharge};
+use millrace_engine::memory::{Decoded, IncomingBody, InputCharge};
 use tokio::runtime::Handle;
 
 use crate::wire::{Admit, Coding};
@@ -24,8 +24,6 @@ const LINGER: Duration = Duration::from_secs(5);
 /// More to parse or write than this would hold up the other connections of a tokio worker; less is done sooner than
 /// handed over.
 pub const INLINE_BYTES: usize = 64 << 10;
-/// Memory is set aside on a client's word only up to this.
-const TRUSTED_LENGTH: u64 = 8 << 20;
 
 #[derive(Clone, Copy)]
 pub struct SizeLimit {
@@ -34,6 +32,9 @@ pub struct SizeLimit {
 }
 
 impl SizeLimit {
+    /// For what carries no tensors or files.
+    pub const SMALL: Self = Self { bytes: 64 << 10, flag: "this call's limit" };
+
     pub fn of_requests(engine: &Engine) -> Self {
         Self { bytes: engine.limits.request_bytes, flag: "--max-request-bytes" }
     }
@@ -70,7 +71,13 @@ impl Chunks {
 }
 
 pub fn cut_short(error: axum::Error) -> Error {
-    Error::invalid(format!("the body was cut short: {error}"))
+    cause(&error).unwrap_or_else(|| Error::invalid(format!("the body was cut short: {error}")))
+}
+
+/// The server's own reason for ending a body, which each layer around it has wrapped.
+pub fn cause(error: &axum::Error) -> Option<Error> {
+    let mut chain = std::iter::successors(Some(error as &(dyn std::error::Error + 'static)), |error| error.source());
+    chain.find_map(|error| error.downcast_ref::<Error>()).cloned()
 }
 
 /// How far into its buffer a body must start for this offset in it to suit any element, which saves a copy.
@@ -78,84 +85,48 @@ pub fn padding_to_align(offset: usize) -> usize {
     offset.wrapping_neg() % align_of::<u64>()
 }
 
-/// Holds only its padding so far.
-pub fn buffer(padding: usize, declared_len: u64) -> Vec<u8> {
-    let mut buffer = Vec::with_capacity(padding + declared_len.min(TRUSTED_LENGTH) as usize);
-    buffer.resize(padding, 0);
-    buffer
+/// A whole body or gRPC message, as it was sent.
+pub struct Received {
+    pub body: IncomingBody,
+    pub coding: Option<Coding>,
+    /// See [`padding_to_align`].
+    pub padding: usize,
+    pub limit: SizeLimit,
 }
 
-/// A whole body after `padding`, counted against the memory limit as it arrives.
-pub async fn receive(engine: &Engine, body: Body, padding: usize, limit: SizeLimit) -> Result<(Vec<u8>, InputCharge)> {
-    let (mut buffer, mut input_charge) = (buffer(padding, body.size_hint().lower()), engine.admission.enter());
-    let mut chunks = Chunks::new(body, limit)?;
-    while let Some(chunk) = chunks.next().await? {
-        input_charge.grow(chunk.len()).await?;
-        buffer.extend_from_slice(&chunk);
-    }
-    Ok((buffer, input_charge))
-}
-
-/// Both buffers start with `padding`.
-pub async fn expand(
-    coding: Coding,
-    buffer: Vec<u8>,
-    padding: usize,
-    limit: SizeLimit,
-    input_charge: InputCharge,
-) -> Result<(Vec<u8>, InputCharge)> {
-    let packed_len = buffer.len() - padding;
-    let expand = move |admit: &mut Admit<'_>| {
-        // Measured first, so that a body which expands without end costs no memory.
-        let packed = &buffer[padding..];
-        let len = coding.expand(packed, limit.bytes.saturating_add(1), &mut io::sink())?;
-        if len > limit.bytes {
-            return Err(limit.exceeded().within("decompressed"));
+impl Received {
+    pub async fn read(engine: &Engine, body: Body, coding: Option<Coding>, padding: usize) -> Result<Self> {
+        let (limit, declared_len) = (SizeLimit::of_requests(engine), body.size_hint().lower() as usize);
+        let mut chunks = Chunks::new(body, limit)?;
+        let mut body = IncomingBody::new(&engine.admission, padding, declared_len);
+        while let Some(chunk) = body.await_client(chunks.next()).await?? {
+            body.append(chunk).await?;
         }
-        admit(len as usize)?;
-        let mut expanded = Vec::with_capacity(padding + len as usize);
-        expanded.resize(padding, 0);
-        coding.expand(packed, len, &mut expanded).map(|_| expanded)
-    };
-    let (expanded, mut input_charge) = decode(true, input_charge, expand).await?;
-    input_charge.shrink(packed_len);
-    Ok((expanded, input_charge))
-}
-
-/// Counts what `work` makes. Heavy work runs on a thread that may block, and waits there for room.
-pub async fn decode<T: Send + 'static>(
-    is_heavy: bool,
-    mut input_charge: InputCharge,
-    work: impl FnOnce(&mut Admit<'_>) -> Result<T> + Send + 'static,
-) -> Result<(T, InputCharge)> {
-    if is_heavy {
-        let runtime = Handle::current();
-        let work =
-            move || work(&mut |bytes| runtime.block_on(input_charge.grow(bytes))).map(|made| (made, input_charge));
-        return tokio::task::spawn_blocking(work).await?;
+        Ok(Self { body, coding, padding, limit })
     }
-    let mut total = 0;
-    let made = work(&mut |bytes| {
-        total += bytes;
-        Ok(())
-    })?;
-    input_charge.grow(total).await?;
-    Ok((made, input_charge))
-}
 
-/// Part of a reply, which keeps its share of `charge` until it has been sent.
-pub fn unsent(part: Bytes, charge: &mut Charge) -> Bytes {
-    Bytes::from_owner(Unsent { _memory: charge.split(part.len()), part })
-}
-
-struct Unsent {
-    part: Bytes,
-    _memory: Charge,
-}
-
-impl AsRef<[u8]> for Unsent {
-    fn as_ref(&self) -> &[u8] {
-        &self.part
+    /// As [`IncomingBody::decode`], on the expanded body.
+    pub async fn decode<T: Send + 'static>(
+        self,
+        is_heavy: bool,
+        work: impl Fn(Bytes, &mut Admit<'_>) -> Result<Decoded<T>> + Send + 'static,
+    ) -> Result<(T, InputCharge)> {
+        let Self { body, coding, padding, limit } = self;
+        let expand_and_work = move |sent: Bytes, admit: &mut Admit<'_>| {
+            let Some(coding) = coding else { return work(sent, admit) };
+            // Measured first, so that a body which expands without end costs no memory.
+            let len = coding.expand(&sent, limit.bytes.saturating_add(1), &mut io::sink())?;
+            if len > limit.bytes {
+                return Err(limit.exceeded().within("decompressed"));
+            }
+            admit(len as usize)?;
+            let mut expanded = Vec::with_capacity(padding + len as usize);
+            expanded.resize(padding, 0);
+            coding.expand(&sent, len, &mut expanded)?;
+            let Decoded { made, freed } = work(Bytes::from(expanded).slice(padding..), admit)?;
+            Ok(Decoded { made, freed: freed + sent.len() })
+        };
+        body.decode(is_heavy || coding.is_some(), expand_and_work).await
     }
 }
 

@@ -6,20 +6,18 @@ use axum::extract::{FromRequest, FromRequestParts, Path, Request};
 use axum::http::header::AsHeaderName;
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method};
-use futures_util::StreamExt;
 use millrace_engine::Engine;
 use millrace_engine::catalog::{Version, Which};
-use millrace_engine::error::{Code, Error};
+use millrace_engine::error::Error;
 use millrace_engine::keys::Caller;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use utoipa::IntoParams;
 
+use super::body::{Chunks, SizeLimit};
 use super::error::{ApiError, ApiResult};
 use crate::wire::decode_text;
-
-const MAX_JSON_BYTES: usize = 64 << 10;
 
 /// A value that is not ASCII reads as one that matches nothing.
 pub fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
@@ -42,12 +40,9 @@ impl<T: DeserializeOwned, S: Sync> FromRequest<S> for InJson<T> {
 
     async fn from_request(request: Request, _: &S) -> ApiResult<Self> {
         let invalid = |why: &dyn std::fmt::Display| Error::invalid(format!("the body: {why}"));
-        let (mut chunks, mut json) = (request.into_body().into_data_stream(), Vec::new());
-        while let Some(chunk) = chunks.next().await {
-            json.extend_from_slice(&chunk.map_err(|error| invalid(&error))?);
-            if json.len() > MAX_JSON_BYTES {
-                return Err(Code::TooLarge.error("the body is larger than 64 KiB").into());
-            }
+        let (mut chunks, mut json) = (Chunks::new(request.into_body(), SizeLimit::SMALL)?, Vec::new());
+        while let Some(chunk) = chunks.next().await? {
+            json.extend_from_slice(&chunk);
         }
         let json = decode_text(&json).map_err(|error| invalid(&error))?;
         let json = if json.is_empty() { "{}" } else { &json };

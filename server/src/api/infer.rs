@@ -9,6 +9,7 @@ use axum::body::Body;
 use axum::extract::Request;
 use axum::http::HeaderName;
 use axum::http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
+use axum::http::response::Builder;
 use axum::response::Response;
 use bytes::Bytes;
 use millrace_engine::Engine;
@@ -16,13 +17,14 @@ use millrace_engine::catalog::{Version, Which};
 use millrace_engine::error::{Error, Result};
 use millrace_engine::inference::Answer;
 use millrace_engine::keys::Caller;
-use millrace_engine::memory::InputCharge;
+use millrace_engine::memory::{Decoded, InputCharge};
 
 use super::State;
-use super::body::{self, INLINE_BYTES, SizeLimit};
+use super::body::{self, INLINE_BYTES, Received};
 use super::error::ApiResult;
 use super::extract::{ModelPath, Named, Served, VersionPath, header};
 use super::models::Binary;
+use super::reply::{Parts, charged};
 use crate::protocol::DecodedRequest;
 use crate::wire::{self, Coding, InferRequest, InferResponse, ReplyForm};
 
@@ -48,9 +50,12 @@ const COMPRESSED_SIZES: RangeInclusive<usize> = 1024..=32 << 20;
 )]
 pub async fn infer(engine: State, named: Named, Served(mut version): Served, request: Request) -> ApiResult<Response> {
     let started = Instant::now();
-    let response = answer(&engine, &mut version, named.1, request).await;
-    version.answered(&response, started.elapsed());
-    Ok(response?)
+    let (head, parts) = match answer(&engine, &mut version, named.1, request).await {
+        Ok((head, parts)) => (head, Ok(parts)),
+        Err(error) => (Builder::new(), Err(error)),
+    };
+    let parts = Parts::counted(parts, &version, started)?.map(Ok::<_, Infallible>);
+    Ok(head.body(Body::from_stream(futures_util::stream::iter(parts))).expect("the headers are ASCII"))
 }
 
 /// Run one version of a model
@@ -72,7 +77,7 @@ async fn answer(
     version: &mut Arc<Version>,
     which: Option<Which>,
     request: Request,
-) -> Result<Response> {
+) -> Result<(Builder, Parts)> {
     let caller = request.extensions().get::<Arc<Caller>>().cloned().expect("the guard admits every request");
     let accepted = header(request.headers(), ACCEPT_ENCODING).and_then(Coding::from_accept_encoding);
     let (mut decoded, form, input_charge) = read(engine, request, version.clone()).await?;
@@ -84,7 +89,7 @@ async fn answer(
     decoded.submit(engine, &caller, version, encode).await
 }
 
-async fn reply(mut answer: Answer, form: ReplyForm, accepted: Option<Coding>) -> Result<Response> {
+async fn reply(mut answer: Answer, form: ReplyForm, accepted: Option<Coding>) -> Result<(Builder, Parts)> {
     let to_write = form.bytes_to_write(&answer.outputs);
     answer.charge.grow(to_write, "the reply (which is smaller with binary outputs)").await?;
     let is_heavy =
@@ -106,23 +111,20 @@ pub(super) async fn read(
     });
     let json_len = json_len.transpose()?;
 
-    let (limit, padding) = (SizeLimit::of_requests(engine), body::padding_to_align(json_len.unwrap_or(0)));
-    let (mut buffer, mut input_charge) = body::receive(engine, body, padding, limit).await?;
-    if let Some(coding) = coding {
-        (buffer, input_charge) = body::expand(coding, buffer, padding, limit, input_charge).await?;
-    }
-    let body = Bytes::from(buffer).slice(padding..);
-    let is_heavy = json_len.unwrap_or(body.len()) > INLINE_BYTES || body.len() > INLINE_BINARY_BYTES;
-    // Binary tensors stay in the body, and a body that is all JSON is freed once it is decoded.
-    let freed = if json_len.is_none() { body.len() } else { 0 };
-    let decode = move |admit: &mut wire::Admit<'_>| wire::decode(body, json_len, &version.signature, admit);
-    let ((mut decoded, form), mut input_charge) = body::decode(is_heavy, input_charge, decode).await?;
-    input_charge.shrink(freed);
+    let received = Received::read(engine, body, coding, body::padding_to_align(json_len.unwrap_or(0))).await?;
+    let len = received.body.received();
+    let is_heavy = json_len.unwrap_or(len) > INLINE_BYTES || len > INLINE_BINARY_BYTES;
+    let decode = move |body: Bytes, admit: &mut wire::Admit<'_>| {
+        // Binary tensors stay in the body, and a body that is all JSON is freed once it is decoded.
+        let freed = if json_len.is_none() { body.len() } else { 0 };
+        Ok(Decoded { made: wire::decode(body, json_len, &version.signature, admit)?, freed })
+    };
+    let ((mut decoded, form), mut input_charge) = received.decode(is_heavy, decode).await?;
     decoded.inference.memory = Some(input_charge.hand_over());
     Ok((decoded, form, input_charge))
 }
 
-fn write(mut answer: Answer, form: &ReplyForm, accepted: Option<Coding>) -> Result<Response> {
+fn write(mut answer: Answer, form: &ReplyForm, accepted: Option<Coding>) -> Result<(Builder, Parts)> {
     let mut parts = form.encode(&answer.version.model, answer.version.number, &answer.outputs)?;
     let [queued, ran] = [answer.queued, answer.ran].map(|duration| duration.as_secs_f64() * 1e3);
     let mut response = Response::builder().header(SERVER_TIMING, format!("queue;dur={queued:.3}, run;dur={ran:.3}"));
@@ -132,14 +134,15 @@ fn write(mut answer: Answer, form: &ReplyForm, accepted: Option<Coding>) -> Resu
     };
 
     let size = |parts: &[Bytes]| parts.iter().map(Bytes::len).sum::<usize>();
-    if let Some(coding) = accepted.filter(|_| COMPRESSED_SIZES.contains(&size(&parts))) {
+    // With no room for the compressed copy, the reply goes as it is.
+    if let Some(coding) = accepted
+        && COMPRESSED_SIZES.contains(&size(&parts))
+        && answer.charge.try_grow(Coding::bytes_to_compress(size(&parts)))
+    {
         parts = vec![coding.compress(&parts)];
         response = response.header(CONTENT_ENCODING, coding.name());
     }
     // The parts go out in one vectored write, without being joined.
     let response = response.header(CONTENT_LENGTH, size(&parts));
-    let count = |part| body::unsent(part, &mut answer.charge);
-    let parts: Vec<Result<Bytes, Infallible>> = parts.into_iter().map(count).map(Ok).collect();
-    let body = Body::from_stream(futures_util::stream::iter(parts));
-    Ok(response.body(body).expect("the headers are ASCII"))
+    Ok((response, Parts::new(parts.into_iter().map(|part| charged(part, &mut answer.charge)).collect())))
 }

@@ -10,12 +10,14 @@ mod grpc;
 mod guard;
 mod infer;
 mod keys;
+mod kind;
 mod metadata;
 mod models;
 mod nodes;
 mod operations;
 mod plans;
 mod profile;
+mod reply;
 mod repository;
 mod request_log;
 mod spec;
@@ -38,56 +40,57 @@ use utoipa_axum::routes;
 
 use self::access::Gate;
 pub use self::error::ApiError;
-pub use self::grpc::is_stream;
 pub use self::guard::{Origin, Sites};
+use self::kind::Kind;
 pub use self::models::{Model, VersionInfo};
 pub use self::plans::Plan;
 pub use self::profile::{Profile, ProfiledStep};
-use self::request_log::Exchange;
+use self::request_log::{Exchange, Logged};
 
 type State = axum::extract::State<Arc<Engine>>;
 type Calling = Extension<Arc<Caller>>;
 
 fn routes() -> OpenApiRouter<Arc<Engine>> {
     let open = OpenApiRouter::default()
-        .routes(routes!(operations::server_live))
-        .routes(routes!(operations::server_ready))
-        .routes(routes!(spec::get_spec));
+        .routes(Kind::Plain.of(routes!(operations::server_live)))
+        .routes(Kind::Probe.of(routes!(operations::server_ready)))
+        .routes(Kind::Plain.of(routes!(spec::get_spec)));
     let infer = OpenApiRouter::default()
-        .routes(routes!(keys::whoami))
-        .routes(routes!(models::list_models))
-        .routes(routes!(models::get_model))
-        .routes(routes!(models::get_version))
-        .routes(routes!(plans::get_plan))
-        .routes(routes!(profile::profile_version))
-        .routes(routes!(metadata::model_metadata))
-        .routes(routes!(metadata::version_metadata))
-        .routes(routes!(metadata::model_ready))
-        .routes(routes!(metadata::version_ready))
-        .routes(routes!(metadata::model_config))
-        .routes(routes!(metadata::version_config))
-        .routes(routes!(repository::repository_index))
-        .routes(routes!(repository::all_statistics))
-        .routes(routes!(repository::model_statistics))
-        .routes(routes!(repository::version_statistics))
-        .routes(routes!(infer::infer))
-        .routes(routes!(infer::infer_version))
-        .routes(routes!(operations::server_metadata))
-        .routes(routes!(operations::list_operators));
+        .routes(Kind::Plain.of(routes!(keys::whoami)))
+        .routes(Kind::Plain.of(routes!(models::list_models)))
+        .routes(Kind::Plain.of(routes!(models::get_model)))
+        .routes(Kind::Plain.of(routes!(models::get_version)))
+        .routes(Kind::Load.of(routes!(plans::get_plan)))
+        .routes(Kind::Run.of(routes!(profile::profile_version)))
+        .routes(Kind::Plain.of(routes!(metadata::model_metadata)))
+        .routes(Kind::Plain.of(routes!(metadata::version_metadata)))
+        .routes(Kind::Plain.of(routes!(metadata::model_ready)))
+        .routes(Kind::Plain.of(routes!(metadata::version_ready)))
+        .routes(Kind::Plain.of(routes!(metadata::model_config)))
+        .routes(Kind::Plain.of(routes!(metadata::version_config)))
+        .routes(Kind::Plain.of(routes!(repository::repository_index)))
+        .routes(Kind::Plain.of(routes!(repository::all_statistics)))
+        .routes(Kind::Plain.of(routes!(repository::model_statistics)))
+        .routes(Kind::Plain.of(routes!(repository::version_statistics)))
+        .routes(Kind::Run.of(routes!(infer::infer)))
+        .routes(Kind::Run.of(routes!(infer::infer_version)))
+        .routes(Kind::Plain.of(routes!(operations::server_metadata)))
+        .routes(Kind::Plain.of(routes!(operations::list_operators)));
     let deploy = OpenApiRouter::default()
-        .routes(routes!(upload::upload_version))
-        .routes(routes!(repository::load_model))
-        .routes(routes!(repository::unload_model))
-        .routes(routes!(models::set_traffic))
-        .routes(routes!(models::delete_model))
-        .routes(routes!(models::delete_version))
-        .routes(routes!(models::download_program))
-        .routes(routes!(models::download_file));
+        .routes(Kind::Upload.of(routes!(upload::upload_version)))
+        .routes(Kind::Load.of(routes!(repository::load_model)))
+        .routes(Kind::Plain.of(routes!(repository::unload_model)))
+        .routes(Kind::Change.of(routes!(models::set_traffic)))
+        .routes(Kind::Change.of(routes!(models::delete_model)))
+        .routes(Kind::CheckedChange.of(routes!(models::delete_version)))
+        .routes(Kind::Plain.of(routes!(models::download_program)))
+        .routes(Kind::Plain.of(routes!(models::download_file)));
     let admin = OpenApiRouter::default()
-        .routes(routes!(keys::create_key, keys::list_keys))
-        .routes(routes!(keys::revoke_key))
-        .routes(routes!(nodes::list_nodes))
-        .routes(routes!(operations::metrics));
+        .routes(Kind::Change.of(routes!(keys::create_key)))
+        .routes(Kind::Plain.of(routes!(keys::list_keys)))
+        .routes(Kind::Change.of(routes!(keys::revoke_key)))
+        .routes(Kind::Plain.of(routes!(nodes::list_nodes)))
+        .routes(Kind::Plain.of(routes!(operations::metrics)));
 
     let groups = [(None, open), (Some(Role::Infer), infer), (Some(Role::Deploy), deploy), (Some(Role::Admin), admin)];
     let all = OpenApiRouter::with_openapi(access::with_key_scheme(spec::Spec::openapi()));
@@ -117,10 +120,10 @@ impl Api {
         Self { router: router.with_state(engine), sites, gate }
     }
 
-    pub async fn answer(&self, request: Request) -> Response {
-        let exchange = Exchange::begin(&request);
+    pub async fn answer(&self, mut request: Request) -> Response<Logged> {
+        let exchange = Exchange::begin(&mut request);
         let (is_grpc, request) = (grpc::is_call(&request), body::linger(request));
-        exchange.end(match guard::check(&request, &self.sites) {
+        exchange.reply(match guard::check(&request, &self.sites) {
             // Boxed, so that HTTP requests do not carry its state.
             Ok(()) if is_grpc => Box::pin(grpc::answer(&self.gate, request)).await,
             Ok(()) => self.router.clone().call(request).await.into_response(),

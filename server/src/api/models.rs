@@ -2,25 +2,29 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
 use axum::body::Body;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use futures_util::{StreamExt, stream};
 use millrace_engine::catalog::{self, Settings, TensorInfo, Version, check_model_name};
 use millrace_engine::error::{Code, Error, Result};
-use millrace_store::{Blob, BlobReader, TrafficShares};
+use millrace_store::{Blob, TrafficShares};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::{IntoParams, ToSchema};
 
 use super::error::ApiResult;
 use super::extract::{InJson, InPath, InQuery, ModelPath, Stored, VersionPath};
+use super::reply::charged;
 use super::{Calling, State};
+use crate::connections::StreamHandle;
 
 const DEFAULT_PAGE: usize = 100;
 const LARGEST_PAGE: usize = 1000;
+/// The store reads no more at once.
+const CHUNK_BYTES: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize, ToSchema)]
 #[schema(examples(json!({"name": "digits", "versions": [1, 2], "weights": {"1": 90, "2": 10}})))]
@@ -210,8 +214,12 @@ pub async fn delete_version(engine: State, Stored(version): Stored) -> ApiResult
     get, path = "/v1/models/{name}/versions/{version}/program", tag = "models", params(VersionPath),
     responses((status = 200, description = "As uploaded", body = Binary, content_type = "application/octet-stream"))
 )]
-pub async fn download_program(engine: State, Stored(version): Stored) -> ApiResult<Response> {
-    Ok(download(&engine, &version.content.program).await?)
+pub async fn download_program(
+    engine: State,
+    Extension(stream_handle): Extension<StreamHandle>,
+    Stored(version): Stored,
+) -> ApiResult<Response> {
+    Ok(download(&engine, stream_handle, &version.content.program).await?)
 }
 
 #[derive(Deserialize, IntoParams)]
@@ -228,22 +236,26 @@ pub struct FilePath {
 )]
 pub async fn download_file(
     engine: State,
+    Extension(stream_handle): Extension<StreamHandle>,
     Stored(version): Stored,
     InPath(path): InPath<FilePath>,
 ) -> ApiResult<Response> {
     let missing = || Code::NotFound.error(format!("{version} has no file {:?}", path.file));
-    Ok(download(&engine, version.content.files.get(&path.file).ok_or_else(missing)?).await?)
+    Ok(download(&engine, stream_handle, version.content.files.get(&path.file).ok_or_else(missing)?).await?)
 }
 
-async fn download(engine: &State, blob: &Blob) -> Result<Response> {
-    let mut reader = engine.store.read_blob(blob);
+async fn download(engine: &State, stream_handle: StreamHandle, blob: &Blob) -> Result<Response> {
+    let chunk_bytes = blob.size_bytes.min(CHUNK_BYTES) as usize;
+    let source = (engine.store.read_blob(blob), engine.ledger.clone(), stream_handle);
+    let mut chunks = Box::pin(stream::try_unfold(source, move |(mut reader, ledger, stream_handle)| async move {
+        stream_handle.check_not_overdue()?;
+        let mut charge = ledger.take(chunk_bytes, "the download").await?;
+        let chunk = reader.next_chunk().await?.map(|chunk| charged(chunk, &mut charge));
+        Ok::<_, Error>(chunk.map(|chunk| (chunk, (reader, ledger, stream_handle))))
+    }));
     // Read now, while a failure can still be an error reply. A later one can only cut the body short.
-    let first = reader.next_chunk().await?;
-    let rest = stream::try_unfold(reader, async |mut reader: BlobReader| {
-        let chunk = reader.next_chunk().await.inspect_err(|error| tracing::warn!(%error, "a download failed"));
-        chunk.map(|chunk| chunk.map(|chunk| (chunk, reader)))
-    });
-    let body = Body::from_stream(stream::iter(first.map(Ok)).chain(rest));
+    let first = chunks.next().await.transpose()?;
+    let body = first.map_or_else(Body::empty, |first| Body::from_stream(stream::iter([Ok(first)]).chain(chunks)));
     let opaque = [(CONTENT_TYPE, "application/octet-stream"), (X_CONTENT_TYPE_OPTIONS, "nosniff")];
     Ok((opaque, [(CONTENT_LENGTH, blob.size_bytes)], body).into_response())
 }

@@ -6,11 +6,12 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use bytes::Bytes;
 use millrace_engine::error::{Error, Result};
+use millrace_engine::memory::Decoded;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
-use super::body::{self, SizeLimit};
+use super::body::Received;
 use super::error::ApiResult;
 use super::extract::{InJson, InPath, ModelPath, Named, VersionPath};
 use super::metadata::ModelReady;
@@ -64,8 +65,9 @@ pub async fn load_model(
     InPath(ModelPath { name }): InPath<ModelPath>,
     request: Request,
 ) -> ApiResult<Json<ModelReady>> {
-    let (json, input_charge) = body::receive(&engine, request.into_body(), 0, SizeLimit::of_requests(&engine)).await?;
-    let (sent, input_charge) = body::decode(true, input_charge, move |admit| read_override(&json, admit)).await?;
+    let read =
+        |json: Bytes, admit: &mut Admit<'_>| Ok(Decoded { made: read_override(&json, admit)?, freed: json.len() });
+    let (sent, input_charge) = Received::read(&engine, request.into_body(), None, 0).await?.decode(true, read).await?;
     protocol::load_model(&engine, &name, sent, input_charge).await?;
     Ok(Json(ModelReady { name, ready: true }))
 }

@@ -1,49 +1,89 @@
-//! Gives each request an id, and logs how it ended.
+//! Gives each request an id, and logs how it ended once its reply's body has.
 
+use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
 use std::time::Instant;
 
+use axum::body::{Body, HttpBody};
 use axum::extract::Request;
+use axum::http::header::CONTENT_LENGTH;
 use axum::http::{HeaderName, HeaderValue, Method, Uri};
 use axum::response::Response;
+use bytes::Bytes;
+use http_body::{Frame, SizeHint};
 use millrace_engine::error::{Code, Error};
 use millrace_engine::keys::Caller;
 use tracing::Level;
+
+use super::body::cause;
+use super::extract::header;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 128;
 const MAX_LOGGED_BYTES: usize = 1024;
 
+/// In a request's extensions. A route that changes what is stored sets it, and is then logged even if it succeeds.
+#[derive(Clone, Default)]
+pub struct ChangeMark(Arc<AtomicBool>);
+
+impl ChangeMark {
+    pub fn set(&self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+/// It is logged when it is dropped.
 pub struct Exchange {
     id: HeaderValue,
     method: Method,
     uri: Uri,
     began: Instant,
-    has_ended: bool,
+    is_change: ChangeMark,
+    status: Option<u16>,
+    caller: Option<Arc<Caller>>,
+    error: Option<Error>,
+    ending: &'static str,
 }
 
 impl Exchange {
-    pub fn begin(request: &Request) -> Self {
+    pub fn begin(request: &mut Request) -> Self {
         let given = request.headers().get(REQUEST_ID).filter(|id| is_sane(id.as_bytes())).cloned();
         let id = given.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)).try_into().expect("hex is ASCII"));
+        let is_change = ChangeMark::default();
+        request.extensions_mut().insert(is_change.clone());
         Self {
             id,
             method: request.method().clone(),
             uri: request.uri().clone(),
             began: Instant::now(),
-            has_ended: false,
+            is_change,
+            status: None,
+            caller: None,
+            error: None,
+            ending: "the client left",
         }
     }
 
-    pub fn end(mut self, mut response: Response) -> Response {
-        self.has_ended = true;
-        self.log(Some(&response));
+    pub fn reply(mut self, mut response: Response) -> Response<Logged> {
         response.headers_mut().insert(REQUEST_ID, self.id.clone());
-        response
+        self.status = Some(response.status().as_u16());
+        self.caller = response.extensions_mut().remove();
+        self.error = response.extensions_mut().remove();
+        let unsent = header(response.headers(), CONTENT_LENGTH).and_then(|length| length.parse().ok());
+        response.map(|body| {
+            let mut logged = Logged { body, unsent, exchange: Some(self) };
+            logged.end_if_sent();
+            logged
+        })
     }
+}
 
-    fn log(&self, response: Option<&Response>) {
-        let error = response.and_then(|response| response.extensions().get::<Error>());
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let error = self.error.as_ref();
         // A macro, since an event's level must be a constant.
         macro_rules! log {
             ($level:expr) => {
@@ -52,12 +92,12 @@ impl Exchange {
                     request_id = self.id.to_str().ok(),
                     method = clip(self.method.as_str()),
                     path = clip(self.uri.path()),
-                    status = response.map(|response| response.status().as_u16()),
+                    status = self.status,
                     micros = self.began.elapsed().as_micros() as u64,
-                    key = response.and_then(|response| response.extensions().get::<Arc<Caller>>()).map(|by| &*by.id),
+                    key = self.caller.as_ref().map(|by| &*by.id),
                     error = error.map(|error| clip(&error.message)),
                     "{}",
-                    if response.is_some() { "answered" } else { "the client left" }
+                    self.ending
                 )
             };
         }
@@ -67,17 +107,61 @@ impl Exchange {
             // A line for each would add to the overload.
             Some(Code::Overloaded) => log!(Level::DEBUG),
             Some(_) => log!(Level::INFO),
-            None if !self.method.is_safe() && self.uri.path().starts_with("/v1/") => log!(Level::INFO),
+            None if self.is_change.0.load(Relaxed) => log!(Level::INFO),
             None => log!(Level::DEBUG),
         }
     }
 }
 
-impl Drop for Exchange {
-    fn drop(&mut self) {
-        if !self.has_ended {
-            self.log(None);
+/// A reply's body, which ends its exchange.
+pub struct Logged {
+    body: Body,
+    /// A body with a declared length is not asked for more once it has given that much.
+    unsent: Option<usize>,
+    exchange: Option<Exchange>,
+}
+
+impl Logged {
+    fn end_if_sent(&mut self) {
+        if self.unsent == Some(0) || self.body.is_end_stream() {
+            self.end(None);
         }
+    }
+
+    fn end(&mut self, failure: Option<Error>) {
+        if let Some(mut exchange) = self.exchange.take() {
+            exchange.ending = if failure.is_some() { "the reply was cut short" } else { "answered" };
+            exchange.error = failure.or(exchange.error.take());
+        }
+    }
+}
+
+impl HttpBody for Logged {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        match frame.as_ref().map(|frame| frame.as_ref().map(Frame::data_ref)) {
+            Some(Ok(Some(part))) => {
+                self.unsent = self.unsent.map(|unsent| unsent.saturating_sub(part.len()));
+                self.end_if_sent();
+            }
+            Some(Err(error)) => self.end(Some(cause(error).unwrap_or_else(|| Code::Internal.error(error.to_string())))),
+            None | Some(Ok(None)) => self.end(None),
+        }
+        Poll::Ready(frame)
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
     }
 }
 

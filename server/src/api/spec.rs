@@ -1,4 +1,5 @@
-//! The OpenAPI description. Each route describes its own success; the errors follow from its form, and are added here.
+//! The OpenAPI description. Each route describes its own success; the errors follow from its form and
+//! its kind, and are added here.
 
 use std::sync::LazyLock;
 
@@ -23,18 +24,11 @@ use utoipa::OpenApi;
 pub struct Spec;
 
 /// What an operation's errors depend on.
-struct Form<'a> {
-    path: &'a str,
-    method: &'a str,
+struct Form {
     needs_key: bool,
     has_parameters: bool,
+    has_path_parameters: bool,
     has_body: bool,
-}
-
-impl Form<'_> {
-    fn runs_a_model(&self) -> bool {
-        self.path.ends_with("/infer") || self.path.ends_with("/profile")
-    }
 }
 
 struct Failure {
@@ -43,6 +37,7 @@ struct Failure {
     code: Code,
     description: &'static str,
     example: &'static str,
+    /// Whether a route of any kind can fail so.
     befalls: fn(&Form) -> bool,
 }
 
@@ -73,49 +68,42 @@ const FAILURES: [Failure; 9] = [
         code: Code::NotFound,
         description: "What the path names does not exist",
         example: "model \"digits\" has no version 3",
-        befalls: |form| form.path.contains('{'),
+        befalls: |form| form.has_path_parameters,
     },
     Failure {
         name: "Conflict",
         code: Code::Conflict,
         description: "The change does not fit what is stored",
         example: "traffic weights name version 2",
-        befalls: |form| {
-            matches!(
-                (form.method, form.path.rsplit('/').next()),
-                ("delete", Some("{version}")) | ("post", Some("versions"))
-            )
-        },
+        befalls: |_| false,
     },
     Failure {
         name: "TooLarge",
         code: Code::TooLarge,
         description: "A body, a run or a model is over a limit",
         example: "the body is larger than --max-request-bytes, which is 256.0 MiB",
-        befalls: |form| form.has_body || form.path.ends_with("/plan"),
+        befalls: |form| form.has_body,
     },
     Failure {
         name: "Overloaded",
         code: Code::Overloaded,
         description: "The queue or the memory is full",
         example: "model \"digits\" version 1 already has 1024 requests waiting, which is its max_queue",
-        befalls: |form| {
-            form.runs_a_model() || ["/versions", "/load", "/plan"].iter().any(|end| form.path.ends_with(end))
-        },
+        befalls: |_| false,
     },
     Failure {
         name: "Unavailable",
         code: Code::Unavailable,
         description: "The store, a device or a peer has failed, or the model is not ready",
         example: "model \"digits\" version 1 is unloaded on this server",
-        befalls: |form| form.needs_key || form.path.ends_with("/ready"),
+        befalls: |form| form.needs_key,
     },
     Failure {
         name: "DeadlineExceeded",
         code: Code::DeadlineExceeded,
         description: "The timeout passed, and the work was stopped",
         example: "no answer within 1m",
-        befalls: |form| form.runs_a_model(),
+        befalls: |_| false,
     },
 ];
 
@@ -132,11 +120,15 @@ pub async fn get_spec() -> impl IntoResponse {
 fn complete(mut spec: Value) -> Value {
     let refer = |name: &str| json!({"$ref": format!("#/components/responses/{name}")});
     for (path, item) in spec["paths"].as_object_mut().into_iter().flatten() {
-        for (method, operation) in item.as_object_mut().into_iter().flatten() {
+        for (_, operation) in item.as_object_mut().into_iter().flatten() {
             let [has_parameters, has_body] = ["parameters", "requestBody"].map(|key| operation.get(key).is_some());
-            let form = Form { path, method, needs_key: operation["security"] != json!([]), has_parameters, has_body };
-            for Failure { name, code, .. } in FAILURES.iter().filter(|failure| (failure.befalls)(&form)) {
-                operation["responses"][code.status().to_string()] = refer(name);
+            let needs_key = operation["security"] != json!([]);
+            let form = Form { needs_key, has_parameters, has_path_parameters: path.contains('{'), has_body };
+            for Failure { name, code, befalls, .. } in FAILURES {
+                let status = code.status().to_string();
+                if befalls(&form) || operation["responses"].get(&status).is_some() {
+                    operation["responses"][status] = refer(name);
+                }
             }
             operation["responses"]["default"] = refer("OtherError");
             // utoipa takes a body that may be left out for one that may be null.

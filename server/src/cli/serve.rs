@@ -203,7 +203,8 @@ async fn serve(arguments: Arguments) -> Result<()> {
 
     let sites = Sites { allow_any_host: arguments.may_face_the_network(), others: arguments.cors_origin };
     let api = Api::new(engine.clone(), admin_key, sites);
-    let connections = Connections::new(api, arguments.idle_timeout, engine.metrics.open_connections.clone());
+    let connections =
+        Connections::new(api, arguments.idle_timeout, limits.request_timeout, engine.metrics.open_connections.clone());
     connections.accept(listener, stops.next()).await;
 
     tracing::info!("finishing the requests in flight; signal again to stop at once");

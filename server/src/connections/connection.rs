@@ -7,7 +7,7 @@ use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use axum::http::header::CONNECTION;
@@ -19,14 +19,20 @@ use hyper_util::server::conn::auto::Builder;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use super::reply::Reply;
 use super::socket::Socket;
 use super::{Connections, StreamHandle, TICK, body};
-use crate::api;
 
-/// What an HTTP/2 client may send ahead: on one stream, and in all.
-const STREAM_WINDOW: u32 = 2 << 20;
-const CONNECTION_WINDOW: u32 = 8 << 20;
+/// What an HTTP/2 client may send ahead on one stream is on no ledger. So it is this divided by the number of such
+/// clients, within the bounds.
+const SHARED_WINDOW: u32 = 8 << 20;
+const LEAST_STREAM_WINDOW: u32 = 128 << 10;
+const MOST_STREAM_WINDOW: u32 = 2 << 20;
+/// A connection's window is as large as this many streams'.
+const WINDOWS: u32 = 4;
 const MAX_FRAME_BYTES: u32 = 256 << 10;
+/// An HTTP/1 connection keeps a buffer of up to this, which must hold a request's head.
+const BUFFER_BYTES: usize = 64 << 10;
 /// A gRPC client sends all its calls over one connection.
 const MAX_STREAMS: u32 = 1024;
 const LONGEST_PING_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
@@ -42,8 +48,34 @@ impl Activity {
         self.has_progressed.store(true, Relaxed);
     }
 
-    fn was_quiet_since_last_asked(&self) -> bool {
-        !self.has_progressed.swap(false, Relaxed) && self.working.load(Relaxed) == 0
+    fn is_working(&self) -> bool {
+        self.working.load(Relaxed) > 0
+    }
+}
+
+/// Counts a connection among those with HTTP/2's windows, until it ends or turns out to speak HTTP/1.
+struct Http2Count<'a> {
+    count: &'a AtomicU32,
+    is_counted: AtomicBool,
+}
+
+impl<'a> Http2Count<'a> {
+    /// Also gives the connection's stream window.
+    fn join(count: &'a AtomicU32) -> (Self, u32) {
+        let window = SHARED_WINDOW / (count.fetch_add(1, Relaxed) + 1);
+        (Self { count, is_counted: AtomicBool::new(true) }, window.clamp(LEAST_STREAM_WINDOW, MOST_STREAM_WINDOW))
+    }
+
+    fn leave(&self) {
+        if self.is_counted.swap(false, Relaxed) {
+            self.count.fetch_sub(1, Relaxed);
+        }
+    }
+}
+
+impl Drop for Http2Count<'_> {
+    fn drop(&mut self) {
+        self.leave();
     }
 }
 
@@ -68,27 +100,31 @@ pub async fn serve(all: &Arc<Connections>, stream: TcpStream) {
     // A connection that refuses this is already broken, as its first read will show.
     let _ = stream.set_nodelay(true);
     let activity = Arc::new(Activity::default());
+    let (http2, stream_window) = Http2Count::join(&all.http2);
     let service = service_fn(|mut request: Request<Incoming>| {
-        let stream_handle = api::is_stream(&request).then(|| StreamHandle::new(all, &activity));
-        if let Some(stream_handle) = &stream_handle {
-            request.extensions_mut().insert(stream_handle.clone());
+        let is_http1 = request.version() < Version::HTTP_2;
+        if is_http1 {
+            http2.leave();
         }
-        let (all, work) = (all.clone(), Work::begin(&activity));
+        let (stream_handle, work) = (StreamHandle::new(all), Work::begin(&activity));
+        request.extensions_mut().insert(stream_handle.clone());
         async move {
-            let is_http1 = request.version() < Version::HTTP_2;
-            let mut response = all.api.answer(request.map(|incoming| body::timed(incoming, &all, stream_handle))).await;
+            let all = stream_handle.all();
+            let mut response = all.api.answer(request.map(|body| body::timed(body, stream_handle.clone()))).await;
             if is_http1 && all.draining_since.get().is_some() {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
+            let activity = work.0.clone();
             drop(work);
-            Ok::<_, Infallible>(response)
+            Ok::<_, Infallible>(response.map(|body| Reply::new(body, activity)))
         }
     });
     let mut builder = Builder::new(TokioExecutor::new());
+    builder.http1().max_buf_size(BUFFER_BYTES);
     builder
         .http2()
-        .initial_stream_window_size(STREAM_WINDOW)
-        .initial_connection_window_size(CONNECTION_WINDOW)
+        .initial_stream_window_size(stream_window)
+        .initial_connection_window_size(WINDOWS * stream_window)
         .max_frame_size(MAX_FRAME_BYTES)
         .max_concurrent_streams(MAX_STREAMS)
         .timer(TokioTimer::new())
@@ -99,7 +135,8 @@ pub async fn serve(all: &Arc<Connections>, stream: TcpStream) {
 
     let mut ticks = tokio::time::interval_at(Instant::now() + TICK, TICK);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let (mut quiet, mut is_closing) = (Duration::ZERO, false);
+    // How long nothing has happened, and how long nothing has been worked on.
+    let (mut quiet, mut unworked, mut is_closing) = (Duration::ZERO, Duration::ZERO, false);
     loop {
         tokio::select! {
             biased;
@@ -107,9 +144,13 @@ pub async fn serve(all: &Arc<Connections>, stream: TcpStream) {
             _ = connection.as_mut() => return,
             _ = ticks.tick() => {}
         }
-        quiet = if activity.was_quiet_since_last_asked() { quiet + TICK } else { Duration::ZERO };
+        let (is_working, has_progressed) = (activity.is_working(), activity.has_progressed.swap(false, Relaxed));
+        quiet = if is_working || has_progressed { Duration::ZERO } else { quiet + TICK };
+        unworked = if is_working { Duration::ZERO } else { unworked + TICK };
         let has_stalled = quiet > all.patience();
-        if has_stalled && is_closing {
+        // A reply that was made late in a stop still gets a moment to be read.
+        let holds_up_a_stop = all.is_overdue() && unworked > all.patience().min(all.drain_timeout).max(TICK);
+        if (has_stalled || holds_up_a_stop) && is_closing {
             return;
         }
         if !is_closing && (has_stalled || all.is_past_grace()) {

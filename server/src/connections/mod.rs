@@ -2,11 +2,13 @@
 
 mod body;
 mod connection;
+mod reply;
 mod socket;
 mod stream_handle;
 
 use std::io;
 use std::net::SocketAddr;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -46,6 +48,10 @@ pub fn listen(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
 pub struct Connections {
     api: Api,
     idle_timeout: Duration,
+    /// How long a stop waits for clients that are still sending or reading.
+    drain_timeout: Duration,
+    /// The connections that speak HTTP/2, or have yet to say.
+    http2: AtomicU32,
     capacity: u32,
     places: Arc<Semaphore>,
     open: Gauge,
@@ -53,11 +59,20 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new(api: Api, idle_timeout: Duration, open: Gauge) -> Arc<Self> {
+    pub fn new(api: Api, idle_timeout: Duration, drain_timeout: Duration, open: Gauge) -> Arc<Self> {
         let files = host::raise_open_file_limit();
         let capacity = (files - RESERVED_FILES.min(files / 2)).min(MAX_CONNECTIONS) as u32;
         let places = Arc::new(Semaphore::new(capacity as usize));
-        Arc::new(Self { api, idle_timeout, capacity, places, open, draining_since: OnceLock::new() })
+        Arc::new(Self {
+            api,
+            idle_timeout,
+            drain_timeout,
+            http2: AtomicU32::new(0),
+            capacity,
+            places,
+            open,
+            draining_since: OnceLock::new(),
+        })
     }
 
     /// Serves new connections until `stop`, and then closes the port.
@@ -109,7 +124,7 @@ impl Connections {
         });
     }
 
-    /// Waits until every accepted request is answered. Deadlines and stall timeouts bound that.
+    /// Waits until every accepted request is answered. Deadlines bound the work, and `drain_timeout` the clients.
     pub async fn drain(&self) {
         self.draining_since.get_or_init(Instant::now);
         drop(self.places.acquire_many(self.capacity).await);
@@ -117,6 +132,10 @@ impl Connections {
 
     fn is_past_grace(&self) -> bool {
         self.draining_since.get().is_some_and(|since| since.elapsed() > DRAIN_GRACE)
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.draining_since.get().is_some_and(|since| since.elapsed() > self.drain_timeout)
     }
 
     fn is_crowded(&self) -> bool {

@@ -1,42 +1,54 @@
-//! What a long-lived stream and its connection tell each other.
+//! What a request and its connection tell each other.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Connections;
-use super::connection::{Activity, Work};
+use millrace_engine::error::{Code, Result};
 
-/// In the extensions of a request that is a stream.
+use super::Connections;
+
+/// In the extensions of every request, for the routes whose request or reply is a stream.
 #[derive(Clone)]
-pub struct StreamHandle {
+pub struct StreamHandle(Arc<Shared>);
+
+struct Shared {
     all: Arc<Connections>,
-    activity: Arc<Activity>,
-    is_resting: Arc<AtomicBool>,
+    is_resting: AtomicBool,
 }
 
 impl StreamHandle {
-    pub(super) fn new(all: &Arc<Connections>, activity: &Arc<Activity>) -> Self {
-        Self { all: all.clone(), activity: activity.clone(), is_resting: Arc::default() }
+    pub(super) fn new(all: &Arc<Connections>) -> Self {
+        Self(Arc::new(Shared { all: all.clone(), is_resting: AtomicBool::new(false) }))
     }
 
-    /// While this is held, the connection is not idle.
-    pub fn work(&self) -> Work {
-        Work::begin(&self.activity)
+    pub(super) fn all(&self) -> &Connections {
+        &self.0.all
     }
 
     /// While this is held, silence in the request's body is no stall.
     pub fn rest(&self) -> Rest<'_> {
-        self.is_resting.store(true, Relaxed);
+        self.0.is_resting.store(true, Relaxed);
         Rest(self)
     }
 
     pub(super) fn is_resting(&self) -> bool {
-        self.is_resting.load(Relaxed)
+        self.0.is_resting.load(Relaxed)
     }
 
+    /// Whether the server is stopping, so that a stream should take on nothing new.
     pub fn is_draining(&self) -> bool {
-        self.all.is_past_grace()
+        self.all().is_past_grace()
+    }
+
+    /// Fails once a stop has waited as long as it will for a transfer.
+    pub fn check_not_overdue(&self) -> Result<()> {
+        if self.all().is_overdue() {
+            return Err(
+                Code::Unavailable.error("the server is stopping, and waited --request-timeout for this transfer")
+            );
+        }
+        Ok(())
     }
 }
 
@@ -44,6 +56,6 @@ pub struct Rest<'a>(&'a StreamHandle);
 
 impl Drop for Rest<'_> {
     fn drop(&mut self) {
-        self.0.is_resting.store(false, Relaxed);
+        self.0.0.is_resting.store(false, Relaxed);
     }
 }

@@ -58,6 +58,11 @@ impl Coding {
         len.map_err(|error| Error::invalid(format!("the body is not valid {}: {error}", self.name())))
     }
 
+    /// The most memory that compressing takes: the encoder's tables, and a result that may be a little larger.
+    pub fn bytes_to_compress(len: usize) -> usize {
+        (384 << 10) + len + len / 8
+    }
+
     /// At the fastest level: the cores are wanted for inference.
     pub fn compress(self, parts: &[Bytes]) -> Bytes {
         fn feed<W: Write>(mut encoder: W, parts: &[Bytes]) -> io::Result<W> {

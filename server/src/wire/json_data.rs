@@ -9,6 +9,8 @@ use serde::ser::Error as _;
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
+use super::Admit;
+
 /// `count` is the number of elements in `shape`. The array may be flat or nested in any way.
 pub fn decode(dtype: DType, shape: Vec<usize>, count: usize, data: &RawValue) -> Result<Tensor> {
     let array = Array { json: data.get(), dtype, shape, count };
@@ -93,18 +95,42 @@ fn string_len(json: &[u8]) -> usize {
     json.len().min(at + 1)
 }
 
-/// Python's encoder writes `NaN` and `Infinity` bare, which JSON forbids. None if there are none to quote.
-pub fn quote_non_finite(mut json: &[u8]) -> Option<Vec<u8>> {
-    let (mut quoted, original_len) = (Vec::with_capacity(json.len()), json.len());
-    while let Some(&first) = json.first() {
-        let word = [&b"NaN"[..], b"Infinity", b"-Infinity"].into_iter().find(|word| json.starts_with(word));
-        let len = word.map_or_else(|| if first == b'"' { string_len(json) } else { 1 }, <[u8]>::len);
-        quoted.extend(word.map(|_| b'"'));
-        quoted.extend_from_slice(&json[..len]);
-        quoted.extend(word.map(|_| b'"'));
-        json = &json[len..];
+/// At most what the strings in some JSON take once they are read, with the entries that they name.
+pub fn bytes_of_strings(mut json: &str) -> usize {
+    /// A handle and its allocation. An input has five strings at least, counting keys, so they cover its entry too.
+    const BYTES_PER_STRING: usize = 64;
+    let mut total = 0;
+    while let Some(start) = json.find('"') {
+        let len = string_len(&json.as_bytes()[start..]);
+        total += len + BYTES_PER_STRING;
+        json = json.get(start + len..).unwrap_or_default();
     }
-    (quoted.len() > original_len).then_some(quoted)
+    total
+}
+
+/// Python's encoder writes `NaN` and `Infinity` bare, which JSON forbids. None if there are none to quote.
+pub fn quote_non_finite(json: &[u8], admit: &mut Admit<'_>) -> Result<Option<Vec<u8>>> {
+    let pieces = || {
+        let mut rest = json;
+        std::iter::from_fn(move || {
+            let is_string = *rest.first()? == b'"';
+            let word = [&b"NaN"[..], b"Infinity", b"-Infinity"].into_iter().find(|word| rest.starts_with(word));
+            let len = word.map_or_else(|| if is_string { string_len(rest) } else { 1 }, <[u8]>::len);
+            Some((rest.split_off(..len)?, word.map(|_| b'"')))
+        })
+    };
+    let quotes = 2 * pieces().filter(|(_, quote)| quote.is_some()).count();
+    if quotes == 0 {
+        return Ok(None);
+    }
+    admit(json.len() + quotes)?;
+    let mut quoted = Vec::with_capacity(json.len() + quotes);
+    for (piece, quote) in pieces() {
+        quoted.extend(quote);
+        quoted.extend_from_slice(piece);
+        quoted.extend(quote);
+    }
+    Ok(Some(quoted))
 }
 
 fn flag(leaf: &str) -> Option<bool> {
@@ -144,6 +170,27 @@ fn float<Wide: FromStr, T: Copy>(
 
 /// Serialises a tensor's elements as a flat array.
 pub struct JsonData<'a>(pub &'a Tensor);
+
+impl JsonData<'_> {
+    /// The most that the elements and their commas can take.
+    pub fn most_bytes(&self) -> usize {
+        let each = match self.0.dtype() {
+            DType::U8 | DType::I8 => 5,
+            DType::Bool | DType::U16 | DType::I16 => 7,
+            DType::U32 | DType::I32 => 12,
+            DType::F16 | DType::BF16 | DType::F32 => 17,
+            DType::U64 | DType::I64 => 21,
+            DType::F64 => 25,
+            DType::Text => return self.0.data::<Text>().iter().map(|text| most_string_bytes(text) + 1).sum(),
+        };
+        self.0.view().len() * each
+    }
+}
+
+pub fn most_string_bytes(text: &[u8]) -> usize {
+    let escaped = text.iter().filter(|&&byte| byte < b' ' || byte == b'"' || byte == b'\\').count();
+    2 + text.len() + 5 * escaped
+}
 
 impl Serialize for JsonData<'_> {
     fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
@@ -262,8 +309,31 @@ mod tests {
 
     #[test]
     fn bare_words_are_quoted_only_outside_strings() {
-        let quoted = quote_non_finite(br#"{"NaN \" NaN": [NaN,-Infinity, Infinity]}"#).unwrap();
+        let (json, mut admitted) = (br#"{"NaN \" NaN": [NaN,-Infinity, Infinity]}"#, 0);
+        let mut admit = |bytes| {
+            admitted += bytes;
+            Ok(())
+        };
+        let quoted = quote_non_finite(json, &mut admit).unwrap().unwrap();
         assert_eq!(quoted, br#"{"NaN \" NaN": ["NaN","-Infinity", "Infinity"]}"#);
-        assert_eq!(quote_non_finite(br#"["NaN\"#), None);
+        assert_eq!(quote_non_finite(br#"["NaN\"#, &mut admit), Ok(None));
+        assert_eq!(admitted, quoted.len());
+    }
+
+    #[test]
+    fn no_data_is_longer_than_was_counted() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for dtype in DType::all().filter(|&dtype| dtype != DType::Bool) {
+            for _ in 0..2000 {
+                let bytes: Vec<u8> = (0..dtype.size()).map(|_| random.u8(..)).collect();
+                let tensor = match dtype {
+                    DType::Text => Tensor::from_texts(vec![], vec![bytes.iter().map(|byte| byte % 128).collect()]),
+                    _ => Tensor::from_bytes(dtype, vec![], bytes.into()),
+                };
+                let data = JsonData(tensor.as_ref().unwrap());
+                let json = serde_json::to_string(&data).unwrap();
+                assert!(json.len() - 1 <= data.most_bytes(), "{dtype} {json}");
+            }
+        }
     }
 }

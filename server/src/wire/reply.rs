@@ -6,11 +6,8 @@ use millrace_ir::Tensor;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::json_data::JsonData;
+use super::json_data::{JsonData, most_string_bytes};
 use super::{Datatype, binary};
-
-/// About what a number takes in JSON.
-const JSON_BYTES_PER_ELEMENT: usize = 12;
 
 #[derive(Serialize, ToSchema)]
 #[schema(examples(json!({
@@ -60,14 +57,15 @@ impl ReplyForm {
         self.binary.get(output).copied().unwrap_or(self.binary_by_default)
     }
 
-    /// About how many bytes [`Self::encode`] has to write. Binary numbers cost none: they are sent as they lie.
+    /// At most what [`Self::encode`] writes of the id and the elements. Binary numbers cost none: they are sent as they lie.
     pub fn bytes_to_write(&self, outputs: &[(String, Tensor)]) -> usize {
         let cost = |(index, (_, tensor)): (usize, &(String, Tensor))| match tensor.bytes() {
+            _ if !self.is_binary(index) => JsonData(tensor).most_bytes(),
             None => tensor.size_bytes(),
-            Some(_) if self.is_binary(index) => 0,
-            Some(_) => tensor.view().len() * JSON_BYTES_PER_ELEMENT,
+            Some(_) => 0,
         };
-        outputs.iter().enumerate().map(cost).sum()
+        outputs.iter().enumerate().map(cost).sum::<usize>()
+            + self.id.as_ref().map_or(0, |id| most_string_bytes(id.as_bytes()))
     }
 
     /// The JSON, and then each binary tensor.

@@ -18,6 +18,8 @@ use super::{Admit, Datatype, Layout, ReplyForm, admit_text, binary, decode_text,
 use crate::protocol::DecodedRequest;
 
 const MAX_TENSORS: usize = 1 << 16;
+/// The names and text in JSON of up to this size are too small to be worth counting.
+const UNSCANNED_BYTES: usize = 4 << 10;
 const BINARY_HINT: &str = "binary tensors need the Inference-Header-Content-Length header";
 
 #[derive(Deserialize, ToSchema)]
@@ -134,11 +136,14 @@ pub fn decode(
     let (json, tensors) = (&body[..json_len], body.slice(json_len..));
     admit_text(json, admit)?;
     let json = decode_text(json).map_err(|error| invalid_json(&format_args!("{error}; {BINARY_HINT}")))?;
+    if json.len() > UNSCANNED_BYTES {
+        admit(json_data::bytes_of_strings(&json))?;
+    }
     match serde_json::from_str(&json) {
         Ok(request) => convert(request, tensors, admit),
         // Only a request that has failed pays for mending bare words, and for tracking where its fault lies.
         Err(_) => {
-            let quoted = json_data::quote_non_finite(json.as_bytes());
+            let quoted = json_data::quote_non_finite(json.as_bytes(), admit)?;
             convert(parse_with_path(quoted.as_deref().unwrap_or(json.as_bytes()))?, tensors, admit)
         }
     }

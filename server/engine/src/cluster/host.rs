@@ -95,9 +95,7 @@ impl Host for Ranks {
     }
 
     async fn admit(&self, bytes: usize) -> millrace_ir::Result<Hold> {
-        let mut input_charge = self.0.admission.enter();
-        input_charge.grow(bytes).await.map_err(for_peers)?;
-        Ok(Box::new(input_charge))
+        Ok(Box::new(self.0.admission.admit(bytes).await.map_err(for_peers)?))
     }
 
     fn admit_step(&self, bytes: usize) -> millrace_ir::Result<Hold> {

@@ -11,7 +11,8 @@ use tokio::task::spawn_blocking;
 use crate::error::{Error, Result};
 use crate::host;
 
-const WRITE_BYTES: usize = 1 << 20;
+/// Each upload holds this much on no ledger, even while it stalls.
+const WRITE_BYTES: usize = 128 << 10;
 
 /// The file has no name, so it vanishes however the process ends.
 pub struct Spool {

@@ -1,33 +1,117 @@
-//! Keeps the inputs of requests from filling the memory that is needed to run them.
+//! Owns the share of memory that requests' inputs may take, so that they leave room to run them.
+//!
+//! A request either takes more at once, or waits for all that it needs while it holds nothing.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
 
-use super::{Charge, Ledger};
-use crate::error::Result;
+use super::{Charge, Evictable, Idle, Ledger};
+use crate::error::{Code, Result};
 
 /// So much of each request is outside the share, so that large requests never hold up small ones.
 const SMALL_BYTES: usize = 64 << 10;
 const PERMIT_BYTES: usize = 4 << 10;
+/// Bodies may take this much of the disk, or as much as the memory limit if that is more.
+const DISK_BYTES: usize = 4 << 30;
+/// How long a request waits for the share before bodies that are still arriving must give theirs up.
+const EVICTION_INTERVAL: Duration = Duration::from_millis(100);
 const WHAT: &str = "the request's inputs";
 
-/// Inputs share a quarter of the limit. One request at a time may go past that, so that some request can always
-/// finish arriving.
 pub struct InputAdmission {
     ledger: Arc<Ledger>,
+    /// A quarter of the limit.
     share: Arc<Semaphore>,
-    past_the_share: Arc<Semaphore>,
+    /// A request counts for no more than this. So one of any size can be admitted, and leaves room for smaller ones.
+    most_permits: usize,
+    /// Where bodies go that find no room.
+    pub(super) folder: PathBuf,
+    disk: Arc<Semaphore>,
+    /// Whether a body has waited for its client, in memory, since the last eviction.
+    has_idle_bodies: AtomicBool,
+    eviction: Notify,
 }
 
 impl InputAdmission {
-    pub fn new(ledger: Arc<Ledger>) -> Arc<Self> {
-        let share = Arc::new(Semaphore::new(ledger.limit() / 4 / PERMIT_BYTES));
-        Arc::new(Self { ledger, share, past_the_share: Arc::new(Semaphore::new(1)) })
+    pub fn new(ledger: Arc<Ledger>, folder: &Path) -> Arc<Self> {
+        let permits = ledger.limit() / 4 / PERMIT_BYTES;
+        let admission = Arc::new(Self {
+            share: Arc::new(Semaphore::new(permits)),
+            most_permits: (permits / 4 * 3).min(u32::MAX as usize),
+            folder: folder.into(),
+            disk: Arc::new(Semaphore::new(ledger.limit().clamp(DISK_BYTES, Semaphore::MAX_PERMITS))),
+            has_idle_bodies: AtomicBool::new(false),
+            eviction: Notify::new(),
+            ledger,
+        });
+        admission.ledger.may_evict(Arc::downgrade(&admission) as _);
+        admission
     }
 
-    pub fn enter(self: &Arc<Self>) -> InputCharge {
-        InputCharge { charge: self.ledger.nothing(), admission: self.clone(), share: None, past_the_share: None }
+    /// Waits, in order of arrival, until there is room for all of `bytes`.
+    pub async fn admit(self: &Arc<Self>, bytes: usize) -> Result<InputCharge> {
+        self.check_could_fit(bytes)?;
+        let admitted = async {
+            let share = tokio::select! {
+                biased;
+                share = self.share.clone().acquire_many_owned(self.permits_for(bytes) as u32) => share.ok(),
+                never = self.keep_evicting() => match never {},
+            };
+            Ok(InputCharge { charge: self.ledger.take(bytes, WHAT).await?, share, admission: self.clone() })
+        };
+        timeout(self.ledger.patience(), admitted).await.unwrap_or_else(|_| Err(self.ledger.no_room(WHAT)))
+    }
+
+    pub fn check_could_fit(&self, bytes: usize) -> Result<()> {
+        self.ledger.check_could_fit(bytes, WHAT)
+    }
+
+    pub(super) fn nothing(self: &Arc<Self>) -> InputCharge {
+        InputCharge { charge: self.ledger.nothing(), admission: self.clone(), share: None }
+    }
+
+    pub(super) fn share_bytes(&self) -> usize {
+        self.ledger.limit() / 4
+    }
+
+    pub(super) fn take_disk(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        let permits = u32::try_from(bytes).ok().and_then(|bytes| self.disk.clone().try_acquire_many_owned(bytes).ok());
+        permits
+            .ok_or_else(|| Code::Overloaded.error("too many large requests are waiting for memory; try again shortly"))
+    }
+
+    /// Ends when somebody needs the memory of the bodies that are waiting for their clients.
+    pub(super) async fn evicted(&self) {
+        let eviction = self.eviction.notified();
+        self.has_idle_bodies.store(true, Relaxed);
+        eviction.await;
+    }
+
+    async fn keep_evicting(&self) -> std::convert::Infallible {
+        loop {
+            sleep(EVICTION_INTERVAL).await;
+            self.evict();
+        }
+    }
+
+    fn permits_for(&self, bytes: usize) -> usize {
+        bytes.saturating_sub(SMALL_BYTES).div_ceil(PERMIT_BYTES).min(self.most_permits)
+    }
+}
+
+impl Evictable for InputAdmission {
+    fn idle(&self) -> Option<Idle> {
+        self.has_idle_bodies.load(Relaxed).then_some(Idle::Bodies)
+    }
+
+    fn evict(&self) {
+        self.has_idle_bodies.store(false, Relaxed);
+        self.eviction.notify_waiters();
     }
 }
 
@@ -36,7 +120,6 @@ pub struct InputCharge {
     admission: Arc<InputAdmission>,
     charge: Charge,
     share: Option<OwnedSemaphorePermit>,
-    past_the_share: Option<OwnedSemaphorePermit>,
 }
 
 impl InputCharge {
@@ -44,65 +127,29 @@ impl InputCharge {
         self.charge.bytes()
     }
 
-    pub fn check_could_fit(&self, bytes: usize) -> Result<()> {
-        self.admission.ledger.check_could_fit(bytes, WHAT)
-    }
-
-    /// Waits for room.
-    pub async fn grow(&mut self, bytes: usize) -> Result<()> {
-        let total = self.charge.bytes().saturating_add(bytes);
-        self.check_could_fit(total)?;
-        let held = self.share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
-        let wanted = total.saturating_sub(SMALL_BYTES).div_ceil(PERMIT_BYTES).saturating_sub(held);
-        if wanted > 0 && self.past_the_share.is_none() {
-            self.widen(u32::try_from(wanted).unwrap_or(u32::MAX)).await?;
-        }
-        self.charge.grow(bytes, WHAT).await
-    }
-
     /// The memory, for the engine to hold with the inputs. The place in the share stays here.
     pub fn hand_over(&mut self) -> Charge {
         self.charge.split(usize::MAX)
     }
 
-    pub fn shrink(&mut self, bytes: usize) {
-        drop(self.charge.split(bytes));
-    }
-
-    async fn widen(&mut self, permits: u32) -> Result<()> {
-        let InputAdmission { ledger, share, past_the_share } = &*self.admission;
-        let give_up = self.charge.while_waiting(tokio::time::sleep(ledger.patience()));
-        tokio::select! {
-            biased;
-            Ok(more) = share.clone().acquire_many_owned(permits) => match &mut self.share {
+    /// Never waits, and takes none of the share that others are waiting for.
+    pub(super) fn try_grow_to(&mut self, total: usize) -> bool {
+        let held = self.share.as_ref().map_or(0, OwnedSemaphorePermit::num_permits);
+        let wanted = self.admission.permits_for(total).saturating_sub(held);
+        if wanted > 0 {
+            let Ok(more) = self.admission.share.clone().try_acquire_many_owned(wanted as u32) else { return false };
+            match &mut self.share {
                 Some(held) => held.merge(more),
                 None => self.share = Some(more),
-            },
-            Ok(permit) = past_the_share.clone().acquire_owned() => self.past_the_share = Some(permit),
-            () = give_up => return Err(ledger.no_room(WHAT)),
+            }
         }
-        Ok(())
+        total <= self.bytes() || self.charge.try_grow(total - self.bytes())
     }
-}
 
-#[cfg(test)]
-mod tests {
-    use std::pin::pin;
-
-    use futures_util::poll;
-
-    use super::*;
-
-    #[tokio::test]
-    async fn large_requests_wait_for_the_share_and_small_ones_pass() {
-        let admission = InputAdmission::new(Ledger::of(16 << 20));
-        let [mut within, mut past, mut third, mut small] = [(); 4].map(|()| admission.enter());
-        within.grow(4 << 20).await.unwrap();
-        past.grow(8 << 20).await.unwrap();
-        let mut waiting = pin!(third.grow(1 << 20));
-        assert!(poll!(&mut waiting).is_pending());
-        small.grow(SMALL_BYTES).await.unwrap();
-        drop(within);
-        waiting.await.unwrap();
+    pub(super) fn shrink_to(&mut self, total: usize) {
+        self.charge.shrink_to(total);
+        if let Some(share) = &mut self.share {
+            drop(share.split(share.num_permits().saturating_sub(self.admission.permits_for(total))));
+        }
     }
 }

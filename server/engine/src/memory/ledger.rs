@@ -26,7 +26,11 @@ const FALL_BYTES: usize = 4 << 20;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Idle {
     Arenas,
-    Model { last_used: Instant },
+    Model {
+        last_used: Instant,
+    },
+    /// Bodies that wait for their clients. Their memory comes back once they have moved to the disk.
+    Bodies,
 }
 
 pub trait Evictable: Send + Sync {

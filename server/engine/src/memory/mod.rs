@@ -2,8 +2,10 @@
 
 mod admission;
 mod charge;
+mod incoming;
 mod ledger;
 
 pub use admission::{InputAdmission, InputCharge};
 pub use charge::{Charge, Kind};
+pub use incoming::{Decoded, IncomingBody};
 pub use ledger::{Evictable, Fixed, Idle, Ledger, Stalled};

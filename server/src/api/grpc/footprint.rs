@@ -12,6 +12,7 @@ const MAX_FIELDS: usize = 1 << 18;
 const ENTRY_BYTES: usize = 2 * size_of::<InferTensor>();
 /// What a byte becomes at most among varints, which are the widest numbers.
 const NUMBER_GROWTH: usize = 2 * size_of::<u64>();
+const BYTES_PARAM: u32 = 4;
 
 pub fn of_inference(message: &[u8]) -> Result<usize> {
     let contents = |tag, field: &[u8]| match tag {
@@ -33,9 +34,13 @@ pub fn of_inference(message: &[u8]) -> Result<usize> {
     })
 }
 
-/// Files stay in the message, and the text in it is short unless it is refused at once.
+/// Files stay in the message, and names and strings are copied.
 pub fn of_load(message: &[u8]) -> Result<usize> {
-    sum(message, MAX_FIELDS, |_, _| Ok(ENTRY_BYTES))
+    let parameter = |tag, field: &[u8]| Ok(if tag == BYTES_PARAM { 0 } else { field.len() });
+    let entry = |tag, field: &[u8]| if tag == 2 { sum(field, MAX_FIELDS, parameter) } else { Ok(field.len()) };
+    sum(message, MAX_FIELDS, |tag, field| {
+        Ok(ENTRY_BYTES + if tag == 3 { sum(field, MAX_FIELDS, entry)? } else { field.len() })
+    })
 }
 
 /// Adds up the cost of each field, given its number and its bytes.

@@ -8,9 +8,9 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use millrace_engine::Engine;
 use millrace_engine::error::{Code, Error, Result};
-use millrace_engine::memory::{InputAdmission, InputCharge};
+use millrace_engine::memory::{IncomingBody, InputAdmission};
 
-use crate::api::body::{self, SizeLimit};
+use crate::api::body::{self, Received, SizeLimit};
 use crate::api::extract::header;
 use crate::connections::StreamHandle;
 use crate::wire::Coding;
@@ -23,38 +23,40 @@ pub struct Messages {
     unread: Bytes,
     coding: Option<Coding>,
     admission: Arc<InputAdmission>,
-    /// Only a stream has one.
-    pub stream_handle: Option<StreamHandle>,
 }
 
 impl Messages {
-    pub fn new(body: Body, headers: &HeaderMap, stream_handle: Option<StreamHandle>, engine: &Engine) -> Result<Self> {
+    pub fn new(body: Body, headers: &HeaderMap, engine: &Engine) -> Result<Self> {
         let name = header(headers, "grpc-encoding").unwrap_or_default();
         let unknown = |_| Code::MethodNotAllowed.error(format!("grpc-encoding {name:?} is not gzip or deflate"));
         let coding = Coding::from_content_encoding(name).map_err(unknown)?;
-        Ok(Self {
-            chunks: body.into_data_stream(),
-            unread: Bytes::new(),
-            coding,
-            admission: engine.admission.clone(),
-            stream_handle,
-        })
+        Ok(Self { chunks: body.into_data_stream(), unread: Bytes::new(), coding, admission: engine.admission.clone() })
     }
 
     /// The message of a call that has exactly one.
-    pub async fn only(mut self, limit: SizeLimit) -> Result<(Bytes, InputCharge)> {
-        let message = self.next(limit).await?.ok_or_else(|| Error::invalid("the call has no message"))?;
-        if self.has_more().await? {
+    pub async fn only(mut self, limit: SizeLimit) -> Result<Received> {
+        if !self.has_more().await? {
+            return Err(Error::invalid("the call has no message"));
+        }
+        let mut message = self.read(limit).await?;
+        if message.body.await_client(self.has_more()).await?? {
             return Err(Error::invalid("the call has more than one message"));
         }
         Ok(message)
     }
 
-    /// A message, expanded, with its memory. None once the client has sent all.
-    pub async fn next(&mut self, limit: SizeLimit) -> Result<Option<(Bytes, InputCharge)>> {
-        if !self.awaits_message().await? {
-            return Ok(None);
-        }
+    /// A stream's next message, or None once the client has sent all. Between messages it may be silent for as long as
+    /// it likes, until the server needs it gone.
+    pub async fn next(&mut self, limit: SizeLimit, stream_handle: &StreamHandle) -> Result<Option<Received>> {
+        let resting = stream_handle.rest();
+        let has_more = if stream_handle.is_draining() { None } else { self.has_more().await.ok() };
+        drop(resting);
+        let gone =
+            || Code::Unavailable.error("the server is stopping, or has too many connections; open the stream again");
+        if has_more.ok_or_else(gone)? { self.read(limit).await.map(Some) } else { Ok(None) }
+    }
+
+    async fn read(&mut self, limit: SizeLimit) -> Result<Received> {
         let (mut prefix, mut filled) = ([0; PREFIX_BYTES], 0);
         while filled < PREFIX_BYTES {
             let piece = self.take(PREFIX_BYTES - filled).await?;
@@ -78,27 +80,13 @@ impl Messages {
 
         // Raw inputs come last, so ending on a boundary aligns the last of them, and it needs no copy.
         let padding = body::padding_to_align(len);
-        let (mut buffer, mut input_charge) = (body::buffer(padding, len as u64), self.admission.enter());
-        input_charge.check_could_fit(len)?;
-        while buffer.len() < padding + len {
-            let piece = self.take(padding + len - buffer.len()).await?;
-            input_charge.grow(piece.len()).await?;
-            buffer.extend_from_slice(&piece);
+        self.admission.check_could_fit(len)?;
+        let mut body = IncomingBody::new(&self.admission, padding, len);
+        while let missing @ 1.. = len - body.received() {
+            let piece = body.await_client(self.take(missing)).await??;
+            body.append(piece).await?;
         }
-        if let Some(coding) = coding {
-            (buffer, input_charge) = body::expand(coding, buffer, padding, limit, input_charge).await?;
-        }
-        Ok(Some((Bytes::from(buffer).slice(padding..), input_charge)))
-    }
-
-    /// Between its messages a stream may be silent for as long as it likes, until the server needs it gone.
-    async fn awaits_message(&mut self) -> Result<bool> {
-        let Some(stream_handle) = self.stream_handle.clone() else { return self.has_more().await };
-        let _resting = stream_handle.rest();
-        let has_more = if stream_handle.is_draining() { None } else { self.has_more().await.ok() };
-        has_more.ok_or_else(|| {
-            Code::Unavailable.error("the server is stopping, or has too many connections; open the stream again")
-        })
+        Ok(Received { body, coding, padding, limit })
     }
 
     async fn has_more(&mut self) -> Result<bool> {

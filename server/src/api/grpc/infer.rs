@@ -11,13 +11,14 @@ use millrace_engine::catalog::Version;
 use millrace_engine::error::Result;
 use millrace_engine::inference::Answer;
 use millrace_engine::keys::Caller;
-use millrace_engine::memory::InputCharge;
+use millrace_engine::memory::{Decoded, InputCharge};
 use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::frames::Messages;
 use super::{decode, footprint, permitted, reply, tensors};
-use crate::api::body::{self, SizeLimit};
+use crate::api::body::{self, Received, SizeLimit};
+use crate::api::reply::{Parts, charged};
 use crate::protocol::DecodedRequest;
 use crate::protocol::messages::infer_parameter::ParameterChoice;
 use crate::protocol::messages::{InferParameter, InferTensor, ModelInferRequest, ModelInferResponse};
@@ -44,25 +45,23 @@ pub struct Call {
 }
 
 pub async fn unary(engine: &Engine, caller: &Caller, messages: Messages) -> Result<Response> {
-    let (message, input_charge) = messages.only(SizeLimit::of_requests(engine)).await?;
-    let call = Call::read(message, input_charge).await?;
+    let call = Call::read(messages.only(SizeLimit::of_requests(engine)).await?).await?;
     let version = call.find_version(engine, caller).await?;
     call.run(engine, caller, version, Kind::Unary).await.map(reply::of_parts)
 }
 
 impl Call {
-    pub async fn read(message: Bytes, input_charge: InputCharge) -> Result<Self> {
-        let (arrived, is_heavy) = (Instant::now(), message.len() > body::INLINE_BYTES);
-        let read = move |admit: &mut Admit<'_>| {
+    pub async fn read(message: Received) -> Result<Self> {
+        let (arrived, is_heavy) = (Instant::now(), message.body.received() > body::INLINE_BYTES);
+        let read = |message: Bytes, admit: &mut Admit<'_>| {
             let passing = footprint::of_inference(&message)?;
             admit(passing)?;
             let mut request: ModelInferRequest = decode(message)?;
             let names = [&mut request.id, &mut request.model_name, &mut request.model_version].map(std::mem::take);
-            Ok((names, tensors::inference(request, admit), passing))
+            let freed = passing.saturating_sub(names.iter().map(String::len).sum());
+            Ok(Decoded { made: (names, tensors::inference(request, admit)), freed })
         };
-        let (([id, model, version], inference, passing), mut input_charge) =
-            body::decode(is_heavy, input_charge, read).await?;
-        input_charge.shrink(passing);
+        let (([id, model, version], inference), input_charge) = message.decode(is_heavy, read).await?;
         Ok(Self { id, model, version, inference, input_charge, arrived })
     }
 
@@ -71,13 +70,7 @@ impl Call {
     }
 
     /// Gives the parts of the reply's message.
-    pub async fn run(
-        self,
-        engine: &Engine,
-        caller: &Caller,
-        mut version: Arc<Version>,
-        kind: Kind,
-    ) -> Result<Vec<Bytes>> {
+    pub async fn run(self, engine: &Engine, caller: &Caller, mut version: Arc<Version>, kind: Kind) -> Result<Parts> {
         let which = self.version.parse().ok();
         let Self { id, inference, mut input_charge, arrived, .. } = self;
         let answered = async {
@@ -91,25 +84,24 @@ impl Call {
             decoded.submit(engine, caller, &mut version, encode).await
         };
         let outcome = answered.await;
-        version.answered(&outcome, arrived.elapsed());
-        outcome
+        Parts::counted(outcome, &version, arrived)
     }
 }
 
-async fn encode(mut answer: Answer, id: String, kind: Kind) -> Result<Vec<Bytes>> {
+async fn encode(mut answer: Answer, id: String, kind: Kind) -> Result<Parts> {
     // Numbers are sent as they lie.
     let texts = answer.outputs.iter().filter(|(_, tensor)| tensor.bytes().is_none());
-    let to_write = texts.map(|(_, tensor)| tensor.size_bytes()).sum();
+    let to_write = texts.map(|(_, tensor)| tensor.size_bytes()).sum::<usize>() + id.len();
     answer.charge.grow(to_write, "the reply").await?;
     let write = move || write(answer, id, kind);
     if to_write > body::INLINE_BYTES { tokio::task::spawn_blocking(write).await? } else { write() }
 }
 
-fn write(Answer { version, outputs, mut charge, .. }: Answer, id: String, kind: Kind) -> Result<Vec<Bytes>> {
+fn write(Answer { version, outputs, mut charge, .. }: Answer, id: String, kind: Kind) -> Result<Parts> {
     let (mut described, mut parts) = (Vec::with_capacity(outputs.len()), vec![Bytes::new()]);
     for (name, tensor) in outputs {
         let raw = wire::binary::encode(&tensor)?;
-        parts.extend([field_start(RAW_OUTPUT_CONTENTS, raw.len()), body::unsent(raw, &mut charge)]);
+        parts.extend([field_start(RAW_OUTPUT_CONTENTS, raw.len()), charged(raw, &mut charge)]);
         let shape = tensor.shape().iter().map(|&size| size as i64).collect();
         described.push(InferTensor { name, datatype: tensor.dtype().name().into(), shape, contents: None });
     }
@@ -119,7 +111,7 @@ fn write(Answer { version, outputs, mut charge, .. }: Answer, id: String, kind: 
         outputs: described,
         ..empty_response(id, kind)
     };
-    parts[0] = head.encode_to_vec().into();
+    parts[0] = charged(head.encode_to_vec().into(), &mut charge);
     if kind == Kind::Streamed {
         parts.insert(0, field_start(INFER_RESPONSE, parts.iter().map(Bytes::len).sum()));
     }

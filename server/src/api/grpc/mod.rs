@@ -1,7 +1,8 @@
 //! The inference protocol over gRPC, on the HTTP port.
 //!
-//! Messages are framed here and not by a generated server, so that they count against the memory limit as they arrive,
-//! large ones are decoded off the connection's thread, and outputs are sent without a copy.
+//! Messages are framed here, because tonic's generated service cannot keep to the memory limit. Its decoder owns the
+//! buffer, so a message that lacks room could wait only with its first part held and the rest in the connection's
+//! window. It also expands and decodes a message before anything can count the result, and copies each reply.
 
 mod footprint;
 mod frames;
@@ -23,12 +24,14 @@ use millrace_engine::Engine;
 use millrace_engine::catalog::{self, Which};
 use millrace_engine::error::{Code, Error, Result};
 use millrace_engine::keys::{Caller, Role};
+use millrace_engine::memory::Decoded;
 use prost::Message;
 
 use self::frames::Messages;
 pub use self::reply::refusal;
 use super::access::Gate;
-use super::body::{self, SizeLimit};
+use super::body::SizeLimit;
+use crate::connections::StreamHandle;
 use crate::protocol::health::health_check_response::ServingStatus;
 use crate::protocol::health::{HealthCheckRequest, HealthCheckResponse};
 use crate::protocol::messages::repository_parameter::ParameterChoice;
@@ -41,18 +44,11 @@ use crate::wire::Admit;
 
 const SERVICE: &str = "inference.GRPCInferenceService";
 const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
-const STREAM: &str = "ModelStreamInfer";
-const SMALL: SizeLimit = SizeLimit { bytes: 64 << 10, flag: "this call's limit" };
 
 pub fn is_call<B>(request: &Request<B>) -> bool {
     let is_grpc = |kind: &[u8]| kind == b"application/grpc" || kind == b"application/grpc+proto";
     request.version() == Version::HTTP_2
         && request.headers().get(CONTENT_TYPE).is_some_and(|kind| is_grpc(kind.as_bytes()))
-}
-
-/// Whether the request's body may rightly be silent for long.
-pub fn is_stream<B>(request: &Request<B>) -> bool {
-    is_call(request) && method(request.uri().path()) == Some(STREAM)
 }
 
 fn method(path: &str) -> Option<&str> {
@@ -75,7 +71,7 @@ async fn without_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
 /// `known` is left with the caller, for the log.
 async fn dispatch(gate: &Arc<Gate>, request: Request, known: &mut Option<Arc<Caller>>) -> Result<Response> {
     let (engine, (mut head, body)) = (&gate.engine, request.into_parts());
-    let messages = Messages::new(body, &head.headers, head.extensions.remove(), engine)?;
+    let messages = Messages::new(body, &head.headers, engine)?;
     let path = head.uri.path();
     match method(path) {
         Some("ServerLive") => return Ok(reply::of(&ServerLiveResponse { live: true })),
@@ -87,7 +83,10 @@ async fn dispatch(gate: &Arc<Gate>, request: Request, known: &mut Option<Arc<Cal
     let caller = known.insert(gate.authenticate(&head.headers).await?);
     Ok(match method(path).unwrap_or_default() {
         "ModelInfer" => infer::unary(engine, caller, messages).await?,
-        STREAM => stream::open(gate.clone(), head.headers, messages),
+        "ModelStreamInfer" => {
+            let stream_handle: StreamHandle = head.extensions.remove().expect("every request has one");
+            stream::open(gate.clone(), head.headers, messages, stream_handle)
+        }
         "ServerMetadata" => reply::of(&protocol::server_metadata()),
         "ModelReady" => {
             let ready = match described(engine, caller, messages).await {
@@ -126,8 +125,9 @@ fn decode<M: Message + Default>(message: Bytes) -> Result<M> {
     M::decode(message).map_err(|error| Error::invalid(error.to_string()))
 }
 
-async fn read_small<M: Message + Default>(messages: Messages) -> Result<M> {
-    decode(messages.only(SMALL).await?.0)
+async fn read_small<M: Message + Default + 'static>(messages: Messages) -> Result<M> {
+    let read = |message, _: &mut Admit<'_>| Ok(Decoded { made: decode(message)?, freed: 0 });
+    Ok(messages.only(SizeLimit::SMALL).await?.decode(false, read).await?.0)
 }
 
 /// Which version is meant, of a model that the caller may use.
@@ -157,8 +157,8 @@ fn managed_model<'a>(caller: &Caller, request: &'a RepositoryModelRequest) -> Re
 
 async fn load(engine: &Arc<Engine>, caller: &Caller, messages: Messages) -> Result<Response> {
     caller.check_role(Role::Deploy)?;
-    let (message, input_charge) = messages.only(SizeLimit::of_requests(engine)).await?;
-    let read = move |admit: &mut Admit<'_>| {
+    let message = messages.only(SizeLimit::of_requests(engine)).await?;
+    let read = |message: Bytes, admit: &mut Admit<'_>| {
         admit(footprint::of_load(&message)?)?;
         let (mut request, mut sent): (RepositoryModelRequest, _) = (decode(message)?, Override::default());
         for (key, value) in std::mem::take(&mut request.parameters) {
@@ -168,9 +168,9 @@ async fn load(engine: &Arc<Engine>, caller: &Caller, messages: Messages) -> Resu
                 _ => Err(Error::invalid("it must be a string_param or a bytes_param")),
             })?;
         }
-        Ok((request, sent))
+        Ok(Decoded { made: (request, sent), freed: 0 })
     };
-    let ((request, sent), input_charge) = body::decode(true, input_charge, read).await?;
+    let ((request, sent), input_charge) = message.decode(true, read).await?;
     protocol::load_model(engine, managed_model(caller, &request)?, sent, input_charge).await?;
     Ok(reply::of(&Empty {}))
 }

@@ -14,6 +14,8 @@ use millrace_engine::error::{Code, Error, Result};
 use prost::Message;
 use tonic::Status;
 
+use crate::api::reply::Parts;
+
 const ACCEPT_ENCODING: HeaderName = HeaderName::from_static("grpc-accept-encoding");
 /// The `code` that the same error has over HTTP.
 const ERROR_CODE: HeaderName = HeaderName::from_static("millrace-error-code");
@@ -23,16 +25,15 @@ const MAX_MESSAGE_BYTES: usize = 2048;
 const JOINED_BYTES: usize = 16 << 10;
 
 /// Puts the prefix before the parts of a message.
-pub fn frame(mut parts: Vec<Bytes>) -> Result<Vec<Bytes>> {
+pub fn frame(mut parts: Vec<Bytes>) -> Result<Parts> {
     let len: usize = parts.iter().map(Bytes::len).sum();
     let too_large = |_| Code::TooLarge.error("the reply is over 4 GiB, which gRPC cannot carry; use HTTP");
     let [a, b, c, d] = u32::try_from(len).map_err(too_large)?.to_be_bytes();
     parts.insert(0, Bytes::copy_from_slice(&[0, a, b, c, d]));
-    parts.retain(|part| !part.is_empty());
-    Ok(if len <= JOINED_BYTES { vec![parts.concat().into()] } else { parts })
+    Ok(Parts::new(if len <= JOINED_BYTES { vec![parts.concat().into()] } else { parts }))
 }
 
-pub fn framed(message: &impl Message) -> Result<Vec<Bytes>> {
+pub fn framed(message: &impl Message) -> Result<Parts> {
     frame(vec![message.encode_to_vec().into()])
 }
 
@@ -40,8 +41,8 @@ pub fn of(message: &impl Message) -> Response {
     framed(message).map_or_else(refusal, of_parts)
 }
 
-pub fn of_parts(parts: Vec<Bytes>) -> Response {
-    of_frames(stream::iter(parts.into_iter().map(Frame::data).chain([Frame::trailers(status(None))])))
+pub fn of_parts(parts: Parts) -> Response {
+    of_frames(stream::iter(parts.map(Frame::data).chain([Frame::trailers(status(None))])))
 }
 
 pub fn of_frames(frames: impl Stream<Item = Frame<Bytes>> + Send + 'static) -> Response {

@@ -1,4 +1,5 @@
 //! A stream of inferences. They run side by side, so that they batch, and are answered in the order that they came.
+//! A request may have any number of replies, which are sent as they come, ahead of those of later requests.
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -6,14 +7,14 @@ use std::task::Poll;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use bytes::Bytes;
-use futures_util::future::{BoxFuture, ready};
-use futures_util::{FutureExt, StreamExt, poll, stream};
+use futures_util::future::ready;
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, Stream, StreamExt, poll, stream};
 use http_body::Frame;
 use millrace_engine::Engine;
-use millrace_engine::error::{Error, Result};
+use millrace_engine::error::{Code, Error, Result};
 use millrace_engine::keys::Caller;
-use millrace_engine::memory::InputCharge;
-use tokio::sync::mpsc::{self, Receiver, Sender};
+use tokio::sync::mpsc::{self, Sender};
 use tokio::task::JoinSet;
 use tokio::task::coop::unconstrained;
 
@@ -21,8 +22,9 @@ use super::frames::Messages;
 use super::infer::{Call, Kind, empty_response};
 use super::{reply, without_panic};
 use crate::api::access::Gate;
-use crate::api::body::SizeLimit;
+use crate::api::body::{Received, SizeLimit};
 use crate::api::extract::header;
+use crate::api::reply::Parts;
 use crate::api::request_log::log_streamed_failure;
 use crate::connections::StreamHandle;
 use crate::protocol::messages::ModelStreamInferResponse;
@@ -31,51 +33,67 @@ use crate::protocol::messages::ModelStreamInferResponse;
 const WINDOW: usize = 128;
 
 enum Outcome {
-    Answered(Vec<Bytes>),
+    Answered(Parts),
     /// One request failed, and this is its id.
     Failed(String, Error),
     /// The stream cannot go on.
     Broken(Error),
 }
 
-/// Dropping one stops its request.
-type Pending = BoxFuture<'static, Outcome>;
+/// One request's replies. Dropping them stops it.
+type Replies = BoxStream<'static, Outcome>;
 
-pub fn open(gate: Arc<Gate>, headers: HeaderMap, messages: Messages) -> Response {
-    let ends_on_failure = header(&headers, "triton_grpc_error") == Some("true");
-    let (stream_handle, (sender, pending)) = (messages.stream_handle.clone(), mpsc::channel(WINDOW));
-    let mut reading = JoinSet::new();
-    reading.spawn(async move {
-        if let Err(error) = without_panic(read(&gate, &headers, messages, &sender)).await {
-            // This fails only if the client has left.
-            let _ = sender.send(ready(Outcome::Broken(error)).boxed()).await;
-        }
-    });
-    let writer = Writer { pending, ends_on_failure, stream_handle, _reading: reading };
-    reply::of_frames(stream::unfold(Some(writer), Writer::next).flat_map(stream::iter))
+fn only(outcome: Outcome) -> Replies {
+    stream::once(ready(outcome)).boxed()
 }
 
-async fn read(gate: &Gate, headers: &HeaderMap, mut messages: Messages, pending: &Sender<Pending>) -> Result<()> {
+pub fn open(gate: Arc<Gate>, headers: HeaderMap, messages: Messages, stream_handle: StreamHandle) -> Response {
+    let ends_on_failure = header(&headers, "triton_grpc_error") == Some("true");
+    let (sender, mut requests) = mpsc::channel(WINDOW);
+    let mut reading = JoinSet::new();
+    reading.spawn(async move {
+        if let Err(error) = without_panic(read(&gate, &headers, messages, &stream_handle, &sender)).await {
+            // This fails only if the client has left.
+            let _ = sender.send(only(Outcome::Broken(error))).await;
+        }
+    });
+    let requests = stream::poll_fn(move |context| {
+        let _stops_with_the_reply = &reading;
+        requests.poll_recv(context)
+    });
+    reply::of_frames(write(requests.flatten().boxed(), ends_on_failure))
+}
+
+async fn read(
+    gate: &Gate,
+    headers: &HeaderMap,
+    mut messages: Messages,
+    stream_handle: &StreamHandle,
+    requests: &Sender<Replies>,
+) -> Result<()> {
     let limit = SizeLimit::of_requests(&gate.engine);
-    while let Ok(place) = pending.reserve().await
-        && let Some((message, input_charge)) = messages.next(limit).await?
+    while let Ok(place) = requests.reserve().await
+        && let Some(message) = messages.next(limit, stream_handle).await?
     {
         // Each time, since a stream can outlive its key.
         let caller = gate.authenticate(headers).await?;
-        place.send(begin(gate.engine.clone(), caller, message, input_charge).await);
+        place.send(begin(gate.engine.clone(), caller, message).await?);
     }
     Ok(())
 }
 
-async fn begin(engine: Arc<Engine>, caller: Arc<Caller>, message: Bytes, input_charge: InputCharge) -> Pending {
-    let call = match Call::read(message, input_charge).await {
+async fn begin(engine: Arc<Engine>, caller: Arc<Caller>, message: Received) -> Result<Replies> {
+    let is_compressed = message.coding.is_some();
+    let call = match Call::read(message).await {
         Ok(call) => call,
-        Err(error) => return ready(Outcome::Failed(String::new(), error)).boxed(),
+        // As when a message is over a limit before it is expanded.
+        Err(error) if is_compressed && error.code == Code::TooLarge => return Err(error),
+        Err(error) => return Ok(only(Outcome::Failed(String::new(), error))),
     };
     let id = call.id.clone();
     let version = match call.find_version(&engine, &caller).await {
         Ok(version) => version,
-        Err(error) => return ready(Outcome::Failed(id, error)).boxed(),
+        Err(error) => return Ok(only(Outcome::Failed(id, error))),
     };
     let mut run = Box::pin(async move {
         let ran = without_panic(call.run(&engine, &caller, version, Kind::Streamed)).await;
@@ -83,46 +101,65 @@ async fn begin(engine: Arc<Engine>, caller: Arc<Caller>, message: Bytes, input_c
     });
     // The first poll takes the request's place in its sequence, so it must come before the next request's, and tokio
     // must not cut it short.
-    match poll!(unconstrained(&mut run)) {
-        Poll::Ready(outcome) => ready(outcome).boxed(),
+    Ok(match poll!(unconstrained(&mut run)) {
+        Poll::Ready(outcome) => only(outcome),
         Poll::Pending => {
             let mut task = JoinSet::new();
             task.spawn(run);
-            task.join_all().map(|mut outcomes| outcomes.remove(0)).boxed()
+            task.join_all().map(stream::iter).flatten_stream().boxed()
         }
+    })
+}
+
+/// Each reply's message, and then the status that ends the stream.
+fn write(replies: Replies, ends_on_failure: bool) -> impl Stream<Item = Frame<Bytes>> {
+    let next = move |replies: Option<Replies>| async move {
+        let mut replies = replies?;
+        let (parts, status) = match replies.next().await.map(|outcome| message(outcome, ends_on_failure)).transpose() {
+            Ok(Some(parts)) => (Some(parts), None),
+            ended => (None, Some(Frame::trailers(reply::status(ended.err().as_ref())))),
+        };
+        let rest = status.is_none().then_some(replies);
+        Some((stream::iter(parts.into_iter().flatten().map(Frame::data).chain(status)), rest))
+    };
+    stream::unfold(Some(replies), next).flatten()
+}
+
+/// An error ends the stream.
+fn message(outcome: Outcome, ends_on_failure: bool) -> Result<Parts> {
+    if let Outcome::Failed(_, error) | Outcome::Broken(error) = &outcome {
+        log_streamed_failure(error);
+    }
+    match outcome {
+        Outcome::Answered(parts) => Ok(parts),
+        Outcome::Failed(id, error) if !ends_on_failure => {
+            let infer_response = Some(empty_response(id, Kind::Streamed));
+            reply::framed(&ModelStreamInferResponse { error_message: error.message, infer_response })
+        }
+        Outcome::Failed(_, error) | Outcome::Broken(error) => Err(error),
     }
 }
 
-struct Writer {
-    pending: Receiver<Pending>,
-    ends_on_failure: bool,
-    stream_handle: Option<StreamHandle>,
-    _reading: JoinSet<()>,
-}
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
 
-impl Writer {
-    /// The next reply, or the status that ends the stream.
-    async fn next(writer: Option<Self>) -> Option<(Vec<Frame<Bytes>>, Option<Self>)> {
-        let mut writer = writer?;
-        // This is not called while the client leaves its replies unread, which then counts as a stall.
-        let _work = writer.stream_handle.as_ref().map(StreamHandle::work);
-        let end = |error: Option<&Error>| Some((vec![Frame::trailers(reply::status(error))], None));
-        let Some(pending) = writer.pending.recv().await else { return end(None) };
-        let outcome = pending.await;
-        if let Outcome::Failed(_, error) | Outcome::Broken(error) = &outcome {
-            log_streamed_failure(error);
+    use super::*;
+
+    #[tokio::test]
+    async fn a_request_s_replies_go_out_as_they_come_and_before_the_next_request_s() {
+        let answer = |text: &'static str| Outcome::Answered(Parts::new(vec![text.into()]));
+        let (first, mut replies) = mpsc::channel(1);
+        let requests = [stream::poll_fn(move |context| replies.poll_recv(context)).boxed(), only(answer("next"))];
+        let mut frames = pin!(write(stream::iter(requests).flatten().boxed(), false));
+        for text in ["one", "two", "three"] {
+            assert!(poll!(frames.next()).is_pending());
+            assert!(first.send(answer(text)).await.is_ok());
+            assert_eq!(frames.next().await.unwrap().into_data().unwrap(), text);
         }
-        let parts = match outcome {
-            Outcome::Answered(parts) => Ok(parts),
-            Outcome::Failed(id, error) if !writer.ends_on_failure => {
-                let infer_response = Some(empty_response(id, Kind::Streamed));
-                reply::framed(&ModelStreamInferResponse { error_message: error.message, infer_response })
-            }
-            Outcome::Failed(_, error) | Outcome::Broken(error) => Err(error),
-        };
-        match parts {
-            Ok(parts) => Some((parts.into_iter().map(Frame::data).collect(), Some(writer))),
-            Err(error) => end(Some(&error)),
-        }
+        drop(first);
+        assert_eq!(frames.next().await.unwrap().into_data().unwrap(), "next");
+        assert_eq!(frames.next().await.unwrap().into_trailers().unwrap()["grpc-status"], "0");
+        assert!(frames.next().await.is_none());
     }
 }

@@ -1,0 +1,82 @@
+//! An answer on its way to the client. Its memory and its metrics last until its end.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use bytes::Bytes;
+use millrace_engine::catalog::Version;
+use millrace_engine::error::Result;
+use millrace_engine::memory::Charge;
+
+/// A connection takes a part whole and asks for the next only when it has room. So with parts no larger than this, a
+/// body ends about when its client has it.
+const PART_BYTES: usize = 1 << 20;
+
+/// The parts of an HTTP body, or of a gRPC message.
+pub struct Parts {
+    parts: VecDeque<Bytes>,
+    /// The version that answered, and when the request came. A slow reader must not keep a deleted version alive.
+    uncounted: Option<(Weak<Version>, Instant)>,
+}
+
+impl Parts {
+    pub fn new(mut parts: Vec<Bytes>) -> Self {
+        parts.retain(|part| !part.is_empty());
+        Self { parts: parts.into(), uncounted: None }
+    }
+
+    /// Counts a request in its version's metrics: a failure now, and an answer when it is sent or its client leaves.
+    pub fn counted(outcome: Result<Self>, version: &Arc<Version>, arrived: Instant) -> Result<Self> {
+        if outcome.is_err() {
+            version.answered(&outcome, arrived.elapsed());
+        }
+        let mut parts = outcome?;
+        parts.uncounted = Some((Arc::downgrade(version), arrived));
+        Ok(parts)
+    }
+
+    fn count(&mut self) {
+        if let Some((version, arrived)) = self.uncounted.take()
+            && let Some(version) = version.upgrade()
+        {
+            version.answered(&Ok(()), arrived.elapsed());
+        }
+    }
+}
+
+impl Iterator for Parts {
+    type Item = Bytes;
+
+    fn next(&mut self) -> Option<Bytes> {
+        let first = self.parts.front_mut()?;
+        let part = if first.len() > PART_BYTES { Some(first.split_to(PART_BYTES)) } else { self.parts.pop_front() };
+        // Before the last part goes, so that a client which has its answer finds it counted.
+        if self.parts.is_empty() {
+            self.count();
+        }
+        part
+    }
+}
+
+impl Drop for Parts {
+    fn drop(&mut self) {
+        self.count();
+    }
+}
+
+/// Part of a reply, which keeps its share of `charge` until it has been sent.
+pub fn charged(part: Bytes, charge: &mut Charge) -> Bytes {
+    Bytes::from_owner(Charged { _memory: charge.split(part.len()), part })
+}
+
+struct Charged {
+    part: Bytes,
+    _memory: Charge,
+}
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        &self.part
+    }
+}
