@@ -7,6 +7,7 @@
 
 mod containers;
 mod json;
+pub mod json_data;
 mod limits;
 mod link;
 #[cfg(test)]

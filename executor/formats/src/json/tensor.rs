@@ -1,10 +1,9 @@
 //! Tensors in JSON programs.
 
-use half::{bf16, f16};
-use millrace_ir::heap;
-use millrace_ir::{DType, Result, Tensor, Text, element_count};
+use millrace_ir::{DType, Error, Result, Tensor, element_count};
 
 use super::document::{Items, Json, Object};
+use crate::json_data::{Misfit, read_data};
 use crate::limits::check_rank;
 
 pub(super) const KEYS: &[&str] = &["name", "datatype", "shape", "data"];
@@ -30,35 +29,32 @@ pub(super) fn read(object: &Object<'_>) -> Result<Tensor> {
     let shape = axes(sizes)?.map(size).collect::<Result<Vec<_>>>()?;
     let count = element_count(&shape).map_err(|error| sizes.fault(error))?;
 
-    // Each element takes at least two characters, so a false shape reserves little.
-    let (most, is_text) = (count.min(data.text.len() / 2 + 1), dtype == DType::Text);
-    let mut bytes = heap::with_capacity(if is_text { 0 } else { most * dtype.size() });
-    let (mut texts, mut given) = (heap::with_capacity(if is_text { most } else { 0 }), 0);
-    let mut add = |element: Json<'_>| {
-        match dtype {
-            DType::Text => texts.push(Text::from(element.string()?)),
-            _ => bytes.extend_from_slice(&bits(element, dtype)?.to_le_bytes()[..dtype.size()]),
-        }
-        given += 1;
-        Ok(())
-    };
-    if !data.is_list() {
-        add(data)?;
-    } else if data.list()?.next().is_some_and(Json::is_list) {
-        visit_nested(data, &shape, &mut add)?;
+    if data.is_list() && data.list()?.next().is_some_and(Json::is_list) {
+        check_nesting(data, &shape, dtype)?;
+    } else if data.is_list() {
+        data.list()?.try_for_each(|element| check_nesting(element, &[], dtype))?;
     } else {
-        data.list()?.try_for_each(add)?;
+        check_nesting(data, &[], dtype)?;
     }
-    if given != count {
-        return Err(data.fault(format_args!("shape {shape:?} has {count} elements, but the data has {given}")));
-    }
-    if dtype == DType::Text { Tensor::from_texts(shape, texts) } else { Tensor::from_bytes(dtype, shape, bytes.into()) }
+    read_data(dtype, shape, count, data.text).map_err(|misfit| match misfit {
+        Misfit::Element { text, .. } => {
+            let mut element = data;
+            element.text = text;
+            unfit(element, dtype)
+        }
+        Misfit::Count { shape, given } => {
+            data.fault(format_args!("shape {shape:?} has {count} elements, but the data has {given}"))
+        }
+    })
 }
 
-/// Nested lists must follow the shape, so that a transposed matrix is caught.
-fn visit_nested(data: Json<'_>, shape: &[usize], add: &mut dyn FnMut(Json<'_>) -> Result<()>) -> Result<()> {
-    let Some((&size, inner)) = shape.split_first() else { return add(data) };
-    let given = data.list()?.try_fold(0, |given, item| visit_nested(item, inner, add).map(|()| given + 1))?;
+/// A program is held to more than a request is. Nested lists must follow the shape, so that a transposed matrix is
+/// caught, and null is not NaN.
+fn check_nesting(data: Json<'_>, shape: &[usize], dtype: DType) -> Result<()> {
+    let Some((&size, inner)) = shape.split_first() else {
+        return if data.is_list() || data.is_null() { Err(unfit(data, dtype)) } else { Ok(()) };
+    };
+    let given = data.list()?.try_fold(0, |given, item| check_nesting(item, inner, dtype).map(|()| given + 1))?;
     if given != size {
         return Err(data.fault(format_args!("the shape needs {size} items in this list, but it has {given}")));
     }
@@ -66,43 +62,18 @@ fn visit_nested(data: Json<'_>, shape: &[usize], add: &mut dyn FnMut(Json<'_>) -
 }
 
 pub(super) fn float(json: Json<'_>) -> Result<f32> {
-    bits(json, DType::F32).map(|bits| f32::from_bits(bits as u32))
+    check_nesting(json, &[], DType::F32)?;
+    let scalar = read_data(DType::F32, Vec::new(), 1, json.text).map_err(|_| unfit(json, DType::F32))?;
+    Ok(scalar.data::<f32>()[0])
 }
 
-fn bits(json: Json<'_>, dtype: DType) -> Result<u64> {
-    let (bits, what) = match dtype {
-        DType::Bool => (bool_bits(json), "true or false for"),
-        _ if dtype.is_float() => (float_bits(json, dtype), "a number that fits"),
-        _ => (integer_bits(json, dtype), "an integer that fits"),
-    };
-    bits.ok_or_else(|| json.expected(format_args!("{what} {dtype}")))
-}
-
-fn bool_bits(json: Json<'_>) -> Option<u64> {
-    match json.text {
-        "false" | "0" => Some(0),
-        "true" | "1" => Some(1),
-        _ => None,
+fn unfit(element: Json<'_>, dtype: DType) -> Error {
+    match dtype {
+        DType::Text => element.expected("a string"),
+        DType::Bool => element.expected(format_args!("true or false for {dtype}")),
+        _ if dtype.is_float() => element.expected(format_args!("a number that fits {dtype}")),
+        _ => element.expected(format_args!("an integer that fits {dtype}")),
     }
-}
-
-fn integer_bits(json: Json<'_>, dtype: DType) -> Option<u64> {
-    let values = 1i128 << (8 * dtype.size());
-    let least = if dtype.is_signed_integer() { -values / 2 } else { 0 };
-    json.integer().filter(|value| (least..least + values).contains(value)).map(|value| value as u64)
-}
-
-fn float_bits(json: Json<'_>, dtype: DType) -> Option<u64> {
-    let digits = json.non_finite().unwrap_or(json.text);
-    let (bits, finite) = match dtype {
-        // Read directly, since going through a double would round twice.
-        DType::F32 => digits.parse().map(|value: f32| (value.to_bits().into(), value.is_finite())),
-        DType::F16 => digits.parse().map(f16::from_f64).map(|value| (value.to_bits().into(), value.is_finite())),
-        DType::BF16 => digits.parse().map(bf16::from_f64).map(|value| (value.to_bits().into(), value.is_finite())),
-        _ => digits.parse().map(|value: f64| (value.to_bits(), value.is_finite())),
-    }
-    .ok()?;
-    (finite || json.is_string()).then_some(bits)
 }
 
 #[cfg(test)]
