@@ -16,31 +16,77 @@ fn lease_end() -> i64 {
     to_millis(SystemTime::now() + LEASE)
 }
 
-impl Store {
-    /// Keeps a blob from being collected for a while. False if it is not stored.
-    pub(crate) async fn lease(&self, blob: &Blob) -> Result<bool> {
-        let renew = sqlx::query("UPDATE blobs SET leased_until = $1 WHERE digest = $2");
-        let renew = renew.bind(lease_end()).bind(blob.digest.as_str());
-        self.write(async { Ok(renew.execute(&self.pool).await?.rows_affected() == 1) }).await
+/// The blobs that an upload has begun. Unless it is kept, they are given up when it is dropped.
+pub(crate) struct Staged<'a> {
+    store: &'a Store,
+    ids: Vec<String>,
+}
+
+impl<'a> Staged<'a> {
+    pub fn new(store: &'a Store) -> Self {
+        Self { store, ids: Vec::new() }
     }
 
-    /// Stores `bytes` as `blob`, under a lease.
-    pub(crate) async fn stage(&self, blob: &Blob, bytes: &[u8]) -> Result<()> {
+    pub fn keep(mut self) {
+        self.ids.clear();
+    }
+}
+
+impl Drop for Staged<'_> {
+    fn drop(&mut self) {
+        self.store.abandoned.lock().append(&mut self.ids);
+    }
+}
+
+impl Store {
+    /// Sees that a blob is stored whole, under a lease. With no `bytes`, it can only check.
+    pub(crate) async fn put_blob(&self, blob: &Blob, bytes: Option<&[u8]>, staged: &mut Staged<'_>) -> Result<()> {
+        let Some(id) = self.lease(blob).await? else {
+            return self.stage(blob, bytes.ok_or_else(|| Error::BlobGone(blob.digest.clone()))?, staged).await;
+        };
+        match (self.verify(blob).await, bytes) {
+            // In place, so that the versions which have it already are mended too.
+            (Err(Error::BlobDamaged(_)), Some(bytes)) => self.write_chunks(blob, &id, bytes).await,
+            (outcome, _) => outcome,
+        }
+    }
+
+    /// Keeps a blob from being collected for a while, and gives its id. None if it is not stored.
+    async fn lease(&self, blob: &Blob) -> Result<Option<String>> {
+        let renew = sqlx::query_scalar("UPDATE blobs SET leased_until = $1 WHERE digest = $2 RETURNING id");
+        let renew = renew.bind(lease_end()).bind(blob.digest.as_str());
+        self.write(async { Ok(renew.fetch_all(&self.pool).await?.pop()) }).await
+    }
+
+    async fn verify(&self, blob: &Blob) -> Result<()> {
+        let mut reader = self.read_blob(blob);
+        while reader.next_chunk().await?.is_some() {}
+        Ok(())
+    }
+
+    async fn stage(&self, blob: &Blob, bytes: &[u8], staged: &mut Staged<'_>) -> Result<()> {
         let id = format!("{:016x}{:016x}", to_millis(SystemTime::now()), fastrand::u64(..));
+        staged.ids.push(id.clone());
         let begin =
             sqlx::query("INSERT INTO blobs (id, state, size_bytes, leased_until) VALUES ($1, 'staging', $2, $3)");
         let begin = begin.bind(&id).bind(bytes.len() as i64).bind(lease_end());
         self.write(async { Ok(begin.execute(&self.pool).await?) }).await?;
-
-        for (index, part) in bytes.chunks(TRANSACTION_BYTES).enumerate() {
-            self.write(self.append(blob, &id, index * TRANSACTION_BYTES, part)).await?;
-        }
+        self.write_chunks(blob, &id, bytes).await?;
         self.write(self.seal(blob, &id)).await
     }
 
-    async fn append(&self, blob: &Blob, id: &str, start: usize, part: &[u8]) -> Result<()> {
+    async fn write_chunks(&self, blob: &Blob, id: &str, bytes: &[u8]) -> Result<()> {
+        for (index, part) in bytes.chunks(TRANSACTION_BYTES).enumerate() {
+            self.write(self.write_part(blob, id, index * TRANSACTION_BYTES, part)).await?;
+        }
+        Ok(())
+    }
+
+    /// Replaces any chunks that start within the part.
+    async fn write_part(&self, blob: &Blob, id: &str, start: usize, part: &[u8]) -> Result<()> {
         let mut transaction = self.pool.begin().await?;
-        let renewed = sqlx::query("UPDATE blobs SET leased_until = $1 WHERE id = $2 AND state = 'staging'")
+        // The row's lock also orders two uploads that repair one blob.
+        let renewed = sqlx::query("UPDATE blobs SET leased_until = $1 WHERE id = $2 AND state <> 'dropped'")
             .bind(lease_end())
             .bind(id)
             .execute(&mut *transaction)
@@ -48,6 +94,12 @@ impl Store {
         if renewed.rows_affected() == 0 {
             return Err(Error::BlobGone(blob.digest.clone()));
         }
+        sqlx::query("DELETE FROM blob_chunks WHERE blob_id = $1 AND start_byte >= $2 AND start_byte < $3")
+            .bind(id)
+            .bind(start as i64)
+            .bind((start + part.len()) as i64)
+            .execute(&mut *transaction)
+            .await?;
         for (index, chunk) in part.chunks(CHUNK_BYTES).enumerate() {
             sqlx::query("INSERT INTO blob_chunks (blob_id, start_byte, data) VALUES ($1, $2, $3)")
                 .bind(id)

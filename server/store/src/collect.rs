@@ -16,6 +16,7 @@ pub struct Collected {
 impl Store {
     /// Deletes the blobs that no version uses and no lease covers at `now`, and the plans that nobody will ask for.
     pub async fn collect_garbage(&self, now: SystemTime, compiler_build: &str) -> Result<Collected> {
+        self.end_abandoned_leases().await?;
         let plans = self.write(self.delete_plans(now, compiler_build)).await?;
         match self.write(self.drop_unused_blobs(now)).await {
             // A version took one of them meanwhile. The rest wait for the next round.
@@ -28,6 +29,17 @@ impl Store {
             while self.write(self.delete_some_of(id)).await? {}
         }
         Ok(Collected { blobs: dropped.len() as u64, plans })
+    }
+
+    /// Another upload that has since leased one of these blobs stages it again.
+    async fn end_abandoned_leases(&self) -> Result<()> {
+        let abandoned = self.abandoned.lock().clone();
+        for id in abandoned {
+            let end = sqlx::query("UPDATE blobs SET leased_until = 0 WHERE id = $1").bind(&id);
+            self.write(async { Ok(end.execute(&self.pool).await?) }).await?;
+            self.abandoned.lock().retain(|other| *other != id);
+        }
+        Ok(())
     }
 
     async fn delete_plans(&self, now: SystemTime, compiler_build: &str) -> Result<u64> {

@@ -74,7 +74,8 @@ impl Store {
                 (Pool::Sqlite(pool), Some(writer))
             }
         };
-        Ok(Self { pool, follower: Arc::new(Follower::new(options)), single_writer, _tasks: Arc::new(tasks) })
+        let follower = Arc::new(Follower::new(options));
+        Ok(Self { pool, follower, abandoned: Arc::default(), single_writer, _tasks: Arc::new(tasks) })
     }
 
     /// Connects and changes nothing. Says whether [`Self::open`] would find the schema up to date.

@@ -42,7 +42,7 @@ pub enum Error {
     /// Nothing refers to the blob any more, and it has been collected.
     #[error("{0} is no longer stored")]
     BlobGone(Digest),
-    #[error("the stored bytes of {0} are damaged; delete the versions that use them, and upload them again")]
+    #[error("the stored bytes of {0} are damaged; upload them again, which repairs them")]
     BlobDamaged(Digest),
 }
 

@@ -46,6 +46,8 @@ pub use versions::{ModelRecord, VersionRecord};
 pub struct Store {
     pool: pool::Pool,
     follower: Arc<follow::Follower>,
+    /// The ids of blobs that this process began for uploads which then failed.
+    abandoned: Arc<parking_lot::Mutex<Vec<String>>>,
     /// Only SQLite has one.
     single_writer: Option<Arc<sqlite::Writer>>,
     /// SQLite's checkpoints, or the tunnel to Postgres. They stop with the last clone.

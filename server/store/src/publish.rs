@@ -6,6 +6,7 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use sqlx::AnyConnection;
 
+use crate::blobs::Staged;
 use crate::versions::{mark_model_changed, next_revision};
 use crate::{Content, Digest, Error, Result, Store, StoredPlan, plans, to_millis};
 
@@ -45,23 +46,21 @@ pub struct Published {
 }
 
 impl Store {
-    /// Once this returns, the version is durable. If it fails or is dropped, nothing partial is ever visible.
+    /// Once this returns, the version is durable. If it fails or is dropped, nothing partial is ever visible, and
+    /// this store's next [`Self::collect_garbage`] deletes what it wrote.
     pub async fn publish(&self, new: &NewVersion) -> Result<Published> {
-        let mut attempt = 1;
+        let (mut attempt, mut staged) = (1, Staged::new(self));
         loop {
-            match self.stage_and_commit(new).await {
+            match self.stage_and_commit(new, &mut staged).await {
                 Err(error) if attempt < ATTEMPTS && lost_a_blob(&error) => attempt += 1,
-                outcome => return outcome,
+                outcome => return outcome.inspect(|_| staged.keep()),
             }
         }
     }
 
-    async fn stage_and_commit(&self, new: &NewVersion) -> Result<Published> {
+    async fn stage_and_commit(&self, new: &NewVersion, staged: &mut Staged<'_>) -> Result<Published> {
         for blob in new.content.blobs() {
-            if !self.lease(blob).await? {
-                let bytes = new.bytes.get(&blob.digest).ok_or_else(|| Error::BlobGone(blob.digest.clone()))?;
-                self.stage(blob, bytes).await?;
-            }
+            self.put_blob(blob, new.bytes.get(&blob.digest).map(|bytes| &bytes[..]), staged).await?;
         }
         self.write(self.commit(new)).await
     }

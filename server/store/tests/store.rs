@@ -80,9 +80,9 @@ on_both_databases!(
     keys_reach_a_follower_only_when_they_change,
     a_newer_schema_is_refused,
     a_blob_goes_with_its_last_version,
-    an_abandoned_upload_is_invisible_and_goes_when_its_lease_ends,
+    an_abandoned_upload_is_invisible_and_goes_at_once_or_when_its_lease_ends,
     collection_never_takes_a_blob_from_an_upload,
-    a_damaged_blob_never_reads_as_complete,
+    a_damaged_blob_never_reads_as_complete_until_an_upload_repairs_it,
     plans_last_while_they_can_be_used,
 );
 
@@ -309,7 +309,7 @@ async fn a_blob_goes_with_its_last_version(database: Database) {
     }
 }
 
-async fn an_abandoned_upload_is_invisible_and_goes_when_its_lease_ends(database: Database) {
+async fn an_abandoned_upload_is_invisible_and_goes_at_once_or_when_its_lease_ends(database: Database) {
     let store = database.open().await;
     let mut new = version("m", b"program", &[("never sent", b"file")]);
     new.bytes.remove(&Digest::of(b"file"));
@@ -320,8 +320,9 @@ async fn an_abandoned_upload_is_invisible_and_goes_when_its_lease_ends(database:
     database.execute(half_staged).await.unwrap();
 
     assert_eq!(store.changes_since(0).await.unwrap().models, []);
-    assert_eq!(collect(&store, Duration::ZERO).await.blobs, 0);
-    assert_eq!(collect(&store, DAY).await.blobs, 2);
+    assert_eq!(collect(&database.open().await, Duration::ZERO).await.blobs, 0, "another replica must wait");
+    assert_eq!(collect(&store, Duration::ZERO).await.blobs, 1);
+    assert_eq!(collect(&store, DAY).await.blobs, 1);
     assert_eq!(database.rows("blob_chunks").await, 0);
 }
 
@@ -336,15 +337,21 @@ async fn collection_never_takes_a_blob_from_an_upload(database: Database) {
     }
 }
 
-async fn a_damaged_blob_never_reads_as_complete(database: Database) {
-    let (store, program) = (database.open().await, noise(3 << 20));
-    publish(&store, version("m", &program, &[])).await;
+async fn a_damaged_blob_never_reads_as_complete_until_an_upload_repairs_it(database: Database) {
+    let (store, program) = (database.open().await, noise(9 << 20));
+    let (new, blob) = (|| version("m", &program, &[]), Blob::of(&program));
+    publish(&store, new()).await;
     for damage in [
         "UPDATE blob_chunks SET data = (SELECT data FROM blob_chunks WHERE start_byte = 0)",
+        "UPDATE blob_chunks SET data = substr(data, 1, 100) WHERE start_byte = 8388608",
         "DELETE FROM blob_chunks WHERE start_byte > 0",
     ] {
         database.execute(damage).await.unwrap();
-        assert!(matches!(read(&store, &Blob::of(&program)).await, Err(Error::BlobDamaged(_))), "{damage}");
+        assert!(matches!(read(&store, &blob).await, Err(Error::BlobDamaged(_))), "{damage}");
+        let without_bytes = NewVersion { bytes: HashMap::new(), ..new() };
+        assert!(matches!(store.publish(&without_bytes).await, Err(Error::BlobDamaged(_))), "{damage}");
+        tokio::join!(publish(&store, new()), publish(&store, new()));
+        assert!(read(&store, &blob).await.unwrap() == program, "{damage}");
     }
 }
 
