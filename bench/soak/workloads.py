@@ -26,6 +26,7 @@ class Shared:
     sentences: list[tuple[Tensors, Tensors]]
     # A 503 is allowed only before this time, and never for a loaded model.
     outage_ends: float = 0.0
+    rolling_version: int = 1
     seeds: dict[tuple[str, int], int] = field(default_factory=dict)
     serials: "count[int]" = field(default_factory=lambda: count(1))
     counts: Counter[str] = field(default_factory=Counter)
@@ -160,19 +161,20 @@ def sequences(shared: Shared, clients: list[Client]) -> None:
 
 
 def rollouts(shared: Shared, admins: list[Client]) -> None:
-    """Replaces the rolling model's version, half the time by way of a canary."""
+    """Adds a version to the rolling model, half the time by way of a canary, and then keeps it or rolls it back."""
 
     def route(weights: dict[int, int]) -> None:
         body = json.dumps({"weights": weights}).encode()
         shared.persist(lambda: random.choice(admins).call("PUT", "/v1/models/rolling/traffic", body)).expect(200)
 
-    admin = random.choice(admins)
-    new = shared.upload_dense(admin, "rolling", ROLLING_WIDTH)
+    old, new = shared.rolling_version, shared.upload_dense(random.choice(admins), "rolling", ROLLING_WIDTH)
     if random.random() < 0.5:
-        route({new - 1: 80, new: 20})
+        route({old: 80, new: 20})
         time.sleep(1)
         route({})
-    shared.delete(admin, f"/v1/models/rolling/versions/{new - 1}")
+    shared.rolling_version, deleted = (old, new) if random.random() < 0.3 else (new, old)
+    shared.delete(random.choice(admins), f"/v1/models/rolling/versions/{deleted}")
+    shared.tally("rollbacks" if deleted == new else "rollouts")
     time.sleep(0.5)
 
 
@@ -200,6 +202,12 @@ def dropped_clients(shared: Shared, admins: list[Client]) -> None:
     admin.abandon(path, body, share, random.random() / 10)
     shared.tally("dropped clients")
     admin.infer("spinner", ENDLESS, timeout=10_000).expect(504)
+    # This deadline may pass in a queue, in a batch with other clients' requests, or not at all.
+    inputs, expected = random.choice(shared.sentences)
+    hurried = admin.infer("minilm", inputs, timeout=random.randint(1, 20_000))
+    if hurried.status != 504:
+        shared.check(hurried, expected, 1e-3)
+    shared.tally("short deadlines")
     turns = np.array(random.randint(0, 100))
     shared.check(admin.infer("spinner", {"turns": turns}), {"y": turns})
     time.sleep(0.1)
