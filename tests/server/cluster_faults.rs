@@ -1,11 +1,12 @@
-//! A cluster whose processes are killed, frozen or cut off.
+//! A cluster whose processes are stopped, killed, frozen or cut off.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use serde_json::json;
 
 use crate::cluster::{answer, ask, sum};
-use crate::harness::{Database, Node, Server, eventually, together};
+use crate::harness::programs::spinner;
+use crate::harness::{Database, Node, Server, await_nodes, eventually, together};
 
 /// False for a 503. Anything else must be the right answer.
 fn is_served(server: &Server, model: &str, factor: f32) -> bool {
@@ -96,7 +97,7 @@ fn a_formed_group_serves_while_the_database_is_down() {
 #[test]
 fn the_larger_side_of_a_partition_serves_and_the_other_rejoins() {
     use crate::harness::network::Network;
-    use crate::harness::{SECRET, await_nodes, say_skipped};
+    use crate::harness::{SECRET, say_skipped};
 
     let Some(database) = Database::postgres() else { return };
     let url = database.url();
@@ -125,4 +126,93 @@ fn the_larger_side_of_a_partition_serves_and_the_other_rejoins() {
 
     network.set_connected(0, true);
     eventually("the whole forms again", || (0..3).all(|host| serves(host, "three", 6.0) && serves(host, "two", 3.0)));
+}
+
+/// Runs `change` while clients ask each server for `m`, whose answers must all be right. `change` gets a function that
+/// waits for some more of them.
+fn under_load(servers: &[&Server], change: impl FnOnce(&dyn Fn()) + Send) {
+    let (answered, has_failed) = (AtomicUsize::new(0), AtomicBool::new(false));
+    let await_answers = || {
+        let before = answered.load(Relaxed);
+        eventually("requests are answered", || has_failed.load(Relaxed) || answered.load(Relaxed) > before + 10);
+    };
+    std::thread::scope(|scope| {
+        let changing = scope.spawn(|| change(&await_answers));
+        together(2 * servers.len(), |client| {
+            while !changing.is_finished() {
+                let reply = ask(servers[client % servers.len()], "m", &[2.0]);
+                has_failed.fetch_or(reply.status != 200, Relaxed);
+                assert_eq!(answer(reply), [6.0]);
+                answered.fetch_add(1, Relaxed);
+            }
+        });
+    });
+}
+
+#[test]
+fn no_request_fails_while_sharded_versions_come_and_go() {
+    let Some(database) = Database::postgres() else { return };
+    let nodes: [_; 3] = Node::several(&database, &[], &[]);
+    let servers = nodes.each_ref().map(|node| &node.server);
+    // Spaces make each upload a new version.
+    let upload = |number: usize| servers[number % 3].upload_with("m", sum() + &" ".repeat(number), json!({"ranks": 2}));
+    upload(1);
+    under_load(&servers, |await_answers| {
+        let mut old = 1;
+        for new in 2..9 {
+            upload(new);
+            let other = servers[(new + 1) % 3];
+            if new % 2 == 0 {
+                other.put_traffic("m", json!({old.to_string(): 1, new.to_string(): 1})).json(200);
+                await_answers();
+                other.put_traffic("m", json!({})).json(200);
+            }
+            let deleted = if new % 3 == 0 { new } else { std::mem::replace(&mut old, new) };
+            assert_eq!(other.delete(&format!("/v1/models/m/versions/{deleted}")).status, 204);
+            await_answers();
+        }
+    });
+}
+
+#[test]
+fn a_rolling_restart_of_nodes_loses_no_request() {
+    let Some(database) = Database::postgres() else { return };
+    let [mut leader, mut other, asked] = Node::several(&database, &[], &[]);
+    let server = &asked.server;
+    server.upload_with("m", sum(), json!({"ranks": 2}));
+    under_load(&[server], |await_answers| {
+        for node in [&mut other, &mut leader] {
+            await_answers();
+            node.sidecar.signal(libc::SIGTERM);
+            node.server.signal(libc::SIGTERM);
+            assert!(node.server.wait().success());
+            node.sidecar.wait();
+            await_answers();
+            node.sidecar.restart();
+            node.server.restart();
+            await_nodes(server, 3);
+        }
+    });
+}
+
+#[test]
+fn a_node_that_is_stopped_finishes_its_part_though_there_is_no_spare() {
+    let Some(database) = Database::postgres() else { return };
+    let [asked, mut stopped] = Node::several(&database, &[], &[]);
+    let mut program: serde_json::Value = serde_json::from_str(&spinner()).unwrap();
+    let reduce = json!({"op": "AllReduce", "domain": "millrace", "inputs": ["y"], "outputs": ["sum"]});
+    program["ops"].as_array_mut().unwrap().push(reduce);
+    program["outputs"] = json!(["sum"]);
+    asked.server.upload_with("m", program.to_string(), json!({"ranks": 2}));
+    let inputs = json!([{"name": "turns", "datatype": "INT64", "shape": [], "data": [1u64 << 62]}]);
+    let idle = stopped.server.resident_bytes();
+    std::thread::scope(|scope| {
+        let client =
+            scope.spawn(|| asked.server.infer("m", json!({"inputs": inputs, "parameters": {"timeout": 4_000_000}})));
+        eventually("the other rank has begun", || stopped.server.resident_bytes() > idle);
+        stopped.server.signal(libc::SIGTERM);
+        // It runs to its deadline, and does not lose a rank.
+        assert_eq!(client.join().unwrap().status, 504);
+    });
+    assert!(stopped.server.wait().success());
 }

@@ -5,9 +5,13 @@ use std::io::Read;
 use serde_json::json;
 
 use crate::harness::programs::{Dense, times};
-use crate::harness::{Database, eventually, on_both_databases, together};
+use crate::harness::{Database, Form, Reply, Server, eventually, on_both_databases, together};
 
-on_both_databases!(a_kill_loses_no_accepted_upload_and_shows_no_half_one, an_upload_that_breaks_off_stores_nothing);
+on_both_databases!(
+    an_upload_heals_the_versions_whose_bytes_were_damaged,
+    a_kill_loses_no_accepted_upload_and_shows_no_half_one,
+    an_upload_that_breaks_off_stores_nothing
+);
 
 fn a_kill_loses_no_accepted_upload_and_shows_no_half_one(database: Database) {
     let mut server = database.serve();
@@ -80,4 +84,60 @@ fn an_outage_stops_uploads_and_not_inference() {
     database.set_reachable(true);
     eventually("uploads work again", || server.post_program("m", times(3)).status == 201);
     assert_eq!(server.factor("m"), 3.0);
+}
+
+fn an_upload_heals_the_versions_whose_bytes_were_damaged(database: Database) {
+    let mut server = database.serve();
+    server.upload("old", times(2));
+    database.execute("DELETE FROM plans; UPDATE blob_chunks SET data = substr(data, 2)");
+    server.restart();
+    server.infer_ones("old", &[1]).assert_refused(503, "unavailable", &["damaged"]);
+    server.upload("new", times(2));
+    assert_eq!(server.factor("old"), 2.0);
+    assert_eq!(server.get("/v1/models/old/versions/1/program").text(), times(2));
+}
+
+#[test]
+fn an_upload_that_the_store_refuses_half_way_leaves_nothing() {
+    let database = Database::sqlite();
+    let server = database.serve();
+    database.execute(
+        "CREATE TRIGGER full BEFORE INSERT ON blob_chunks WHEN NEW.start_byte > 10000000
+         BEGIN SELECT RAISE(ROLLBACK, 'the disk is full'); END",
+    );
+    server.post_program("m", Dense::new(2100, 1).onnx()).assert_refused(503, "unavailable", &["full"]);
+    eventually("it is collected", || database.rows("blobs") + database.rows("blob_chunks") == 0);
+    eventually("its cached files are deleted", || server.weight_files().is_empty());
+}
+
+fn classify(server: &Server) -> Reply {
+    let inputs = json!([{"name": "x", "datatype": "FP32", "shape": [2], "data": [0, 1]}]);
+    server.infer("m", json!({"inputs": inputs, "outputs": [{"name": "y", "parameters": {"classification": 1}}]}))
+}
+
+#[test]
+fn a_load_that_failed_is_tried_again_unasked_and_its_labels_outlive_the_database() {
+    let Some(database) = Database::postgres() else { return };
+    let labels = format!("{}\ndog\n", "cat".repeat(1 << 20));
+    database.serve().post_form("m", Form::default().part("program", times(2)).file("labels.txt", &labels)).json(201);
+    database.execute("ALTER TABLE plans RENAME TO hidden");
+    let server = database.serve();
+    eventually("it tries", || server.log().contains("could not load a model ahead"));
+    database.execute("ALTER TABLE hidden RENAME TO plans");
+    let is_charged = |bytes: usize| (labels.len()..2 * labels.len()).contains(&bytes);
+    eventually("the labels are loaded", || is_charged(server.resident_bytes()));
+    database.set_reachable(false);
+    assert_eq!(classify(&server).json(200)["outputs"][0]["data"], json!(["2.000000:1:dog"]));
+}
+
+#[test]
+fn stored_labels_that_are_not_text_stop_only_classification() {
+    let database = Database::sqlite();
+    let mut server = database.serve();
+    server.post_form("m", Form::default().part("program", times(2)).file("names", b"caf\xe9\ndog")).json(201);
+    // The first release took such a file under this name.
+    database.execute("UPDATE version_files SET name = 'labels.txt'");
+    server.restart();
+    assert_eq!(server.factor("m"), 2.0);
+    classify(&server).assert_refused(400, "invalid_request", &["labels.txt"]);
 }

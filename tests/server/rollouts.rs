@@ -1,5 +1,6 @@
 //! Traffic weights, and versions that change under traffic.
 
+use std::io::{Read, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use serde_json::json;
@@ -180,4 +181,36 @@ fn a_replica_follows_a_restore_that_fills_the_tables_one_by_one() {
     database.execute("INSERT INTO versions SELECT * FROM backup");
     eventually("it reads them again", || replica.get("/v1/models/m").status == 200);
     assert_eq!(replica.factor("m"), 2.0);
+}
+
+#[test]
+fn a_request_whose_version_is_deleted_before_it_loads_goes_to_the_next() {
+    let database = Database::sqlite();
+    let mut server = database.serve();
+    server.upload("m", times(2));
+    server.upload("m", times(3));
+    // It cannot load the newest ahead of the request.
+    database.execute("DELETE FROM plans; DELETE FROM blob_chunks WHERE blob_id = (SELECT MAX(id) FROM blobs)");
+    server.restart();
+
+    let body = json!({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]}).to_string();
+    let headers = format!("Content-Length: {}\r\nExpect: 100-continue\r\nConnection: close", body.len());
+    let mut connection = server.begin_post("/v2/models/m/infer", &headers, b"");
+    // The server asks for the body once it has drawn the version.
+    connection.read_exact(&mut [0; 12]).unwrap();
+    assert_eq!(server.delete("/v1/models/m/versions/2").status, 204);
+    connection.write_all(body.as_bytes()).unwrap();
+    let mut reply = String::new();
+    connection.read_to_string(&mut reply).unwrap();
+    assert!(reply.contains("200 OK") && reply.contains(r#""model_version":"1""#), "{reply}");
+}
+
+#[test]
+fn a_rollback_passes_over_a_version_that_cannot_run() {
+    let server = Server::start(&[]);
+    server.upload("m", times(2));
+    server.upload_with("m", times(3), json!({"ranks": 2}));
+    server.upload("m", times(4));
+    assert_eq!(server.delete("/v1/models/m/versions/3").status, 204);
+    assert_eq!(server.factor("m"), 2.0);
 }

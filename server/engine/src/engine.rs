@@ -12,6 +12,7 @@ use crate::cluster::{self, Cluster, SidecarContact};
 use crate::deploy::{Deployer, Upload};
 use crate::devices::Devices;
 use crate::error::Result;
+use crate::failover::Failover;
 use crate::feed::Feed;
 use crate::inference::{Answer, Dispatcher, Inference};
 use crate::keys::{Caller, Keys};
@@ -83,7 +84,7 @@ impl Engine {
         let loader = Arc::new(loader);
         let feed = Feed::new(store.clone(), metrics.clone());
         let keys = Keys::new(store.clone(), feed.clone());
-        let catalog = Catalog::new(feed.clone(), metrics.clone());
+        let catalog = Catalog::new(feed.clone(), store.clone(), ledger.clone(), metrics.clone());
         feed.sync().await?;
 
         let (admission, scheduler) =
@@ -101,11 +102,10 @@ impl Engine {
             runner: runner.clone(),
         };
         let cluster = Cluster::new(parts, &devices, build, sidecar);
-        let rollout = Arc::new(Rollout { feed: feed.clone(), catalog: catalog.clone(), cluster: cluster.clone() });
+        let rollout = Arc::new(Rollout { catalog: catalog.clone(), cluster: cluster.clone() });
         let readiness = Readiness::new(devices.clone(), catalog.clone(), cluster.clone(), rollout.clone());
         let deployer = Arc::new(Deployer {
             store: store.clone(),
-            metrics: metrics.clone(),
             ledger: ledger.clone(),
             loader: loader.clone(),
             feed: feed.clone(),
@@ -114,7 +114,7 @@ impl Engine {
             rollout: rollout.clone(),
         });
         let dispatcher = Dispatcher {
-            store: store.clone(),
+            failover: Failover { feed: feed.clone(), catalog: catalog.clone(), cluster: cluster.clone() },
             ledger: ledger.clone(),
             loader: loader.clone(),
             sequences,

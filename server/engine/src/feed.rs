@@ -65,16 +65,20 @@ impl Feed {
         self.subscribers.write().push(subscriber);
     }
 
-    pub fn watch(&self) -> watch::Receiver<()> {
+    pub(crate) fn watch(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
 
     /// Waits briefly for a poll that begins after this call. Any number of callers share one.
     pub async fn catch_up(&self) {
+        self.catch_up_within(CATCH_UP_PATIENCE).await;
+    }
+
+    pub(crate) async fn catch_up_within(&self, patience: Duration) {
         let (asked, mut polls) = (Instant::now(), self.last_poll.subscribe());
         if polls.borrow().succeeded {
             self.poll_now.notify_one();
-            let _ = tokio::time::timeout(CATCH_UP_PATIENCE, polls.wait_for(|poll| poll.began >= asked)).await;
+            let _ = tokio::time::timeout(patience, polls.wait_for(|poll| poll.began >= asked)).await;
         }
     }
 
@@ -82,7 +86,7 @@ impl Feed {
     pub async fn follow(&self) {
         loop {
             let _ = tokio::time::timeout(POLL_INTERVAL, self.poll_now.notified()).await;
-            let (began, outcome) = (Instant::now(), self.sync().await);
+            let (began, outcome) = (Instant::now(), self.poll().await);
             let previous = self.last_poll.send_replace(Poll { began, succeeded: outcome.is_ok() });
             match outcome {
                 Err(error) if previous.succeeded => tracing::warn!(%error, "serving loaded models from memory"),
@@ -101,9 +105,21 @@ impl Feed {
 
     /// Reads whatever has changed in the store.
     pub async fn sync(&self) -> Result<()> {
+        self.read(&mut *self.progress.lock().await, false).await
+    }
+
+    /// The changes are read first, so that whatever else a reread finds is a sign of a restore.
+    async fn poll(&self) -> Result<()> {
         let mut progress = self.progress.lock().await;
-        let is_due = progress.read_whole_at.elapsed() >= progress.reread_after;
-        let changes = self.store.changes_since(if is_due { 0 } else { progress.revision }).await;
+        self.read(&mut progress, false).await?;
+        if progress.read_whole_at.elapsed() >= progress.reread_after {
+            self.read(&mut progress, true).await?;
+        }
+        Ok(())
+    }
+
+    async fn read(&self, progress: &mut Progress, is_reread: bool) -> Result<()> {
+        let changes = self.store.changes_since(if is_reread { 0 } else { progress.revision }).await;
         self.metrics.store_up.set(changes.is_ok().into());
         let changes = changes.inspect_err(|_| progress.reread_after = Duration::ZERO)?;
         let (is_complete, has_moved) = (changes.is_complete, changes.revision != progress.revision);
@@ -111,10 +127,10 @@ impl Feed {
         let has_changed = self.apply(changes);
         if is_complete {
             let longer = (2 * progress.reread_after).clamp(FIRST_REREAD, LONGEST_REREAD);
-            progress.reread_after = if is_due && !has_changed { longer } else { FIRST_REREAD };
+            progress.reread_after = if is_reread && (has_moved || !has_changed) { longer } else { FIRST_REREAD };
             progress.read_whole_at = Instant::now();
         }
-        if has_moved || has_changed {
+        if has_changed {
             self.changed.send_replace(());
         }
         Ok(())

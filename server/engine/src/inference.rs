@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 
 use millrace_ir::Tensor;
 use millrace_runtime::{Profile, Request};
-use millrace_store::Store;
 
 use crate::catalog::{Version, Which, reshape_all};
 use crate::cluster::Cluster;
 use crate::error::{Code, Error, Result};
+use crate::failover::{Failover, MAX_TRIES};
 use crate::keys::Caller;
 use crate::loading::Loader;
 use crate::memory::{Charge, Kind, Ledger};
@@ -39,6 +39,17 @@ pub struct Inference {
     pub profile: Option<Arc<Profile>>,
 }
 
+impl Inference {
+    /// For another try. The tensors' elements are shared, so they need no second charge.
+    fn again(&self) -> Self {
+        let (inputs, outputs) = (self.inputs.clone(), self.outputs.clone());
+        Self { inputs, outputs, sequence: self.sequence.clone(), memory: None, profile: self.profile.clone(), ..*self }
+    }
+}
+
+/// With the number of rows, and any sequence's turn and next state.
+type Answered<'a> = (Answer, usize, Option<(Turn<'a>, NextState)>);
+
 pub struct Answer {
     pub version: Arc<Version>,
     /// In the order asked.
@@ -50,7 +61,7 @@ pub struct Answer {
 }
 
 pub(crate) struct Dispatcher {
-    pub store: Store,
+    pub failover: Failover,
     pub ledger: Arc<Ledger>,
     pub loader: Arc<Loader>,
     pub sequences: Arc<Sequences>,
@@ -78,7 +89,10 @@ impl Dispatcher {
             input_bytes: inference.memory.as_ref().map_or(0, Charge::bytes),
             overdraft: 0,
         };
-        let answered = tokio::time::timeout_at(params.deadline.into(), self.answer(caller, version, inference, params));
+        let answered = tokio::time::timeout_at(
+            params.deadline.into(),
+            self.answer_or_fail_over(caller, version, inference, params),
+        );
         let (mut answer, rows, sequence) = match answered.await {
             // The run may notice the deadline before the timer does.
             Err(_) | Ok(Err(Error { code: Code::DeadlineExceeded, .. })) => Err(Code::DeadlineExceeded.error(format!(
@@ -93,15 +107,39 @@ impl Dispatcher {
         turn.succeed_after(encode(answer), version.clone(), state, charge, &self.ledger).await
     }
 
+    async fn answer_or_fail_over(
+        &self,
+        caller: &Caller,
+        version: &mut Arc<Version>,
+        mut inference: Inference,
+        params: RunParams,
+    ) -> Result<Answered<'_>> {
+        let mut memory = inference.memory.take().unwrap_or_else(|| self.ledger.nothing());
+        let mut tries = 0;
+        loop {
+            tries += 1;
+            let kept =
+                (tries < MAX_TRIES && Failover::may_be_needed(version)).then(|| (inference.again(), Instant::now()));
+            let outcome = self.answer(caller, version, inference, &mut memory, params).await;
+            let (Err(error), Some((again, began))) = (&outcome, kept) else { return outcome };
+            // A sequence stays on its version.
+            let is_bound = again.sequence.as_ref().is_some_and(|step| !step.starts);
+            let which = if is_bound { Some(Which::Number(version.number)) } else { again.which };
+            let Some(next) = Box::pin(self.failover.next(version, which, error, began)).await else { return outcome };
+            next.check_not_unloaded()?;
+            (*version, inference) = (next, again);
+        }
+    }
+
     async fn answer(
         &self,
         caller: &Caller,
         version: &mut Arc<Version>,
-        Inference { mut inputs, mut outputs, sequence, which, profile, memory, .. }: Inference,
+        Inference { mut inputs, mut outputs, sequence, which, profile, .. }: Inference,
+        memory: &mut Charge,
         mut params: RunParams,
-    ) -> Result<(Answer, usize, Option<(Turn<'_>, NextState)>)> {
+    ) -> Result<Answered<'_>> {
         let mut slot = version.join_queue()?;
-        let mut memory = memory.unwrap_or_else(|| self.ledger.nothing());
         if sequence.is_some() {
             memory.set_kind(Kind::Waiting);
         }
@@ -123,7 +161,7 @@ impl Dispatcher {
         let mut shown = usize::MAX;
         if !version.settings.state.is_empty() {
             let state = carried.map(|(_, state)| state);
-            let zeros = feed_state(version, &loaded.plan, state, &mut inputs, &self.store, &self.ledger).await?;
+            let zeros = feed_state(version, &loaded.plan, state, &mut inputs, &self.ledger).await?;
             params.input_bytes += zeros.bytes();
             memory.absorb(zeros);
             shown = fetch_state_too(version, &loaded.plan, &mut outputs, ends)?;
@@ -134,8 +172,8 @@ impl Dispatcher {
         request.control.profile = profile;
         let names: Vec<String> = request.output_names().map(String::from).collect();
         let Finished { outputs, charge, queued, ran } = match version.settings.ranks {
-            1 => self.runner.run(version, &loaded, slot, (request, &mut memory), params, None).await?,
-            _ => Box::pin(self.cluster.run_on_ranks(version, &loaded, slot, (request, &mut memory), params)).await?,
+            1 => self.runner.run(version, &loaded, slot, (request, memory), params, None).await?,
+            _ => Box::pin(self.cluster.run_on_ranks(version, &loaded, slot, (request, memory), params)).await?,
         };
         let mut outputs: Vec<_> = names.into_iter().zip(outputs).collect();
         let sequence = turn.map(|turn| {

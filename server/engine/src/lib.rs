@@ -25,6 +25,8 @@ pub mod sequences;
 pub mod cluster;
 mod sweep;
 
+mod failover;
+
 pub mod inference;
 mod rollout;
 

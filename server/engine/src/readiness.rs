@@ -40,10 +40,7 @@ impl Readiness {
     /// A version that has yet to be loaded is ready. One that this server has failed to compile is not.
     pub fn check_version(&self, version: &Version) -> Result<()> {
         version.check_not_unloaded()?;
-        match version.load_outcome() {
-            Some(Err(error)) => Err(error.clone()),
-            _ => self.cluster.check_ranks(version),
-        }
+        version.refusal().map_or_else(|| self.cluster.check_ranks(version), Err)
     }
 
     /// A model that was deleted is not waited for.
@@ -53,8 +50,7 @@ impl Readiness {
             version.check_not_unloaded()?;
             self.cluster.make_resident(version).await?;
         }
-        self.rollout.roll_out(model.name()).await;
-        Ok(())
+        self.rollout.roll_out(model.name()).await
     }
 }
 

@@ -8,54 +8,57 @@ use tokio::task::JoinSet;
 
 use crate::catalog::Catalog;
 use crate::cluster::Cluster;
-use crate::feed::Feed;
+use crate::error::Result;
 
 pub const RETRY_DELAY: Duration = Duration::from_secs(2);
 
 pub struct Rollout {
-    pub feed: Arc<Feed>,
     pub catalog: Arc<Catalog>,
     pub cluster: Arc<Cluster>,
 }
 
 impl Rollout {
-    /// Loads the model's next route, if it has one, and switches to it. False if that is worth trying again.
-    pub async fn roll_out(&self, model: &str) -> bool {
-        let Some(route) = self.catalog.next_route(model) else { return true };
+    /// Loads the model's next route, if it has one, and switches to it.
+    pub async fn roll_out(&self, model: &str) -> Result<()> {
+        let Some(route) = self.catalog.next_route(model) else { return Ok(()) };
         for version in route.versions() {
-            if let Err(error) = self.cluster.make_resident(version).await {
-                tracing::warn!(model, version = version.number, error = error.message, "traffic cannot move yet");
-                let is_hopeless = matches!(version.load_outcome(), Some(Err(_)));
-                if is_hopeless {
-                    self.catalog.settle(model, &route, false);
-                }
-                return is_hopeless;
-            }
+            let outcome = self.cluster.make_resident(version).await;
+            version.set_stalled(outcome.is_err());
+            outcome?;
         }
-        self.catalog.settle(model, &route, true);
-        true
+        self.catalog.go_live(model, &route);
+        Ok(())
+    }
+
+    async fn roll_out_until_done(&self, model: &str) {
+        let mut logged = None;
+        while let Err(error) = self.roll_out(model).await {
+            if logged.as_ref() != Some(&error) {
+                tracing::warn!(model, error = error.message, "traffic cannot move yet");
+            }
+            logged = Some(error);
+            tokio::time::sleep(RETRY_DELAY).await;
+        }
     }
 }
 
-/// Rolls out what other replicas change. Each model has a task, so that a large one holds up no other.
+/// Rolls out what other replicas change, and what failed. Each model has a task, so that a large one holds up no other.
 pub async fn roll_out_changes(rollout: Arc<Rollout>) {
-    let mut changes = rollout.feed.watch();
+    let mut changes = rollout.catalog.follow();
     let (mut tasks, mut under_way) = (JoinSet::new(), HashSet::new());
     loop {
-        for model in rollout.catalog.models_to_roll_out() {
-            if under_way.insert(model.clone()) {
+        let models = tokio::select! {
+            Some(Ok(model)) = tasks.join_next() => under_way.take(&model).into_iter().collect(),
+            models = changes.next() => models,
+        };
+        for model in models {
+            if rollout.catalog.next_route(&model).is_some() && under_way.insert(model.clone()) {
                 let rollout = rollout.clone();
                 tasks.spawn(async move {
-                    if !rollout.roll_out(&model).await {
-                        tokio::time::sleep(RETRY_DELAY).await;
-                    }
+                    rollout.roll_out_until_done(&model).await;
                     model
                 });
             }
-        }
-        tokio::select! {
-            Some(Ok(model)) = tasks.join_next() => drop(under_way.take(&model)),
-            _ = changes.changed() => {}
         }
     }
 }

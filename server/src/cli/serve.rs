@@ -208,8 +208,12 @@ async fn serve(arguments: Arguments) -> Result<()> {
     connections.accept(listener, stops.next()).await;
 
     tracing::info!("finishing the requests in flight; signal again to stop at once");
+    let drain = async {
+        connections.drain().await;
+        engine.cluster.drain().await;
+    };
     tokio::select! {
-        () = connections.drain() => {}
+        () = drain => {}
         () = stops.next() => tracing::warn!("stopping with connections still open"),
     }
     drop((upkeep, membership));

@@ -19,7 +19,7 @@ use super::serve::Stops;
 use crate::connections;
 use crate::wire::decode_text;
 
-/// A server that was told to stop at the same time needs its sidecar for the requests that it has accepted.
+/// A server that was told to stop at the same time has so long to begin the requests that it has accepted.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
 const MIN_SECRET_LEN: usize = 16;
 
@@ -152,8 +152,14 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let sidecar = Sidecar::new(Config { address, secret, tls, patience: PATIENCE });
     let stop = async {
         stops.next().await;
+        let drain = async {
+            if tokio::time::timeout(DRAIN_PATIENCE, sidecar.detached()).await.is_err() {
+                sidecar.leave();
+                sidecar.detached().await;
+            }
+        };
         tokio::select! {
-            _ = tokio::time::timeout(DRAIN_PATIENCE, sidecar.detached()) => {}
+            () = drain => {}
             () = stops.next() => {}
         }
     };

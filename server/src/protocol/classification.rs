@@ -4,7 +4,6 @@ use std::cmp::Ordering;
 use std::fmt::Display;
 
 use half::{bf16, f16};
-use millrace_engine::Engine;
 use millrace_engine::catalog::Classes;
 use millrace_engine::error::{Error, Result};
 use millrace_engine::inference::Answer;
@@ -20,9 +19,9 @@ pub struct Ranking {
     pub classes: usize,
 }
 
-pub async fn classify(engine: &Engine, answer: &mut Answer, rankings: Vec<Ranking>) -> Result<()> {
+pub async fn classify(answer: &mut Answer, rankings: Vec<Ranking>) -> Result<()> {
     let version = answer.version.clone();
-    let labels = version.labels(&engine.store).await?;
+    let labels = version.labels().await?;
     for Ranking { output, classes } in rankings {
         let (name, scores) = answer.outputs[output].clone();
         let shape = rows_of_classes(scores.shape(), version.settings.classes, version.has_batch_axis);

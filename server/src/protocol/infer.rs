@@ -39,7 +39,7 @@ impl DecodedRequest {
         let Self { inference, rankings } = self;
         let rank_and_encode = |mut answer| async move {
             if !rankings.is_empty() {
-                Box::pin(classify(engine, &mut answer, rankings)).await?;
+                Box::pin(classify(&mut answer, rankings)).await?;
             }
             encode(answer).await
         };

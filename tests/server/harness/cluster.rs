@@ -35,6 +35,11 @@ impl Sidecar {
         }
     }
 
+    pub fn wait(&mut self) {
+        eventually("the sidecar exits", || self.process.as_mut().unwrap().try_wait().unwrap().is_some());
+        assert!(self.process.take().unwrap().wait().unwrap().success());
+    }
+
     pub fn signal(&self, signal: libc::c_int) {
         // SAFETY: kill has no preconditions, and the child has not been waited for, so the id is still its own.
         assert_eq!(unsafe { libc::kill(self.process.as_ref().unwrap().id() as libc::pid_t, signal) }, 0);

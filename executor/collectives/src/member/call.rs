@@ -10,6 +10,7 @@ use prost::Message;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::net::TcpStream;
 
+use super::activity::Busy;
 use super::tensors::{MESSAGE_BYTES, bodies, body_bytes, skip};
 use super::{Done, Group, Hold, Host, Session, Work};
 use crate::proto::{Call, Reply, RequestHead, TensorHead};
@@ -26,6 +27,7 @@ impl Group {
     where
         F: Future<Output = Result<Hold>>,
     {
+        let _busy = Busy::new(self);
         let idle = self.idle_links.lock().pop();
         let is_open =
             |link: &TcpStream| link.try_read(&mut [0]).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
@@ -104,6 +106,7 @@ impl Session {
         loop {
             let Call { group, rank, request } = frame::read(&mut link, MESSAGE_BYTES).await?;
             let group = self.current(group.as_ref(), rank);
+            let _busy = group.as_deref().map(Busy::new);
             let outcome = match (group, request) {
                 (Some(group), Some(request)) => Some(lead(&mut link, host, &group, request).await?),
                 (Some(group), None) => Some(host.prepare(&group, rank as usize).await.map(|()| Done::default())),

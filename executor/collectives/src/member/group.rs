@@ -4,6 +4,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use millrace_ir::{DType, Error, ErrorKind, Result};
@@ -14,6 +15,7 @@ use tokio::sync::{SetOnce, mpsc};
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
+use super::activity::Activity;
 use super::circuit::Circuit;
 use super::{Contact, refusal};
 use crate::proto::{self, CompleteGroupRequest, CompleteInstanceRequest, GetStepSequenceRequest, Instance, NodeId};
@@ -28,8 +30,11 @@ pub struct Group {
     /// The epoch is over, and so is all that waits in it.
     pub(super) ended: CancellationToken,
     why_ended: OnceLock<Error>,
-    /// No new step may start, and those in flight go on.
+    /// New requests go to another epoch, and those in flight go on.
     pub(super) retired: CancellationToken,
+    pub(super) activity: Arc<Activity>,
+    /// When this node heard of the epoch.
+    pub known_since: Instant,
     /// Set once this node has joined.
     first_step: SetOnce<u64>,
     steps_begun: AtomicU64,
@@ -54,6 +59,8 @@ impl Group {
             retired: ended.child_token(),
             ended,
             why_ended: OnceLock::new(),
+            activity: Arc::new(Activity::new()),
+            known_since: Instant::now(),
             first_step: SetOnce::new(),
             steps_begun: AtomicU64::new(0),
             idle_circuits: Mutex::default(),
@@ -92,6 +99,11 @@ impl Group {
 
     pub fn has_ended(&self) -> bool {
         self.ended.is_cancelled()
+    }
+
+    /// Whether this node has had no part in a request of the group for so long.
+    pub fn has_been_idle_for(&self, time: Duration) -> bool {
+        self.activity.has_been_idle_for(time)
     }
 
     /// Ends the epoch on this node, and gives the first reason (C11). The next request forms the group again (C13).
@@ -153,7 +165,11 @@ impl Group {
     }
 
     pub(super) async fn first_step(&self) -> Result<u64> {
-        self.while_alive(async { Ok(*self.first_step.wait().await) }).await
+        self.while_alive(async {
+            let joined = tokio::time::timeout(self.contact.patience, self.first_step.wait()).await;
+            joined.copied().map_err(|_| self.end(unavailable("this node has not joined the group")))
+        })
+        .await
     }
 
     /// Only for one who has waited for the first (C7).

@@ -2,6 +2,7 @@
 //!
 //! A request goes to rank 0 of its group, which batches it and begins a [`Step`] on every rank.
 
+mod activity;
 mod call;
 mod circuit;
 mod group;
@@ -24,6 +25,7 @@ use tonic::Status;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 
+use self::activity::Activity;
 pub use self::group::Group;
 pub use self::step::{Part, Step};
 pub use self::wire::Waiter;
@@ -32,6 +34,9 @@ use crate::proto::sidecar_client::SidecarClient;
 use crate::proto::{self, FindGroupRequest, Node, NodeId, Presence, View};
 use crate::sidecar::placement::place;
 use crate::{Secret, beat, endpoint, reason, unavailable};
+
+/// A node that is leaving waits for so long with no work, in which the others hear of it and what they sent arrives.
+const QUIET_BEFORE_LEAVING: Duration = Duration::from_millis(500);
 
 /// One request, as every rank gets it.
 #[derive(Clone, Default)]
@@ -110,6 +115,9 @@ struct Contact {
     client: SidecarClient<InterceptedService<Channel, Secret>>,
     patience: Duration,
     life: CancellationToken,
+    /// The sidecar has told the cluster that this node is leaving.
+    leaving: CancellationToken,
+    activity: Arc<Activity>,
     runtime: tokio::runtime::Handle,
     sent_bytes: Arc<AtomicU64>,
     turns: Turns,
@@ -154,6 +162,8 @@ impl Member {
             client,
             patience: *patience,
             life: CancellationToken::new(),
+            leaving: CancellationToken::new(),
+            activity: Arc::new(Activity::new()),
             runtime: tokio::runtime::Handle::current(),
             sent_bytes: self.sent_bytes.clone(),
             turns: self.turns.clone(),
@@ -161,7 +171,13 @@ impl Member {
         let _life = contact.life.clone().drop_guard();
         let session = Arc::new(Session { contact, nodes: Mutex::new(nodes), groups: Mutex::default() });
         *self.session.lock() = Ok(session.clone());
-        while let Some(event) = events.message().await? {
+        let mut drained = std::pin::pin!(session.contact.drained());
+        loop {
+            let event = tokio::select! {
+                event = events.message() => event?,
+                () = &mut drained => None,
+            };
+            let Some(event) = event else { return Ok(()) };
             match event.kind {
                 Some(Kind::View(view)) => session.see(view.nodes),
                 Some(Kind::Invitation(group)) => session.contact.spawn(session.remember(group).join()),
@@ -169,7 +185,19 @@ impl Member {
                 None => {}
             }
         }
-        Ok(())
+    }
+
+    /// Has groups form without this node, and waits until it has finished its part of the requests in flight.
+    pub async fn leave(&self) {
+        let Ok(session) = self.session() else { return };
+        let contact = &session.contact;
+        let leave = async {
+            if contact.client.clone().leave(contact.own.clone()).await.is_ok() {
+                contact.leaving.cancel();
+                contact.drained().await;
+            }
+        };
+        contact.life.run_until_cancelled(leave).await;
     }
 
     fn session(&self) -> Result<Arc<Session>> {
@@ -189,12 +217,19 @@ impl Member {
         let session = self.session()?;
         let known = session.groups.lock().get(key).cloned();
         let after_epoch = match known {
-            Some(group) if !group.has_ended() => return Ok(group),
-            ended => ended.map_or(0, |group| group.epoch()),
+            Some(group) if !group.retired.is_cancelled() => return Ok(group),
+            retired => retired.map_or(0, |group| group.epoch()),
         };
-        let (mut client, request) =
-            (session.contact.client.clone(), FindGroupRequest { key: key.into(), size, after_epoch });
-        Ok(session.remember(client.find_group(request).await.map_err(refusal)?.into_inner()))
+        let find = async |after_epoch| {
+            let request = FindGroupRequest { key: key.into(), size, after_epoch };
+            session.contact.client.clone().find_group(request).await.map(tonic::Response::into_inner).map_err(refusal)
+        };
+        let mut table = find(after_epoch).await?;
+        // A member is invited only once, so an epoch that it has let go of is over.
+        if table.nodes().contains(&session.contact.own) && !session.groups.lock().contains_key(key) {
+            table = find(table.id().epoch).await?;
+        }
+        Ok(session.remember(table))
     }
 
     /// Lets go of the groups that are no longer wanted. Their steps in flight go on.
@@ -207,7 +242,7 @@ impl Member {
 }
 
 impl Session {
-    /// Ends the epochs of the nodes that have gone (C10).
+    /// Ends the epochs of the nodes that have gone (C10), and retires those of the nodes that are leaving.
     fn see(&self, nodes: Vec<Node>) {
         let before = std::mem::replace(&mut *self.nodes.lock(), nodes.clone());
         let gone = before
@@ -217,6 +252,17 @@ impl Session {
         for node in gone {
             let groups = self.groups.lock();
             groups.values().filter(|group| group.table.nodes().contains(&node)).for_each(|group| group.lose(&node));
+        }
+        self.groups.lock().values().for_each(|group| self.retire_if_left(group));
+        if nodes.iter().any(|node| node.is_leaving && node.id.as_ref() == Some(&self.contact.own)) {
+            self.contact.leaving.cancel();
+        }
+    }
+
+    fn retire_if_left(&self, group: &Group) {
+        let is_member = |node: &Node| group.table.devices.iter().any(|device| device.node == node.id);
+        if self.nodes.lock().iter().any(|node| node.is_leaving && is_member(node)) {
+            group.retire();
         }
     }
 
@@ -229,6 +275,7 @@ impl Session {
             }
             _ => {
                 let group = Group::new(table, self.contact.clone());
+                self.retire_if_left(&group);
                 groups.insert(id.key, group.clone()).inspect(|replaced| replaced.retire());
                 group
             }
@@ -243,6 +290,15 @@ impl Session {
 }
 
 impl Contact {
+    /// Waits until the node is leaving, and has no work left.
+    async fn drained(&self) {
+        self.leaving.cancelled().await;
+        tokio::time::sleep(QUIET_BEFORE_LEAVING).await;
+        while !self.activity.has_been_idle_for(QUIET_BEFORE_LEAVING) {
+            tokio::time::sleep(QUIET_BEFORE_LEAVING / 10).await;
+        }
+    }
+
     /// The task ends with the session.
     fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
         self.runtime.spawn(self.life.clone().run_until_cancelled_owned(task));

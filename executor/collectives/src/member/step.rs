@@ -13,6 +13,7 @@ use millrace_ops::collective::{self, Collective, DeviceTensors, Kind};
 use parking_lot::Mutex;
 
 use self::direct::Route;
+use super::activity::Busy;
 use super::circuit::Circuit;
 use super::rounds::{self, Verdict, judge};
 use super::wire::{Waiter, Wires};
@@ -49,7 +50,8 @@ struct State {
     untold: Vec<Loss>,
     listened: Instant,
     route: Route,
-    is_closed: bool,
+    /// Until the step is closed.
+    busy: Option<Busy>,
 }
 
 #[derive(Clone)]
@@ -63,11 +65,10 @@ impl Step {
     pub(super) fn new(group: Arc<Group>, rank: usize, id: u64, circuit: Circuit, batch: &[Work]) -> Arc<Self> {
         // Requests that run out of time fail in the ordinary way, and ranks get a while longer to say so.
         let patience = batch.iter().map(|work| work.timeout).max().unwrap_or_default() + group.contact.patience;
-        let now = Instant::now();
+        let (now, busy) = (Instant::now(), Some(Busy::new(&group)));
         let wires = Wires { group, circuit, deadline: now + patience, waiter: Box::new(()), aside: None };
         let fates = vec![None; batch.len()];
-        let state =
-            State { id, wires, fates, untold: Vec::new(), listened: now, route: Route::Undecided, is_closed: false };
+        let state = State { id, wires, fates, untold: Vec::new(), listened: now, route: Route::Undecided, busy };
         Arc::new(Self { rank, state: Mutex::new(state) })
     }
 
@@ -104,7 +105,7 @@ impl Step {
     /// Fails once the request has, on any rank.
     pub fn check(&self, position: usize) -> Result<()> {
         let mut state = self.state.lock();
-        if state.listened.elapsed() > LISTEN_INTERVAL && !state.is_closed {
+        if state.listened.elapsed() > LISTEN_INTERVAL && state.busy.is_some() {
             state.attempt(State::listen);
         }
         state.fates[position].as_ref().map_or(Ok(()), |fate| Err(fate.error.clone()))
@@ -123,7 +124,7 @@ impl Step {
             while !state.round(self.rank, Round::default())?.0.is_over {}
             Ok(())
         });
-        state.is_closed = true;
+        state.busy = None;
         state.wires.waiter = Box::new(());
         let Wires { group, circuit, .. } = &mut state.wires;
         let mut idle = group.idle_circuits.lock();
@@ -134,7 +135,7 @@ impl Step {
 
     pub(super) fn take_circuit(&self) -> Option<Circuit> {
         let mut state = self.state.lock();
-        Some(std::mem::take(&mut state.wires.circuit)).filter(|circuit| state.is_closed && !circuit.is_empty())
+        Some(std::mem::take(&mut state.wires.circuit)).filter(|circuit| state.busy.is_none() && !circuit.is_empty())
     }
 
     pub(super) fn send_to_all(&self, slices: &[&[u8]]) -> Result<()> {

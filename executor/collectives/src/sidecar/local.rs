@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -18,6 +19,7 @@ pub(super) type Events = mpsc::UnboundedReceiver<Result<Event, Status>>;
 /// One stay of a server.
 pub(super) struct Attachment {
     pub node: Node,
+    pub is_leaving: AtomicBool,
     /// Ends with the stay.
     pub life: CancellationToken,
     /// Links that wait for the server, by ticket.
@@ -37,11 +39,16 @@ impl Sidecar {
         self.attachment.borrow().clone().ok_or_else(|| format!("sidecar {} has no server", self.config.address))
     }
 
+    /// Has groups form without the attached server, which detaches once it has finished what it has begun.
+    pub fn leave(&self) {
+        self.attachment.send_modify(|held| held.iter().for_each(|it| it.is_leaving.store(true, Ordering::Relaxed)));
+    }
+
     pub(super) fn attach(self: &Arc<Self>, mut node: Node) -> Result<Events, Status> {
         node.id = Some(NodeId { address: self.config.address.clone(), incarnation: fastrand::u64(1..) });
         let (events, received) = mpsc::unbounded_channel();
-        let attachment =
-            Arc::new(Attachment { node, life: self.stopped.child_token(), offers: Mutex::default(), events });
+        let (life, is_leaving) = (self.stopped.child_token(), AtomicBool::new(false));
+        let attachment = Arc::new(Attachment { node, is_leaving, life, offers: Mutex::default(), events });
         attachment.tell(Kind::View(self.view(&attachment)));
         if !self.attachment.send_if_modified(|held| Arc::ptr_eq(held.get_or_insert(attachment.clone()), &attachment)) {
             return Err(Status::already_exists("it has a server already, and each server needs a sidecar of its own"));

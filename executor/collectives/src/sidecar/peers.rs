@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
@@ -161,7 +162,7 @@ impl Sidecar {
         let mut presences = client.watch(WatchRequest { address: config.address.clone() }).await?.into_inner();
         while let Some(presence) = presences.message().await? {
             self.peers.change(address, |peer| {
-                let is_same = peer.node() == presence.node.as_ref();
+                let is_same = peer.node().map(|it| &it.id) == presence.node.as_ref().map(|it| &it.id);
                 if !is_same {
                     let server = presence.node.as_ref().map(|node| node.server.as_str());
                     tracing::info!(sidecar = address, server, "a node has {}", server.map_or("left", |_| "joined"));
@@ -177,7 +178,10 @@ impl Sidecar {
     pub(super) fn presence(&self) -> Presence {
         let peers = self.peers.0.borrow();
         let unheard = peers.iter().filter(|(_, peer)| peer.heard.is_none() && !peer.is_expected);
-        let node = self.attachment.borrow().as_ref().map(|attachment| attachment.node.clone());
+        let node = self.attachment.borrow().as_ref().map(|attachment| Node {
+            is_leaving: attachment.is_leaving.load(Ordering::Relaxed),
+            ..attachment.node.clone()
+        });
         Presence { node, unheard: unheard.map(|(address, _)| address.clone()).collect() }
     }
 }

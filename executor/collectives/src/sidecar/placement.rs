@@ -12,7 +12,10 @@ fn address(node: &Node) -> &str {
 type Candidate<'a> = (&'a Node, &'a [String]);
 
 fn candidates(presences: &[Presence]) -> impl Iterator<Item = Candidate<'_>> {
-    presences.iter().filter_map(|presence| Some((presence.node.as_ref()?, &presence.unheard[..])))
+    presences
+        .iter()
+        .filter_map(|presence| Some((presence.node.as_ref()?, &presence.unheard[..])))
+        .filter(|(node, _)| !node.is_leaving)
 }
 
 fn are_in_touch(a: Candidate<'_>, b: Candidate<'_>) -> bool {

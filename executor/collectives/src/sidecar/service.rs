@@ -15,7 +15,8 @@ use super::peers::{Client, PeerMap};
 use crate::proto::event::Kind;
 use crate::proto::{
     CompleteGroupRequest, CompleteInstanceRequest, CompleteInstanceResponse, Event, FindGroupRequest,
-    GetStepSequenceRequest, GetStepSequenceResponse, Group, Invited, Node, Presence, WatchRequest, sidecar_server,
+    GetStepSequenceRequest, GetStepSequenceResponse, Group, Invited, Left, Node, NodeId, Presence, WatchRequest,
+    sidecar_server,
 };
 use crate::reason;
 
@@ -106,6 +107,13 @@ impl sidecar_server::Sidecar for Service {
         Ok(Response::new(self.sidecar.attach(request.into_inner())?.into()))
     }
 
+    async fn leave(&self, request: Request<NodeId>) -> Answer<Left> {
+        if self.sidecar.attached().is_ok_and(|it| it.node.id.as_ref() == Some(request.get_ref())) {
+            self.sidecar.leave();
+        }
+        Ok(Response::new(Left {}))
+    }
+
     async fn find_group(&self, request: Request<FindGroupRequest>) -> Answer<Group> {
         let ask = |mut leader: Client, request| async move { leader.find_group(request).await };
         self.resolve(request, ask, |request| self.sidecar.find_group(request)).await
@@ -153,6 +161,9 @@ impl sidecar_server::Sidecar for Service {
     async fn invite(&self, request: Request<Group>) -> Answer<Invited> {
         self.check_peer()?;
         let group = request.into_inner();
+        // A new leader may invite before this sidecar has read of it, and the server's answer must reach that one.
+        let (term, mut leadership) = ((group.id().epoch >> 32) as u32, self.sidecar.leadership.subscribe());
+        let _ = tokio::time::timeout(self.sidecar.beat() * 3, leadership.wait_for(|it| it.term >= term)).await;
         for node in group.nodes() {
             self.sidecar.life_of(&node).await.map_err(Status::unavailable)?;
         }

@@ -2,14 +2,17 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use millrace_store::{Changes, ModelRecord, TrafficShares};
-use parking_lot::RwLock;
+use millrace_store::{Changes, ModelRecord, Store, TrafficShares, VersionRecord};
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::watch;
 
+use super::version::Shared;
 use super::{Route, Version, Which};
 use crate::error::{Code, Error, Result};
 use crate::feed::{Feed, Subscriber};
+use crate::memory::Ledger;
 use crate::metrics::Metrics;
 
 /// Oldest first, and never empty.
@@ -32,7 +35,7 @@ impl Model {
 
     pub fn route(&self) -> &Arc<Route> {
         // A version that was never loaded spares nobody a wait.
-        let can_serve = |version: &Arc<Version>| matches!(version.load_outcome(), Some(Ok(_)));
+        let can_serve = |version: &Arc<Version>| version.loaded().is_some();
         self.next.as_ref().filter(|_| !self.live.versions().all(can_serve)).unwrap_or(&self.live)
     }
 
@@ -71,16 +74,40 @@ impl Model {
     }
 }
 
+/// The models that have changed, so that the work which a change sets off does not grow with the catalog.
+pub(crate) struct ChangedModels {
+    names: Arc<Mutex<HashSet<String>>>,
+    feed: watch::Receiver<()>,
+}
+
+impl ChangedModels {
+    /// Waits until there are any. Dropping the future loses none.
+    pub async fn next(&mut self) -> HashSet<String> {
+        loop {
+            let names = std::mem::take(&mut *self.names.lock());
+            if !names.is_empty() {
+                return names;
+            }
+            if self.feed.changed().await.is_err() {
+                std::future::pending().await
+            }
+        }
+    }
+}
+
 pub struct Catalog {
     feed: Arc<Feed>,
-    metrics: Arc<Metrics>,
+    shared: Arc<Shared>,
     models: RwLock<BTreeMap<String, Model>>,
+    /// Names of models, for each who follows the changes.
+    followers: Mutex<Vec<Weak<Mutex<HashSet<String>>>>>,
 }
 
 impl Catalog {
     /// Empty until the feed's first sync.
-    pub fn new(feed: Arc<Feed>, metrics: Arc<Metrics>) -> Arc<Self> {
-        let catalog = Arc::new(Self { feed, metrics, models: RwLock::default() });
+    pub fn new(feed: Arc<Feed>, store: Store, ledger: Arc<Ledger>, metrics: Arc<Metrics>) -> Arc<Self> {
+        let shared = Arc::new(Shared { store, ledger, metrics, garbage: watch::Sender::new(()) });
+        let catalog = Arc::new(Self { feed, shared, models: RwLock::default(), followers: Mutex::default() });
         catalog.feed.subscribe(Arc::downgrade(&catalog) as _);
         catalog
     }
@@ -107,6 +134,17 @@ impl Catalog {
     /// The version that is to run a request: the one named, or one drawn by the traffic weights.
     pub(crate) async fn running(&self, model: &str, which: Option<Which>) -> Result<Arc<Version>> {
         self.find(model, |model| model.serving(which, Route::draw)).await
+    }
+
+    /// The version to take over a request that drew this one, if the traffic has left that since.
+    pub(crate) fn successor(&self, drawn: &Arc<Version>, which: Option<Which>) -> Option<Arc<Version>> {
+        let models = self.models.read();
+        let model = models.get(&drawn.model)?;
+        let is_drawn = |version: &Arc<Version>| Arc::ptr_eq(version, drawn);
+        if which.is_none() && model.route().versions().any(is_drawn) {
+            return None;
+        }
+        model.serving(which, Route::draw).ok().filter(|version| !is_drawn(version)).cloned()
     }
 
     /// Only work is shared out. A description that changed from call to call would be of no use.
@@ -143,25 +181,43 @@ impl Catalog {
         self.page("", usize::MAX, shows).into_iter().flat_map(|model| model.versions).collect()
     }
 
-    /// Those that take the requests which name no version.
-    pub fn live_versions(&self) -> Versions {
-        self.models.read().values().flat_map(|model| model.live.versions().cloned()).collect()
+    /// At first, every model counts as changed.
+    pub(crate) fn follow(&self) -> ChangedModels {
+        let (feed, models) = (self.feed.watch(), self.models.read());
+        let names = Arc::new(Mutex::new(models.keys().cloned().collect()));
+        self.followers.lock().push(Arc::downgrade(&names));
+        ChangedModels { names, feed }
     }
 
-    pub(crate) fn models_to_roll_out(&self) -> Vec<String> {
-        self.models.read().values().filter(|model| model.next.is_some()).map(|model| model.name().into()).collect()
+    /// Changes when something that is stored or cached may have lost its last use.
+    pub(crate) fn watch_garbage(&self) -> watch::Receiver<()> {
+        self.shared.garbage.subscribe()
+    }
+
+    pub(crate) fn report_garbage(&self) {
+        self.shared.garbage.send_replace(());
+    }
+
+    /// It is not added to the catalog.
+    pub(crate) fn make_version(&self, model: &str, record: VersionRecord) -> Result<Version> {
+        Version::new(model, record, &self.shared)
+    }
+
+    /// Those that take the model's requests which name no version.
+    pub(crate) fn live_versions(&self, model: &str) -> Versions {
+        self.read(model, |model| Ok(model.live.versions().cloned().collect())).unwrap_or_default()
     }
 
     pub(crate) fn next_route(&self, model: &str) -> Option<Arc<Route>> {
         self.models.read().get(model)?.next.clone()
     }
 
-    /// Ends the wait for a route. One that cannot be loaded does not go live.
-    pub(crate) fn settle(&self, model: &str, route: &Arc<Route>, is_loaded: bool) {
+    /// Moves the traffic to a route that has been loaded.
+    pub(crate) fn go_live(&self, model: &str, route: &Arc<Route>) {
         let mut models = self.models.write();
         let Some(model) = models.get_mut(model) else { return };
-        model.next.take_if(|next| Arc::ptr_eq(next, route));
-        if is_loaded && route.is_later_than(&model.live) && !route.versions().any(|version| version.is_deleted()) {
+        let is_next = model.next.take_if(|next| Arc::ptr_eq(next, route)).is_some();
+        if is_next || (route.is_later_than(&model.live) && !route.versions().any(|version| version.is_deleted())) {
             model.live = route.clone();
         }
     }
@@ -181,7 +237,7 @@ impl Catalog {
                 versions.push(kept.clone());
                 continue;
             }
-            match Version::new(&model.name, record, &self.metrics) {
+            match self.make_version(&model.name, record) {
                 Ok(version) => {
                     versions.push(Arc::new(version));
                     has_new = true;
@@ -197,24 +253,37 @@ impl Catalog {
 
         let mut models = self.models.write();
         gone.values().for_each(|version| version.mark_deleted());
+        if !gone.is_empty() {
+            self.report_garbage();
+        }
+        for names in self.followers.lock().iter().filter_map(Weak::upgrade) {
+            names.lock().insert(model.name.clone());
+        }
         if let Some(route) = Route::new(&versions, &model.weights).map(Arc::new) {
-            let may_stay = |live: &Route| {
-                live.versions().any(|version| version.load_outcome().is_some())
-                    && !live.versions().any(|version| version.is_deleted())
-            };
-            let (live, next) = match models.get(&model.name).map(Model::route) {
-                Some(live) if may_stay(live) && !route.versions().all(|each| each.is_resident()) => {
-                    (live.clone(), Some(route))
-                }
-                _ => (route, None),
+            let is_ready = route.versions().all(|version| version.is_resident() && !version.is_stalled());
+            let interim = models.get(&model.name).filter(|_| !is_ready).and_then(|old| {
+                let was_loaded = |live: &Route| live.versions().any(|version| version.loaded().is_some());
+                let survivors = old.route().without_deleted().filter(was_loaded);
+                survivors.or_else(|| fallback(&versions, &model.weights))
+            });
+            let (live, next) = match interim {
+                Some(interim) => (Arc::new(interim), Some(route)),
+                None => (route, None),
             };
             models.insert(model.name, Model { versions, weights: model.weights, live, next });
         } else {
             models.remove(&model.name);
-            self.metrics.forget_model(&model.name);
+            self.shared.metrics.forget_model(&model.name);
         }
         true
     }
+}
+
+/// Where traffic goes when the versions that took it are deleted, and the newest is known not to run.
+fn fallback(versions: &Versions, weights: &TrafficShares) -> Option<Route> {
+    versions.last().filter(|newest| weights.is_empty() && newest.is_stalled())?;
+    let can_answer = |it: &&Arc<Version>| it.loaded().is_some() && !it.is_stalled() && !it.is_left_out();
+    Route::new(std::slice::from_ref(versions.iter().rfind(can_answer)?), weights)
 }
 
 impl Subscriber for Catalog {

@@ -28,6 +28,12 @@ impl Route {
         Some(Self { serial: SERIAL.fetch_add(1, Ordering::Relaxed), shares })
     }
 
+    /// What is left of it without its deleted versions, if anything.
+    pub(super) fn without_deleted(&self) -> Option<Self> {
+        let shares: Vec<_> = self.shares.iter().filter(|(version, _)| !version.is_deleted()).cloned().collect();
+        (!shares.is_empty()).then_some(Self { serial: self.serial, shares })
+    }
+
     pub fn is_later_than(&self, other: &Self) -> bool {
         self.serial > other.serial
     }

@@ -4,16 +4,45 @@ use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
+use millrace_ir::Plan;
 use millrace_store::{Content, Store, VersionRecord};
-use tokio::sync::OnceCell;
+use parking_lot::Mutex;
+use tokio::sync::{OnceCell, watch};
 
 use super::{Files, InitialValues, Labels, Settings, Signature};
 use crate::error::{Code, Error, Result};
 use crate::loading::{Loaded, Loader, LocalBlobs, Recipe};
+use crate::memory::Ledger;
 use crate::metrics::{Metrics, VersionMetrics};
 use crate::scheduler::{QueueSettings, QueueSlot, VersionQueue};
+
+const FIRST_REFUSAL: Duration = Duration::from_secs(2);
+const LONGEST_REFUSAL: Duration = Duration::from_secs(60 * 60);
+
+/// What all the versions of a server use.
+pub(crate) struct Shared {
+    pub store: Store,
+    pub ledger: Arc<Ledger>,
+    pub metrics: Arc<Metrics>,
+    /// Told when something that is stored or cached may have lost its last use.
+    pub garbage: watch::Sender<()>,
+}
+
+/// One rank's load.
+#[derive(Default)]
+struct Rank {
+    loaded: OnceLock<Arc<Loaded>>,
+    refusal: Mutex<Option<Refusal>>,
+}
+
+/// A failure that is likely to recur. It stands in for the load for a time, which doubles with each try.
+struct Refusal {
+    error: Error,
+    at: Instant,
+    lasts: Duration,
+}
 
 pub struct Version {
     pub model: String,
@@ -26,21 +55,22 @@ pub struct Version {
     pub created_at: SystemTime,
     pub metrics: VersionMetrics,
     pub queue: Arc<VersionQueue>,
-    /// Read once a request needs them.
-    labels: OnceCell<Labels>,
-    pub(crate) initial_state: OnceCell<InitialValues>,
+    shared: Arc<Shared>,
+    /// Holds a failure only if reading again could not help.
+    labels: OnceCell<Result<Labels>>,
+    initial_state: OnceCell<InitialValues>,
     is_unloaded: AtomicBool,
     is_deleted: AtomicBool,
     is_left_out: AtomicBool,
-    /// By rank. Each holds a failure only if trying again could not help.
-    loaded: Vec<OnceLock<Result<Arc<Loaded>>>>,
+    is_stalled: AtomicBool,
+    ranks: Vec<Rank>,
 }
 
 impl Version {
     /// Fails on a record that a newer release wrote with features that this one lacks.
-    pub fn new(model: &str, record: VersionRecord, metrics: &Metrics) -> Result<Self> {
+    pub(super) fn new(model: &str, record: VersionRecord, shared: &Arc<Shared>) -> Result<Self> {
         let settings = Settings::parse(record.settings.as_bytes())?;
-        let metrics = metrics.for_version(model, record.version);
+        let metrics = shared.metrics.for_version(model, record.version);
         let signature: Signature =
             serde_json::from_str(&record.signature).map_err(|error| Error::invalid(error.to_string()))?;
         let queue_settings = QueueSettings {
@@ -50,7 +80,8 @@ impl Version {
         };
         Ok(Self {
             queue: VersionQueue::new(model, queue_settings, metrics.queue_duration.clone(), metrics.batch_size.clone()),
-            loaded: vec![OnceLock::new(); settings.ranks as usize],
+            ranks: (0..settings.ranks).map(|_| Rank::default()).collect(),
+            shared: shared.clone(),
             has_batch_axis: settings.has_batch_axis(&signature),
             settings,
             signature,
@@ -64,22 +95,33 @@ impl Version {
             is_unloaded: AtomicBool::new(false),
             is_deleted: AtomicBool::new(false),
             is_left_out: AtomicBool::new(false),
+            is_stalled: AtomicBool::new(false),
         })
     }
 
     /// None while it has yet to be loaded.
-    pub fn load_outcome(&self) -> Option<Result<&Arc<Loaded>, &Error>> {
-        self.loaded[0].get().map(Result::as_ref)
+    pub fn loaded(&self) -> Option<&Arc<Loaded>> {
+        self.ranks[0].loaded.get()
+    }
+
+    /// Why this server cannot run it, if its last load failed for a reason that is likely to last.
+    pub fn refusal(&self) -> Option<Error> {
+        self.ranks[0].refusal.lock().as_ref().filter(|_| self.loaded().is_none()).map(|it| it.error.clone())
     }
 
     /// Of every rank that this server has loaded.
     pub fn loads(&self) -> impl Iterator<Item = &Arc<Loaded>> {
-        self.loaded.iter().filter_map(|loaded| loaded.get()?.as_ref().ok())
+        self.ranks.iter().filter_map(|rank| rank.loaded.get())
     }
 
     /// Whether a request would run with no load first.
     pub fn is_resident(&self) -> bool {
-        matches!(self.load_outcome(), Some(Ok(loaded)) if loaded.resident().is_some())
+        self.loaded().is_some_and(|loaded| loaded.is_resident())
+    }
+
+    /// Whether it is loaded with its labels, and so can do without the store.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.loaded().is_some() && self.labels.initialized()
     }
 
     /// Frees its weights, once no run holds them, and refuses requests until [`Self::resume`].
@@ -91,6 +133,15 @@ impl Version {
     /// Whether it has left the store. Only the requests that it has already taken still hold it.
     pub fn is_deleted(&self) -> bool {
         self.is_deleted.load(Relaxed)
+    }
+
+    /// Whether the last try to move traffic to it failed.
+    pub(crate) fn is_stalled(&self) -> bool {
+        self.is_stalled.load(Relaxed)
+    }
+
+    pub(crate) fn set_stalled(&self, is_stalled: bool) {
+        self.is_stalled.store(is_stalled, Relaxed);
     }
 
     pub(super) fn mark_deleted(&self) {
@@ -133,9 +184,22 @@ impl Version {
         })
     }
 
-    pub async fn labels(&self, store: &Store) -> Result<&Labels> {
-        let files = Files { store, content: &self.content, at_hand: &LocalBlobs::new() };
-        self.labels.get_or_try_init(|| Labels::read(&self.settings, files)).await
+    /// Those that the load could not read are read now.
+    pub async fn labels(&self) -> Result<&Labels> {
+        let read = async || {
+            let files = Files { store: &self.shared.store, content: &self.content, at_hand: &LocalBlobs::new() };
+            match Labels::read(&self.settings, files, &self.shared.ledger).await {
+                Err(error) if error.code != Code::InvalidRequest => Err(error),
+                lasting => Ok(lasting),
+            }
+        };
+        self.labels.get_or_try_init(|| Box::pin(read())).await?.as_ref().map_err(Error::clone)
+    }
+
+    pub(crate) async fn initial_state(&self, plan: &Plan) -> Result<&InitialValues> {
+        let files = Files { store: &self.shared.store, content: &self.content, at_hand: &LocalBlobs::new() };
+        let read = || Box::pin(InitialValues::read(&self.settings.state, plan, files, &self.shared.ledger));
+        self.initial_state.get_or_try_init(read).await
     }
 
     /// Counts an inference request, under its HTTP status whatever the transport.
@@ -150,25 +214,58 @@ impl Version {
     }
 
     pub async fn load_rank(self: &Arc<Self>, loader: &Arc<Loader>, rank: usize) -> Result<Arc<Loaded>> {
-        match self.loaded[rank].get() {
-            Some(outcome) => outcome.clone(),
-            // A task of its own, so that a load which outlasts its caller's patience still serves the next.
-            None => tokio::spawn(self.clone().load_first_time(loader.clone(), rank)).await?,
+        let Rank { loaded, refusal } = &self.ranks[rank];
+        if let Some(loaded) = loaded.get() {
+            return Ok(loaded.clone());
         }
+        if let Some(refusal) = refusal.lock().as_ref().filter(|it| it.at.elapsed() < it.lasts) {
+            return Err(refusal.error.clone());
+        }
+        // A task of its own, so that a load which outlasts its caller's patience still serves the next.
+        let (version, loader) = (self.clone(), loader.clone());
+        tokio::spawn(async move {
+            let loaded = version.load_with_files(&loader, rank).await.map_err(|error| version.refuse(rank, error))?;
+            Ok(version.ranks[rank].loaded.get_or_init(|| loaded).clone())
+        })
+        .await?
     }
 
-    async fn load_first_time(self: Arc<Self>, loader: Arc<Loader>, rank: usize) -> Result<Arc<Loaded>> {
+    async fn load_with_files(&self, loader: &Arc<Loader>, rank: usize) -> Result<Arc<Loaded>> {
         let mut recipe = self.recipe();
         recipe.options.rank = rank as u32;
-        let outcome = match loader.load(recipe, LocalBlobs::new()).await {
-            Ok(loaded) => Ok(loaded),
-            Err(error) if matches!(error.code, Code::Unavailable | Code::Overloaded | Code::NotFound) => {
-                return Err(error.within(format_args!("cannot load {self}")));
+        let loaded = loader.load(recipe, LocalBlobs::new()).await?;
+        if rank == 0 {
+            self.initial_state(&loaded.plan).await?;
+            // Only classification needs them.
+            if let Err(error) = self.labels().await {
+                tracing::warn!(model = self.model, version = self.number, error = error.message, "no labels");
             }
-            // Another build or a larger server accepted it, so the fault is not this client's.
-            Err(error) => Err(Code::Unavailable.error(format!("this server cannot run {self}: {error}"))),
-        };
-        self.loaded[rank].get_or_init(|| outcome).clone()
+        }
+        Ok(loaded)
+    }
+
+    fn refuse(&self, rank: usize, error: Error) -> Error {
+        if matches!(error.code, Code::Unavailable | Code::Overloaded | Code::NotFound | Code::DeadlineExceeded) {
+            return error.within(format_args!("cannot load {self}"));
+        }
+        // Another build or a larger server accepted it, so the fault is not this client's.
+        let error = Code::Unavailable.error(format!("this server cannot run {self}: {error}"));
+        let mut refusal = self.ranks[rank].refusal.lock();
+        // All who waited for one load come here, and count as one try.
+        if refusal.as_ref().is_none_or(|last| last.at.elapsed() >= last.lasts) {
+            let lasts = refusal.as_ref().map_or(FIRST_REFUSAL, |last| LONGEST_REFUSAL.min(2 * last.lasts));
+            *refusal = Some(Refusal { error: error.clone(), at: Instant::now(), lasts });
+        }
+        error
+    }
+}
+
+impl Drop for Version {
+    /// A load that was under way at the deletion may have cached files since.
+    fn drop(&mut self) {
+        if self.is_deleted() {
+            self.shared.garbage.send_replace(());
+        }
     }
 }
 

@@ -9,8 +9,8 @@ use millrace_ir::ErrorKind;
 use millrace_runtime::{Control, Request};
 
 use super::Cluster;
-use super::requests::group_key;
-use crate::catalog::{Version, Which};
+use super::groups::kept_version;
+use crate::catalog::Version;
 use crate::error::{Code, Error, Result};
 use crate::memory::{Charge, InputCharge, Kind};
 use crate::runner::RunParams;
@@ -20,27 +20,10 @@ struct Ranks(Arc<Cluster>);
 
 pub(super) async fn serve(cluster: Arc<Cluster>) {
     let Some(member) = &cluster.member else { return };
-    let forget_deleted = async {
-        let mut changes = cluster.feed.watch();
-        while changes.changed().await.is_ok() {
-            // An invitation can come before the news of its version does.
-            member.retain_groups(|group| kept_version(group).is_none_or(|version| !version.is_deleted()));
-        }
-    };
-    tokio::join!(member.serve(Arc::new(Ranks(cluster.clone()))), forget_deleted);
-}
-
-fn kept_version(group: &Group) -> Option<&Arc<Version>> {
-    group.kept.get()?.downcast_ref()
+    member.serve(Arc::new(Ranks(cluster.clone()))).await;
 }
 
 impl Cluster {
-    fn version_with_key(&self, key: &str) -> Option<Arc<Version>> {
-        let (model, rest) = key.split_once('/')?;
-        let version = self.catalog.get(model, Which::Number(rest.split_once('/')?.0.parse().ok()?)).ok()?;
-        (group_key(&version) == key).then_some(version)
-    }
-
     /// The group keeps it, so that requests in flight get their answers though it is deleted.
     async fn version_of(&self, group: &Group) -> Result<Arc<Version>> {
         if let Some(version) = kept_version(group) {

@@ -1,6 +1,7 @@
 //! Owns this server's membership among others: the list of nodes, and requests that run on several ranks.
 
 mod directory;
+mod groups;
 mod host;
 mod nodes;
 mod requests;
@@ -64,6 +65,7 @@ impl Cluster {
                 device_kind: node.devices[0].kind.clone(),
                 device_count: node.devices.len() as u32,
                 build: format!("{} {build}", env!("CARGO_PKG_VERSION")),
+                is_leaving: false,
             };
             Member::new(member::Config { sidecar: address, secret, node, patience: PATIENCE })
         });
@@ -78,8 +80,16 @@ impl Cluster {
         }
         if self.member.is_some() {
             tasks.spawn(host::serve(self.clone()));
+            tasks.spawn(groups::forget_deleted(self.clone()));
         }
         tasks
+    }
+
+    /// Has groups form without this node, and waits until it has finished its part of other nodes' requests.
+    pub async fn drain(&self) {
+        if let Some(member) = &self.member {
+            member.leave().await;
+        }
     }
 
     pub fn sent_bytes(&self) -> u64 {

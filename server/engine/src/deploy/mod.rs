@@ -21,7 +21,6 @@ use crate::feed::Feed;
 use crate::host;
 use crate::loading::{Loader, LocalBlobs, Recipe};
 use crate::memory::Ledger;
-use crate::metrics::Metrics;
 use crate::rollout::Rollout;
 
 pub struct Upload {
@@ -33,7 +32,6 @@ pub struct Upload {
 
 pub struct Deployer {
     pub(crate) store: Store,
-    pub(crate) metrics: Arc<Metrics>,
     pub(crate) ledger: Arc<Ledger>,
     pub(crate) loader: Arc<Loader>,
     pub(crate) feed: Arc<Feed>,
@@ -55,6 +53,7 @@ impl Deployer {
             let deployed = deployer.load_and_publish(model, upload, duplicates).await;
             if deployed.is_err() {
                 deployer.delete_unused_weights().await;
+                deployer.catalog.report_garbage();
             }
             tokio::task::spawn_blocking(host::trim_heap);
             deployed
@@ -71,7 +70,13 @@ impl Deployer {
         let recipe = Recipe { content: content.clone(), options: settings.compile_options() };
         let _claim = self.loader.claim_weights(&recipe);
         // Held until the catalog's version has taken it from the loader.
-        let loaded = self.loader.load(recipe, bytes.clone()).await?;
+        let loaded = match self.loader.load(recipe.clone(), bytes.clone()).await {
+            // It may have shared a load from the store, whose bytes are damaged or gone.
+            Err(Error { code: Code::Unavailable | Code::NotFound, .. }) if !bytes.is_empty() => {
+                self.loader.load(recipe, bytes.clone()).await
+            }
+            loaded => loaded,
+        }?;
         self.check_settings(&settings, &loaded.plan, Files { store: &self.store, content: &content, at_hand: &bytes })
             .await?;
         self.ledger.check_could_fit(loaded.weights_bytes, "a rank's share of the weights")?;
@@ -93,20 +98,22 @@ impl Deployer {
         self.catalog.resume(&new.model);
         let version = match self.catalog.get(&new.model, Which::Number(published.version)) {
             Ok(version) => {
-                version.load(&self.loader).await?;
-                if version.settings.ranks > 1
-                    && let Err(error) = self.cluster.make_resident(&version).await
-                {
+                let loaded = match version.settings.ranks {
+                    1 => version.load(&self.loader).await.map(drop),
+                    _ => self.cluster.make_resident(&version).await,
+                };
+                if let Err(error) = loaded {
                     tracing::warn!(error = error.message, "stored a version that cannot run yet");
                 }
                 version
             }
             // It was stored, so the client is told so, though it was deleted at once or the store has just failed.
             Err(_) => {
+                self.catalog.report_garbage();
                 let NewVersion { model, content, settings, signature, .. } = new;
                 let (version, created_at) = (published.version, published.created_at);
                 let record = VersionRecord { version, content, settings, signature, created_at };
-                Arc::new(Version::new(&model, record, &self.metrics)?)
+                Arc::new(self.catalog.make_version(&model, record)?)
             }
         };
         Ok((version, published.is_new))
@@ -116,7 +123,7 @@ impl Deployer {
     async fn check_settings(&self, settings: &Settings, plan: &Plan, files: Files<'_>) -> Result<()> {
         check_state(&settings.state, plan)?;
         InitialValues::read(&settings.state, plan, files, &self.ledger).await?;
-        Labels::read(settings, files).await.map(drop)
+        Labels::read(settings, files, &self.ledger).await.map(drop)
     }
 
     /// Deletes one version, or with None the whole model. Requests that are already queued still get their answers.
@@ -176,7 +183,8 @@ impl Deployer {
     /// Lets the client's next request see its change, which is durable whether or not this works.
     async fn take_up_change(&self, model: &str) {
         self.feed.read_back().await;
-        self.rollout.roll_out(model).await;
+        // The background task logs a failure, and tries again.
+        let _ = self.rollout.roll_out(model).await;
     }
 }
 

@@ -146,7 +146,12 @@ impl FileCache {
 
     fn slot(&self, key: &str) -> Slot {
         let mut slots = self.slots.lock();
-        slots.retain(|_, slot| is_in_use(slot));
+        // Only when the table is full, so that a load's cost does not grow with the number of models.
+        if slots.len() >= slots.capacity() {
+            slots.retain(|_, slot| is_in_use(slot));
+            let live = slots.len();
+            slots.reserve(live);
+        }
         slots.entry(key.into()).or_default().clone()
     }
 

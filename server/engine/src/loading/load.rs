@@ -185,10 +185,6 @@ impl Load<'_> {
         if let Err(error) = owners.add(&name, &self.recipe.owner()).and_then(|()| files.write_plan(&name, plan)) {
             tracing::warn!(%error, "this plan gets no cache file, and will be read from the store after an eviction");
         }
-        // An upload that is refused deletes its own files.
-        if self.upload.is_empty() {
-            self.loader.packed.notify_one();
-        }
     }
 
     fn install(&self, kernels: Kernels, prepared: &Prepared) -> Result<Option<Arc<OnGpus>>> {
@@ -224,12 +220,10 @@ impl Load<'_> {
         }
         let program = self.program()?;
         account.set_aside(len)?;
-        let weights = loader.files.get_or_pack(key, len, |into| {
+        loader.files.get_or_pack(key, len, |into| {
             prepared.pack_weights(program, into)?;
             account.hand_over(len)
-        });
-        loader.packed.notify_one();
-        weights
+        })
     }
 
     fn program(&mut self) -> Result<&Program> {

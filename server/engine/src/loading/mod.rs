@@ -18,7 +18,7 @@ use bytes::Bytes;
 use millrace_compiler::Options;
 use millrace_ir::{Plan, Target};
 use millrace_store::{Content, Digest, Digester, Store, StoredPlan};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Semaphore;
 
 use self::files::FileCache;
 use self::load::Load;
@@ -74,7 +74,6 @@ pub struct Loader {
     build: &'static str,
     files: FileCache,
     owners: Owners,
-    packed: Notify,
     plans: SingleFlight<Loaded>,
     reloads: SingleFlight<Runnable>,
     compilations: Arc<Semaphore>,
@@ -93,7 +92,6 @@ impl Loader {
         Ok(Self {
             files: FileCache::open(folder, folder_limit)?,
             owners: Owners::new(folder.with_extension("owners")),
-            packed: Notify::new(),
             store,
             metrics,
             devices,
@@ -189,11 +187,6 @@ impl Loader {
     /// `stored` gives every version's recipe.
     pub fn delete_unused_weights(&self, stored: impl FnOnce() -> Vec<Recipe>) -> io::Result<()> {
         self.owners.delete_unowned(&self.files, || stored().iter().map(Recipe::owner).collect())
-    }
-
-    /// Waits until a file has been added to the cache since the last call.
-    pub async fn weights_packed(&self) {
-        self.packed.notified().await;
     }
 }
 

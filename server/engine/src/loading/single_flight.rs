@@ -56,7 +56,12 @@ impl<T: Send + Sync + 'static> SingleFlight<T> {
     ) -> Result<Arc<T>> {
         let outcome = make.await.map(Arc::new);
         let mut slots = slots.lock();
-        slots.retain(|_, slot| !matches!(slot, Slot::Made(made) if made.strong_count() == 0));
+        // Only when the table is full, so that a value's cost does not grow with their number.
+        if slots.len() >= slots.capacity() {
+            slots.retain(|_, slot| !matches!(slot, Slot::Made(made) if made.strong_count() == 0));
+            let live = slots.len();
+            slots.reserve(live);
+        }
         match &outcome {
             Ok(made) => slots.insert(key, Slot::Made(Arc::downgrade(made))),
             Err(_) => slots.remove(&key),

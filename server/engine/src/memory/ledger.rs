@@ -1,5 +1,6 @@
 //! One device's account of its memory: taking, waiting for room, and evicting.
 
+use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
@@ -54,7 +55,8 @@ pub struct Ledger {
     held: AtomicUsize,
     /// The part of `held` that only deleting a model brings back.
     fixed: AtomicUsize,
-    evictables: Mutex<Vec<Weak<dyn Evictable>>>,
+    /// By address.
+    evictables: Mutex<HashMap<usize, Weak<dyn Evictable>>>,
     /// Those who wait for room do so in order of arrival.
     turn: tokio::sync::Mutex<()>,
     freed: Notify,
@@ -111,8 +113,13 @@ impl Ledger {
 
     pub fn may_evict(&self, evictable: Weak<dyn Evictable>) {
         let mut evictables = self.evictables.lock();
-        evictables.retain(|each| each.strong_count() > 0 && !each.ptr_eq(&evictable));
-        evictables.push(evictable);
+        // Only when the table is full, so that adding one does not cost more with their number.
+        if evictables.len() >= evictables.capacity() {
+            evictables.retain(|_, each| each.strong_count() > 0);
+            let live = evictables.len();
+            evictables.reserve(live);
+        }
+        evictables.insert(evictable.as_ptr().addr(), evictable);
     }
 
     pub fn nothing(self: &Arc<Self>) -> Charge {
@@ -216,7 +223,7 @@ impl Ledger {
 
     /// False if nothing is idle.
     pub fn evict_one(&self) -> bool {
-        let candidates: Vec<_> = self.evictables.lock().iter().filter_map(Weak::upgrade).collect();
+        let candidates: Vec<_> = self.evictables.lock().values().filter_map(Weak::upgrade).collect();
         let idlest = candidates.iter().filter_map(|each| Some((each.idle()?, each))).min_by_key(|(idle, _)| *idle);
         idlest.map(|(_, idlest)| idlest.evict()).is_some()
     }

@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use millrace_ir::{Axis, OwnedData, Plan, Tensor, TensorSpec, byte_size, element_count};
-use millrace_store::Store;
 
-use crate::catalog::{Files, InitialValues, StatePair, Version, state_tensor};
+use crate::catalog::{InitialValues, StatePair, Version, state_tensor};
 use crate::error::{Error, Result};
-use crate::loading::LocalBlobs;
 use crate::memory::{Charge, Ledger};
 
 /// Adds the state to a request's inputs: what is `carried`, or else the first. Gives the memory of any zeros it made.
@@ -16,7 +14,6 @@ pub(crate) async fn feed_state(
     plan: &Plan,
     carried: Option<&[Tensor]>,
     inputs: &mut Vec<(String, Tensor)>,
-    store: &Store,
     ledger: &Arc<Ledger>,
 ) -> Result<Charge> {
     let pairs = &version.settings.state;
@@ -26,9 +23,7 @@ pub(crate) async fn feed_state(
     let (state, zeros) = match carried {
         Some(state) => (state.to_vec(), ledger.nothing()),
         None => {
-            let files = Files { store, content: &version.content, at_hand: &LocalBlobs::new() };
-            let read = || Box::pin(InitialValues::read(pairs, plan, files, ledger));
-            let first = FirstState::new(pairs, plan, version.initial_state.get_or_try_init(read).await?, inputs)?;
+            let first = FirstState::new(pairs, plan, version.initial_state(plan).await?, inputs)?;
             let zeros = ledger.take(first.size_bytes(), "the sequence's state").await?;
             (first.make()?, zeros)
         }

@@ -28,9 +28,10 @@ impl fmt::Display for SequenceId {
 }
 
 /// Where a request stands in its sequence.
+#[derive(Clone)]
 pub struct SequenceStep {
     pub(super) id: SequenceId,
-    pub(super) starts: bool,
+    pub(crate) starts: bool,
     pub(super) ends: bool,
 }
 
