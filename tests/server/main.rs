@@ -32,3 +32,4 @@ mod secret_files;
 mod sequences;
 mod served_files;
 mod triton_configs;
+mod waits;

@@ -18,6 +18,7 @@ use millrace_ir::{Op, Result, Target, Value};
 use millrace_runtime::{Backend, Kernel};
 
 use crate::interrupt::Interruptible;
+pub use crate::memory::Scratch;
 use crate::pool::Pool;
 pub use crate::simd::Isa;
 

@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock, Mutex, TryLockError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use millrace_ir::Threshold;
+use millrace_ir::{Threshold, heap};
 
 use crate::interrupt;
 
@@ -126,7 +126,8 @@ impl Pool {
         shared.job.store(std::ptr::from_ref(job).cast_mut().cast(), SeqCst);
         shared.epoch.0.fetch_add(1, SeqCst);
         self.workers.iter().take(shared.helpers().min(job.tasks - 1)).for_each(|worker| worker.thread().unpark());
-        shared.work(job, 0);
+        // As on a worker, no budget applies: its refusal would unwind, and be taken for the task's panic.
+        heap::uncounted(|| shared.work(job, 0));
         shared.job.store(std::ptr::null_mut(), SeqCst);
         while !spin_until(|| shared.inside.0.load(SeqCst) == 0) {
             interrupt::ask();

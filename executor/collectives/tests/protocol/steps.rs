@@ -4,7 +4,7 @@ use std::sync::{Arc, Barrier};
 
 use millrace_collectives::member::{Hold, Step, Waiter};
 use millrace_ir::{DType, Error, ErrorKind, Result, Tensor, View};
-use millrace_ops::collective::{Collective, Kind, Reduction};
+use millrace_ops::collective::{Collective, Connection, DeviceTensors, Kind, Reduction, Watch};
 
 use crate::harness::{Cluster, eventually, exchange, run, run_batch};
 
@@ -204,4 +204,57 @@ fn a_rank_with_no_room_for_scratch_fails_the_request_on_every_rank() {
         assert!(error.kind == ErrorKind::NoRoom && error.message.ends_with("no room for 80000 bytes"), "{error}");
     }
     assert!(run(&cluster.led(3), sum_of_ranks).iter().all(Result::is_ok));
+}
+
+/// One byte on a GPU whose library, unlike the ring, gives a sum of 0.
+struct OnGpu(u8);
+
+impl DeviceTensors for OnGpu {
+    fn library(&self) -> Result<String> {
+        Ok("a stand-in".into())
+    }
+
+    fn new_id(&self) -> Result<Vec<u8>> {
+        Ok(vec![7])
+    }
+
+    fn connect(&mut self, _: &[u8], _: usize, _: usize, _: &mut Watch<'_>) -> Result<Connection> {
+        Ok(Box::new(()))
+    }
+
+    fn exchange(&mut self, _: &mut Connection, _: &[usize], _: &mut Watch<'_>) -> Result<()> {
+        self.0 = 0;
+        Ok(())
+    }
+
+    fn read_operand(&mut self, _: usize, into: &mut [u8]) -> Result<()> {
+        into.fill(self.0);
+        Ok(())
+    }
+
+    fn write_result(&mut self, _: usize, from: &[u8]) -> Result<()> {
+        self.0 = from[0];
+        Ok(())
+    }
+}
+
+#[test]
+fn a_step_that_never_gets_its_turn_at_nccl_goes_through_the_host() {
+    fn sum(step: &Arc<Step>) -> Result<Tensor> {
+        let mut byte = OnGpu(step.rank() as u8 + 1);
+        step.seat(0).exchange_on_device(Collective { instance: 0, kind: SUM }, DType::U8, &[&[1]], &mut byte)?;
+        Ok(Tensor::scalar(byte.0))
+    }
+    let cluster = Cluster::of(&[1; 2]);
+    let (group, gate) = (cluster.led(2), Arc::new(Barrier::new(3)));
+    let [direct, staged] = [0u8, 3].map(|sum| vec![Ok(Tensor::scalar(sum)); 2]);
+    std::thread::scope(|scope| {
+        let held = gate.clone();
+        let holder = scope.spawn(|| run(&group, move |step| (sum(step), held.wait(), held.wait()).0));
+        gate.wait();
+        let second = run(&group, sum);
+        gate.wait();
+        assert_eq!((&holder.join().unwrap(), &second), (&direct, &staged));
+    });
+    assert_eq!(run(&group, sum), direct);
 }

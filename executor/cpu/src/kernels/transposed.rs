@@ -17,7 +17,7 @@ use super::{Operands, epilogue, packing, weights_shape};
 use crate::Cpu;
 use crate::formula::Program;
 use crate::gemm::{Epilogue, Panels, Product};
-use crate::memory::{SharedOut, part, with_scratch};
+use crate::memory::{SharedOut, admit_scratch, part, with_scratch};
 
 /// Floats of cells that a task holds before it copies them out.
 const BLOCK_FLOATS: Threshold = Threshold::new(48 << 10, 1);
@@ -97,10 +97,10 @@ impl Kernel for Transposed {
             across: cells_along(&across),
         };
         let (cells, panels, epilogue) = (sliding.output_pixels(), self.panels, epilogue(operands, &self.activation));
-        let placer = Placer { kernel: self, down, across, epilogue, out: SharedOut::new(results[0].data()?) };
-
         let wanted = self.cpu.pool.tasks_for(cells.saturating_mul(panels.len())).min(cells.div_ceil(24));
         let blocks = cells.div_ceil((BLOCK_FLOATS.get() / panels.columns).max(24)).max(wanted);
+        admit_scratch(&results[0], cells.div_ceil(blocks.max(1)) * panels.columns, self.cpu.threads().min(blocks))?;
+        let placer = Placer { kernel: self, down, across, epilogue, out: SharedOut::new(results[0].data()?) };
         self.cpu.pool.run(blocks, &|block| {
             let range = part(cells, blocks, block);
             with_scratch(

@@ -12,6 +12,9 @@ pub trait Budget: Send + Sync {
     /// Evicts if it must, and never waits.
     fn take(&self, bytes: usize) -> Result<Hold, ErrorKind>;
 
+    /// As [`Self::take`], for pinned memory on the host.
+    fn take_on_host(&self, bytes: usize) -> millrace_ir::Result<Hold>;
+
     /// Evicts something, since the driver has refused `bytes` that were within the limit.
     fn make_room(&self, bytes: usize) -> Result<(), ErrorKind>;
 }

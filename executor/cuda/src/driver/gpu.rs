@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::budget::Budget;
 use super::context::Context;
 use super::lane::Lane;
-use super::memory::DeviceMemory;
+use super::memory::{DeviceMemory, PinnedMemory};
 
 pub struct Gpu {
     pub(super) context: Arc<Context>,
@@ -143,6 +143,24 @@ impl Gpu {
                 }
                 outcome => return outcome,
             }
+        }
+    }
+
+    pub(super) fn pin(&self, bytes: usize) -> Result<PinnedMemory> {
+        let budget = self.budget.get().and_then(Weak::upgrade);
+        PinnedMemory::new(&self.context, bytes, budget.map(|budget| budget.take_on_host(bytes)).transpose()?)
+    }
+
+    pub fn has_idle_staging(&self) -> bool {
+        self.idle.lock().iter().any(|lane| lane.staging.holds_memory())
+    }
+
+    /// Frees the pinned memory of the idle lanes.
+    pub fn free_idle_staging(&self) {
+        let staging: Vec<_> = self.idle.lock().iter_mut().map(|lane| std::mem::take(&mut lane.staging)).collect();
+        // Freeing binds this context, and the caller may be in a run on another GPU.
+        if let Ok(freeing) = std::thread::Builder::new().spawn(move || drop(staging)) {
+            let _ = freeing.join();
         }
     }
 

@@ -34,7 +34,7 @@ pub struct Lane {
     /// Only this stream has used these, so they can be lent again without waiting for it.
     spare: Vec<DeviceMemory>,
     scratch: Option<DeviceMemory>,
-    staging: Staging,
+    pub staging: Staging,
     issuer: Issuer,
     stream: Stream,
 }
@@ -151,14 +151,14 @@ impl Lane {
         self.stream.fill(address, 0, bytes)
     }
 
-    pub fn upload(&mut self, from: &[u8], to: Address) -> Result<()> {
-        self.staging.reserve(&self.stream, from.len())?;
+    pub fn upload(&mut self, gpu: &Gpu, from: &[u8], to: Address) -> Result<()> {
+        self.staging.reserve(gpu, from.len())?;
         let added = self.staging.upload(&self.stream, from, to);
         self.vital(added)
     }
 
-    pub fn download(&mut self, from: Address, bytes: usize) -> Result<()> {
-        self.staging.reserve(&self.stream, bytes)?;
+    pub fn download(&mut self, gpu: &Gpu, from: Address, bytes: usize) -> Result<()> {
+        self.staging.reserve(gpu, bytes)?;
         let added = self.staging.download(&self.stream, from, bytes);
         self.vital(added)
     }

@@ -45,6 +45,7 @@ pub struct PinnedMemory {
     context: Arc<Context>,
     pub start: *mut u8,
     pub len: usize,
+    _hold: Option<Hold>,
 }
 
 // SAFETY: it owns the memory, which belongs to no thread.
@@ -52,11 +53,11 @@ unsafe impl Send for PinnedMemory {}
 
 impl PinnedMemory {
     /// The context must be bound, and `len` above zero.
-    pub fn new(context: &Arc<Context>, len: usize) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, len: usize, hold: Option<Hold>) -> Result<Self> {
         let mut start = std::ptr::null_mut();
         // SAFETY: the pointer is to a pointer. With no flags the memory is cached, and so quick for the host to read.
         context.check("cuMemHostAlloc", unsafe { sys::cuMemHostAlloc(&mut start, len, 0) })?;
-        Ok(Self { context: context.clone(), start: start.cast(), len })
+        Ok(Self { context: context.clone(), start: start.cast(), len, _hold: hold })
     }
 }
 

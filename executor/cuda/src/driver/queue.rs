@@ -40,11 +40,11 @@ impl Queue for LaneQueue<'_> {
     }
 
     fn upload(&self, from: &[u8], to: Address) -> Result<()> {
-        self.lane.borrow_mut().upload(from, to)
+        self.lane.borrow_mut().upload(self.gpu, from, to)
     }
 
     fn download(&self, from: Address, bytes: usize) -> Result<()> {
-        self.lane.borrow_mut().download(from, bytes)
+        self.lane.borrow_mut().download(self.gpu, from, bytes)
     }
 
     fn replay(&self, mut key: Vec<u64>) -> Result<bool> {

@@ -3,6 +3,7 @@
 use millrace_ir::Result;
 use millrace_runtime::poison;
 
+use super::gpu::Gpu;
 use super::memory::PinnedMemory;
 use super::stream::Stream;
 use crate::command::Address;
@@ -40,14 +41,18 @@ pub struct Staging {
 
 impl Staging {
     /// Makes room for a copy, which must come next. Failing harms no other copy.
-    pub fn reserve(&mut self, stream: &Stream, bytes: usize) -> Result<()> {
+    pub fn reserve(&mut self, gpu: &Gpu, bytes: usize) -> Result<()> {
         let last = self.chunks.last().map_or(0, |chunk| chunk.len);
         if bytes > last - self.used {
             let len = bytes.max((2 * last).clamp(SMALLEST_CHUNK, LARGEST_KEPT));
-            self.chunks.push(PinnedMemory::new(&stream.context, len)?);
+            self.chunks.push(gpu.pin(len).or_else(|_| gpu.pin(bytes))?);
             self.used = 0;
         }
         Ok(())
+    }
+
+    pub fn holds_memory(&self) -> bool {
+        !self.chunks.is_empty()
     }
 
     pub fn upload(&mut self, stream: &Stream, from: &[u8], to: Address) -> Result<()> {

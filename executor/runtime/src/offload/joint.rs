@@ -7,11 +7,6 @@ use super::{Offload, missing};
 impl Offload<'_, '_, '_> {
     /// Runs the step for all its requests together. Each then learns from its group how it fared.
     pub(super) fn exchange(&mut self, index: usize) {
-        for scope in self.takers(index).collect::<Vec<_>>() {
-            if let Err(error) = self.admit_staging(index, scope) {
-                self.fail(scope, Some(index), error);
-            }
-        }
         let takers: Vec<_> = self.takers(index).collect();
         let outcome = self.exchange_for(index, &takers);
         for scope in takers {
@@ -19,16 +14,6 @@ impl Offload<'_, '_, '_> {
                 self.fail(scope, Some(index), error);
             }
         }
-    }
-
-    /// The group may have to pass a request's tensors through the host.
-    fn admit_staging(&self, index: usize, scope: usize) -> Result<()> {
-        let step = &self.site.block.steps[index];
-        let bytes = step.operands().chain(step.outputs.iter().copied()).filter_map(|value| {
-            Some(self.scopes[scope].shape(value)?.iter().product::<usize>() * self.site.block.fact(value).dtype.size())
-        });
-        let (bytes, mut workspace) = (bytes.sum(), self.run.workspace.borrow_mut());
-        workspace.charge(bytes).map(|()| workspace.refund(bytes))
     }
 
     fn exchange_for(&self, index: usize, takers: &[usize]) -> Result<()> {

@@ -55,7 +55,7 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
         pooled.workspace.release();
     }
     let (on_host, on_gpu) = reserved.map_or((None, None), |reserved| (Some(reserved.host), reserved.gpu));
-    let claim = device.gpu.as_ref().map(|memory| on_gpu.unwrap_or_else(|| memory.claim()).enter());
+    let claim = device.gpu.as_ref().map(|memory| on_gpu.unwrap_or_else(|| memory.claim()).enter(&pooled.account));
     pooled.account.begin_run(limit, overdraft, on_host);
     let may_be_held_up = is_shared && has_loop(&model.plan().root);
     pooled.workspace.set_pause(Some(Box::new(pause(lane.clone(), may_be_held_up))));

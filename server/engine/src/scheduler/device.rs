@@ -17,6 +17,7 @@ use super::batch::{self, Job};
 use super::gpu_memory::{Claim, GpuMemory};
 use super::hardware::Hardware;
 use super::queues::{BatchKey, Next, Position, Queues, Run};
+use super::scratch::KeptScratch;
 use super::steps::{self, Following};
 use super::workspaces::WorkspacePool;
 use super::{Outcome, Task};
@@ -42,6 +43,7 @@ pub struct Device {
     pub(super) gpu: Option<Arc<GpuMemory>>,
     hardware: Box<dyn Hardware>,
     pub(super) workspaces: Arc<WorkspacePool>,
+    scratch: Arc<KeptScratch>,
     state: Mutex<DeviceState>,
 }
 
@@ -56,12 +58,13 @@ impl Device {
     pub(super) fn new(
         hardware: impl Hardware + 'static,
         ledger: Arc<Ledger>,
+        scratch: Arc<KeptScratch>,
         gpu: Option<Arc<GpuMemory>>,
     ) -> Arc<Self> {
         let workspaces = Arc::new(WorkspacePool::default());
         ledger.may_evict(Arc::downgrade(&workspaces) as _);
         let state = DeviceState { queues: Queues::new(hardware.lanes()), lanes_in_use: 0, idle_threads: Vec::new() };
-        Arc::new(Self { ledger, gpu, hardware: Box::new(hardware), workspaces, state: Mutex::new(state) })
+        Arc::new(Self { ledger, gpu, hardware: Box::new(hardware), workspaces, scratch, state: Mutex::new(state) })
     }
 
     /// How many requests are waiting or running here.
@@ -119,9 +122,12 @@ impl Device {
         refused.await.map_or(Ok(()), Err)
     }
 
-    /// Gives back arenas that have gone cold.
+    /// Gives back arenas and scratch memory that have gone cold.
     pub fn trim(&self) {
         self.workspaces.trim();
+        if self.gpu.is_none() && self.requests() == 0 {
+            self.scratch.release();
+        }
     }
 
     /// Makes a change, and then gives out the lanes that are free.
@@ -185,6 +191,7 @@ impl Device {
             if !requests.is_empty() {
                 batch::run(&self, requests, lane.clone());
             }
+            self.scratch.settle();
             // The batch's model and arena are idle now.
             self.ledger.wake();
 
@@ -221,6 +228,7 @@ impl Lane {
         if ran < SLICE {
             return Duration::ZERO;
         }
+        self.device.scratch.settle();
         let resumed = self.device.rearrange(|state| {
             state.queues.should_pause(&mut self.run, ran).then(|| {
                 let (waker, resumed) = mpsc::channel();

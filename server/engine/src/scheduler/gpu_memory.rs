@@ -4,17 +4,19 @@ use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use millrace_cuda::driver::{Budget, Gpu, Hold, Pool};
 use millrace_ir::ErrorKind;
 
+use super::workspaces::Account;
 use crate::error::Result;
 use crate::memory::{Charge, Evictable, Idle, Ledger};
 
 thread_local! {
     /// A run allocates only on its lane's thread.
     static RUNNING: RefCell<Option<Claim>> = const { RefCell::new(None) };
+    /// That run's account on the host.
+    static ON_HOST: RefCell<Option<Arc<Account>>> = const { RefCell::new(None) };
 }
 
 pub(super) struct GpuMemory {
@@ -22,13 +24,29 @@ pub(super) struct GpuMemory {
     pub index: usize,
     pool: Arc<Pool>,
     claims: AtomicUsize,
+    staging: Arc<Staging>,
+}
+
+/// The pinned memory that a GPU's lanes keep, which is on the host's ledger.
+struct Staging(Arc<Pool>, usize);
+
+impl Evictable for Staging {
+    fn idle(&self) -> Option<Idle> {
+        self.0.gpus()[self.1].has_idle_staging().then_some(Idle::Arenas)
+    }
+
+    fn evict(&self) {
+        self.0.gpus()[self.1].free_idle_staging();
+    }
 }
 
 impl GpuMemory {
-    pub fn new(pool: &Arc<Pool>, index: usize, patience: Duration) -> Arc<Self> {
+    pub fn new(pool: &Arc<Pool>, index: usize, host: &Ledger) -> Arc<Self> {
         let gpu = &pool.gpus()[index];
-        let ledger = Ledger::new(gpu.limit(), "--gpu-memory-limit", patience, Default::default());
-        let memory = Arc::new(Self { ledger, index, pool: pool.clone(), claims: AtomicUsize::new(0) });
+        let ledger = Ledger::new(gpu.limit(), "--gpu-memory-limit", host.patience(), Default::default());
+        let staging = Arc::new(Staging(pool.clone(), index));
+        let memory = Arc::new(Self { ledger, index, pool: pool.clone(), claims: AtomicUsize::new(0), staging });
+        host.may_evict(Arc::downgrade(&memory.staging) as _);
         memory.ledger.may_evict(Arc::downgrade(&memory) as _);
         gpu.set_budget(Arc::downgrade(&memory) as _);
         memory
@@ -87,6 +105,12 @@ impl Budget for GpuMemory {
         taken.map(|charge| Box::new(charge) as Hold).ok_or_else(|| self.refusal(bytes, had_company))
     }
 
+    fn take_on_host(&self, bytes: usize) -> millrace_ir::Result<Hold> {
+        let outside = || millrace_ir::Error::internal("a copy was staged outside a run");
+        let account = ON_HOST.with_borrow(Clone::clone).ok_or_else(outside)?;
+        Ok(Box::new(account.detach(bytes)?))
+    }
+
     fn make_room(&self, bytes: usize) -> Result<(), ErrorKind> {
         let had_company = self.has_company();
         if self.ledger.evict_one() { Ok(()) } else { Err(self.refusal(bytes, had_company)) }
@@ -117,8 +141,9 @@ pub struct Claim {
 }
 
 impl Claim {
-    /// Has this thread's allocations draw on the claim, until the result is dropped.
-    pub(super) fn enter(self) -> Entered {
+    /// Has this thread's allocations draw on the claim and on the host's account, until the result is dropped.
+    pub(super) fn enter(self, on_host: &Arc<Account>) -> Entered {
+        ON_HOST.set(Some(on_host.clone()));
         RUNNING.set(Some(self));
         Entered
     }
@@ -144,5 +169,6 @@ impl Entered {
 impl Drop for Entered {
     fn drop(&mut self) {
         RUNNING.take();
+        ON_HOST.take();
     }
 }

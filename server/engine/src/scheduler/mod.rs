@@ -5,6 +5,7 @@ mod device;
 mod gpu_memory;
 mod hardware;
 mod queues;
+mod scratch;
 mod statistics;
 mod steps;
 #[cfg(test)]
@@ -24,6 +25,7 @@ use millrace_runtime::Request;
 pub use self::device::Device;
 use self::gpu_memory::{Claim, GpuMemory};
 use self::hardware::Streams;
+use self::scratch::KeptScratch;
 pub use self::statistics::{Statistics, Timing};
 pub use self::steps::{Following, work_of};
 pub use self::version_queue::{QueueSettings, QueueSlot, VersionQueue};
@@ -41,12 +43,13 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(devices: &Devices, ledger: &Arc<Ledger>) -> Arc<Self> {
+        let scratch = KeptScratch::new(ledger);
         let memories = devices
             .pool()
             .into_iter()
-            .flat_map(|pool| (0..pool.gpus().len()).map(move |index| GpuMemory::new(pool, index, ledger.patience())));
-        let gpus = memories.map(|memory| Device::new(Streams, ledger.clone(), Some(memory))).collect();
-        let cpu = Device::new(devices.cpu.clone(), ledger.clone(), None);
+            .flat_map(|pool| (0..pool.gpus().len()).map(move |index| GpuMemory::new(pool, index, ledger)));
+        let gpus = memories.map(|memory| Device::new(Streams, ledger.clone(), scratch.clone(), Some(memory))).collect();
+        let cpu = Device::new(devices.cpu.clone(), ledger.clone(), scratch, None);
         Arc::new(Self { cpu, gpus, choices: AtomicUsize::new(0) })
     }
 

@@ -21,6 +21,8 @@ struct Balance {
     charge: Charge,
     held: usize,
     reserved: usize,
+    /// What this run has taken for memory that outlasts it.
+    detached: usize,
     limit: usize,
     needed: usize,
 }
@@ -28,7 +30,7 @@ struct Balance {
 impl Account {
     pub fn begin_run(&self, limit: usize, overdraft: usize, reserved: Option<Charge>) {
         let mut balance = self.0.lock();
-        (balance.limit, balance.needed) = (limit, 0);
+        (balance.limit, balance.needed, balance.detached) = (limit, 0, 0);
         balance.charge.allow_overdraft(overdraft);
         if let Some(reserved) = reserved {
             balance.reserved = reserved.bytes();
@@ -62,6 +64,17 @@ impl Account {
         Ok(Box::new(Lent(self.clone(), bytes)))
     }
 
+    /// A charge of its own for memory that the run needs, and that may outlast it.
+    pub fn detach(&self, bytes: usize) -> millrace_ir::Result<Charge> {
+        let mut balance = self.0.lock();
+        let needed = balance.held + bytes;
+        balance.take(bytes, needed)?;
+        balance.held -= bytes;
+        balance.reserved = balance.reserved.saturating_sub(bytes);
+        balance.detached += bytes;
+        Ok(balance.charge.split(bytes))
+    }
+
     /// What the run needed in all when it was last refused.
     pub fn needed(&self) -> usize {
         self.0.lock().needed
@@ -79,6 +92,7 @@ impl Balance {
     }
 
     fn refuse(&mut self, needed: usize) -> Error {
+        let needed = needed.saturating_add(self.detached);
         self.needed = needed;
         if needed <= self.limit {
             return Error::new(ErrorKind::NoRoom, "other requests hold the memory");
@@ -137,7 +151,7 @@ impl WorkspacePool {
     pub fn take(&self, ledger: &Arc<Ledger>) -> PooledWorkspace {
         let idle = self.0.lock().pop();
         idle.unwrap_or_else(|| {
-            let balance = Balance { charge: ledger.nothing(), held: 0, reserved: 0, limit: 0, needed: 0 };
+            let balance = Balance { charge: ledger.nothing(), held: 0, reserved: 0, detached: 0, limit: 0, needed: 0 };
             let account = Arc::new(Account(Mutex::new(balance)));
             PooledWorkspace { workspace: Workspace::with_ledger(account.clone()), account, trimmed: Instant::now() }
         })

@@ -18,7 +18,7 @@ use super::{Operands, epilogue, packing, weights_shape};
 use crate::formula::Program;
 use crate::gemm::Epilogue;
 use crate::interrupt;
-use crate::memory::{SharedOut, part, parts, with_scratch};
+use crate::memory::{SharedOut, admit_scratch, part, parts, with_scratch};
 use crate::simd::{prefetch, prefetch_to_write};
 use crate::{Cpu, Isa};
 
@@ -51,6 +51,16 @@ pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kern
     usable.then(|| Box::new(IntegerProduct { cpu, layout, shift, scaled, zeros, activation }) as _)
 }
 
+impl IntegerProduct {
+    /// The parts of the scratch memory of a task with so many rows.
+    fn scratch_lens(&self, rows: usize, widens: bool) -> [usize; 6] {
+        let words = self.layout.padded_depth() / 4;
+        let wide_words = if widens { 2 * words } else { 0 };
+        let formula = self.activation.as_ref().map_or(0, Program::scratch_len);
+        [rows * WIDTH, formula, WIDTH * wide_words, rows * wide_words, rows * words, rows]
+    }
+}
+
 impl Kernel for IntegerProduct {
     fn packing(&self) -> Option<Arc<dyn Packing>> {
         let (layout, flip) = (self.layout, self.shift as u8);
@@ -63,6 +73,11 @@ impl Kernel for IntegerProduct {
         let flip = if left.dtype == DType::I8 { 128 } else { 0 };
         let given = operands.optional_numbers::<i32>(self.zeros[1]).unwrap_or(vec![0].into());
         let scales = operands.optional_numbers::<f32>(QuantizedLinear::SCALE).unwrap_or_default();
+        let rows = left.len() / layout.depth;
+        let block_rows = (BLOCK_ELEMENTS.get() / layout.depth).clamp(WIDE_ROWS, BLOCK_ROWS.get());
+        let threads = self.cpu.pool.threads_for(rows.max(WIDE_ROWS).saturating_mul(layout.len() / 2));
+        let lens = self.scratch_lens(rows.min(block_rows), layout.must_widen(operands.get(1)?.bytes()));
+        admit_scratch(&results[0], lens.iter().sum(), self.cpu.threads().min(2 * threads))?;
         let launch = Launch {
             kernel: self,
             left,
@@ -74,10 +89,8 @@ impl Kernel for IntegerProduct {
             epilogue: if self.scaled { epilogue(operands, &self.activation) } else { Epilogue::default() },
             out: SharedOut::new(results[0].data()?),
         };
-        let rows = launch.out.len() / layout.columns;
-        let mut row_blocks = rows.div_ceil((BLOCK_ELEMENTS.get() / layout.depth).clamp(WIDE_ROWS, BLOCK_ROWS.get()));
+        let mut row_blocks = rows.div_ceil(block_rows);
         // Each task copies its rows, so there are only as many as the threads need.
-        let threads = self.cpu.pool.threads_for(rows.max(WIDE_ROWS).saturating_mul(layout.len() / 2));
         let wanted = if threads == 1 { 1 } else { 2 * threads };
         row_blocks = row_blocks.max(wanted.min(rows / 64));
         let column_blocks = wanted.div_ceil(row_blocks).min(layout.panels());
@@ -110,8 +123,7 @@ impl Launch<'_> {
         let (layout, count) = (self.kernel.layout, rows.len());
         let (words, widens) = (layout.padded_depth() / 4, layout.must_widen(self.packed));
         let wide_words = if widens { 2 * words } else { 0 };
-        let formula = self.epilogue.activation.map_or(0, Program::scratch_len);
-        let lens = [count * WIDTH, formula, WIDTH * wide_words, count * wide_words, count * words, count];
+        let lens = self.kernel.scratch_lens(count, widens);
         with_scratch(lens.iter().sum(), |mut scratch| {
             let [sums, formula, wide_panel, wide_left, left, row_totals] =
                 lens.map(|len| cast_slice_mut::<_, i32>(scratch.split_off_mut(..len).unwrap_or_default()));

@@ -23,7 +23,7 @@ use crate::formula::Program;
 use crate::gemm::{Epilogue, Matrix, Panels, Product};
 use crate::interrupt;
 use crate::maths::at_least;
-use crate::memory::{SharedOut, part, with_scratch};
+use crate::memory::{SharedOut, admit_scratch, part, with_scratch};
 use crate::simd::{MAX_LANES, Simd, SimdBase, SimdFloat, read, splat, vectorized, write};
 
 /// The points are 0, ±NEAR, ±FAR and infinity. These round several times less than the textbook's 1 and 2.
@@ -53,6 +53,12 @@ impl Winograd {
         let wide =
             [channels, filters].iter().all(|&count| count >= FEWEST_CHANNELS.get() && count.is_multiple_of(MAX_LANES));
         wide && pixels.map_or(channels * filters <= 256 * 256, |pixels| pixels >= FEWEST_PIXELS.get())
+    }
+
+    /// Between the points of so many patches, before and after the product. The extra line keeps the 36 points out of
+    /// each other's cache sets.
+    fn strides(&self, patches: usize) -> [usize; 2] {
+        [self.panels.depth, self.panels.columns].map(|width| patches * width + MAX_LANES)
     }
 
     /// Of the direct convolution.
@@ -99,6 +105,12 @@ impl Kernel for Winograd {
         let widen = |axis: WindowAxis| WindowAxis { output: axis.output.div_ceil(4), kernel: 6, stride: 4, ..axis };
         let (factors, packed) = operands.get(1)?.data().split_at(self.panels.depth);
         let (packed, direct_filters) = packed.split_at(POINTS * self.panels.len());
+        let patches = Sliding { down: widen(pixels.down), across: widen(pixels.across), ..pixels };
+        let count = patches.output_pixels();
+        let (blocks, threads) =
+            (count.div_ceil(BLOCK_PATCHES.get()), self.cpu.pool.threads_for(count * POINTS * self.panels.len()));
+        let floats = POINTS * self.strides(count.min(BLOCK_PATCHES.get())).iter().sum::<usize>();
+        admit_scratch(&results[0], floats, if blocks < threads { 1 } else { threads })?;
         let launch = Launch {
             kernel: self,
             input: input.data(),
@@ -106,14 +118,11 @@ impl Kernel for Winograd {
             packed,
             direct_filters,
             pixels,
-            patches: Sliding { down: widen(pixels.down), across: widen(pixels.across), ..pixels },
+            patches,
             epilogue: epilogue(operands, &self.activation),
             out: SharedOut::new(results[0].data()?),
         };
         // Threads take whole blocks if there are enough, and otherwise share each stage of one block after another.
-        let count = launch.patches.output_pixels();
-        let (blocks, threads) =
-            (count.div_ceil(BLOCK_PATCHES.get()), self.cpu.pool.threads_for(count * POINTS * self.panels.len()));
         if blocks < threads {
             (0..blocks).for_each(|block| launch.block(part(count, blocks, block)));
         } else {
@@ -140,8 +149,7 @@ struct Launch<'a> {
 impl Launch<'_> {
     fn block(&self, patches: Range<usize>) {
         let (Cpu { isa, pool }, panels, rows) = (&self.kernel.cpu, self.kernel.panels, patches.len());
-        // The extra line keeps the 36 points out of each other's cache sets.
-        let [in_stride, out_stride] = [panels.depth, panels.columns].map(|width| rows * width + MAX_LANES);
+        let [in_stride, out_stride] = self.kernel.strides(rows);
         if interrupt::stops_after(rows * POINTS * (panels.depth + panels.columns)) {
             return;
         }
