@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::harness::programs::Dense;
+use crate::harness::programs::{Dense, echo};
 use crate::harness::{Database, Node, Reply, SECRET, Server, await_nodes, eventually, millrace, say_skipped, together};
 
 /// `ops` may read `rank`, and `mine`, which is `x` times one more than that.
@@ -229,4 +229,18 @@ fn a_model_runs_on_three_nodes_that_each_lack_the_memory_for_it() {
     nodes[2].server.delete("/v1/models/split");
     nodes[2].server.delete("/v1/models/other");
     eventually("the shares are freed", || nodes.iter().all(|node| node.server.resident_bytes() < 1 << 19));
+}
+
+#[test]
+fn strings_pass_between_nodes_whole() {
+    let Some(database) = Database::postgres() else { return };
+    let nodes: [_; 2] = Node::several(&database, &[], &[]);
+    nodes[0].server.upload_with("m", echo("BYTES"), json!({"ranks": 2}));
+    for count in [0, 1, 3000] {
+        let texts: Vec<_> = (0..count).map(|index| "é".repeat(index % 50)).collect();
+        let request = json!({"inputs": [{"name": "x", "datatype": "BYTES", "shape": [count], "data": texts}]});
+        for Node { server, .. } in &nodes {
+            assert_eq!(server.infer("m", request.clone()).json(200)["outputs"][0]["data"], json!(texts));
+        }
+    }
 }

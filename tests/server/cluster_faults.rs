@@ -216,3 +216,13 @@ fn a_node_that_is_stopped_finishes_its_part_though_there_is_no_spare() {
     });
     assert!(stopped.server.wait().success());
 }
+
+#[test]
+fn a_sidecar_that_is_stopped_alone_exits_though_its_server_is_still_asked() {
+    let Some(database) = Database::postgres() else { return };
+    let [_leader, _other, Node { server, mut sidecar }] = Node::several(&database, &[], &[]);
+    server.upload_with("m", sum(), json!({"ranks": 2}));
+    sidecar.signal(libc::SIGTERM);
+    eventually("the node takes no more", || !is_served(&server, "m", 3.0));
+    sidecar.wait();
+}

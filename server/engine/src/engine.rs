@@ -96,7 +96,6 @@ impl Engine {
             store: store.clone(),
             feed: feed.clone(),
             ledger: ledger.clone(),
-            admission: admission.clone(),
             loader: loader.clone(),
             catalog: catalog.clone(),
             runner: runner.clone(),

@@ -11,7 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, BufWriter};
 use tokio::net::TcpStream;
 
 use super::activity::Busy;
-use super::tensors::{MESSAGE_BYTES, bodies, body_bytes, skip};
+use super::tensors::{MESSAGE_BYTES, Pieces, bodies, body_bytes, memory_bytes, skip};
 use super::{Done, Group, Hold, Host, Session, Work};
 use crate::proto::{Call, Reply, RequestHead, TensorHead};
 use crate::{frame, unavailable};
@@ -65,10 +65,10 @@ impl Group {
     {
         let call = Call { group: self.table.id.clone(), rank: rank as u32, request: work.map(RequestHead::new) };
         let exchange = async {
-            send(link, &call, work.map_or(Vec::new(), |work| work.bodies().collect())).await?;
+            send(link, &call, work.map_or_else(|| bodies([]), Work::bodies)).await?;
             let mut reply: Reply = frame::read(link, MESSAGE_BYTES).await?;
             let (bytes, mut outputs) = (body_bytes(&reply.outputs)?, Vec::new());
-            let memory = admit(reply.encoded_len() + bytes).await;
+            let memory = admit(reply.encoded_len() + memory_bytes(&reply.outputs)?).await;
             if memory.is_ok() {
                 for output in std::mem::take(&mut reply.outputs) {
                     outputs.push(output.read(link).await?.1);
@@ -84,6 +84,9 @@ impl Group {
             self.end(unavailable(format!("{} has left this epoch", self.table.name_ranks([rank]))));
             return Ok(None);
         }
+        if reply.has_ended {
+            self.retire();
+        }
         let ran = Duration::from_micros(reply.ran_micros);
         match reply.failure {
             Some(failure) => Err(failure.into()),
@@ -92,11 +95,11 @@ impl Group {
     }
 }
 
-async fn send(link: &mut TcpStream, message: &impl Message, bodies: Vec<&[u8]>) -> io::Result<()> {
+async fn send(link: &mut TcpStream, message: &impl Message, bodies: Pieces<'_>) -> io::Result<()> {
     let mut link = BufWriter::new(link);
     link.write_all(&frame::encode(message)).await?;
     for body in bodies {
-        link.write_all(body).await?;
+        link.write_all(&body).await?;
     }
     link.flush().await
 }
@@ -107,17 +110,18 @@ impl Session {
             let Call { group, rank, request } = frame::read(&mut link, MESSAGE_BYTES).await?;
             let group = self.current(group.as_ref(), rank);
             let _busy = group.as_deref().map(Busy::new);
-            let outcome = match (group, request) {
-                (Some(group), Some(request)) => Some(lead(&mut link, host, &group, request).await?),
-                (Some(group), None) => Some(host.prepare(&group, rank as usize).await.map(|()| Done::default())),
+            let outcome = match (&group, request) {
+                (Some(group), Some(request)) => Some(lead(&mut link, host, group, request).await?),
+                (Some(group), None) => Some(host.prepare(group, rank as usize).await.map(|()| Done::default())),
                 (None, request) => request.unwrap_or_default().skip(&mut link).await.map(|_| None)?,
             };
-            let mut reply = Reply { is_late: outcome.is_none(), ..Reply::default() };
+            let has_ended = group.is_some_and(|group| group.has_ended());
+            let mut reply = Reply { is_late: outcome.is_none(), has_ended, ..Reply::default() };
             let done = outcome.transpose().map_err(|error| reply.failure = Some(error.into()));
             let done = done.ok().flatten().unwrap_or_default();
             reply.outputs = done.outputs.iter().map(|output| TensorHead::new("", output)).collect();
             reply.ran_micros = done.ran.as_micros() as u64;
-            send(&mut link, &reply, bodies(&done.outputs).collect()).await?;
+            send(&mut link, &reply, bodies(&done.outputs)).await?;
         }
     }
 }
@@ -128,7 +132,7 @@ async fn lead(
     group: &Arc<Group>,
     head: RequestHead,
 ) -> io::Result<Result<Done>> {
-    let memory = match host.admit(head.encoded_len() + head.body_bytes()?).await {
+    let memory = match host.admit(head.encoded_len() + head.memory_bytes()?).await {
         Ok(memory) => memory,
         Err(error) => return head.skip(link).await.map(|_| Err(error)),
     };

@@ -17,6 +17,8 @@ use super::{Group, Host, Step, Work};
 use crate::proto::{Begin, CircuitEnd, RequestHead};
 use crate::{frame, unavailable};
 
+const PIECES_A_SEND: usize = 1024;
+
 /// One rank's ends, in the order of the other ranks.
 pub(super) type Circuit = Vec<Wire>;
 
@@ -42,8 +44,12 @@ impl Group {
         let begin = Begin { step: self.next_step(), requests: batch.iter().map(RequestHead::new).collect() };
         let step = Step::new(self.clone(), 0, begin.step, circuit, batch);
         step.set_waiter(waiter);
-        let head = frame::encode(&begin);
-        step.send_to_all(&[&head[..]].into_iter().chain(batch.iter().flat_map(Work::bodies)).collect::<Vec<_>>())?;
+        let mut pieces =
+            [frame::encode(&begin).into()].into_iter().chain(batch.iter().flat_map(Work::bodies)).peekable();
+        while pieces.peek().is_some() {
+            let some: Vec<_> = pieces.by_ref().take(PIECES_A_SEND).collect();
+            step.send_to_all(&some.iter().map(|piece| &piece[..]).collect::<Vec<_>>())?;
+        }
         Ok(step)
     }
 
@@ -106,7 +112,7 @@ impl Group {
             let mut link = circuit.remove(0).into_link()?;
             let next = self.ended.run_until_cancelled(async {
                 let (begin, mut batch) = (frame::read::<Begin>(&mut link, MESSAGE_BYTES).await?, Vec::new());
-                let bodies = begin.requests.iter().map(RequestHead::body_bytes).sum::<io::Result<usize>>()?;
+                let bodies = begin.requests.iter().map(RequestHead::memory_bytes).sum::<io::Result<usize>>()?;
                 let memory = host.admit_step(begin.encoded_len() + bodies);
                 for request in begin.requests {
                     batch.push(if memory.is_ok() {

@@ -205,16 +205,25 @@ impl Member {
         self.session.lock().clone().map_err(lost)
     }
 
+    /// A node that is leaving takes on no new request, or it might never be idle.
+    fn open_session(&self) -> Result<Arc<Session>> {
+        let session = self.session()?;
+        if session.contact.leaving.is_cancelled() {
+            return Err(unavailable("this node is leaving the cluster"));
+        }
+        Ok(session)
+    }
+
     /// Whether enough devices are live for a group, as far as this node can tell with no call.
     pub fn check_size(&self, size: u32) -> Result<()> {
         let presence = |node: &Node| Presence { node: Some(node.clone()), unheard: Vec::new() };
-        let presences: Vec<_> = self.session()?.nodes.lock().iter().map(presence).collect();
+        let presences: Vec<_> = self.open_session()?.nodes.lock().iter().map(presence).collect();
         place(proto::GroupId::default(), size as usize, &presences).map(drop).map_err(unavailable)
     }
 
     /// The key's group, which is formed if need be. Once it is known, this makes no call (C9).
     pub async fn group(&self, key: &str, size: u32) -> Result<Arc<Group>> {
-        let session = self.session()?;
+        let session = self.open_session()?;
         let known = session.groups.lock().get(key).cloned();
         let after_epoch = match known {
             Some(group) if !group.retired.is_cancelled() => return Ok(group),

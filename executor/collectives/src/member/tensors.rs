@@ -1,10 +1,11 @@
 //! Requests, tensors and errors as they go over links.
 
+use std::borrow::Cow;
 use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use millrace_ir::{DType, Element, Error, ErrorKind, OwnedData, Tensor, Text, byte_size};
+use millrace_ir::{DType, Element, Error, ErrorKind, OwnedData, Tensor, Text, byte_size, element_count};
 use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
@@ -15,13 +16,21 @@ use crate::proto::{Failure, RequestHead, TensorHead};
 /// The other end has shown the secret, so this is only what a length can say.
 pub const MESSAGE_BYTES: usize = u32::MAX as usize;
 
+const LENGTH_BYTES: usize = size_of::<u64>();
+/// Strings' lengths are written out this many at a time, so that sending takes no memory to speak of.
+const LENGTHS_A_PIECE: usize = 128;
+
+fn texts(tensor: &Tensor) -> &[Text] {
+    if tensor.dtype() == DType::Text { tensor.data() } else { &[] }
+}
+
 impl TensorHead {
     pub(super) fn new(name: &str, tensor: &Tensor) -> Self {
         Self {
             name: name.into(),
             datatype: tensor.dtype().name().into(),
             shape: tensor.shape().iter().map(|&size| size as u64).collect(),
-            texts: if tensor.dtype() == DType::Text { tensor.data::<Text>().to_vec() } else { Vec::new() },
+            text_bytes: texts(tensor).iter().map(|text| text.len() as u64).sum(),
         }
     }
 
@@ -29,14 +38,27 @@ impl TensorHead {
     fn layout(&self) -> io::Result<(DType, Vec<usize>, usize)> {
         let dtype = DType::from_name(&self.datatype).ok_or_else(|| io::Error::other("a tensor has an unknown type"))?;
         let shape: Vec<_> = self.shape.iter().map(|&size| size as usize).collect();
-        let bytes = if dtype == DType::Text { 0 } else { byte_size(dtype, &shape).map_err(io::Error::other)? };
-        Ok((dtype, shape, bytes))
+        let fixed = byte_size(if dtype == DType::Text { DType::U64 } else { dtype }, &shape);
+        Ok((dtype, shape, fixed.map_err(io::Error::other)?.saturating_add(self.text_bytes as usize)))
+    }
+
+    /// What reading it takes. The list of strings is copied once.
+    fn memory_bytes(&self) -> io::Result<usize> {
+        let (dtype, shape, bytes) = self.layout()?;
+        let strings = if dtype == DType::Text { element_count(&shape).map_err(io::Error::other)? } else { 0 };
+        Ok(bytes.saturating_add(strings.saturating_mul(2 * size_of::<Text>())))
     }
 
     pub(super) async fn read(self, link: &mut TcpStream) -> io::Result<(String, Tensor)> {
         let (dtype, shape, bytes) = self.layout()?;
         if dtype == DType::Text {
-            return Ok((self.name, Tensor::from_texts(shape, self.texts).map_err(io::Error::other)?));
+            let mut body = vec![0; bytes];
+            link.read_exact(&mut body).await?;
+            let mut lengths = Bytes::from(body);
+            let mut rest = lengths.split_off(bytes - self.text_bytes as usize);
+            let lengths = lengths.as_chunks::<LENGTH_BYTES>().0.iter().map(|len| u64::from_le_bytes(*len) as usize);
+            let texts = lengths.map(|len| rest.split_to(len.min(rest.len()))).collect();
+            return Ok((self.name, Tensor::from_texts(shape, texts).map_err(io::Error::other)?));
         }
         let mut data = OwnedData::zeroed(dtype, bytes / dtype.size());
         link.read_exact(u8::write(data.as_mut())).await?;
@@ -44,9 +66,22 @@ impl TensorHead {
     }
 }
 
+pub type Pieces<'a> = Box<dyn Iterator<Item = Cow<'a, [u8]>> + Send + 'a>;
+
 /// What follows the message that has these tensors' heads.
-pub fn bodies<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> impl Iterator<Item = &'a [u8]> {
-    tensors.into_iter().filter_map(Tensor::bytes).map(Bytes::as_ref)
+pub fn bodies<'a, I: IntoIterator<Item = &'a Tensor>>(tensors: I) -> Pieces<'a>
+where
+    I::IntoIter: Send + 'a,
+{
+    let lengths = |texts: &[Text]| texts.iter().flat_map(|text| (text.len() as u64).to_le_bytes()).collect();
+    Box::new(tensors.into_iter().flat_map(move |tensor| {
+        let elements = tensor.bytes().into_iter().chain(texts(tensor)).map(|bytes| Cow::Borrowed(&bytes[..]));
+        texts(tensor).chunks(LENGTHS_A_PIECE).map(lengths).map(Cow::Owned).chain(elements)
+    }))
+}
+
+pub(super) fn memory_bytes(heads: &[TensorHead]) -> io::Result<usize> {
+    heads.iter().map(TensorHead::memory_bytes).sum()
 }
 
 pub(super) fn body_bytes(heads: &[TensorHead]) -> io::Result<usize> {
@@ -67,13 +102,13 @@ impl RequestHead {
         }
     }
 
-    pub(super) fn body_bytes(&self) -> io::Result<usize> {
-        body_bytes(&self.inputs)
+    pub(super) fn memory_bytes(&self) -> io::Result<usize> {
+        memory_bytes(&self.inputs)
     }
 
     /// Reads past its tensors, and gives a request that has none.
     pub(super) async fn skip(mut self, link: &mut TcpStream) -> io::Result<Work> {
-        skip(link, self.body_bytes()?).await?;
+        skip(link, body_bytes(&self.inputs)?).await?;
         self.inputs.clear();
         self.read(link).await
     }
@@ -89,7 +124,7 @@ impl RequestHead {
 }
 
 impl Work {
-    pub(super) fn bodies(&self) -> impl Iterator<Item = &[u8]> {
+    pub(super) fn bodies(&self) -> Pieces<'_> {
         bodies(self.inputs.iter().map(|(_, tensor)| tensor))
     }
 }

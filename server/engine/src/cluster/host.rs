@@ -12,7 +12,7 @@ use super::Cluster;
 use super::groups::kept_version;
 use crate::catalog::Version;
 use crate::error::{Code, Error, Result};
-use crate::memory::{Charge, InputCharge, Kind};
+use crate::memory::{Charge, Kind};
 use crate::runner::RunParams;
 use crate::scheduler::{Finished, Following};
 
@@ -78,7 +78,8 @@ impl Host for Ranks {
     }
 
     async fn admit(&self, bytes: usize) -> millrace_ir::Result<Hold> {
-        Ok(Box::new(self.0.admission.admit(bytes).await.map_err(for_peers)?))
+        // The node that passed it on holds a share of its own inputs' room. With a second, two nodes could deadlock.
+        Ok(Box::new(self.0.ledger.take(bytes, "the request's inputs").await.map_err(for_peers)?))
     }
 
     fn admit_step(&self, bytes: usize) -> millrace_ir::Result<Hold> {
@@ -89,8 +90,8 @@ impl Host for Ranks {
     }
 
     async fn lead(&self, group: &Arc<Group>, work: Work, memory: Hold) -> millrace_ir::Result<Done> {
-        let mut admitted = memory.downcast::<InputCharge>().expect("it is what was admitted");
-        self.0.lead(group, work, &mut admitted.hand_over()).await.map_err(for_peers)
+        let mut inputs = memory.downcast::<Charge>().expect("it is what was admitted");
+        self.0.lead(group, work, &mut inputs).await.map_err(for_peers)
     }
 
     async fn follow(&self, group: &Arc<Group>, step: Arc<Step>, batch: Vec<Work>, memory: millrace_ir::Result<Hold>) {

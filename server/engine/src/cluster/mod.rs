@@ -19,7 +19,7 @@ use crate::catalog::Catalog;
 use crate::devices::Devices;
 use crate::feed::Feed;
 use crate::loading::Loader;
-use crate::memory::{InputAdmission, Ledger};
+use crate::memory::Ledger;
 use crate::runner::Runner;
 
 pub struct SidecarContact {
@@ -32,7 +32,6 @@ pub struct Cluster {
     store: Store,
     feed: Arc<Feed>,
     ledger: Arc<Ledger>,
-    admission: Arc<InputAdmission>,
     loader: Arc<Loader>,
     catalog: Arc<Catalog>,
     runner: Arc<Runner>,
@@ -47,7 +46,6 @@ pub(crate) struct Parts {
     pub store: Store,
     pub feed: Arc<Feed>,
     pub ledger: Arc<Ledger>,
-    pub admission: Arc<InputAdmission>,
     pub loader: Arc<Loader>,
     pub catalog: Arc<Catalog>,
     pub runner: Arc<Runner>,
@@ -56,7 +54,7 @@ pub(crate) struct Parts {
 impl Cluster {
     /// Only nodes of one `build` run a request together.
     pub(crate) fn new(parts: Parts, devices: &Devices, build: &str, sidecar: Option<SidecarContact>) -> Arc<Self> {
-        let Parts { store, feed, ledger, admission, loader, catalog, runner } = parts;
+        let Parts { store, feed, ledger, loader, catalog, runner } = parts;
         let (node, name) = (Node::own(devices), sidecar.as_ref().map(|it| it.secret.cluster().to_owned()));
         let member = sidecar.map(|SidecarContact { address, secret }| {
             let node = proto::Node {
@@ -69,7 +67,7 @@ impl Cluster {
             };
             Member::new(member::Config { sidecar: address, secret, node, patience: PATIENCE })
         });
-        Arc::new(Self { store, feed, ledger, admission, loader, catalog, runner, node, member, name })
+        Arc::new(Self { store, feed, ledger, loader, catalog, runner, node, member, name })
     }
 
     /// The server is in the cluster until the set is dropped.

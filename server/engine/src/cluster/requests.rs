@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_collectives::member::{Done, Group, Hold};
+use millrace_collectives::member::{Done, Hold};
 use millrace_runtime::Request;
 
 use super::Cluster;
