@@ -19,11 +19,6 @@ pub struct Failover {
 }
 
 impl Failover {
-    /// Whether to keep a request for another try. A version that is resident here needs nothing that can be taken away.
-    pub fn may_be_needed(version: &Version) -> bool {
-        version.settings.ranks > 1 || !version.is_resident()
-    }
-
     /// The version for the next try, if there should be one. The try that failed `began` then.
     pub async fn next(
         &self,

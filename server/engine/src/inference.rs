@@ -115,15 +115,15 @@ impl Dispatcher {
         params: RunParams,
     ) -> Result<Answered<'_>> {
         let mut memory = inference.memory.take().unwrap_or_else(|| self.ledger.nothing());
-        let mut tries = 0;
+        // The turn is held from one try to the next, or the sequence's later requests would overtake this one.
+        let (mut tries, mut turn) = (0, None);
         loop {
             tries += 1;
-            let kept =
-                (tries < MAX_TRIES && Failover::may_be_needed(version)).then(|| (inference.again(), Instant::now()));
-            let outcome = self.answer(caller, version, inference, &mut memory, params).await;
+            let kept = (tries < MAX_TRIES).then(|| (inference.again(), Instant::now()));
+            let outcome = self.answer(caller, version, inference, (&mut memory, &mut turn), params).await;
             let (Err(error), Some((again, began))) = (&outcome, kept) else { return outcome };
             // A sequence stays on its version.
-            let is_bound = again.sequence.as_ref().is_some_and(|step| !step.starts);
+            let is_bound = turn.as_ref().and_then(Turn::carried).is_some();
             let which = if is_bound { Some(Which::Number(version.number)) } else { again.which };
             let Some(next) = Box::pin(self.failover.next(version, which, error, began)).await else { return outcome };
             next.check_not_unloaded()?;
@@ -131,19 +131,21 @@ impl Dispatcher {
         }
     }
 
-    async fn answer(
-        &self,
+    async fn answer<'a>(
+        &'a self,
         caller: &Caller,
         version: &mut Arc<Version>,
         Inference { mut inputs, mut outputs, sequence, which, profile, .. }: Inference,
-        memory: &mut Charge,
+        (memory, turn): (&mut Charge, &mut Option<Turn<'a>>),
         mut params: RunParams,
-    ) -> Result<Answered<'_>> {
+    ) -> Result<Answered<'a>> {
         let mut slot = version.join_queue()?;
         if sequence.is_some() {
             memory.set_kind(Kind::Waiting);
         }
-        let turn = self.sequences.turn(&caller.id, version, which, sequence).await?;
+        if turn.is_none() {
+            *turn = self.sequences.turn(&caller.id, version, which, sequence).await?;
+        }
         let carried = turn.as_ref().and_then(Turn::carried);
         let ends = turn.as_ref().is_some_and(Turn::ends);
         if let Some((own, state)) = carried {
@@ -176,7 +178,7 @@ impl Dispatcher {
             _ => Box::pin(self.cluster.run_on_ranks(version, &loaded, slot, (request, memory), params)).await?,
         };
         let mut outputs: Vec<_> = names.into_iter().zip(outputs).collect();
-        let sequence = turn.map(|turn| {
+        let sequence = turn.take().map(|turn| {
             let tensors = if ends { Vec::new() } else { next_state(version, &loaded.plan, &outputs) };
             (turn, NextState { tensors, model_bytes: loaded.model_bytes() })
         });

@@ -24,7 +24,7 @@ impl Rollout {
         for version in route.versions() {
             let outcome = self.cluster.make_resident(version).await;
             version.set_stalled(outcome.is_err());
-            outcome?;
+            outcome.inspect_err(|_| self.catalog.fall_back(model, &route))?;
         }
         self.catalog.go_live(model, &route);
         Ok(())

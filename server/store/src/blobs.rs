@@ -16,7 +16,7 @@ fn lease_end() -> i64 {
     to_millis(SystemTime::now() + LEASE)
 }
 
-/// The blobs that an upload has begun. Unless it is kept, they are given up when it is dropped.
+/// The blobs that an upload has leased. Unless it is kept, they are given up when it is dropped.
 pub(crate) struct Staged<'a> {
     store: &'a Store,
     ids: Vec<String>,
@@ -44,6 +44,7 @@ impl Store {
         let Some(id) = self.lease(blob).await? else {
             return self.stage(blob, bytes.ok_or_else(|| Error::BlobGone(blob.digest.clone()))?, staged).await;
         };
+        staged.ids.push(id.clone());
         match (self.verify(blob).await, bytes) {
             // In place, so that the versions which have it already are mended too.
             (Err(Error::BlobDamaged(_)), Some(bytes)) => self.write_chunks(blob, &id, bytes).await,

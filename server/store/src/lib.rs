@@ -46,7 +46,7 @@ pub use versions::{ModelRecord, VersionRecord};
 pub struct Store {
     pool: pool::Pool,
     follower: Arc<follow::Follower>,
-    /// The ids of blobs that this process began for uploads which then failed.
+    /// The ids of blobs that this process leased for uploads which then failed.
     abandoned: Arc<parking_lot::Mutex<Vec<String>>>,
     /// Only SQLite has one.
     single_writer: Option<Arc<sqlite::Writer>>,

@@ -203,9 +203,11 @@ impl Catalog {
         Version::new(model, record, &self.shared)
     }
 
-    /// Those that take the model's requests which name no version.
+    /// Those that take the model's requests which name no version, or are about to.
     pub(crate) fn live_versions(&self, model: &str) -> Versions {
-        self.read(model, |model| Ok(model.live.versions().cloned().collect())).unwrap_or_default()
+        let live =
+            |model: &Model| Ok(model.next.iter().chain([&model.live]).flat_map(|it| it.versions()).cloned().collect());
+        self.read(model, live).unwrap_or_default()
     }
 
     pub(crate) fn next_route(&self, model: &str) -> Option<Arc<Route>> {
@@ -219,6 +221,16 @@ impl Catalog {
         let is_next = model.next.take_if(|next| Arc::ptr_eq(next, route)).is_some();
         if is_next || (route.is_later_than(&model.live) && !route.versions().any(|version| version.is_deleted())) {
             model.live = route.clone();
+        }
+    }
+
+    /// Takes the traffic away from a route that was given it untried, and has since failed to load.
+    pub(crate) fn fall_back(&self, model: &str, route: &Arc<Route>) {
+        let mut models = self.models.write();
+        if let Some(model) = models.get_mut(model).filter(|model| Arc::ptr_eq(&model.live, route))
+            && let Some(other) = fallback(&model.versions, &model.weights)
+        {
+            model.live = Arc::new(other);
         }
     }
 
@@ -260,7 +272,8 @@ impl Catalog {
             names.lock().insert(model.name.clone());
         }
         if let Some(route) = Route::new(&versions, &model.weights).map(Arc::new) {
-            let is_ready = route.versions().all(|version| version.is_resident() && !version.is_stalled());
+            // Only a rollout finds out whether several ranks can run.
+            let is_ready = route.versions().all(|it| it.settings.ranks == 1 && it.is_resident() && !it.is_stalled());
             let interim = models.get(&model.name).filter(|_| !is_ready).and_then(|old| {
                 let was_loaded = |live: &Route| live.versions().any(|version| version.loaded().is_some());
                 let survivors = old.route().without_deleted().filter(was_loaded);
@@ -268,6 +281,7 @@ impl Catalog {
             });
             let (live, next) = match interim {
                 Some(interim) => (Arc::new(interim), Some(route)),
+                None if !is_ready && !gone.is_empty() => (route.clone(), Some(route)),
                 None => (route, None),
             };
             models.insert(model.name, Model { versions, weights: model.weights, live, next });

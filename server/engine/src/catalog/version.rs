@@ -109,6 +109,11 @@ impl Version {
         self.ranks[0].refusal.lock().as_ref().filter(|_| self.loaded().is_none()).map(|it| it.error.clone())
     }
 
+    /// Lets the next load be tried at once.
+    pub(crate) fn forget_refusals(&self) {
+        self.ranks.iter().for_each(|rank| *rank.refusal.lock() = None);
+    }
+
     /// Of every rank that this server has loaded.
     pub fn loads(&self) -> impl Iterator<Item = &Arc<Loaded>> {
         self.ranks.iter().filter_map(|rank| rank.loaded.get())

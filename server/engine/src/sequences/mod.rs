@@ -133,8 +133,8 @@ impl Turn<'_> {
         ledger: &Arc<Ledger>,
     ) -> Result<T> {
         let goes_on = !self.ends && !tensors.is_empty();
-        if goes_on && !charge.try_grow(OVERHEAD_BYTES) {
-            return Err(ledger.no_room("the sequence's state"));
+        if goes_on {
+            charge.grow(OVERHEAD_BYTES, "the sequence's state").await?;
         }
         let reply = charge.while_waiting(reply).await?;
         let old_bytes = self.state.as_ref().map_or(0, |state| state.memory.charge.bytes());
@@ -170,9 +170,11 @@ impl Drop for Turn<'_> {
 mod tests {
     use std::time::SystemTime;
 
-    use millrace_store::{Blob, Content, VersionRecord};
+    use millrace_store::{Blob, Content, Location, Store, VersionRecord};
 
     use super::*;
+    use crate::catalog::Catalog;
+    use crate::feed::Feed;
     use crate::metrics::Metrics;
 
     #[tokio::test]
@@ -184,8 +186,11 @@ mod tests {
             signature: r#"{"inputs": [], "outputs": []}"#.into(),
             created_at: SystemTime::now(),
         };
-        let version = Arc::new(Version::new("m", record, &Metrics::new()).unwrap());
+        let (folder, metrics) = (tempfile::tempdir().unwrap(), Arc::new(Metrics::new()));
+        let store = Store::open(&Location::Sqlite(folder.path().join("store"))).await.unwrap();
         let (sequences, ledger, owner) = (Sequences::default(), Ledger::of(1 << 20), "owner".into());
+        let catalog = Catalog::new(Feed::new(store.clone(), metrics.clone()), store, ledger.clone(), metrics);
+        let version = Arc::new(catalog.make_version("m", record).unwrap());
         let turn = |starts| {
             sequences.turn(&owner, &version, None, SequenceStep::new(SequenceId::Number(1), starts, false).unwrap())
         };

@@ -31,7 +31,7 @@ impl fmt::Display for SequenceId {
 #[derive(Clone)]
 pub struct SequenceStep {
     pub(super) id: SequenceId,
-    pub(crate) starts: bool,
+    pub(super) starts: bool,
     pub(super) ends: bool,
 }
 
