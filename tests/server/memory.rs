@@ -66,6 +66,8 @@ fn bodies_count_as_they_arrive_and_take_turns() {
     };
     together(16, |_| assert_eq!(send(1024).split().1.len(), MIB));
     send(9 * 1024).assert_refused(413, "too_large", &["--memory-limit"]);
+    // This fits, but not beside the weights.
+    send(8 * 1024 - 128).assert_refused(413, "too_large", &["--memory-limit"]);
 }
 
 #[test]

@@ -34,7 +34,10 @@ pub fn read_data(dtype: DType, shape: Vec<usize>, count: usize, json: &str) -> R
         DType::BF16 => array.tensor(|leaf| float(leaf, bf16::from_f64, bf16::is_finite, bf16::from_f32)),
         DType::F32 => array.tensor(|leaf| float(leaf, |exact: f32| exact, f32::is_finite, f32::from)),
         DType::F64 => array.tensor(|leaf| float(leaf, |exact: f64| exact, f64::is_finite, f64::from)),
-        DType::Text => array.tensor(text),
+        DType::Text => {
+            let texts = array.elements(text)?;
+            Ok(Tensor::from_texts(array.shape, texts).expect("they were counted"))
+        }
     }
 }
 

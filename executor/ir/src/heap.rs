@@ -349,7 +349,7 @@ mod tests {
     fn what_is_held_adds_up_and_what_is_freed_does_not() {
         assert!(!fits(3 * MIB, || [(); 4].map(|()| filled(0u8, MIB))));
         assert!(fits(2 * MIB, || [(); 4].map(|()| filled(0u8, MIB).len())));
-        assert!(!fits(MIB, || (0..).map(Box::new).take_while(|_: &Box<u64>| true).collect_reserved()));
+        assert!(!fits(MIB, || (0u64..).map(Box::new).take_while(|_| true).collect_reserved()));
         assert!(!fits(3 * MIB, || with_pages(2 * MIB, || filled(0u8, MIB + 1))));
         assert!(fits(3 * MIB, || (with_pages(2 * MIB, || ()), filled(0u8, 2 * MIB))));
     }

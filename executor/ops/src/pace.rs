@@ -72,7 +72,7 @@ mod tests {
     #[test]
     fn a_long_pass_over_a_tensor_is_stopped() {
         let x = Tensor::from_vec(vec![INTERVAL / 512 + 1, 512], vec![0f32; INTERVAL + 512]);
-        for (name, count) in [("Exp", 1), ("Pow", 2), ("Softmax", 1)] {
+        for (name, count) in [("Exp", 1), ("Pow", 2), ("Softmax", 1), ("ReduceL2", 1)] {
             let operands = vec![Some(x.view()); count];
             let operator = build(&Op::new(name), count, 1).unwrap();
             let error = operator.evaluate_within(&Inputs::new(&operands, &Cancelled), usize::MAX).unwrap_err();

@@ -24,6 +24,7 @@ pub struct Workspace {
     /// Bytes taken from the ledger. Arenas count for all that they have touched, even when idle.
     taken: usize,
     idle: Vec<Arena>,
+    is_frugal: bool,
 }
 
 impl Workspace {
@@ -32,12 +33,20 @@ impl Workspace {
     }
 
     pub fn with_ledger(ledger: Arc<dyn Ledger>) -> Self {
-        Self { ledger, pause: None, used: 0, taken: 0, idle: Vec::new() }
+        Self { ledger, pause: None, used: 0, taken: 0, idle: Vec::new(), is_frugal: false }
     }
 
     /// Runs call this between steps and loop turns. It may block, and its error ends the request that is running.
     pub fn set_pause(&mut self, pause: Option<Pause>) {
         self.pause = pause;
+    }
+
+    /// A frugal workspace lends no arena that is larger than was asked, so a run holds only what it says it needs.
+    pub fn set_frugal(&mut self, is_frugal: bool) {
+        self.is_frugal = is_frugal;
+        if is_frugal {
+            self.release();
+        }
     }
 
     /// Gives the idle arenas back to the system.
@@ -109,8 +118,8 @@ impl Workspace {
         // The smallest that is large enough, or else the largest, which is then replaced.
         let misfit = |&index: &usize| (self.idle[index].capacity < bytes, self.idle[index].capacity.abs_diff(bytes));
         let mut kept = (0..self.idle.len()).rev().min_by_key(misfit).map(|index| self.idle.remove(index));
-        let outgrown = kept.take_if(|arena| arena.capacity < bytes).map_or(0, |arena| arena.touched);
-        self.give_back(outgrown);
+        let unfit = kept.take_if(|arena| arena.capacity < bytes || (self.is_frugal && arena.touched > bytes));
+        self.give_back(unfit.map_or(0, |arena| arena.touched));
         if let Err(error) = self.take(bytes, bytes.saturating_sub(kept.as_ref().map_or(0, |arena| arena.touched))) {
             self.idle.extend(kept);
             return Err(error);
@@ -266,5 +275,22 @@ impl Extent {
 
     pub fn overlaps(self, other: Self) -> bool {
         self.offset.max(other.offset) < self.end().min(other.end())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frugal_workspace_holds_only_what_is_in_use() {
+        for (is_frugal, taken) in [(false, 120 << 10), (true, 61 << 10)] {
+            let mut workspace = Workspace::new(1 << 20);
+            workspace.set_frugal(is_frugal);
+            let first = workspace.lend(60 << 10).unwrap();
+            workspace.take_back(first);
+            let _lent = [workspace.lend(1 << 10).unwrap(), workspace.lend(60 << 10).unwrap()];
+            assert_eq!((workspace.used, workspace.taken), (61 << 10, taken));
+        }
     }
 }

@@ -69,7 +69,7 @@ impl Runner {
             };
             if let Some(Reserved { host, .. }) = reserved.as_mut().filter(|_| tries > 2) {
                 // With no margin, a run that keeps growing would be begun again for every step.
-                host.try_grow(host.bytes() / 2);
+                host.grow_if_free(host.bytes() / 2);
             }
             let task = Task {
                 slot,
@@ -107,9 +107,9 @@ impl Runner {
         need: Option<Need>,
         RunParams { input_bytes, overdraft, .. }: RunParams,
     ) -> Result<(Arc<Runnable>, Option<Reserved>)> {
-        let Some(need) = need else { return Ok((self.loader.reload(loaded).await?, None)) };
-        let (ledger, together) = (&device.ledger, need.host.saturating_add(loaded.model_bytes()));
+        let (ledger, together) = (&device.ledger, need.map_or(0, |it| it.host).saturating_add(loaded.model_bytes()));
         ledger.check_could_fit(together.saturating_add(input_bytes).saturating_sub(overdraft), WHAT)?;
+        let Some(need) = need else { return Ok((self.loader.reload(loaded).await?, None)) };
         // Always the GPU first: nobody waits for room there while holding any that the host is waiting for.
         let gpu = device.reserve_on_gpu(need.gpu).await?;
         let mut host = ledger.nothing();

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use axum::Json;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
 use millrace_compiler::{ExplainedStep, ExplainedTransfer, Explanation};
 use millrace_cpu::CpuTarget;
 use millrace_cuda::CudaTarget;
@@ -15,6 +16,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::State;
 use super::error::ApiResult;
 use super::extract::{InQuery, Stored, VersionPath};
+use super::reply::charged;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
@@ -119,7 +121,7 @@ pub async fn get_plan(
     engine: State,
     Stored(version): Stored,
     InQuery(query): InQuery<PlanQuery>,
-) -> ApiResult<Json<Plan>> {
+) -> ApiResult<impl IntoResponse> {
     let dims = parse_dims(&query.dims.unwrap_or_default())?;
     let order = query.order.unwrap_or(version.settings.order);
     let options = version.settings.compile_options();
@@ -133,9 +135,10 @@ pub async fn get_plan(
             millrace_ir::ErrorKind::Internal => error.into(),
             _ => Error::invalid(error.message),
         })?;
-        Ok(Json(describe(plan, explanation, target, order)))
+        Ok(serde_json::to_vec(&describe(plan, explanation, target, order)).expect("a plan is plain data"))
     });
-    Ok(explained.await?)
+    let (json, mut memory) = explained.await?;
+    Ok(([(CONTENT_TYPE, "application/json")], charged(json.into(), &mut memory)))
 }
 
 fn describe(plan: &millrace_ir::Plan, explanation: Explanation, target: Device, order: StepOrder) -> Plan {

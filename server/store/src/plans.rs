@@ -19,6 +19,12 @@ pub struct StoredPlan {
 }
 
 impl Store {
+    pub async fn plan_len(&self, key: &str) -> Result<Option<usize>> {
+        let select =
+            sqlx::query_scalar("SELECT CAST(length(data) AS BIGINT) FROM plans WHERE cache_key = $1").bind(key);
+        self.read(async { Ok(select.fetch_optional(&self.pool).await?.map(|len: i64| len as usize)) }).await
+    }
+
     pub async fn plan(&self, key: &str) -> Result<Option<Vec<u8>>> {
         let select = sqlx::query_scalar("SELECT data FROM plans WHERE cache_key = $1").bind(key);
         self.read(async { Ok(select.fetch_optional(&self.pool).await?) }).await

@@ -55,7 +55,7 @@ impl Kernel for Blocks {
             4 => Self::multiply::<4>,
             _ => Self::multiply::<8>,
         };
-        admit_scratch(&results[0], self.layout.depth * self.width(), self.cpu.threads().min(self.strips()))?;
+        admit_scratch(&mut results[0], self.layout.depth * self.width(), self.cpu.threads().min(self.strips()))?;
         let bias = operands.optional(2).map(|bias| bias.data());
         multiply(self, operands.get(0)?.data(), operands.get(1)?.data(), bias, SharedOut::new(results[0].data()?));
         Ok(())

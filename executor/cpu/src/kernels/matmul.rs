@@ -41,7 +41,7 @@ impl Kernel for MatMul {
         let column_blocks = whole.len().div_ceil(PACKED_FLOATS.get()).max(wanted).min(whole.count());
         let row_blocks = wanted.div_ceil(column_blocks).min(rows.div_ceil(24));
         admit_scratch(
-            &results[0],
+            &mut results[0],
             depth * whole.span(0..1).end,
             pool.threads().min(items * row_blocks * column_blocks),
         )?;

@@ -99,7 +99,7 @@ impl Kernel for Transposed {
         let (cells, panels, epilogue) = (sliding.output_pixels(), self.panels, epilogue(operands, &self.activation));
         let wanted = self.cpu.pool.tasks_for(cells.saturating_mul(panels.len())).min(cells.div_ceil(24));
         let blocks = cells.div_ceil((BLOCK_FLOATS.get() / panels.columns).max(24)).max(wanted);
-        admit_scratch(&results[0], cells.div_ceil(blocks.max(1)) * panels.columns, self.cpu.threads().min(blocks))?;
+        admit_scratch(&mut results[0], cells.div_ceil(blocks.max(1)) * panels.columns, self.cpu.threads().min(blocks))?;
         let placer = Placer { kernel: self, down, across, epilogue, out: SharedOut::new(results[0].data()?) };
         self.cpu.pool.run(blocks, &|block| {
             let range = part(cells, blocks, block);

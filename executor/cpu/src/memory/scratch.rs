@@ -68,10 +68,15 @@ impl Scratch {
 }
 
 /// Charges the request for scratch memory that grows with its operands: so many floats on each of `threads`.
-pub fn admit_scratch(result: &Output<'_>, floats: usize, threads: usize) -> Result<()> {
+pub fn admit_scratch(result: &mut Output<'_>, floats: usize, threads: usize) -> Result<()> {
     /// This much is charged only as kept memory, so ordinary steps never ask the ledger.
     const UNCHARGED: usize = 1 << 16;
-    if floats <= UNCHARGED { Ok(()) } else { result.admit(DType::F32, &[threads, floats]) }
+    if floats <= UNCHARGED {
+        return Ok(());
+    }
+    // A result that is made later would take the scratch memory's reservation.
+    result.raw()?;
+    result.admit(DType::F32, &[threads, floats])
 }
 
 /// Lends this thread's dirty, aligned scratch memory. Calls may nest.

@@ -44,7 +44,7 @@ impl Operator for ArgExtreme {
         let input = operands.get(0)?;
         let axes = [axis_index(self.axis, input.rank())?];
         with_number!(input.dtype, T => {
-            reduce_rows(input, &axes, &mut results[0], |row: &[T]| self.extreme.position(row, self.last) as i64)
+            reduce_rows(operands, &axes, &mut results[0], |row: &[T]| self.extreme.position(row, self.last) as i64)
         })
     }
 

@@ -118,7 +118,7 @@ impl Operator for Reduce {
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let input = operands.get(0)?;
         let axes = self.axes(operands.optional_numbers(1).as_deref(), input.rank())?;
-        with_number!(input.dtype, T => reduce_rows(input, &axes, &mut results[0], |row: &[T]| self.kind.of(row)))
+        with_number!(input.dtype, T => reduce_rows(operands, &axes, &mut results[0], |row: &[T]| self.kind.of(row)))
     }
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {

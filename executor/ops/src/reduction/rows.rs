@@ -88,17 +88,20 @@ pub(crate) fn map_rows<T: Number>(
     pace.outcome()
 }
 
-/// Writes one element for each of the input's rows along `axes`.
+/// Writes one element for each of the first operand's rows along `axes`.
 pub(crate) fn reduce_rows<T: Number, R: Number>(
-    input: View<'_>,
+    operands: &Inputs<'_>,
     axes: &[usize],
     result: &mut Output<'_>,
     reduce: impl Fn(&[T]) -> R,
 ) -> Result<()> {
+    let (input, mut pace) = (operands.get(0)?, Pace::new(operands));
     let rows = Rows::along(input.shape, axes);
     let elements = rows.read::<T>(input);
     result.compute(|to| {
-        to.iter_mut().zip(rows.split(&elements)).for_each(|(to, row)| *to = reduce(row));
-        Ok(())
+        to.iter_mut().zip(rows.split(&elements)).try_for_each(|(to, row)| {
+            *to = reduce(row);
+            pace.spend(row.len())
+        })
     })
 }

@@ -54,8 +54,12 @@ impl Account {
             host::trim_heap();
             drop(account);
             // With no margin, a load that keeps growing would be begun again for every node.
-            let margin = if std::mem::replace(&mut was_short, true) { lacked / 2 } else { 0 };
-            charge = runtime.block_on(ledger.take((lacked + margin).min(ledger.limit()), WHAT))?;
+            let spare = ledger.unheld().saturating_sub(lacked);
+            let margin = if std::mem::replace(&mut was_short, true) { lacked.min(spare) / 2 } else { 0 };
+            charge = match runtime.block_on(ledger.take(lacked + margin, WHAT)) {
+                Err(_) if margin > 0 => runtime.block_on(ledger.take(lacked, WHAT)),
+                taken => taken,
+            }?;
         }
     }
 

@@ -249,6 +249,10 @@ impl FileCache {
         }
         let Some(mut room) = self.limit_bytes.checked_sub(in_use + wanted) else { return Ok(None) };
         spare.sort();
+        if wanted > 0 && spare.iter().map(|(_, len, _)| len).sum::<u64>() > room {
+            // A few more than it must, or a full folder of many files would be read again for every new one.
+            spare.drain(..spare.len() / 64).for_each(|(_, _, path)| remove(&path));
+        }
         for (_, len, path) in spare.iter().rev() {
             match room.checked_sub(*len) {
                 Some(left) => room = left,

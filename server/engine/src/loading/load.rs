@@ -138,7 +138,11 @@ impl Load<'_> {
     }
 
     fn stored_plan(&mut self) -> Result<Option<Built>> {
-        let Some(bytes) = self.wait(self.loader.store.plan(&self.loader.key(self.recipe)))? else { return Ok(None) };
+        let (store, key) = (&self.loader.store, self.loader.key(self.recipe));
+        let Some(len) = self.wait(store.plan_len(&key))? else { return Ok(None) };
+        // The driver's buffer, its row, and the bytes that it gives.
+        heap::reserve(3 * len);
+        let Some(bytes) = self.wait(store.plan(&key))? else { return Ok(None) };
         heap::add_pages(bytes.len());
         let built = self.build(&bytes);
         match &built {

@@ -161,20 +161,22 @@ impl Loader {
         Ok((self.record(&loaded.recipe, data), memory))
     }
 
-    /// Does compiler work on a whole plan. One for a `target` that this server does not run is compiled each time.
-    pub async fn inspect<T: Send + 'static>(
+    /// Has `work` describe a whole plan, and gives the description with its memory. A plan for a `target` that this
+    /// server does not run is compiled each time.
+    pub async fn inspect(
         self: &Arc<Self>,
         loaded: Arc<Loaded>,
         target: Option<&'static (dyn Target + Sync)>,
-        work: impl Fn(&Plan) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
+        work: impl Fn(&Plan) -> Result<Vec<u8>> + Send + 'static,
+    ) -> Result<(Vec<u8>, Charge)> {
         let recipe = loaded.recipe.clone();
         let inspect = move |load: &mut Load<'_>| {
             load.take_turn();
-            match target {
+            let description = match target {
                 Some(target) => work(&load.compile(target)?),
                 None => load.with_whole_plan(&loaded, &work)?,
-            }
+            }?;
+            load.keep(description.len()).map(|memory| (description, memory))
         };
         Load::run(self.clone(), recipe, LocalBlobs::new(), inspect).await
     }

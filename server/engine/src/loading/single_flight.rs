@@ -41,7 +41,9 @@ impl<T: Send + Sync + 'static> SingleFlight<T> {
             if let Some(Slot::Making(flight)) = slots.get(&key) {
                 flight.clone()
             } else {
-                let flight = Self::make_and_record(self.slots.clone(), key.clone(), make).boxed().shared();
+                // A task of its own, or a value whose callers had all left would be held here for ever.
+                let task = tokio::spawn(Self::make_and_record(self.slots.clone(), key.clone(), make));
+                let flight = task.map(|outcome| outcome?).boxed().shared();
                 slots.insert(key, Slot::Making(flight.clone()));
                 flight
             }
@@ -88,6 +90,13 @@ mod tests {
         assert_eq!([&first, &second, &ask(3).await].map(|each| **each.as_ref().unwrap()), [1, 1, 1]);
         drop((first, second));
         assert_eq!(*ask(4).await.unwrap(), 4);
+    }
+
+    #[tokio::test]
+    async fn a_value_that_nobody_waits_for_any_more_is_dropped() {
+        let (flights, (held, dropped)) = (SingleFlight::default(), tokio::sync::oneshot::channel::<()>());
+        assert!(flights.get_or_make("key".into(), async { Ok(held) }).now_or_never().is_none());
+        assert!(dropped.await.is_err());
     }
 
     #[tokio::test]

@@ -77,6 +77,11 @@ impl Charge {
         is_taken
     }
 
+    /// For memory that is not needed, and so is worth no eviction.
+    pub fn grow_if_free(&mut self, bytes: usize) -> bool {
+        self.ledger.used().saturating_add(bytes) <= self.ledger.limit() && self.try_grow(bytes)
+    }
+
     /// Waits for room. `what` names the need in a refusal.
     pub async fn grow(&mut self, bytes: usize, what: &str) -> Result<()> {
         self.ledger.check_could_fit(self.bytes.saturating_add(bytes).saturating_sub(self.overdraft), what)?;

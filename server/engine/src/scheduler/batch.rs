@@ -50,10 +50,8 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
     }
 
     let mut pooled = device.workspaces.take(&device.ledger);
-    if reserved.is_some() {
-        // What is reserved is enough only if no oversized arena eats into it.
-        pooled.workspace.release();
-    }
+    // What is reserved is enough only if no oversized arena eats into it.
+    pooled.workspace.set_frugal(reserved.is_some());
     let (on_host, on_gpu) = reserved.map_or((None, None), |reserved| (Some(reserved.host), reserved.gpu));
     let claim = device.gpu.as_ref().map(|memory| on_gpu.unwrap_or_else(|| memory.claim()).enter(&pooled.account));
     pooled.account.begin_run(limit, overdraft, on_host);

@@ -4,12 +4,12 @@
 //! are needed, and end when they have long been idle.
 
 use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, ThreadId};
 use std::time::{Duration, Instant};
 
 use millrace_ir::{DType, Tensor};
-use millrace_runtime::Control;
+use millrace_runtime::{Control, Request};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
@@ -27,14 +27,26 @@ use crate::memory::Ledger;
 
 /// How often a run asks whether somebody else should have its lane.
 const SLICE: Duration = Duration::from_millis(5);
+/// How often a paused run looks whether it is still wanted.
+const PAUSED_CHECK: Duration = Duration::from_millis(50);
 const THREAD_IDLE_LIFE: Duration = Duration::from_secs(10);
 
 type Batch = (Run, Vec<Work>);
 
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
 enum Work {
     Request(Job),
     /// A whole batch, from rank 0. The sender is dropped when it has been run.
     Step(Following, oneshot::Sender<Error>),
+}
+
+impl Work {
+    fn requests(&self) -> &[Request] {
+        match self {
+            Self::Request(job) => std::slice::from_ref(&job.task.request),
+            Self::Step(following, _) => &following.requests,
+        }
+    }
 }
 
 pub struct Device {
@@ -180,7 +192,8 @@ impl Device {
                 continue;
             };
             self.hardware.enter_lane();
-            let lane = Arc::new(Mutex::new(Lane { device: self.clone(), run, slice_began: Instant::now() }));
+            let controls = jobs.iter().flat_map(Work::requests).map(|request| request.control.clone()).collect();
+            let lane = Arc::new(Mutex::new(Lane { device: self.clone(), run, controls, slice_began: Instant::now() }));
             let mut requests = Vec::with_capacity(jobs.len());
             for work in jobs {
                 match work {
@@ -218,6 +231,7 @@ fn rows(input: &Tensor) -> usize {
 pub struct Lane {
     device: Arc<Device>,
     run: Run,
+    controls: Vec<Control>,
     slice_began: Instant,
 }
 
@@ -258,7 +272,11 @@ impl Lane {
     /// Starts a slice, after waiting for a lane if it has paused.
     fn resume(&mut self, resumed: Option<Receiver<()>>) {
         if let Some(resumed) = resumed {
-            resumed.recv().expect("the device outlives its runs");
+            while resumed.recv_timeout(PAUSED_CHECK) == Err(RecvTimeoutError::Timeout) {
+                if self.controls.iter().all(|control| control.check().is_err()) {
+                    self.device.state.lock().queues.hurry(&mut self.run);
+                }
+            }
             self.device.hardware.enter_lane();
         }
         self.slice_began = Instant::now();

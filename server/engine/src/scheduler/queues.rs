@@ -168,6 +168,15 @@ impl<J, P> Queues<J, P> {
         self.paused += 1;
     }
 
+    /// Puts a paused run first in its model, so that it can end and free its memory.
+    pub fn hurry(&mut self, run: &mut Run) {
+        let paused = &mut self.queue(run).paused;
+        if let Some(waker) = paused.remove(&run.position) {
+            run.position.priority = 0;
+            paused.insert(run.position, waker);
+        }
+    }
+
     /// The run has left its lane to wait for other ranks. One that another node leads must hold nothing back.
     pub fn release_lane(&mut self, run: &Run, ran: Duration, is_leading: bool) {
         self.charge(run, ran);
@@ -299,6 +308,20 @@ mod tests {
                 assert!(matches!(queues.next(), Some(Next::Resume("a-long"))));
             }
         }
+    }
+
+    #[test]
+    fn a_paused_run_that_is_hurried_goes_before_one_that_was_more_urgent() {
+        let mut queues = Named::new(1);
+        push(&mut queues, 5, ALONE, "a-unwanted");
+        let (mut unwanted, _) = start(&mut queues);
+        push(&mut queues, 0, ALONE, "a-urgent");
+        queues.pause(&unwanted, "a-unwanted");
+        let (mut urgent, _) = start(&mut queues);
+        assert!(!queues.should_pause(&mut urgent, TURN));
+        queues.hurry(&mut unwanted);
+        assert!(queues.should_pause(&mut urgent, MS));
+        assert!(matches!(queues.next(), Some(Next::Resume("a-unwanted"))));
     }
 
     #[test]

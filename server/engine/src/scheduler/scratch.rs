@@ -38,7 +38,7 @@ impl KeptScratch {
         if kept != charged {
             // Growing may evict the scratch memory itself, so it is done outside the lock.
             let mut more = self.ledger.nothing();
-            if !more.try_grow(kept.saturating_sub(charged)) {
+            if kept > charged && !more.grow_if_free(kept - charged) {
                 Scratch::free_idle();
             }
             self.update(more);

@@ -125,7 +125,7 @@ pub(super) fn follow(device: &Device, following: Following, lane: Arc<Mutex<Lane
     let least_input = requests.iter().map(Request::size_bytes).min().unwrap_or(0);
     let mut pooled = device.workspaces.take(&device.ledger);
     step.set_waiter(RankWaiter::new(device, lane.clone(), &pooled.account, weights_bytes, false));
-    let _claim = device.gpu.as_ref().map(|memory| memory.claim().enter());
+    let _claim = device.gpu.as_ref().map(|memory| memory.claim().enter(&pooled.account));
     pooled.account.begin_run(device.ledger.limit().saturating_sub(weights_bytes + least_input), 0, None);
     pooled.workspace.set_pause(Some(Box::new(pause(lane, false))));
     let run = || run(&step, (&queue, &model), (&mut pooled.workspace, &pooled.account), &mut requests, &mut |_, _| {});

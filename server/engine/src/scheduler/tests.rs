@@ -64,7 +64,9 @@ impl Bench {
         let model = Arc::new(Runnable { model, on_gpus: None, _plan_memory: None });
         let settings = QueueSettings { precision: Precision::Exact, max_batch: 32, max_waiting: 1024 };
         let queue = VersionQueue::new("m", settings, Histogram::new([]), Histogram::new([]));
-        Self { device: Device::new(Cpu::new(threads), Ledger::of(memory), None), queue, model, mock, open_gate }
+        let ledger = Ledger::of(memory);
+        let device = Device::new(Cpu::new(threads), ledger.clone(), KeptScratch::new(&ledger), None);
+        Self { device, queue, model, mock, open_gate }
     }
 
     async fn run(&self, request: Request, reserved: Option<Reserved>) -> Result<Outcome> {

@@ -159,6 +159,7 @@ impl WorkspacePool {
 
     pub fn put_back(&self, mut pooled: PooledWorkspace, ledger: &Ledger) {
         pooled.workspace.set_pause(None);
+        pooled.workspace.set_frugal(false);
         pooled.trim_if_due();
         let mut balance = pooled.account.0.lock();
         balance.reserved = 0;

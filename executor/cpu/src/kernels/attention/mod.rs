@@ -107,7 +107,7 @@ impl Kernel for Attention {
         let by_rows = |operand: Operand<'_>| operand.axes.strides[3] == 1;
         let decodes = queries <= decoding::MOST_QUERIES && by_rows(q) && by_rows(k) && by_rows(v);
         let scratch = if decodes { keys } else { blocked::scratch_len(queries, keys, depth, width) };
-        admit_scratch(&results[0], scratch, self.cpu.threads().min(batch * heads * queries.div_ceil(MAX_LANES)))?;
+        admit_scratch(&mut results[0], scratch, self.cpu.threads().min(batch * heads * queries.div_ceil(MAX_LANES)))?;
         let out = SharedOut::new(results[0].data()?);
 
         let work = (batch * heads * queries.max(MAX_LANES)).saturating_mul(keys).saturating_mul(depth + width);

@@ -77,7 +77,7 @@ impl Kernel for IntegerProduct {
         let block_rows = (BLOCK_ELEMENTS.get() / layout.depth).clamp(WIDE_ROWS, BLOCK_ROWS.get());
         let threads = self.cpu.pool.threads_for(rows.max(WIDE_ROWS).saturating_mul(layout.len() / 2));
         let lens = self.scratch_lens(rows.min(block_rows), layout.must_widen(operands.get(1)?.bytes()));
-        admit_scratch(&results[0], lens.iter().sum(), self.cpu.threads().min(2 * threads))?;
+        admit_scratch(&mut results[0], lens.iter().sum(), self.cpu.threads().min(2 * threads))?;
         let launch = Launch {
             kernel: self,
             left,

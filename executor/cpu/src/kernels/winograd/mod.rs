@@ -110,7 +110,7 @@ impl Kernel for Winograd {
         let (blocks, threads) =
             (count.div_ceil(BLOCK_PATCHES.get()), self.cpu.pool.threads_for(count * POINTS * self.panels.len()));
         let floats = POINTS * self.strides(count.min(BLOCK_PATCHES.get())).iter().sum::<usize>();
-        admit_scratch(&results[0], floats, if blocks < threads { 1 } else { threads })?;
+        admit_scratch(&mut results[0], floats, if blocks < threads { 1 } else { threads })?;
         let launch = Launch {
             kernel: self,
             input: input.data(),
