@@ -1,11 +1,13 @@
 """Streams of inferences: their order, their failures and their ends."""
 
+import json
 import queue
 import signal
 import socket
 import time
 from typing import Any
 
+import grpc
 import numpy as np
 import tritonclient.grpc
 from grpc_calls import WithChannel, request
@@ -90,6 +92,31 @@ class Streams(WithChannel):
         replies = [reply.infer_response for reply in stub.ModelStreamInfer(iter([request(model, x)] * 6), PATIENCE)]
         replies += [each.result() for each in calls]
         self.assertEqual([list(reply.raw_output_contents) == [x.tobytes()] for reply in replies], [True] * 18)
+
+    def test_a_request_does_not_wait_for_the_memory_of_replies_that_wait_for_it(self) -> None:
+        self.server, whole = self.start("--memory-limit", "64MiB", "--threads", "2"), json.loads(counter())
+        whole["constants"].append({"name": "many", "datatype": "INT64", "shape": [], "data": [1 << 20]})
+        whole["ops"] += [
+            {"op": "Add", "inputs": ["y", "many"], "outputs": ["end"]},
+            {"op": "Range", "inputs": ["y", "end", "one"], "outputs": ["range"]},
+        ]
+        model = self.server.upload(json.dumps(whole | {"outputs": ["range"]}).encode(), max_batch_requests=1)
+        requests = [request(model, np.array(turns)) for turns in [300_000, *[1] * 12]]
+        errors = [reply.error_message for reply in self.stub().ModelStreamInfer(iter(requests), PATIENCE)]
+        self.assertEqual([not error or "no room" in error for error in errors], [True] * 13, errors)
+        self.assertIn("", errors)
+
+    def test_an_unread_stream_is_ended_though_its_connection_is_in_use(self) -> None:
+        self.server = self.start("--idle-timeout", "1s")
+        model, stub = self.server.upload(echo()), self.stub(("grpc.http2.bdp_probe", 0))
+        unread = stub.ModelStreamInfer(iter([request(model, np.ones(256, np.float32))] * 2000), PATIENCE)
+        requests: queue.Queue[Any] = queue.Queue()
+        self.addCleanup(requests.put, None)
+        silent = stub.ModelStreamInfer(iter(requests.get, None), PATIENCE)
+        with self.assertRaises(grpc.RpcError) as caught:
+            next(silent)
+        self.assertEqual(caught.exception.code().name, "UNAVAILABLE")
+        unread.cancel()
 
     def test_a_revoked_key_ends_its_stream(self) -> None:
         self.server, admin = self.start("--admin-key", ADMIN_KEY), bearer(ADMIN_KEY)

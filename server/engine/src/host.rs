@@ -44,6 +44,11 @@ pub fn raise_open_file_limit() -> u64 {
     getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
+/// On the file's disk.
+pub fn free_bytes(file: &File) -> io::Result<u64> {
+    Ok(rustix::fs::fstatvfs(file).map(|disk| disk.f_bavail.saturating_mul(disk.f_frsize))?)
+}
+
 pub fn name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }

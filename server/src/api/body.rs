@@ -2,6 +2,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use futures_util::StreamExt;
 use http_body::{Frame, SizeHint};
 use millrace_engine::Engine;
 use millrace_engine::error::{Code, Error, Result};
-use millrace_engine::memory::{Decoded, IncomingBody, InputCharge};
+use millrace_engine::memory::{Charge, Decoded, IncomingBody, InputCharge, Ledger};
 use tokio::runtime::Handle;
 
 use crate::wire::{Admit, Coding};
@@ -67,6 +68,32 @@ impl Chunks {
             return Err(self.limit.exceeded());
         }
         Ok(chunk)
+    }
+}
+
+/// The charge for a body's text that is read outside the inputs' share. It never waits.
+pub struct HeldText {
+    ledger: Arc<Ledger>,
+    charge: Charge,
+    uncounted: usize,
+    len: usize,
+}
+
+impl HeldText {
+    pub fn new(engine: &Engine, uncounted: usize) -> Self {
+        Self { ledger: engine.ledger.clone(), charge: engine.ledger.nothing(), uncounted, len: 0 }
+    }
+
+    /// Gives the length so far.
+    pub fn add(&mut self, bytes: usize) -> Result<usize> {
+        self.len += bytes;
+        let more = self.len.saturating_sub(self.uncounted) - self.charge.bytes();
+        if self.charge.try_grow(more) { Ok(self.len) } else { Err(self.ledger.no_room("the body")) }
+    }
+
+    pub fn clear(&mut self) {
+        self.len = 0;
+        self.charge.shrink_to(0);
     }
 }
 

@@ -15,9 +15,12 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use utoipa::IntoParams;
 
-use super::body::{Chunks, SizeLimit};
+use super::body::{Chunks, HeldText, SizeLimit};
 use super::error::{ApiError, ApiResult};
 use crate::wire::decode_text;
+
+/// So that ordinary management calls work however full the memory is.
+const UNCOUNTED_JSON_BYTES: usize = 2 << 10;
 
 /// A value that is not ASCII reads as one that matches nothing.
 pub fn header(headers: &HeaderMap, name: impl AsHeaderName) -> Option<&str> {
@@ -35,13 +38,15 @@ pub struct InQuery<T>(pub T);
 /// A small JSON object, whatever its Content-Type, since `curl -d` calls it a form. No body is `{}`.
 pub struct InJson<T>(pub T);
 
-impl<T: DeserializeOwned, S: Sync> FromRequest<S> for InJson<T> {
+impl<T: DeserializeOwned> FromRequest<Arc<Engine>> for InJson<T> {
     type Rejection = ApiError;
 
-    async fn from_request(request: Request, _: &S) -> ApiResult<Self> {
+    async fn from_request(request: Request, engine: &Arc<Engine>) -> ApiResult<Self> {
         let invalid = |why: &dyn std::fmt::Display| Error::invalid(format!("the body: {why}"));
         let (mut chunks, mut json) = (Chunks::new(request.into_body(), SizeLimit::SMALL)?, Vec::new());
+        let mut held = HeldText::new(engine, UNCOUNTED_JSON_BYTES);
         while let Some(chunk) = chunks.next().await? {
+            held.add(chunk.len())?;
             json.extend_from_slice(&chunk);
         }
         let json = decode_text(&json).map_err(|error| invalid(&error))?;

@@ -142,7 +142,6 @@ fn write(mut answer: Answer, form: &ReplyForm, accepted: Option<Coding>) -> Resu
         parts = vec![coding.compress(&parts)];
         response = response.header(CONTENT_ENCODING, coding.name());
     }
-    // The parts go out in one vectored write, without being joined.
     let response = response.header(CONTENT_LENGTH, size(&parts));
     Ok((response, Parts::new(parts.into_iter().map(|part| charged(part, &mut answer.charge)).collect())))
 }

@@ -36,6 +36,10 @@ impl Parts {
         Ok(parts)
     }
 
+    pub fn size_bytes(&self) -> usize {
+        self.parts.iter().map(Bytes::len).sum()
+    }
+
     fn count(&mut self) {
         if let Some((version, arrived)) = self.uncounted.take()
             && let Some(version) = version.upgrade()

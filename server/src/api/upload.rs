@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use axum::Json;
 use axum::extract::Request;
@@ -18,16 +17,19 @@ use millrace_engine::error::{Error, Result};
 use millrace_engine::loading::LocalBlobs;
 use millrace_store::{Blob, Content, Duplicates};
 use multer::{Field, Multipart};
+use parking_lot::Mutex;
 use utoipa::ToSchema;
 
 use super::State;
-use super::body::{Chunks, SizeLimit};
+use super::body::{Chunks, HeldText, SizeLimit};
 use super::error::ApiResult;
 use super::extract::{InPath, ModelPath, header};
 use super::models::{Binary, VersionInfo};
 
 /// The most of a form that is held in memory: one text part, or what lies between two parts.
 const MAX_HELD_BYTES: usize = 8 << 20;
+/// The chunks that are on their way to a file.
+const UNCOUNTED_BYTES: usize = 512 << 10;
 
 /// Parts may come in any order.
 #[derive(ToSchema)]
@@ -97,7 +99,6 @@ async fn read_bare_program(engine: &Engine, mut chunks: Chunks) -> Result<Upload
     Ok(Upload { content: Content { program, files: BTreeMap::new() }, bytes, settings: Settings::default() })
 }
 
-#[derive(Default)]
 struct Form {
     program: Option<Blob>,
     files: BTreeMap<String, Blob>,
@@ -106,17 +107,19 @@ struct Form {
     version: Option<u64>,
     bytes: LocalBlobs,
     /// What the parser has been fed since it last gave anything to be spooled. It would hold any amount.
-    held: Arc<AtomicUsize>,
+    held: Arc<Mutex<HeldText>>,
 }
 
 impl Form {
     async fn read(engine: &Engine, chunks: Chunks, content_type: &str) -> Result<Self> {
-        let mut form = Self::default();
+        let held = Arc::new(Mutex::new(HeldText::new(engine, UNCOUNTED_BYTES)));
+        let (program, files, settings, from, version, bytes) = Default::default();
+        let mut form = Self { program, files, settings, from, version, bytes, held };
         let feed = stream::try_unfold((chunks, form.held.clone()), async |(mut chunks, held)| {
             // The parser takes all that is ready before it gives anything out.
             tokio::task::yield_now().await;
             let Some(chunk) = chunks.next().await? else { return Ok(None) };
-            if held.fetch_add(chunk.len(), Ordering::Relaxed) > MAX_HELD_BYTES {
+            if held.lock().add(chunk.len())? > MAX_HELD_BYTES {
                 return Err(Error::invalid("the form has over 8 MiB of settings, or of bytes that are in no part"));
             }
             Ok(Some((chunk, (chunks, held))))
@@ -173,7 +176,7 @@ impl Form {
     async fn spool(&mut self, engine: &Engine, mut part: Field<'static>) -> Result<Blob> {
         let mut spool = Spool::new(engine.loader.scratch_folder())?;
         while let Some(chunk) = part.chunk().await.map_err(form_error)? {
-            self.held.store(0, Ordering::Relaxed);
+            self.held.lock().clear();
             spool = spool.append(&chunk).await?;
         }
         let (blob, bytes) = spool.finish().await?;

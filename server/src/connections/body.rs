@@ -14,7 +14,7 @@ use tokio::time::{Instant, Sleep};
 use super::{StreamHandle, TICK};
 
 /// Each byte makes up for this much waiting, so a body must average 1 kB a second.
-const CREDIT_PER_BYTE: Duration = Duration::from_millis(1);
+pub const CREDIT_PER_BYTE: Duration = Duration::from_millis(1);
 
 pub fn timed(body: Incoming, stream_handle: StreamHandle) -> Body {
     if body.is_end_stream() {

@@ -9,8 +9,9 @@ use millrace_engine::error::{Error, Result};
 use millrace_engine::inference::Answer;
 use millrace_ir::{DType, Element, Tensor, Text};
 
-/// About what an entry takes before its label.
-const ENTRY_BYTES: usize = size_of::<Text>() + 64;
+/// At most what an entry takes before its label, unless it is FP64, whose whole part can have 309 digits.
+const ENTRY_BYTES: usize = 2 * size_of::<Text>() + 128;
+const FP64_DIGITS: usize = 309;
 
 /// A request for an output's best classes.
 pub struct Ranking {
@@ -29,11 +30,15 @@ pub async fn classify(answer: &mut Answer, rankings: Vec<Ranking>) -> Result<()>
         let labels = labels.of(&version.settings, &name, width);
         let entries = scores.view().len() / width.max(1) * classes.min(width);
         let longest = labels.lines().map(str::len).max().unwrap_or(0);
+        let text_bytes = longest + if scores.dtype() == DType::F64 { FP64_DIGITS } else { 0 };
         let bytes = entries
-            .saturating_mul(ENTRY_BYTES + longest)
+            .saturating_mul(ENTRY_BYTES + text_bytes)
             .saturating_add(width.min(scores.view().len().max(labels.len())) * size_of::<(usize, &str)>());
         answer.charge.grow(bytes, "the classes").await?;
-        let ranked = tokio::task::spawn_blocking(move || rank(&scores, classes, &labels)).await?;
+        // The thread goes on if the client leaves, so it holds the charge.
+        let charge = answer.charge.split(usize::MAX);
+        let (ranked, charge) = tokio::task::spawn_blocking(move || (rank(&scores, classes, &labels), charge)).await?;
+        answer.charge.absorb(charge);
         answer.outputs[output].1 = ranked.map_err(|error| error.within(format_args!("output {name:?}")))?;
     }
     Ok(())
@@ -117,7 +122,8 @@ mod tests {
 
     #[test]
     fn classes_are_told_from_rows() {
-        let cases: [(&[usize], bool, &[usize], &[usize]); 11] = [
+        type Shape = &'static [usize];
+        let cases: [(Shape, bool, Shape, Shape); 11] = [
             (&[2, 3, 1, 1], true, &[2, 3], &[2, 3]),
             (&[1, 3, 1, 1], true, &[1, 3], &[1, 3]),
             (&[2, 1, 1, 1], true, &[2, 1], &[2, 1]),

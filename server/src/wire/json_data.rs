@@ -25,17 +25,31 @@ pub fn decode(dtype: DType, shape: Vec<usize>, count: usize, data: &RawValue) ->
     })
 }
 
-/// At most what the strings in some JSON take once they are read, with the entries that they name.
-pub fn bytes_of_strings(mut json: &str) -> usize {
+/// At most what parsing some JSON takes, apart from the lists of tensors' elements.
+pub fn bytes_to_parse(mut json: &str) -> usize {
     /// A handle and its allocation. An input has five strings at least, counting keys, so they cover its entry too.
     const BYTES_PER_STRING: usize = 64;
-    let mut total = 0;
-    while let Some(start) = json.find('"') {
-        let len = string_len(&json.as_bytes()[start..]);
-        total += len + BYTES_PER_STRING;
-        json = json.get(start + len..).unwrap_or_default();
+    /// An error may quote any string but an element. That takes up to six bytes for one, in each of three messages.
+    const QUOTED_COPIES: usize = 20;
+    let (mut total, mut is_in_data) = (0, false);
+    loop {
+        let (between, rest) = json.split_at(json.find('"').unwrap_or(json.len()));
+        // The parser keeps a byte for each level of nesting, in a list that doubles.
+        total += 2 * between.bytes().filter(|byte| matches!(byte, b'[' | b'{')).count();
+        if rest.is_empty() {
+            return total;
+        }
+        let string;
+        (string, json) = rest.split_at(string_len(rest.as_bytes()));
+        let is_key = json.trim_ascii_start().starts_with(':');
+        is_in_data = if is_key { string == "\"data\"" } else { is_in_data && !between.contains('}') };
+        let copies = match is_in_data {
+            // One with an escape goes through the parser's buffer.
+            true => 1 + 2 * usize::from(string.contains('\\')),
+            false => QUOTED_COPIES,
+        };
+        total += copies * string.len() + BYTES_PER_STRING;
     }
-    total
 }
 
 /// Python's encoder writes `NaN` and `Infinity` bare, which JSON forbids. None if there are none to quote.

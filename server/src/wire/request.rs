@@ -123,7 +123,7 @@ pub fn decode(
 ) -> Result<(DecodedRequest, ReplyForm)> {
     if json_len == Some(0) {
         let inference =
-            DecodedRequest::new(Inference { inputs: vec![raw_input(body, signature)?], ..Inference::default() });
+            DecodedRequest::new(Inference { inputs: vec![raw_input(body, signature, admit)?], ..Inference::default() });
         return Ok((inference, ReplyForm { id: None, binary: Vec::new(), binary_by_default: true }));
     }
     let json_len = json_len.unwrap_or(body.len());
@@ -137,7 +137,7 @@ pub fn decode(
     admit_text(json, admit)?;
     let json = decode_text(json).map_err(|error| invalid_json(&format_args!("{error}; {BINARY_HINT}")))?;
     if json.len() > UNSCANNED_BYTES {
-        admit(json_data::bytes_of_strings(&json))?;
+        admit(json_data::bytes_to_parse(&json))?;
     }
     match serde_json::from_str(&json) {
         Ok(request) => convert(request, tensors, admit),
@@ -210,7 +210,7 @@ impl RequestInput<'_> {
 }
 
 /// A body with no JSON is the model's only input, and its length gives the one size that may vary.
-fn raw_input(body: Bytes, signature: &Signature) -> Result<(String, Tensor)> {
+fn raw_input(body: Bytes, signature: &Signature, admit: &mut Admit<'_>) -> Result<(String, Tensor)> {
     let invalid = |why: &str| Error::invalid(format!("a raw request (Inference-Header-Content-Length: 0) {why}"));
     let [input] = &signature.inputs[..] else { return Err(invalid("needs a model with exactly one input")) };
     let axes = input.shape.as_deref().unwrap_or(&[Dimension::Size(-1)]);
@@ -225,6 +225,7 @@ fn raw_input(body: Bytes, signature: &Signature) -> Result<(String, Tensor)> {
                 (Some(axis), None) => shape[axis] = body.len() / (element_count(&shape)? * dtype.size()).max(1),
                 (None, _) => {}
             }
+            admit(binary::copied_bytes(dtype, &body))?;
             Tensor::from_bytes(dtype, shape, body)
         }
     };
@@ -236,6 +237,38 @@ fn raw_input(body: Bytes, signature: &Signature) -> Result<(String, Tensor)> {
 mod tests {
     use super::*;
     use millrace_engine::error::Code;
+
+    #[test]
+    #[cfg(debug_assertions)]
+    fn decoding_holds_no_more_than_it_admits() {
+        const COUNT: usize = 100_000;
+        let request = |name: &str, datatype: &str, count: usize, rest: &str| {
+            format!(r#"{{"inputs": [{{"name": "{name}", "datatype": "{datatype}", "shape": [{count}], {rest}}}]}}"#)
+        };
+        let binary = |size: usize| format!(r#""parameters": {{"binary_data_size": {size}}}"#);
+        let unprintable = "\x7f".repeat(COUNT);
+        let cases = [
+            (request("x", "BYTES", COUNT, &binary(4 * COUNT)), vec![0; 4 * COUNT]),
+            (request("x", "BOOL", COUNT, &binary(COUNT)), vec![255; COUNT]),
+            (request("x", "BYTES", COUNT, &format!(r#""data": {:?}"#, vec!["a"; COUNT])), vec![]),
+            (request("x", "BYTES", 1, &format!(r#""data": ["\n{}"]"#, "a".repeat(COUNT))), vec![]),
+            (request("x", "FP32", 1, &format!(r#""data": {}"#, "[".repeat(COUNT))), vec![]),
+            (request(&unprintable, "FP32", 2, r#""data": [1]"#), vec![]),
+            (request("x", &unprintable, 1, r#""data": [1]"#), vec![]),
+            (format!(r#"{{"inputs": "{unprintable}"}}"#), vec![]),
+        ];
+        let signature = Signature { inputs: Vec::new(), outputs: Vec::new() };
+        for (index, (json, tensors)) in cases.into_iter().enumerate() {
+            let (body, mut admitted) = (Bytes::from([json.as_bytes(), &tensors].concat()), 0);
+            let mut admit = |bytes| {
+                admitted += bytes;
+                Ok(())
+            };
+            let read = || drop(decode(body.clone(), Some(json.len()), &signature, &mut admit));
+            let ((), peak) = millrace_ir::heap::measure_peak(read);
+            assert!(peak <= admitted + UNSCANNED_BYTES, "case {index} held {peak} bytes, and admitted {admitted}");
+        }
+    }
 
     #[test]
     fn a_mutated_request_is_read_or_refused_as_the_client_s_fault() {

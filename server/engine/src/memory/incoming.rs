@@ -18,10 +18,10 @@ use super::{InputAdmission, InputCharge};
 use crate::error::{Code, Error, Result};
 use crate::tensors::Admit;
 
-/// A body of up to this size is like its connection's buffers: it is not worth a file, and waits uncounted.
+/// A body of up to this size is not worth a file, and a few of them may wait uncounted.
 const TINY_BYTES: usize = 16 << 10;
-/// Address space is set aside on a client's word only up to this.
-const TRUSTED_BYTES: usize = 8 << 20;
+/// Address space is set aside on a client's word for up to this many times what it has sent.
+const TRUSTED_GROWTH: usize = 16;
 
 /// What decoding a body gives.
 pub struct Decoded<T> {
@@ -35,6 +35,7 @@ pub struct IncomingBody {
     /// The padding and then the body, unless it is in the file.
     buffer: Vec<u8>,
     charge: InputCharge,
+    uncounted: Option<OwnedSemaphorePermit>,
     file: Option<BodyFile>,
     padding: usize,
     len: usize,
@@ -45,13 +46,14 @@ pub struct IncomingBody {
 struct BodyFile {
     file: File,
     space: OwnedSemaphorePermit,
+    _descriptor: OwnedSemaphorePermit,
 }
 
 impl IncomingBody {
     /// The body will start `padding` bytes into its allocation. What it declares is only a hint, and takes no memory.
     pub fn new(admission: &Arc<InputAdmission>, padding: usize, declared_len: usize) -> Self {
         let (admission, charge) = (admission.clone(), admission.nothing());
-        Self { admission, buffer: vec![0; padding], charge, file: None, padding, len: 0, declared_len }
+        Self { admission, buffer: vec![0; padding], charge, uncounted: None, file: None, padding, len: 0, declared_len }
     }
 
     pub fn received(&self) -> usize {
@@ -62,9 +64,9 @@ impl IncomingBody {
     pub async fn append(&mut self, chunk: Bytes) -> Result<()> {
         let len = self.len + chunk.len();
         self.admission.check_could_fit(len)?;
-        if self.file.is_none() && (self.charge.try_grow_to(len) || len <= TINY_BYTES) {
-            if self.len == 0 {
-                self.buffer.reserve_exact(self.declared_len.min(TRUSTED_BYTES));
+        if self.file.is_none() && (self.charge.try_grow_to(len) || self.may_be_uncounted(len)) {
+            if self.buffer.capacity() < self.padding + len && len <= self.declared_len {
+                self.buffer.reserve_exact(self.declared_len.min(TRUSTED_GROWTH * len) - self.len);
             }
             self.buffer.extend_from_slice(&chunk);
         } else {
@@ -72,6 +74,12 @@ impl IncomingBody {
         }
         self.len = len;
         Ok(())
+    }
+
+    fn may_be_uncounted(&mut self, len: usize) -> bool {
+        self.uncounted = None;
+        self.uncounted = (len <= TINY_BYTES).then(|| self.admission.take_uncounted(len)).flatten();
+        self.uncounted.is_some()
     }
 
     /// Awaits the client. Meanwhile the body gives up its memory if others need it.
@@ -140,18 +148,19 @@ impl IncomingBody {
     async fn wait_for_room(mut self, bytes: usize) -> Result<Self> {
         self.give_up_memory().await?;
         self.charge = self.admission.admit(bytes).await?;
-        let Some(BodyFile { file, space }) = self.file.take() else { return Ok(self) };
+        self.uncounted = None;
+        let Some(stored) = self.file.take() else { return Ok(self) };
         let read = move || {
             self.buffer = vec![0; self.padding + self.len];
-            let read = file.read_exact_at(&mut self.buffer[self.padding..], 0);
-            drop((file, space));
+            let read = stored.file.read_exact_at(&mut self.buffer[self.padding..], 0);
+            drop(stored);
             read.map(|()| self)
         };
         spawn_blocking(read).await?.map_err(Error::disk)
     }
 
     async fn give_up_memory(&mut self) -> Result<()> {
-        if self.file.is_none() && self.len > TINY_BYTES {
+        if self.file.is_none() && !self.may_be_uncounted(self.len) {
             self.write_to_file(Bytes::new()).await?;
         }
         self.charge.shrink_to(0);
@@ -163,21 +172,25 @@ impl IncomingBody {
         let earlier = Bytes::from(std::mem::take(&mut self.buffer));
         let earlier = earlier.slice(self.padding.min(earlier.len())..);
         let mut space = self.admission.take_disk(earlier.len() + chunk.len())?;
-        let file = self.file.take().map(|so_far| {
-            space.merge(so_far.space);
-            so_far.file
-        });
+        let (file, _descriptor) = match self.file.take() {
+            Some(so_far) => {
+                space.merge(so_far.space);
+                (Some(so_far.file), so_far._descriptor)
+            }
+            None => (None, self.admission.take_file()?),
+        };
         let (admission, charge) =
             (self.admission.clone(), std::mem::replace(&mut self.charge, self.admission.nothing()));
         let write = move || {
             let create =
                 || fs::create_dir_all(&admission.folder).and_then(|()| tempfile::tempfile_in(&admission.folder));
-            let mut file = file.map_or_else(create, Ok)?;
-            file.write_all(&earlier)?;
+            let mut file = file.map_or_else(create, Ok).map_err(Error::disk)?;
+            admission.check_free_space(&file)?;
+            file.write_all(&earlier).map_err(Error::disk)?;
             drop((earlier, charge));
-            file.write_all(&chunk).map(|()| BodyFile { file, space })
+            file.write_all(&chunk).map(|()| BodyFile { file, space, _descriptor }).map_err(Error::disk)
         };
-        self.file = Some(spawn_blocking(write).await?.map_err(Error::disk)?);
+        self.file = Some(spawn_blocking(write).await??);
         Ok(())
     }
 }

@@ -7,13 +7,14 @@ use super::{Admit, Layout};
 use crate::error::{Code, Error, Result};
 
 pub fn decode(Layout { dtype, shape, count }: Layout, mut raw: Bytes, admit: &mut Admit<'_>) -> Result<Tensor> {
-    // Elements can take more room in memory than on the wire. A shape that outruns its data is refused below.
-    let stays_in_place = dtype != DType::Text && raw.as_ptr().addr().is_multiple_of(dtype.size());
-    admit(if stays_in_place { 0 } else { count.min(raw.len()) * dtype.size() })?;
     if dtype != DType::Text {
+        admit(copied_bytes(dtype, &raw))?;
         return Tensor::from_bytes(dtype, shape, raw).map_err(|error| Error::invalid(error.message));
     }
-    let mut texts = Vec::with_capacity(count.min(raw.len() / 4));
+    // A shape that outruns its data is refused below. The list is copied once, into the tensor.
+    let most = count.min(raw.len() / 4);
+    admit(2 * most * size_of::<Text>())?;
+    let mut texts = Vec::with_capacity(most);
     for index in 0..count {
         let len = raw.try_get_u32_le().ok().map(|len| len as usize).filter(|&len| len <= raw.len());
         let len = len.ok_or_else(|| Error::invalid(format!("element {index} runs past the tensor's binary data")))?;
@@ -23,6 +24,12 @@ pub fn decode(Layout { dtype, shape, count }: Layout, mut raw: Bytes, admit: &mu
         return Err(Error::invalid(format!("{} bytes are left after the {count} elements of {shape:?}", raw.len())));
     }
     Ok(Tensor::from_texts(shape, texts)?)
+}
+
+/// What [`Tensor::from_bytes`] allocates.
+pub fn copied_bytes(dtype: DType, raw: &[u8]) -> usize {
+    let is_misaligned = !raw.as_ptr().addr().is_multiple_of(dtype.size());
+    if is_misaligned || (dtype == DType::Bool && raw.iter().any(|&byte| byte > 1)) { raw.len() } else { 0 }
 }
 
 pub fn encode(tensor: &Tensor) -> Result<Bytes> {

@@ -8,7 +8,7 @@ use axum::response::Response;
 use bytes::Bytes;
 use millrace_engine::Engine;
 use millrace_engine::catalog::Version;
-use millrace_engine::error::Result;
+use millrace_engine::error::{Error, Result};
 use millrace_engine::inference::Answer;
 use millrace_engine::keys::Caller;
 use millrace_engine::memory::{Decoded, InputCharge};
@@ -27,6 +27,7 @@ use crate::wire::{self, Admit};
 /// Field numbers of `ModelInferResponse` and `ModelStreamInferResponse`.
 const RAW_OUTPUT_CONTENTS: u32 = 6;
 const INFER_RESPONSE: u32 = 2;
+const MAX_NAME_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -57,6 +58,7 @@ impl Call {
             let passing = footprint::of_inference(&message)?;
             admit(passing)?;
             let mut request: ModelInferRequest = decode(message)?;
+            check_names(&request)?;
             let names = [&mut request.id, &mut request.model_name, &mut request.model_version].map(std::mem::take);
             let freed = passing.saturating_sub(names.iter().map(String::len).sum());
             Ok(Decoded { made: (names, tensors::inference(request, admit)), freed })
@@ -86,6 +88,17 @@ impl Call {
         let outcome = answered.await;
         Parts::counted(outcome, &version, arrived)
     }
+}
+
+/// Errors quote them, which takes several times their size.
+fn check_names(request: &ModelInferRequest) -> Result<()> {
+    let inputs = request.inputs.iter().flat_map(|input| [&input.name, &input.datatype]);
+    let mut names = inputs.chain(request.outputs.iter().map(|output| &output.name));
+    let is_long = |name: &String| name.len() > MAX_NAME_BYTES;
+    if names.any(is_long) || is_long(&request.model_name) || is_long(&request.model_version) {
+        return Err(Error::invalid("a name in the request is over 64 KiB"));
+    }
+    Ok(())
 }
 
 async fn encode(mut answer: Answer, id: String, kind: Kind) -> Result<Parts> {

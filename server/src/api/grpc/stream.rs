@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use axum::http::HeaderMap;
 use axum::response::Response;
@@ -15,8 +16,10 @@ use millrace_engine::Engine;
 use millrace_engine::error::{Code, Error, Result};
 use millrace_engine::keys::Caller;
 use tokio::sync::mpsc::{self, Sender};
+use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::task::coop::unconstrained;
+use tokio::time::timeout;
 
 use super::frames::Messages;
 use super::infer::{Call, Kind, empty_response};
@@ -31,6 +34,10 @@ use crate::protocol::messages::ModelStreamInferResponse;
 
 /// With this many requests unanswered, a stream is read no further.
 const WINDOW: usize = 128;
+/// A reply cannot go before earlier ones. After so long, their requests may be waiting for its memory.
+const LONG_WAIT: Duration = Duration::from_secs(1);
+/// A failure is on no ledger, so it keeps no more of its request's id.
+const MAX_FAILED_ID_BYTES: usize = 4 << 10;
 
 enum Outcome {
     Answered(Parts),
@@ -72,31 +79,47 @@ async fn read(
     requests: &Sender<Replies>,
 ) -> Result<()> {
     let limit = SizeLimit::of_requests(&gate.engine);
+    let (_, mut earlier) = oneshot::channel();
     while let Ok(place) = requests.reserve().await
         && let Some(message) = messages.next(limit, stream_handle).await?
     {
         // Each time, since a stream can outlive its key.
         let caller = gate.authenticate(headers).await?;
-        place.send(begin(gate.engine.clone(), caller, message).await?);
+        place.send(begin(gate.engine.clone(), caller, message, &mut earlier).await?);
     }
     Ok(())
 }
 
-async fn begin(engine: Arc<Engine>, caller: Arc<Caller>, message: Received) -> Result<Replies> {
+/// `earlier` closes once the requests so far have all been run.
+async fn begin(
+    engine: Arc<Engine>,
+    caller: Arc<Caller>,
+    message: Received,
+    earlier: &mut oneshot::Receiver<()>,
+) -> Result<Replies> {
     let is_compressed = message.coding.is_some();
     let call = match Call::read(message).await {
         Ok(call) => call,
         // As when a message is over a limit before it is expanded.
         Err(error) if is_compressed && error.code == Code::TooLarge => return Err(error),
+        // Its id was never read, so the client could not tell which request to send again.
+        Err(error) if matches!(error.code, Code::Overloaded | Code::Unavailable) => return Err(error),
         Err(error) => return Ok(only(Outcome::Failed(String::new(), error))),
     };
-    let id = call.id.clone();
+    let id = call.id[..call.id.floor_char_boundary(MAX_FAILED_ID_BYTES)].to_owned();
     let version = match call.find_version(&engine, &caller).await {
         Ok(version) => version,
         Err(error) => return Ok(only(Outcome::Failed(id, error))),
     };
+    let (has_run, these) = oneshot::channel();
+    let mut earlier = std::mem::replace(earlier, these);
     let mut run = Box::pin(async move {
         let ran = without_panic(call.run(&engine, &caller, version, Kind::Streamed)).await;
+        if timeout(LONG_WAIT, &mut earlier).await.is_err() {
+            let _stalled = engine.ledger.stall(ran.as_ref().map_or(0, Parts::size_bytes));
+            let _ = earlier.await;
+        }
+        drop(has_run);
         ran.map_or_else(|error| Outcome::Failed(id, error), Outcome::Answered)
     });
     // The first poll takes the request's place in its sequence, so it must come before the next request's, and tokio
