@@ -73,7 +73,6 @@ fn wrong_flags_are_named() {
     }
 }
 
-// C16, C17
 #[test]
 fn the_microsoft_spellings_run_on_two_nodes() {
     let Some(database) = Database::postgres() else { return };
@@ -96,7 +95,6 @@ fn the_microsoft_spellings_run_on_two_nodes() {
     assert_eq!(node.server.metric("collective_sent_bytes_total"), Some((8 + 8 + 8 + 16 + 8 + 8).into()));
 }
 
-// C8, C11, C15
 #[test]
 fn requests_through_every_node_are_batched_and_fail_alone() {
     let Some(database) = Database::postgres() else { return };
@@ -131,7 +129,6 @@ fn requests_through_every_node_are_batched_and_fail_alone() {
     });
 }
 
-// C5, C14
 #[test]
 fn what_a_cluster_cannot_run_is_refused_with_its_cause() {
     let Some(database) = Database::postgres() else { return };

@@ -18,7 +18,6 @@ fn is_served(server: &Server, model: &str, factor: f32) -> bool {
     true
 }
 
-// C10, C13
 #[test]
 fn a_killed_server_sidecar_or_leader_gives_503_until_it_is_back() {
     let Some(database) = Database::postgres() else { return };

@@ -67,7 +67,6 @@ fn a_plan_is_explained_at_any_size_without_compiling_again() {
     }
 }
 
-// P13
 #[test]
 fn any_server_plans_for_cuda_and_honours_cpu_ops() {
     let server = Server::start(&["--device", "cpu"]);

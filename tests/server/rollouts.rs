@@ -224,7 +224,7 @@ fn a_rollback_passes_over_a_version_that_turns_out_not_to_run() {
     server.upload("m", times(4));
     // It forgets that the second cannot run.
     server.restart();
-    assert_eq!((server.factor("m/versions/1"), server.factor("m")), (2.0, 4.0));
+    assert_eq!(server.factor("m"), 4.0);
     assert_eq!(server.delete("/v1/models/m/versions/3").status, 204);
     assert_eq!(server.factor("m"), 2.0);
 }

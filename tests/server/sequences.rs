@@ -44,7 +44,6 @@ fn total(reply: Reply) -> i64 {
     outputs[0]["data"][0].as_i64().unwrap()
 }
 
-// E6
 #[test]
 fn a_counter_keeps_its_state_through_a_failed_request() {
     let server = Server::start(&[]);

@@ -193,7 +193,9 @@ class Server:
     def metric(self, name: str, label: str = "") -> float:
         """The sum of the series whose labels contain `label`."""
         lines = self.request("GET", "/metrics").body.decode().splitlines()
-        return sum(float(line.split()[-1]) for line in lines if re.match(name + r"\b", line) and label in line)
+        series = [line for line in lines if re.match(name + r"\b", line)]
+        assert series or label, f"there is no metric {name}"
+        return sum(float(line.split()[-1]) for line in series if label in line)
 
 
 def assert_close(got: Array, want: Array, tolerance: float, what: str) -> None:

@@ -159,7 +159,7 @@ impl<'a, 'p> Editor<'a, 'p> {
         self.uses[value.index()]
     }
 
-    /// The node that makes a value which is used only once, so that its user can absorb it (P11).
+    /// The node that makes a value which is used only once, so that its user can absorb it.
     pub fn sole_maker(&self, value: ValueId) -> Option<&Node> {
         self.maker(value).filter(|_| self.uses(value) == 1)
     }

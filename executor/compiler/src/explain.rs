@@ -51,7 +51,7 @@ pub fn explain(plan: &Plan, options: &Options, order: Order, dims: &BTreeMap<Str
     let bytes_at = |block: &Block, dims| sizes::typical_bytes(block, &sizes::named_symbols(block, &plan.inputs, dims));
     let mut reordered;
     let mut block = &plan.root;
-    // M4
+    // Another order is computed only when it is asked for.
     if order != plan.order {
         reordered = block.clone();
         let typical = bytes_at(&reordered, &options.typical_dims);

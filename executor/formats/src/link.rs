@@ -268,7 +268,6 @@ mod tests {
         assert!(program.graph.nodes.iter().map(|node| node.origins[0].position).eq((0..100_000).rev()));
     }
 
-    // E3
     #[test]
     fn blocks_are_closed() {
         let inner = choice("n = If(go)", giving("late"), block(&[], [plain("m = Add(h,k)")], &["m"]));
@@ -294,7 +293,6 @@ mod tests {
         ]);
     }
 
-    // E3, E12
     #[test]
     fn broken_graphs_are_refused() {
         let making = |name: &str| block(&[], [plain(&format!("{name} = Neg(x)"))], &[name]);

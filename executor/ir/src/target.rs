@@ -37,7 +37,7 @@ pub trait Target {
     /// Whether there is a tuned kernel for this operator. `operands` holds `None` for one that is left out.
     ///
     /// The compiler makes a fused operator only if there is. A step that the target's device has no kernel for runs on
-    /// the CPU, which takes everything (P2). Views and arithmetic on shapes are never asked about.
+    /// the CPU, which takes everything. Views and arithmetic on shapes are never asked about.
     fn supports(&self, op: &Op, operands: &[Option<&Value>]) -> bool;
 
     fn device(&self) -> Device {
@@ -49,7 +49,7 @@ pub trait Target {
         &[]
     }
 
-    /// The speeds by which placement weighs this target against the CPU (P12).
+    /// The speeds by which placement weighs this target against the CPU.
     fn speeds(&self) -> Speeds {
         Speeds::of(self.device())
     }

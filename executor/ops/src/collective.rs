@@ -283,7 +283,6 @@ mod tests {
         check(ops.filter(is_collective).map(|op| case(op, [counting(&[2, 3])]).gives([counting(&[2, 3])])));
     }
 
-    // C16, C17
     #[test]
     fn what_cannot_be_exchanged_is_refused() {
         let of_two = |domain, name| op(domain, name).with("$ranks", 2);

@@ -125,7 +125,7 @@ pub(crate) fn result_shapes<'a>(
     Ok(shapes)
 }
 
-// E8, C15
+/// A run is pruned to the steps that its fetches need, alike on every rank.
 fn needed_steps(block: &Block, fetches: &[usize]) -> Vec<Timing> {
     let mut needed = vec![false; block.values.len()];
     fetches.iter().for_each(|&fetch| needed[block.outputs[fetch].index()] = true);

@@ -1,5 +1,6 @@
 //! Ranks on threads, with collectives done the plain way.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Condvar, Mutex};
 
 use millrace_compiler::{Options, compile};
@@ -81,7 +82,9 @@ impl Ranks {
             let mut request = request(model, inputs, outputs)?;
             request.control = request.control.with_group(member.clone());
             let mut answer = None;
-            model.run(&mut Workspace::new(1 << 30), &[request], &mut |_, results| answer = Some(results));
+            let run = || model.run(&mut Workspace::new(1 << 30), &[request], &mut |_, results| answer = Some(results));
+            // After a panic too, or the other ranks would wait for ever.
+            let _ = catch_unwind(AssertUnwindSafe(run));
             member.write(|log| log.has_ended = true);
             answer.expect("never answered")
         };

@@ -162,7 +162,7 @@ pub fn run(model: &Model, inputs: &[(&str, Tensor)], outputs: &[&str]) -> Result
 /// Where two lists of results differ by more than rounding.
 pub fn difference(actual: &[Tensor], expected: &[Tensor]) -> Option<String> {
     let differs = |(actual, expected): &(&Tensor, &Tensor)| {
-        if (actual.dtype(), actual.shape()) != (DType::F32, expected.shape()) {
+        if (actual.dtype(), expected.dtype(), actual.shape()) != (DType::F32, DType::F32, expected.shape()) {
             return actual != expected;
         }
         let (actual, expected) = (converted::<f64>(actual.view()), converted::<f64>(expected.view()));
@@ -172,6 +172,9 @@ pub fn difference(actual: &[Tensor], expected: &[Tensor]) -> Option<String> {
             .zip(expected.iter())
             .all(|(a, b)| a == b || (a - b).abs() <= 1e-4 * scale || (a.is_nan() && b.is_nan()))
     };
+    if actual.len() != expected.len() {
+        return Some(format!("there are {} results, not {}", actual.len(), expected.len()));
+    }
     actual.iter().zip(expected).find(differs).map(|(actual, expected)| format!("{actual:?} is not {expected:?}"))
 }
 

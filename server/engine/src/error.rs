@@ -1,4 +1,4 @@
-//! The error that a client sees, whatever the transport.
+//! Owns the error that a client sees, whatever the transport.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! What the server asks of the operating system and the allocator.
+//! Owns what the server asks of the operating system and the allocator.
 
 use std::fs::File;
 use std::io;
@@ -131,7 +131,8 @@ pub fn reserve(file: &File, len: u64) -> io::Result<()> {
         Err(rustix::io::Errno::OPNOTSUPP) => {}
         outcome => return Ok(outcome?),
     }
-    io::copy(&mut io::Read::take(io::repeat(0), len), &mut &*file).map(drop)
+    io::copy(&mut io::Read::take(io::repeat(0), len), &mut &*file)?;
+    io::Seek::rewind(&mut &*file)
 }
 
 /// Gives a name to a file from [`tempfile::tempfile_in`]. The name never shows part of it.

@@ -5,13 +5,14 @@
 pub mod error;
 pub mod metrics;
 
-pub mod devices;
 pub mod feed;
 pub mod host;
 pub mod tensors;
 pub mod text;
 
 pub mod memory;
+
+pub mod devices;
 
 pub mod keys;
 pub mod loading;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::task::JoinSet;
 
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Route, Version};
 use crate::cluster::Cluster;
 use crate::error::Result;
 
@@ -22,12 +22,27 @@ impl Rollout {
     pub async fn roll_out(&self, model: &str) -> Result<()> {
         let Some(route) = self.catalog.next_route(model) else { return Ok(()) };
         for version in route.versions() {
-            let outcome = self.cluster.make_resident(version).await;
-            version.set_stalled(outcome.is_err());
-            outcome.inspect_err(|_| self.catalog.fall_back(model, &route))?;
+            if let Err(error) = self.load(version).await {
+                self.fall_back(model, &route).await;
+                return Err(error);
+            }
         }
         self.catalog.go_live(model, &route);
         Ok(())
+    }
+
+    async fn load(&self, version: &Arc<Version>) -> Result<()> {
+        let outcome = self.cluster.make_resident(version).await;
+        version.set_stalled(outcome.is_err());
+        outcome
+    }
+
+    async fn fall_back(&self, model: &str, route: &Arc<Route>) {
+        for version in self.catalog.stand_ins(model, route) {
+            if self.load(&version).await.is_ok() {
+                return self.catalog.fall_back(model, route);
+            }
+        }
     }
 
     async fn roll_out_until_done(&self, model: &str) {

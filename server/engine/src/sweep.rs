@@ -1,4 +1,4 @@
-//! Returns memory that has gone cold to the operating system.
+//! Owns the sweep, which returns memory that has gone cold to the operating system.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};

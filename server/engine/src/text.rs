@@ -1,4 +1,4 @@
-//! Decodes text in files and bodies, as people save it.
+//! Owns the decoding of text in files and bodies, as people save it.
 
 use std::borrow::Cow;
 

@@ -80,7 +80,7 @@ fn routes() -> OpenApiRouter<Arc<Engine>> {
         .routes(Kind::Upload.of(routes!(upload::upload_version)))
         .routes(Kind::Load.of(routes!(repository::load_model)))
         .routes(Kind::Plain.of(routes!(repository::unload_model)))
-        .routes(Kind::Change.of(routes!(models::set_traffic)))
+        .routes(Kind::CheckedChange.of(routes!(models::set_traffic)))
         .routes(Kind::Change.of(routes!(models::delete_model)))
         .routes(Kind::CheckedChange.of(routes!(models::delete_version)))
         .routes(Kind::Plain.of(routes!(models::download_program)))

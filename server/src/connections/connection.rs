@@ -3,12 +3,11 @@
 //! One rule covers an idle connection, a head that never ends and a reply that is not read: no request is being worked
 //! on, and nothing is being written. Reading counts for nothing, so trickling a head does not help.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::time::Duration;
 
 use axum::http::header::CONNECTION;
@@ -17,10 +16,10 @@ use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::server::conn::auto::Builder;
-use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::time::{Instant, MissedTickBehavior};
 
+use super::backlog::Backlogs;
 use super::reply::Reply;
 use super::socket::Socket;
 use super::{Connections, StreamHandle, TICK, body};
@@ -43,9 +42,7 @@ const LONGEST_PING_INTERVAL: Duration = Duration::from_secs(24 * 60 * 60);
 pub struct Activity {
     working: AtomicUsize,
     has_progressed: AtomicBool,
-    /// For each reply whose last part has yet to be taken: how long the client has had, and how long the part is worth.
-    unread: Mutex<HashMap<u64, (Duration, Duration)>>,
-    parts_given: AtomicU64,
+    pub(super) backlogs: Backlogs,
 }
 
 impl Activity {
@@ -55,32 +52,6 @@ impl Activity {
 
     fn is_working(&self) -> bool {
         self.working.load(Relaxed) > 0
-    }
-
-    /// Lets a tick pass, and says how far behind the slowest reader is.
-    fn tick_unread(&self) -> Duration {
-        let behind = |(waited, worth): &mut (Duration, Duration)| {
-            *waited += TICK;
-            waited.saturating_sub(*worth)
-        };
-        self.unread.lock().values_mut().map(behind).max().unwrap_or_default()
-    }
-}
-
-/// A part of a reply that the client has yet to take.
-pub struct Unread(Arc<Activity>, u64);
-
-impl Unread {
-    pub(super) fn begin(activity: &Arc<Activity>, bytes: usize) -> Self {
-        let serial = activity.parts_given.fetch_add(1, Relaxed);
-        activity.unread.lock().insert(serial, (Duration::ZERO, body::CREDIT_PER_BYTE * bytes as u32));
-        Self(activity.clone(), serial)
-    }
-}
-
-impl Drop for Unread {
-    fn drop(&mut self) {
-        self.0.unread.lock().remove(&self.1);
     }
 }
 
@@ -178,7 +149,7 @@ pub async fn serve(all: &Arc<Connections>, stream: TcpStream) {
         let (is_working, has_progressed) = (activity.is_working(), activity.has_progressed.swap(false, Relaxed));
         quiet = if is_working || has_progressed { Duration::ZERO } else { quiet + TICK };
         unworked = if is_working { Duration::ZERO } else { unworked + TICK };
-        let has_stalled = quiet.max(activity.tick_unread()) > all.patience();
+        let has_stalled = quiet.max(activity.backlogs.tick()) > all.patience();
         // A reply that was made late in a stop still gets a moment to be read.
         let holds_up_a_stop = all.is_overdue() && unworked > all.patience().min(all.drain_timeout).max(TICK);
         if (has_stalled || holds_up_a_stop) && is_closing {

@@ -1,5 +1,6 @@
 //! Accepting connections, and ending them: when they stall, when they are too many, and when the server stops.
 
+mod backlog;
 mod body;
 mod connection;
 mod reply;

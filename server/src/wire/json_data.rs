@@ -29,7 +29,7 @@ pub fn decode(dtype: DType, shape: Vec<usize>, count: usize, data: &RawValue) ->
 pub fn bytes_to_parse(mut json: &str) -> usize {
     /// A handle and its allocation. An input has five strings at least, counting keys, so they cover its entry too.
     const BYTES_PER_STRING: usize = 64;
-    /// An error may quote any string but an element. That takes up to six bytes for one, in each of three messages.
+    /// An error may quote any string but an element or the id. That takes up to six bytes for one, in each of three messages.
     const QUOTED_COPIES: usize = 20;
     let (mut total, mut is_in_data) = (0, false);
     loop {
@@ -42,7 +42,8 @@ pub fn bytes_to_parse(mut json: &str) -> usize {
         let string;
         (string, json) = rest.split_at(string_len(rest.as_bytes()));
         let is_key = json.trim_ascii_start().starts_with(':');
-        is_in_data = if is_key { string == "\"data\"" } else { is_in_data && !between.contains('}') };
+        is_in_data =
+            if is_key { matches!(string, "\"data\"" | "\"id\"") } else { is_in_data && !between.contains('}') };
         let copies = match is_in_data {
             // One with an escape goes through the parser's buffer.
             true => 1 + 2 * usize::from(string.contains('\\')),

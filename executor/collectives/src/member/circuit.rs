@@ -124,7 +124,7 @@ impl Group {
                 Ok::<_, io::Error>((begin.step, batch, memory))
             });
             let Some((id, batch, memory)) = next.await.transpose()? else { return Ok(()) };
-            // C7
+            // A step's number only rises, so none is run twice.
             if id < std::mem::replace(&mut least_step, id + 1) {
                 return Err(io::Error::other(self.end(unavailable(format!("step {id} is out of sequence")))));
             }

@@ -45,7 +45,7 @@ impl Session {
             frame::write(&mut link, &Welcome::default()).await?;
             return self.answer_calls(link, &*host).await;
         };
-        // C13
+        // A link from an epoch that is over is refused.
         let group = self.current(end.group.as_ref(), end.to_rank).filter(|_| end.from_rank < end.to_rank);
         let refusal = group.is_none().then(|| "it has left that epoch of the group".into());
         frame::write(&mut link, &Welcome { refusal }).await?;

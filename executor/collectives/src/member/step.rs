@@ -212,7 +212,7 @@ impl State {
         self.count(own.operands.iter().map(|operand| operand.data.len()).sum::<usize>() * sent.len());
         let mut rounds: Vec<_> = self.wires.circuit.iter_mut().filter_map(|wire| wire.next_round.take()).collect();
         rounds.insert(rank, own);
-        // C8
+        // Traffic of one step is never taken for another's.
         if let Some(stranger) = rounds.iter().position(|round| round.step != self.id) {
             return Err(self.wires.group.lost(stranger, "it is in another step"));
         }

@@ -208,7 +208,7 @@ impl Wires {
         if unsafe { libc::poll(polled.as_mut_ptr(), polled.len() as libc::nfds_t, millis) } > 0 {
             return Ok(());
         }
-        // C12
+        // Every wait has a deadline, and its error names the ranks that are missing.
         if Instant::now() > self.deadline {
             let missing = self.group.table.name_ranks(awaited().map(|wire| wire.rank));
             tracing::warn!(group = self.group.key(), missing, "gave up a step");

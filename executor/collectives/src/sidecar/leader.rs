@@ -64,7 +64,6 @@ impl<T: Clone> Gathering<T> {
         let items = self.0.borrow().clone()?;
         let missing = group.name_ranks((0..items.len()).filter(|&rank| items[rank].is_none()));
         items.into_iter().collect::<Option<_>>().ok_or_else(|| {
-            // C12
             let error = Status::deadline_exceeded(format!("{missing} did not {verb} within {patience:?}"));
             self.fail(error.clone());
             error
@@ -128,7 +127,7 @@ impl Leader {
         record.joined.all(&record.group, self.patience, "join").await.map(|_| record.group.clone())
     }
 
-    // C13
+    /// Refuses any epoch but the group's present one.
     fn record(&self, id: Option<&GroupId>) -> Result<Arc<Record>, Status> {
         let (id, book) = (id.cloned().unwrap_or_default(), self.book.lock());
         let current = book.groups.get(&id.key).filter(|(record, _)| record.group.id() == id);
@@ -186,7 +185,7 @@ fn check_size(group: &Group, size: u32) -> Result<(), Status> {
     (ours == size as usize).then_some(()).ok_or_else(wrong)
 }
 
-// C5, C6
+/// All ranks must declare a collective alike, and exactly one is a broadcast's source.
 fn resolve(declared: &[CompleteInstanceRequest]) -> Result<CompleteInstanceResponse, String> {
     let ranks: Vec<(&Instance, _)> =
         declared.iter().filter_map(|it| Some((it.instance.as_ref()?, &it.shape[..]))).collect();

@@ -59,7 +59,7 @@ pub fn place(id: GroupId, size: usize, presences: &[Presence]) -> Result<Group, 
             most = most.max(devices.len());
             if devices.len() >= size {
                 devices.truncate(size);
-                // C4
+                // Ranks follow from the devices alone, whatever the order in which they joined.
                 devices.sort_by_key(|device| (device.node().address, device.index));
                 let device_kind = chosen[0].0.device_kind.clone();
                 return Ok(Group { id: Some(id), device_kind, devices, node_count: chosen.len() as u32 });

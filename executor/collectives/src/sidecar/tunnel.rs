@@ -67,7 +67,7 @@ impl Sidecar {
         is_secure: bool,
     ) -> Result<Onward, String> {
         self.check_secure(is_secure)?;
-        // C10
+        // A node that has restarted is another node.
         if hello.to != attachment.node.id {
             return Err("the node has restarted".into());
         }

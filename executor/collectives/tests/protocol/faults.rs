@@ -17,7 +17,6 @@ fn recovers(cluster: &Cluster, node: usize) {
     assert_eq!(sum.data::<i64>(), [6]);
 }
 
-// C10, C11, C13
 #[test]
 fn service_returns_after_a_member_and_then_the_leader_are_killed_in_mid_step() {
     let mut cluster = Cluster::of(&[1; 3]);
@@ -50,7 +49,6 @@ fn service_returns_after_a_member_and_then_the_leader_are_killed_in_mid_step() {
     }
 }
 
-// C13
 #[test]
 fn a_member_refuses_work_and_links_from_an_epoch_that_it_has_left() {
     let cluster = Cluster::of(&[1; 3]);
@@ -67,7 +65,6 @@ fn a_member_refuses_work_and_links_from_an_epoch_that_it_has_left() {
     assert!(refusal.message.contains("left that epoch"), "{refusal}");
 }
 
-// C12, C13
 #[test]
 fn a_rank_that_never_comes_is_named_and_only_that_step_ends() {
     let (cluster, given_up) = (Cluster::of(&[1; 3]), Arc::new(Barrier::new(2)));

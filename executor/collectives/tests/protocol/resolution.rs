@@ -90,7 +90,6 @@ fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Status>, code: Code, na
     assert!(naming.iter().all(|word| status.message().contains(word)), "{status} does not name {naming:?}");
 }
 
-// C3, C4, C7
 #[test]
 fn devices_that_join_in_any_order_get_one_table_and_one_step_sequence() {
     for (nodes, devices) in [(1, 1), (2, 2), (4, 3)] {
@@ -118,7 +117,6 @@ fn devices_that_join_in_any_order_get_one_table_and_one_step_sequence() {
     }
 }
 
-// C9
 #[test]
 fn a_warm_step_needs_neither_the_leader_nor_the_database() {
     let mut cluster = Cluster::of(&[0, 2, 1]);
@@ -129,7 +127,6 @@ fn a_warm_step_needs_neither_the_leader_nor_the_database() {
     assert!(first[0].is_ok() && cluster.group(1, 2).is_err());
 }
 
-// C2, C14
 #[test]
 fn a_stray_is_refused_alone() {
     with_servers(3, 1, async |servers, cluster| {
@@ -163,7 +160,6 @@ fn a_stray_is_refused_alone() {
     });
 }
 
-// C14
 #[test]
 fn a_link_needs_the_secret() {
     let cluster = Cluster::of(&[1]);
@@ -175,7 +171,6 @@ fn a_link_needs_the_secret() {
     assert_eq!(Welcome::decode(&answer[4..]).unwrap().refusal(), "the cluster secrets differ");
 }
 
-// C12, C13
 #[test]
 fn those_who_wait_for_an_absent_member_name_it_and_can_try_again() {
     with_servers(3, 1, async |servers, _| {
@@ -191,7 +186,6 @@ fn those_who_wait_for_an_absent_member_name_it_and_can_try_again() {
     });
 }
 
-// C5, C6
 #[test]
 fn a_disagreement_fails_every_rank_and_the_next_step_works() {
     type Change = fn(&mut CompleteInstanceRequest);

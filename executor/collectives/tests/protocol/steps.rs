@@ -76,7 +76,6 @@ fn memory_that_was_lent_may_change_as_soon_as_the_collective_returns() {
     }
 }
 
-// C8, C19
 #[test]
 fn a_ring_sums_any_length_with_two_steps_at_once() {
     let cluster = Cluster::of(&[1; 4]);
@@ -118,7 +117,6 @@ fn a_sum_has_the_same_bits_alone_as_in_a_batch_that_takes_the_ring() {
     assert!(alone[0].is_ok() && alone.iter().chain(batched.iter().flatten()).all(|sum| *sum == alone[0]));
 }
 
-// C5
 #[test]
 fn ranks_that_disagree_in_a_step_all_fail_and_the_next_step_works() {
     let cluster = Cluster::of(&[1; 3]);
@@ -143,7 +141,6 @@ fn ranks_that_disagree_in_a_step_all_fail_and_the_next_step_works() {
     }
 }
 
-// C11, C15
 #[test]
 fn a_request_that_fails_on_one_rank_fails_on_all_and_its_batch_goes_on() {
     let cluster = Cluster::of(&[1; 3]);
@@ -174,7 +171,6 @@ fn a_request_that_fails_on_one_rank_fails_on_all_and_its_batch_goes_on() {
     }
 }
 
-// C11
 #[test]
 fn a_rank_that_is_computing_hears_of_a_failure_with_no_collective() {
     let results = run(&Cluster::of(&[1; 2]).led(2), |step| match step.rank() {

@@ -1,4 +1,4 @@
-//! Chooses each step's device, and marks it on the step's results (P2, P12, P13).
+//! Chooses each step's device, and marks it on the step's results.
 //!
 //! Steps that the target is willing to take, joined by the data that they pass each other, form an *island*. An island
 //! goes to the device whole or not at all, since any line through it would add a copy.

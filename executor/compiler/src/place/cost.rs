@@ -1,8 +1,8 @@
-//! Estimates of the time that steps and copies take: compute, launches and bytes moved (P12).
+//! Estimates of the time that steps and copies take: compute, launches and bytes moved.
 
 use millrace_ir::{Attribute, Block, Speeds, Step, ValueId};
 
-/// A product or convolution with this many bytes of weights always pays for the GPU (P13).
+/// A product or convolution with this many bytes of weights always pays for the GPU.
 const LARGE_WEIGHTS: f64 = (1 << 20) as f64;
 
 /// The typical sizes of a block's values.

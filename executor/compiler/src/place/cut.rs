@@ -1,4 +1,4 @@
-//! Cuts merged regions apart: each reads only values on its own device, and says which regions it needs (P4, P7, P8).
+//! Cuts merged regions apart: each reads only values on its own device, and says which regions it needs.
 //!
 //! A value is copied once, and only if the other device reads it. A constant is named again there, and a view is taken
 //! again of its base's copy.

@@ -1,4 +1,4 @@
-//! Merges annotated steps into regions, between which there is no cycle (P3, P5, P6).
+//! Merges annotated steps into regions, between which there is no cycle.
 //!
 //! *Phases* alternate between the CPU and the GPU, and each step is in the earliest that its operands allow. No path
 //! leaves a phase and comes back, so neighbours within one merge with no search. Only neighbours in different phases
@@ -157,7 +157,7 @@ impl Merger {
     }
 }
 
-/// Searches the regions as merged so far (P5).
+/// Searches the regions as merged so far.
 struct Search {
     /// By region, a step of each region that reads it.
     after: Vec<Vec<usize>>,

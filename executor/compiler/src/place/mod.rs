@@ -1,4 +1,4 @@
-//! Splits a block between the target's device and the CPU, in three passes (P1).
+//! Splits a block between the target's device and the CPU, in three passes.
 
 mod annotate;
 mod cost;
@@ -26,7 +26,7 @@ impl Policy<'_> {
         self.target.device() != Device::Cpu && origins.iter().any(|origin| self.cpu_ops.contains(&origin.op))
     }
 
-    // P2
+    /// The target is asked about a whole step: its operator, attributes, types and shapes.
     fn is_willing(&self, block: &Block, step: &Step) -> bool {
         let operands: Vec<_> = step.inputs.iter().map(|input| input.map(|id| block.value(id))).collect();
         let is_text = |value: &Value| value.fact.dtype == millrace_ir::DType::Text;
@@ -48,7 +48,7 @@ impl Policy<'_> {
     }
 }
 
-/// Places a block that is all on the CPU, and each block inside it on its own (P9).
+/// Places a block that is all on the CPU, and each block inside it on its own.
 pub fn place(root: &mut Block, symbols: &HashMap<Symbol, usize>, policy: Policy<'_>) {
     if policy.target.device() != Device::Cpu {
         place_block(root, symbols, policy, false);

@@ -96,7 +96,6 @@ mod tests {
         }
     }
 
-    // M9, M11
     #[test]
     fn values_that_are_live_together_never_overlap_at_any_sizes() {
         for seed in 0..200 {
@@ -106,7 +105,6 @@ mod tests {
         }
     }
 
-    // M9, M11
     #[test]
     fn a_graph_too_wide_for_first_fit_is_still_packed() {
         let mut rng = fastrand::Rng::with_seed(1);
@@ -212,7 +210,6 @@ mod tests {
         }
     }
 
-    // M11
     #[test]
     fn transformers_pack_within_a_tenth_of_the_peak() {
         for fusion in [Fusion::Nothing, Fusion::Epilogues, Fusion::Attention] {
@@ -225,7 +222,6 @@ mod tests {
         }
     }
 
-    // M11
     #[test]
     fn resnets_pack_within_a_tenth_of_the_peak() {
         for kind @ (has_bottlenecks, fuses_sums) in [(true, true), (true, false), (false, true), (false, false)] {

@@ -140,14 +140,12 @@ mod tests {
     use super::super::testing::{greedy_trap, two_branches};
     use super::*;
 
-    // M7
     #[test]
     fn least_growth_counts_what_a_step_frees() {
         let sketch = two_branches([8, 12, 5, 14]);
         assert_eq!(least_growth(&Dag::new(&sketch.block, &sketch.sizes)), [2, 0, 1, 3, 4]);
     }
 
-    // M8
     #[test]
     fn least_growth_falls_into_the_greedy_trap() {
         let trap = greedy_trap();

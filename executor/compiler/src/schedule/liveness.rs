@@ -81,13 +81,11 @@ mod tests {
         loads(&lifetimes(&sketch.block, &sketch.sizes))
     }
 
-    // M6
     #[test]
     fn a_step_holds_its_operands_and_results_together() {
         assert_eq!(held(&greedy_trap()), [2, 8, 16, 17, 7]);
     }
 
-    // M5, M6
     #[test]
     fn a_view_keeps_its_base_alive_and_a_measure_does_not() {
         for (kind, expected) in [(StepKind::View, [100, 110, 110, 111]), (StepKind::Measure, [100, 10, 10, 11])] {
@@ -100,7 +98,6 @@ mod tests {
         }
     }
 
-    // M6
     #[test]
     fn outputs_live_to_the_end_and_unread_results_for_one_step() {
         let mut sketch = Sketch::new();
@@ -111,7 +108,6 @@ mod tests {
         assert_eq!(held(&sketch), [110, 10, 11]);
     }
 
-    // M6
     #[test]
     fn a_computed_shape_lives_until_its_view_is_made() {
         let mut sketch = Sketch::new();

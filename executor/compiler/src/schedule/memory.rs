@@ -128,7 +128,6 @@ mod tests {
     use super::super::testing::{Sketch, X, greedy_trap, random};
     use super::*;
 
-    // M8
     #[test]
     fn the_greedy_trap() {
         assert_eq!(greedy_trap().outcome(Order::Memory), ("b1 b2 a1 a2 y".into(), 11));
@@ -147,7 +146,6 @@ mod tests {
         least.unwrap_or_else(|| sketch.peak())
     }
 
-    // M8
     #[test]
     fn random_graphs_match_brute_force() {
         for seed in 0..400 {
@@ -158,7 +156,6 @@ mod tests {
         }
     }
 
-    // M7
     #[test]
     fn large_graphs_are_no_worse_than_any_heuristic() {
         for (seed, steps) in [40, 80, 120, 400].into_iter().enumerate() {
@@ -172,7 +169,6 @@ mod tests {
         }
     }
 
-    // M8
     #[test]
     fn a_long_graph_is_exact_between_the_nodes_that_every_path_crosses() {
         let mut sketch = Sketch::new();
@@ -189,7 +185,6 @@ mod tests {
         assert_eq!(sketch.ordered(Order::Memory).peak(), 21);
     }
 
-    // M5
     #[test]
     fn a_side_branch_waits_unless_running_it_early_lowers_the_peak() {
         for (wide, expected) in [(2, "a b c side small y"), (200, "side small a b c y")] {
@@ -202,7 +197,6 @@ mod tests {
         }
     }
 
-    // M5
     #[test]
     fn a_side_branch_waits_in_an_order_that_another_rule_found() {
         let mut sketch = Sketch::new();

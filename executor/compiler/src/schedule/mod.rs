@@ -69,7 +69,6 @@ mod tests {
     use super::testing::{ORDERS, Sketch, X, greedy_trap, random, two_branches};
     use super::*;
 
-    // M2, M7
     #[test]
     fn two_towers_run_one_at_a_time() {
         let mut towers = Sketch::new();
@@ -80,7 +79,6 @@ mod tests {
         assert_eq!(towers.outcome(Order::Memory), ("a1 a2 b1 b2 y".into(), 12));
     }
 
-    // M2, M3
     #[test]
     fn priorities_choose_among_ready_steps() {
         assert_eq!(greedy_trap().prioritised(&[("b1", -1), ("b2", -1)]).names(), "b1 b2 a1 a2 y");
@@ -88,7 +86,6 @@ mod tests {
         assert_eq!(greedy_trap().prioritised(&[]).names(), "a1 a2 b1 b2 y");
     }
 
-    // M2
     #[test]
     fn a_fused_step_takes_the_lowest_priority_of_its_nodes() {
         let mut fused = greedy_trap();
@@ -99,7 +96,6 @@ mod tests {
         assert_eq!(fused.prioritised(&[("a1", 2), ("relu", -2), ("b1", -1)]).names(), "a1 b1 a2 b2 y");
     }
 
-    // M2
     #[test]
     fn free_steps_hold_nothing_back() {
         let mut sketch = Sketch::new();
@@ -123,7 +119,6 @@ mod tests {
         assert_eq!(two_branches([1, 26, 99, 1]).outcome(Order::Auto), ("b1 b2 a1 a2 y".into(), 100));
     }
 
-    // M1, M3
     #[test]
     fn orders_are_topological_and_ignore_the_order_that_they_are_given() {
         for seed in 0..150 {
@@ -139,7 +134,6 @@ mod tests {
         }
     }
 
-    // M1, M9
     #[test]
     fn a_chain_of_100_000_steps() {
         let mut chain = Sketch::new();
@@ -149,7 +143,6 @@ mod tests {
         assert_eq!((chain.peak(), chain.arena()), (128, 128));
     }
 
-    // M7, M11
     #[test]
     fn a_fan_of_100_000_steps() {
         let mut fan = Sketch::new();
@@ -163,7 +156,6 @@ mod tests {
         assert!(fan.block.buffers.iter().map(|buffer| buffer.rests_on.len()).sum::<usize>() <= 300_000);
     }
 
-    // M10
     #[test]
     fn absurd_sizes_saturate() {
         for order in ORDERS {

@@ -183,7 +183,6 @@ impl Heap {
 mod tests {
     use super::*;
 
-    // M11
     #[test]
     fn the_heap_takes_the_tightest_gap_and_merges_neighbours() {
         let mut heap = Heap::default();

@@ -20,7 +20,6 @@ fn answers(source: &Source, ranks: u32, x: Tensor) -> Vec<Tensor> {
     load(source, ranks).run(&[("x", x)], &[]).0.into_iter().map(|answer| answer.unwrap().remove(0)).collect()
 }
 
-// C16 to C18
 #[test]
 fn each_collective_on_two_ranks() {
     let x = Tensor::from_vec(vec![2, 2], vec![1f32, 2., 3., 4.]);
@@ -59,7 +58,6 @@ fn a_mean_is_right_in_every_type_even_if_the_sum_overflows_it() {
     }
 }
 
-// C15
 #[test]
 fn a_collective_is_neither_folded_nor_merged() {
     let source = source("x:FP32[n]", "y").ops("a = millrace.AllReduce r; b = millrace.AllReduce r; y = Add a b");
@@ -68,7 +66,6 @@ fn a_collective_is_neither_folded_nor_merged() {
     assert_eq!(issued.iter().map(|it| it.instance).collect::<Vec<_>>(), [0, 1]);
 }
 
-// C15
 #[test]
 fn ranks_prune_alike_when_only_one_uses_a_result() {
     let source = source("x:FP32[n] w:FP32[m]", "y z plain")
@@ -82,7 +79,6 @@ fn ranks_prune_alike_when_only_one_uses_a_result() {
     assert_eq!((issued.len(), ranks.run(&x, &["plain"]).1.len()), (1, 0));
 }
 
-// C15
 #[test]
 fn no_order_moves_one_collective_past_another() {
     let source = source("x:FP32[n]", "y")
@@ -109,7 +105,6 @@ fn ranks_meet_in_loops_and_across_branches() {
     assert_eq!(answers(&source, 2, floats(&[1.])), vec![floats(&[-16.]); 2]);
 }
 
-// C5, C11
 #[test]
 fn a_fault_on_one_rank_fails_the_request_and_not_the_upload() {
     let cases = [

@@ -43,7 +43,6 @@ fn check_transformer(model: Transformer, ranks: usize, rng: &mut Rng) -> Outcome
     check(&model.source(), ranks, &model.inputs(rng), &format!("{model:?} on {ranks} ranks"))
 }
 
-// C21, C22
 #[test]
 fn transformers_of_any_spelling_take_two_all_reduces_a_layer() {
     for seed in 0..30 {
@@ -57,7 +56,6 @@ fn transformers_of_any_spelling_take_two_all_reduces_a_layer() {
     }
 }
 
-// C22
 #[test]
 fn a_block_that_does_not_divide_is_whole_and_the_plan_says_so() {
     let cases =

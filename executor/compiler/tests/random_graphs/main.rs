@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use millrace_compiler::{Options, compile};
 use millrace_cpu::{Cpu, CpuTarget, Isa};
-use millrace_ir::{Order, Result, Tensor, Threshold};
+use millrace_ir::{ErrorKind, Order, Result, Tensor, Threshold};
 use millrace_runtime::{Model, Prepared, Request};
 use millrace_testing::group::Ranks;
 use millrace_testing::mock_device::MockDevice;
@@ -66,7 +66,8 @@ impl Case {
         self.requests(model).into_iter().map(|request| run_batch(model, &[request]).remove(0)).collect()
     }
 
-    fn check(&self, rng: &mut Rng, cpus: &[[Cpu; 2]]) {
+    /// Says whether any request has an answer, and not an error.
+    fn check(&self, rng: &mut Rng, cpus: &[[Cpu; 2]]) -> bool {
         let source = &self.program.source;
         let expected = self.alone(&source.oracle().unwrap());
 
@@ -93,6 +94,7 @@ impl Case {
             }
             _ => {}
         }
+        expected.iter().any(Result::is_ok)
     }
 }
 
@@ -101,7 +103,7 @@ fn assert_close(actual: &[Answer], expected: &[Answer], how: &str) {
     for (index, pair) in actual.iter().zip(expected).enumerate() {
         let fault = match pair {
             (Ok(actual), Ok(expected)) => difference(actual, expected),
-            (Err(actual), Err(expected)) if actual.kind == expected.kind => None,
+            (Err(actual), Err(expected)) if actual.kind == expected.kind && actual.kind != ErrorKind::Internal => None,
             (actual, expected) => Some(format!("{:?} is not {:?}", actual.as_ref().err(), expected.as_ref().err())),
         };
         assert!(fault.is_none(), "answer {index}, {how}: {:.600}", fault.unwrap_or_default());
@@ -118,12 +120,12 @@ fn optimising_and_batching_keep_answers() {
     let end = setting("RANDOM_GRAPHS_MINUTES").map(|minutes| Instant::now() + Duration::from_secs(60 * minutes));
     let goes_on = |&seed: &u64| seed == first || end.map_or(seed < first + QUICK_SEEDS, |end| Instant::now() < end);
     let cpus: Vec<_> = Isa::available().map(|isa| [1, 3].map(|threads| Cpu::with_isa(threads, isa))).collect();
-    let (mut tried, mut failed) = (0, Vec::new());
+    let (mut tried, mut answered, mut failed) = (0, 0, Vec::new());
     for seed in (first..).take_while(goes_on) {
         let mut rng = Rng::with_seed(seed);
         let _thresholds = shrink([0, u64::MAX, rng.u64(..), rng.u64(..)][rng.usize(..4)]);
         let case = Case::new(&mut rng, if seed >= QUICK_SEEDS && seed % 8 == 0 { 6000 } else { 300 });
-        if catch_unwind(AssertUnwindSafe(|| case.check(&mut rng, &cpus))).is_err() {
+        if catch_unwind(AssertUnwindSafe(|| answered += usize::from(case.check(&mut rng, &cpus)))).is_err() {
             let shapes: Vec<_> = case.program.requests.iter().map(|inputs| inputs[0].1.shape()).collect();
             eprintln!("seed {seed} failed on {shapes:?}:\n{}", case.program);
             failed.push(seed);
@@ -135,4 +137,5 @@ fn optimising_and_batching_keep_answers() {
     }
     eprintln!("tried {tried} programs from seed {first}");
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
+    assert!(2 * answered > tried, "only {answered} programs gave any answer");
 }

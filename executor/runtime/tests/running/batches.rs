@@ -33,7 +33,6 @@ fn a_failing_or_cancelled_request_spares_the_others() {
     assert_eq!(together, requests.map(|request| run_batch(&model, &[request]).remove(0)));
 }
 
-// M10
 #[test]
 fn a_batch_that_is_too_large_is_refused_whole_and_only_a_vast_request_is_refused_alone() {
     let ops = "size = Shape x start=1; zeros = ConstantOfShape size; y = Slice zeros [0] [1]";

@@ -68,7 +68,6 @@ fn a_loop_stops_on_its_condition_and_may_grow_what_it_carries() {
     assert_eq!(run(&model, &[("x", floats(&[1.0, 2.0]))], &[]), Ok(vec![floats(&[1.0, 2.0, 1.0, 2.0, 1.0, 2.0])]));
 }
 
-// E4
 #[test]
 fn weights_that_a_body_reads_are_packed_and_fused_there() {
     let body = Source::new("turn going h", "going next").ops("m = MatMul h turned; next = Tanh m");

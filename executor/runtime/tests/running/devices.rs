@@ -115,7 +115,6 @@ fn a_launch_parameter_that_is_data_is_never_replayed() {
     }
 }
 
-// E13
 #[test]
 fn a_fault_fails_its_own_request_and_names_the_node() {
     let source = Source::new("x:FP32[n] at:INT64[k]", "y").ops("h = Neg x; picked = Gather h at; y = Abs picked");
@@ -154,7 +153,6 @@ fn steps_whose_sizes_depend_on_data_run_on_the_device() {
     assert!(device.launches.borrow().iter().filter(|&&calls| calls == 3).count() >= 6);
 }
 
-// E10, P9
 #[test]
 fn a_loop_body_uses_the_device_between_its_owner_s_regions() {
     let body = Source::new("turn go value", "go next").ops("p = MatMul value w; t = Tanh p; next = Sub t h");
@@ -168,7 +166,6 @@ fn a_loop_body_uses_the_device_between_its_owner_s_regions() {
     assert!(device.replays.get() > 0);
 }
 
-// E8, E11, M10
 #[test]
 fn random_splits_give_the_oracle_s_answers() {
     let mut most_regions = 0;

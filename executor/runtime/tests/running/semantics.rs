@@ -62,7 +62,6 @@ fn concurrent_runs_share_weights_and_nothing_else() {
     assert_eq!((backend.prepared(), backend.take_launches()), (1, 100));
 }
 
-// E7
 #[test]
 fn feeds_are_checked_before_anything_runs() {
     let model = Source::new("a:FP32[n,2] b:FP32[n,2]", "y").ops("y = Add a b").load();
@@ -81,7 +80,6 @@ fn feeds_are_checked_before_anything_runs() {
     }
 }
 
-// E8
 #[test]
 fn a_size_comes_from_whichever_input_was_sent() {
     let model = Source::new("a:FP32[n] b:FP32[n]", "first second").ops("first = Shape a; second = Shape b").load();
@@ -91,7 +89,6 @@ fn a_size_comes_from_whichever_input_was_sent() {
     assert!(run(&model, &[("a", noise(&[5], 0))], &["second"]).unwrap_err().message.contains("'b'"));
 }
 
-// E12
 #[test]
 fn malformed_graphs_are_refused_at_upload() {
     let cases = [

@@ -24,7 +24,7 @@ pub fn check_state(pairs: &[StatePair], plan: &Plan) -> Result<()> {
             state_tensor(&plan.outputs, &plan.carrier(&pair.output), "output")?,
         );
         let fault = match (&input.shape, &output.shape) {
-            _ if !inputs.insert(&pair.input) => "is state_tensor twice".into(),
+            _ if !inputs.insert(&pair.input) => "is named twice".into(),
             _ if input.dtype != output.dtype => {
                 format!("is {}, but output {:?} is {}", input.dtype, output.name, output.dtype)
             }

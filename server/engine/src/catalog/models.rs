@@ -39,6 +39,11 @@ impl Model {
         self.next.as_ref().filter(|_| !self.live.versions().all(can_serve)).unwrap_or(&self.live)
     }
 
+    /// Whether the route has the traffic though it has yet to be loaded.
+    fn is_untried(&self, route: &Arc<Route>) -> bool {
+        Arc::ptr_eq(&self.live, route) && self.next.as_ref().is_some_and(|next| Arc::ptr_eq(next, route))
+    }
+
     fn version(&self, which: Which) -> Result<&Arc<Version>> {
         let index = match which {
             Which::Latest => Ok(self.versions.len() - 1),
@@ -224,10 +229,18 @@ impl Catalog {
         }
     }
 
-    /// Takes the traffic away from a route that was given it untried, and has since failed to load.
+    /// The versions that could take the traffic of a route which was given it untried, newest first.
+    pub(crate) fn stand_ins(&self, model: &str, route: &Arc<Route>) -> Versions {
+        let models = self.models.read();
+        let model = models.get(model).filter(|model| model.is_untried(route) && model.weights.is_empty());
+        let older = model.into_iter().flat_map(|model| model.versions.iter().rev().skip(1));
+        older.filter(|version| !version.is_left_out()).cloned().collect()
+    }
+
+    /// Takes the traffic away from such a route, which has since failed to load.
     pub(crate) fn fall_back(&self, model: &str, route: &Arc<Route>) {
         let mut models = self.models.write();
-        if let Some(model) = models.get_mut(model).filter(|model| Arc::ptr_eq(&model.live, route))
+        if let Some(model) = models.get_mut(model).filter(|model| model.is_untried(route))
             && let Some(other) = fallback(&model.versions, &model.weights)
         {
             model.live = Arc::new(other);

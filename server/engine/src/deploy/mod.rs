@@ -94,11 +94,11 @@ impl Deployer {
         if duplicates == Duplicates::Newest || (published.is_new && matches!(duplicates, Duplicates::Numbered(_))) {
             self.unpin(&new.model).await?;
         }
+        self.catalog.get(&new.model, Which::Number(published.version)).iter().for_each(|it| it.forget_refusals());
         self.take_up_change(&new.model).await;
         self.catalog.resume(&new.model);
         let version = match self.catalog.get(&new.model, Which::Number(published.version)) {
             Ok(version) => {
-                version.forget_refusals();
                 let loaded = match version.settings.ranks {
                     1 => version.load(&self.loader).await.map(drop),
                     _ => self.cluster.make_resident(&version).await,

@@ -26,7 +26,7 @@ pub fn of_inference(message: &[u8]) -> Result<usize> {
     sum(message, MAX_FIELDS, |tag, field| {
         let inside = match tag {
             5 => sum(field, MAX_FIELDS, input)?,
-            6 => sum(field, MAX_FIELDS, |_, field| Ok(ENTRY_BYTES + field.len()))?,
+            6 => sum(field, MAX_FIELDS, |_, field| Ok(ENTRY_BYTES + 2 * field.len()))?,
             7 => 0,
             _ => field.len(),
         };

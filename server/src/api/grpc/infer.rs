@@ -58,9 +58,10 @@ impl Call {
             let passing = footprint::of_inference(&message)?;
             admit(passing)?;
             let mut request: ModelInferRequest = decode(message)?;
-            check_names(&request)?;
+            // The engine keeps a copy, for another try.
+            let kept = 2 * tensor_name_bytes(&request)?;
             let names = [&mut request.id, &mut request.model_name, &mut request.model_version].map(std::mem::take);
-            let freed = passing.saturating_sub(names.iter().map(String::len).sum());
+            let freed = passing.saturating_sub(kept).saturating_sub(names.iter().map(String::len).sum());
             Ok(Decoded { made: (names, tensors::inference(request, admit)), freed })
         };
         let (([id, model, version], inference), input_charge) = message.decode(is_heavy, read).await?;
@@ -90,15 +91,15 @@ impl Call {
     }
 }
 
-/// Errors quote them, which takes several times their size.
-fn check_names(request: &ModelInferRequest) -> Result<()> {
+/// Refuses long names, since errors quote them, which takes several times their size.
+fn tensor_name_bytes(request: &ModelInferRequest) -> Result<usize> {
     let inputs = request.inputs.iter().flat_map(|input| [&input.name, &input.datatype]);
-    let mut names = inputs.chain(request.outputs.iter().map(|output| &output.name));
+    let names = inputs.chain(request.outputs.iter().map(|output| &output.name));
     let is_long = |name: &String| name.len() > MAX_NAME_BYTES;
-    if names.any(is_long) || is_long(&request.model_name) || is_long(&request.model_version) {
+    if names.clone().any(is_long) || is_long(&request.model_name) || is_long(&request.model_version) {
         return Err(Error::invalid("a name in the request is over 64 KiB"));
     }
-    Ok(())
+    Ok(names.map(String::len).sum())
 }
 
 async fn encode(mut answer: Answer, id: String, kind: Kind) -> Result<Parts> {

@@ -2,7 +2,6 @@
 
 use super::*;
 
-// P5
 #[test]
 fn a_diamond_is_not_merged_into_a_cycle() {
     let split = Case::of("A x; B A; c A; D B c", "D").place(&EAGER);
@@ -15,27 +14,23 @@ fn a_diamond_is_not_merged_into_a_cycle() {
     );
 }
 
-// P5
 #[test]
 fn only_one_pair_of_a_crossing_merges() {
     let placed = Case::of("A1 x; b1 x; A2 A1 b1; b2 A1 b1", "A2 b2").place(&EAGER);
     assert_eq!(placed.regions(), "cpu: b1 | cuda: A1 A2 | cpu: b2");
 }
 
-// P6
 #[test]
 fn ten_nodes_make_four_regions() {
     let case = Case::of("N0 x; N1 x; N2 N0 N1; n3 x; n4 n3; N5 N2 n4; n6 N5; N7 N5; N8 n6 N7; N9 N8", "N9");
     assert_eq!(case.place(&EAGER).regions(), "cpu: n3 n4 | cuda: N0 N1 N2 N5 N7 | cpu: n6 | cuda: N8 N9");
 }
 
-// P6
 #[test]
 fn neighbours_merge_across_the_other_devices_work() {
     assert_eq!(Case::of("a x; B x; c a B", "c").place(&EAGER).regions(), "cuda: B | cpu: a c");
 }
 
-// E11, M10
 #[test]
 fn independent_regions_of_different_devices_need_not_wait() {
     let placed = Case::of("A x; b A; c x; D c", "b D").place(&EAGER);
@@ -44,7 +39,6 @@ fn independent_regions_of_different_devices_need_not_wait() {
     assert_eq!(needs, [&[][..], &[], &[0, 1], &[0, 1]]);
 }
 
-// P3
 #[test]
 fn a_program_that_suits_the_gpu_is_one_region_however_small_or_scattered() {
     assert_eq!(Case::of("A x; B x", "A B x").place(&REALISTIC).regions(), "cuda: A B");
@@ -58,7 +52,6 @@ fn choice(op: &str, threshold: f32) -> Case {
     Case::new(&[4, 8], &[limit], ops, "D").keeping_on_cpu("ReduceMax").keeping_on_cpu("Greater").keeping_on_cpu(op)
 }
 
-// P9
 #[test]
 fn branches_are_placed_alone_and_what_they_read_keeps_regions_apart() {
     for threshold in [-100.0, 100.0] {
@@ -70,7 +63,6 @@ fn branches_are_placed_alone_and_what_they_read_keeps_regions_apart() {
     }
 }
 
-// P9, P13
 #[test]
 fn cpu_ops_and_costs_reach_into_branches() {
     for placed in [choice("Add", 100.0).place(&EAGER), choice("", 100.0).place(&REALISTIC)] {
@@ -79,7 +71,6 @@ fn cpu_ops_and_costs_reach_into_branches() {
     }
 }
 
-// P4
 #[test]
 fn a_shared_constant_goes_with_each_use() {
     let placed = Case::new(&[4, 8], &[weights("w", &[4, 8])], nodes("A x w; b A w"), "b").place(&EAGER);
@@ -87,7 +78,6 @@ fn a_shared_constant_goes_with_each_use() {
     assert_eq!((placed.plan.constants.len(), placed.explanation.weights_bytes), (1, 2 * 128));
 }
 
-// P7, P8
 #[test]
 fn a_fan_out_crosses_once_and_only_with_the_result_that_is_read() {
     let text = r#"S,T = Split(x){"num_outputs": 2}; a S; b S; c S; U T; V U"#;
@@ -96,14 +86,12 @@ fn a_fan_out_crosses_once_and_only_with_the_result_that_is_read() {
     assert_eq!(placed.copies(), ["x", "S", "U", "V"]);
 }
 
-// P7
 #[test]
 fn views_of_one_value_share_its_copy() {
     let text = r#"A x; flat = Flatten(A){"axis": 0}; b flat; c A; D flat; tall = Flatten(c){"axis": 2}; E tall; F c"#;
     assert_eq!(Case::of(text, "b D E F flat tall").place(&EAGER).transfers(), ["A", "c"]);
 }
 
-// P10
 #[test]
 fn patterns_match_in_table_order_and_are_placed_whole() {
     let case = |text| Case::new(&[4, 8], &[weights("w", &[8, 8]), weights("k", &[8])], nodes(text), "r");
@@ -114,7 +102,6 @@ fn patterns_match_in_table_order_and_are_placed_whole() {
     assert_eq!(shared.place(&REALISTIC).regions(), "cuda: m+s a+r");
 }
 
-// P11
 #[test]
 fn a_match_does_not_swallow_an_output() {
     let constants = [weights("w", &[2, 2, 3, 3]), weights("k", &[2, 1, 1])];
@@ -128,7 +115,6 @@ fn island(rows: usize, width: usize, middle: &str) -> Case {
     Case::new(&[rows, width], &[weights("w", &[width, width])], nodes(&format!("a x; M = {middle}; b M")), "b")
 }
 
-// P12, P13
 #[test]
 fn an_island_moves_to_the_gpu_only_if_that_pays() {
     let regions = |rows, width, middle| island(rows, width, middle).place(&REALISTIC).regions();
@@ -139,7 +125,6 @@ fn an_island_moves_to_the_gpu_only_if_that_pays() {
     assert_eq!(regions(256, 128, "MatMul(a,w)"), moves);
 }
 
-// P13
 #[test]
 fn a_mebibyte_of_weights_always_pays_unless_cpu_ops_says_otherwise() {
     let slow = MockGpu { speeds: Speeds { launch_ns: u64::MAX, ..CUDA_SPEEDS }, ..REALISTIC };
@@ -149,7 +134,6 @@ fn a_mebibyte_of_weights_always_pays_unless_cpu_ops_says_otherwise() {
     assert_eq!(large.keeping_on_cpu("MatMul").place(&EAGER).regions(), "cpu: a M b");
 }
 
-// P13
 #[test]
 fn a_node_in_cpu_ops_is_not_fused_with_its_neighbours() {
     let constants = [weights("w", &[8, 8]), weights("k", &[8])];
@@ -164,14 +148,12 @@ fn a_node_in_cpu_ops_is_not_fused_with_its_neighbours() {
     assert_eq!(on_cpu(case().keeping_on_cpu("Add")), on_cpu(case()));
 }
 
-// P13
 #[test]
 fn a_node_in_cpu_ops_is_not_merged_with_a_repeat_that_is_spelled_otherwise() {
     let case = Case::new(&[4, 8], &[weights("w", &[8, 8])], nodes("m = MatMul(x,w); g = Gemm(x,w)"), "m g");
     assert_eq!(case.keeping_on_cpu("Gemm").place(&REALISTIC).regions(), "cuda: m | cpu: g");
 }
 
-// P13
 #[test]
 fn arithmetic_for_launch_parameters_stays_on_the_host() {
     let zero = [constant("zero", "INT64", &[1], json!([0]))];
@@ -184,7 +166,6 @@ fn arithmetic_for_launch_parameters_stays_on_the_host() {
     assert_eq!((placed.regions().as_str(), placed.copies()), ("cuda: A at y", vec!["x", "at", "y"]));
 }
 
-// P2
 #[test]
 fn the_target_is_asked_about_shapes_and_never_given_text() {
     let wide =

@@ -32,7 +32,6 @@ fn random(seed: u64) -> Case {
     Case::new(&[4, 8], &constants, nodes(&lines.join(";")), &outputs.join(" "))
 }
 
-// P2 to P7, M10
 #[test]
 fn random_graphs_keep_the_rules_and_their_answers() {
     for seed in 0..150 {
@@ -46,7 +45,6 @@ fn random_graphs_keep_the_rules_and_their_answers() {
     }
 }
 
-// M1, M4
 #[test]
 fn other_orders_keep_the_regions() {
     for seed in 0..40 {
@@ -76,7 +74,6 @@ fn policy() -> Policy<'static> {
     Policy { target: &EAGER, cpu_ops: &NONE }
 }
 
-// P1
 #[test]
 fn running_a_pass_twice_changes_nothing() {
     for seed in 0..60 {
@@ -91,7 +88,6 @@ fn running_a_pass_twice_changes_nothing() {
     }
 }
 
-// P1, P5, P6
 #[test]
 fn merging_with_no_budget_to_search_keeps_the_rules() {
     for seed in 0..150 {
@@ -105,7 +101,7 @@ fn merging_with_no_budget_to_search_keeps_the_rules() {
     }
 }
 
-// P6: a search for a detour round each of the side nodes would cross the rest of the chain.
+// A search for a detour round each of the side nodes would cross the rest of the chain.
 #[test]
 fn a_graph_of_100_000_steps_and_50_000_regions() {
     let mut block = unplaced(&Case::of("A x; side x; b A side; C b", "C"));

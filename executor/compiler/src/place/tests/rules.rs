@@ -16,7 +16,6 @@ fn maker(block: &Block, value: ValueId) -> Option<&Step> {
     block.steps.iter().find(|step| step.outputs.contains(&value))
 }
 
-// P3, P4, P7, P8
 fn check_devices(block: &Block, target: &dyn Target) {
     let device = |value: ValueId| block.value(value).device;
     assert!(block.inputs.iter().chain(&block.outputs).all(|&value| device(value) == Device::Cpu));
@@ -50,7 +49,7 @@ fn check_devices(block: &Block, target: &dyn Target) {
     assert!(computing.len() == block.regions.len() || block.regions.len() == 1, "a region computes nothing");
 }
 
-// M1, P5: regions need only earlier ones, so they form no cycle.
+// Regions need only earlier ones, so they form no cycle.
 fn check_order(block: &Block) {
     assert!(block.steps.is_sorted_by_key(|step| step.region));
     assert!(block.regions.iter().zip(0..).all(|(region, index)| region.needs.iter().all(|&need| need < index)));
@@ -73,7 +72,6 @@ fn ancestors(needs: &[BTreeSet<usize>]) -> Vec<BTreeSet<usize>> {
     ancestors
 }
 
-// P6
 fn check_nothing_can_merge(block: &Block) {
     let mut reads = vec![BTreeSet::new(); block.regions.len()];
     for step in block.steps.iter().filter(|step| step.region.is_some()) {
