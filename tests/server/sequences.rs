@@ -187,6 +187,10 @@ fn state_must_fit_the_program() {
         let form = Form::default().part("program", counter(1, 2)).part("settings", settings);
         server.post_form("m", form).assert_refused(400, "invalid_request", &["state", naming]);
     }
+    let pair = json!({"input": "count", "output": "total"});
+    let form =
+        Form::default().part("program", counter(1, 2)).part("settings", json!({"state": [pair, pair]}).to_string());
+    server.post_form("m", form).assert_refused(400, "invalid_request", &["is named twice"]);
 }
 
 #[test]

@@ -29,8 +29,8 @@ pub fn decode(dtype: DType, shape: Vec<usize>, count: usize, data: &RawValue) ->
 pub fn bytes_to_parse(mut json: &str) -> usize {
     /// A handle and its allocation. An input has five strings at least, counting keys, so they cover its entry too.
     const BYTES_PER_STRING: usize = 64;
-    /// An error may quote any string but an element or the id. That takes up to six bytes for one, in each of three messages.
-    const QUOTED_COPIES: usize = 20;
+    /// An error may quote any string but an element or the id. That takes up to six bytes for one, in several messages.
+    const QUOTED_COPIES: usize = 32;
     let (mut total, mut is_in_data) = (0, false);
     loop {
         let (between, rest) = json.split_at(json.find('"').unwrap_or(json.len()));

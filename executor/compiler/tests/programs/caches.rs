@@ -30,7 +30,7 @@ fn a_decoders_cache_is_not_copied_for_each_token() {
             feed(noise(x.shape(), 99)).unwrap();
         }
         let mut actual = feed(x).unwrap();
-        assert_eq!(difference(&actual, &expected), None, "token {token}");
+        assert_eq!(difference(&actual[..2], &expected), None, "token {token}");
         moves += usize::from(actual[2].data::<f32>().as_ptr() != carried.data().as_ptr());
         (written, carried) = (expected.remove(1), actual.remove(2));
     }

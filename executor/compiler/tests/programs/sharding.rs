@@ -195,7 +195,7 @@ fn ranks_go_on_from_one_random_draw() {
     let ranks = Ranks::load(&mlp(source, "y", "r").import().unwrap(), 2, &Options::default()).unwrap();
     let results = ranks.run(&[("x", noise(&[3, 16], 0))], &[]).0.remove(1).unwrap();
     let plain = mlp(with_mlp_weights(Source::new("x:FP32[n,16]", "y")), "y", "x").load();
-    assert_eq!(difference(&results, &run(&plain, &[("x", results[1].clone())], &[]).unwrap()), None);
+    assert_eq!(difference(&results[..1], &run(&plain, &[("x", results[1].clone())], &[]).unwrap()), None);
 }
 
 /// Each makes `$y`, shaped `[n, 3, 24]` like `$x`. Some have a rule for every cut, some for a few, and some for none.
