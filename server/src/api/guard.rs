@@ -5,14 +5,16 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use axum::extract::Request;
-use axum::http::HeaderValue;
 use axum::http::header::{HOST, ORIGIN};
 use axum::http::uri::Authority;
+use axum::http::{HeaderName, HeaderValue};
 use millrace_engine::error::{Code, Result};
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, Any, CorsLayer};
 
 use super::extract::header;
 
+const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
+const FETCH_DESTINATION: HeaderName = HeaderName::from_static("sec-fetch-dest");
 const PREFLIGHT_LASTS: Duration = Duration::from_secs(10 * 60);
 
 /// Another site whose pages may call, as browsers write it in `Origin`; or `*` for all.
@@ -70,8 +72,8 @@ pub fn check(request: &Request, sites: &Sites) -> Result<()> {
         }
         // Browsers send no Origin for an image or a script, nor for a link that the user follows, which is harmless.
         None => {
-            matches!(header(headers, "sec-fetch-site"), Some("cross-site" | "same-site"))
-                && header(headers, "sec-fetch-dest") != Some("document")
+            matches!(header(headers, FETCH_SITE), Some("cross-site" | "same-site"))
+                && header(headers, FETCH_DESTINATION) != Some("document")
         }
     };
     if is_foreign {

@@ -1,15 +1,14 @@
 //! Inference over HTTP.
 
-use std::convert::Infallible;
+use std::fmt::Write;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 
-use axum::body::Body;
 use axum::extract::Request;
-use axum::http::HeaderName;
 use axum::http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
 use axum::http::response::Builder;
+use axum::http::{HeaderName, HeaderValue};
 use axum::response::Response;
 use bytes::Bytes;
 use millrace_engine::Engine;
@@ -24,12 +23,14 @@ use super::body::{self, INLINE_BYTES, Received};
 use super::error::ApiResult;
 use super::extract::{ModelPath, Named, Served, VersionPath, header};
 use super::models::Binary;
-use super::reply::{Parts, charged};
+use super::reply::{Parts, charged, joined_if_small};
 use crate::protocol::DecodedRequest;
 use crate::wire::{self, Coding, InferRequest, InferResponse, ReplyForm};
 
 const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
 const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
+const BINARY: HeaderValue = HeaderValue::from_static("application/octet-stream");
+const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 /// Binary numbers are not even copied, but flags and text are walked.
 const INLINE_BINARY_BYTES: usize = 1 << 20;
@@ -54,8 +55,7 @@ pub async fn infer(engine: State, named: Named, Served(mut version): Served, req
         Ok((head, parts)) => (head, Ok(parts)),
         Err(error) => (Builder::new(), Err(error)),
     };
-    let parts = Parts::counted(parts, &version, started)?.map(Ok::<_, Infallible>);
-    Ok(head.body(Body::from_stream(futures_util::stream::iter(parts))).expect("the headers are ASCII"))
+    Ok(head.body(Parts::counted(parts, &version, started)?.into_body()).expect("the headers are ASCII"))
 }
 
 /// Run one version of a model
@@ -126,11 +126,10 @@ pub(super) async fn read(
 
 fn write(mut answer: Answer, form: &ReplyForm, accepted: Option<Coding>) -> Result<(Builder, Parts)> {
     let mut parts = form.encode(&answer.version.model, answer.version.number, &answer.outputs)?;
-    let [queued, ran] = [answer.queued, answer.ran].map(|duration| duration.as_secs_f64() * 1e3);
-    let mut response = Response::builder().header(SERVER_TIMING, format!("queue;dur={queued:.3}, run;dur={ran:.3}"));
+    let mut response = Response::builder().header(SERVER_TIMING, server_timing(&answer));
     response = match &parts[..] {
-        [json, _, ..] => response.header(CONTENT_TYPE, "application/octet-stream").header(JSON_LENGTH, json.len()),
-        _ => response.header(CONTENT_TYPE, "application/json"),
+        [json, _, ..] => response.header(CONTENT_TYPE, BINARY).header(JSON_LENGTH, json.len()),
+        _ => response.header(CONTENT_TYPE, JSON),
     };
 
     let size = |parts: &[Bytes]| parts.iter().map(Bytes::len).sum::<usize>();
@@ -143,5 +142,15 @@ fn write(mut answer: Answer, form: &ReplyForm, accepted: Option<Coding>) -> Resu
         response = response.header(CONTENT_ENCODING, coding.name());
     }
     let response = response.header(CONTENT_LENGTH, size(&parts));
-    Ok((response, Parts::new(parts.into_iter().map(|part| charged(part, &mut answer.charge)).collect())))
+    let parts = joined_if_small(parts).into_iter().map(|part| charged(part, &mut answer.charge));
+    Ok((response, Parts::new(parts.collect())))
+}
+
+/// In milliseconds. Formatting floats would take a fiftieth of a small request's time.
+fn server_timing(answer: &Answer) -> String {
+    let [(queued, a), (ran, b)] =
+        [answer.queued, answer.ran].map(|it| (it.as_millis() as u64, it.subsec_micros() % 1000));
+    let mut text = String::with_capacity(48);
+    write!(text, "queue;dur={queued}.{a:03}, run;dur={ran}.{b:03}").expect("a String accepts every write");
+    text
 }

@@ -1,9 +1,11 @@
 //! An answer on its way to the client. Its memory and its metrics last until its end.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use axum::body::Body;
 use bytes::Bytes;
 use millrace_engine::catalog::Version;
 use millrace_engine::error::Result;
@@ -12,6 +14,8 @@ use millrace_engine::memory::Charge;
 /// A connection takes a part whole and asks for the next only when it has room. So with parts no larger than this, a
 /// body ends about when its client has it.
 const PART_BYTES: usize = 1 << 20;
+/// Up to this, one copy costs less than a frame for each part.
+const JOINED_BYTES: usize = 16 << 10;
 
 /// The parts of an HTTP body, or of a gRPC message.
 pub struct Parts {
@@ -34,6 +38,13 @@ impl Parts {
         let mut parts = outcome?;
         parts.uncounted = Some((Arc::downgrade(version), arrived));
         Ok(parts)
+    }
+
+    pub fn into_body(mut self) -> Body {
+        if self.parts.len() == 1 && self.size_bytes() <= PART_BYTES {
+            return self.next().unwrap_or_default().into();
+        }
+        Body::from_stream(futures_util::stream::iter(self.map(Ok::<_, Infallible>)))
     }
 
     pub fn size_bytes(&self) -> usize {
@@ -67,6 +78,14 @@ impl Drop for Parts {
     fn drop(&mut self) {
         self.count();
     }
+}
+
+pub fn joined_if_small(mut parts: Vec<Bytes>) -> Vec<Bytes> {
+    if parts.len() > 1 && parts.iter().map(Bytes::len).sum::<usize>() <= JOINED_BYTES {
+        parts[0] = parts.concat().into();
+        parts.truncate(1);
+    }
+    parts
 }
 
 /// Part of a reply, which keeps its share of `charge` until it has been sent.

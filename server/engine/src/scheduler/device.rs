@@ -33,9 +33,8 @@ const THREAD_IDLE_LIFE: Duration = Duration::from_secs(10);
 
 type Batch = (Run, Vec<Work>);
 
-#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
 enum Work {
-    Request(Job),
+    Request(Box<Job>),
     /// A whole batch, from rank 0. The sender is dropped when it has been run.
     Step(Following, oneshot::Sender<Error>),
 }
@@ -116,7 +115,7 @@ impl Device {
             rows: task.request.inputs().map(|(_, input)| rows(input)).max().unwrap_or(0),
         };
         let (reply, answer) = oneshot::channel();
-        let job = Work::Request(Job { task, reply });
+        let job = Work::Request(Box::new(Job { task, reply }));
         let position = self.rearrange(|state| state.queues.push(&queue.model, priority, key, job));
 
         let mut guard = CancelGuard { device: self, model: &queue.model, control, position: Some(position) };
@@ -197,7 +196,7 @@ impl Device {
             let mut requests = Vec::with_capacity(jobs.len());
             for work in jobs {
                 match work {
-                    Work::Request(job) => requests.push(job),
+                    Work::Request(job) => requests.push(*job),
                     Work::Step(following, _done) => steps::follow(&self, following, lane.clone()),
                 }
             }

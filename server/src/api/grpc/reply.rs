@@ -14,15 +14,13 @@ use millrace_engine::error::{Code, Error, Result};
 use prost::Message;
 use tonic::Status;
 
-use crate::api::reply::Parts;
+use crate::api::reply::{Parts, joined_if_small};
 
 const ACCEPT_ENCODING: HeaderName = HeaderName::from_static("grpc-accept-encoding");
 /// The `code` that the same error has over HTTP.
 const ERROR_CODE: HeaderName = HeaderName::from_static("millrace-error-code");
 /// Clients drop a status of more than 8 KiB, and escaping can triple a message.
 const MAX_MESSAGE_BYTES: usize = 2048;
-/// Up to this, one copy costs less than a frame for each part.
-const JOINED_BYTES: usize = 16 << 10;
 
 /// Puts the prefix before the parts of a message.
 pub fn frame(mut parts: Vec<Bytes>) -> Result<Parts> {
@@ -30,7 +28,7 @@ pub fn frame(mut parts: Vec<Bytes>) -> Result<Parts> {
     let too_large = |_| Code::TooLarge.error("the reply is over 4 GiB, which gRPC cannot carry; use HTTP");
     let [a, b, c, d] = u32::try_from(len).map_err(too_large)?.to_be_bytes();
     parts.insert(0, Bytes::copy_from_slice(&[0, a, b, c, d]));
-    Ok(Parts::new(if len <= JOINED_BYTES { vec![parts.concat().into()] } else { parts }))
+    Ok(Parts::new(joined_if_small(parts)))
 }
 
 pub fn framed(message: &impl Message) -> Result<Parts> {
