@@ -3,6 +3,7 @@
 //! The rules are read from the OpenAPI spec, so the two cannot disagree. Whatever the spec does not open is closed.
 
 use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use axum::extract::{FromRequestParts, MatchedPath, RawPathParams, Request, State};
@@ -11,6 +12,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, Method, Uri};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use futures_util::FutureExt;
 use millrace_engine::Engine;
 use millrace_engine::error::{Code, Error, Result};
 use millrace_engine::keys::{AdminKey, Caller, Role};
@@ -105,7 +107,7 @@ impl Gate {
 pub async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> ApiResult<Response> {
     let (mut head, body) = request.into_parts();
     let role = match gate.rule(&head) {
-        Rule::Open => return Ok(next.run(Request::from_parts(head, body)).await),
+        Rule::Open => return Ok(run(next, Request::from_parts(head, body)).await),
         Rule::Needs(role) => role,
         Rule::NoSuchMethod => return Err(no_such_method(&head.method, &head.uri).into()),
     };
@@ -113,12 +115,18 @@ pub async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) 
     let mut response = match authorise(&caller, role, &mut head).await {
         Ok(()) => {
             head.extensions.insert(caller.clone());
-            next.run(Request::from_parts(head, body)).await
+            run(next, Request::from_parts(head, body)).await
         }
         Err(refusal) => ApiError(refusal).into_response(),
     };
     gate.note_caller(caller, &mut response);
     Ok(response)
+}
+
+/// A layer of its own for panics would cost every request another boxed future.
+fn run(next: Next, request: Request) -> impl Future<Output = Response> {
+    let panicked = |_| ApiError(Error::panicked("this request")).into_response();
+    AssertUnwindSafe(next.run(request)).catch_unwind().map(move |outcome| outcome.unwrap_or_else(panicked))
 }
 
 pub fn no_such_method(method: &Method, uri: &Uri) -> Error {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use axum::extract::{FromRequest, FromRequestParts, Path, Request};
+use axum::http::HeaderMap;
 use axum::http::header::AsHeaderName;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method};
 use millrace_engine::Engine;
 use millrace_engine::catalog::{Version, Which};
 use millrace_engine::error::Error;
@@ -95,13 +95,20 @@ impl FromRequestParts<Arc<Engine>> for Served {
 
     async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> ApiResult<Self> {
         let Named(name, which) = Named::from_request_parts(parts, engine).await?;
-        Ok(Self(match parts.method {
-            Method::POST => {
-                let caller = parts.extensions.get::<Arc<Caller>>().expect("the guard admits every request");
-                engine.resolve(caller, &name, which).await?
-            }
-            _ => engine.catalog.describing(&name, which).await?,
-        }))
+        Ok(Self(engine.catalog.describing(&name, which).await?))
+    }
+}
+
+/// The version that is to run the request, and what the path asked for.
+pub struct Resolved(pub Arc<Version>, pub Option<Which>);
+
+impl FromRequestParts<Arc<Engine>> for Resolved {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, engine: &Arc<Engine>) -> ApiResult<Self> {
+        let Named(name, which) = Named::from_request_parts(parts, engine).await?;
+        let caller = parts.extensions.get::<Arc<Caller>>().expect("the guard admits every request");
+        Ok(Self(engine.resolve(caller, &name, which).await?, which))
     }
 }
 

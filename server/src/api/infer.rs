@@ -21,7 +21,7 @@ use millrace_engine::memory::{Decoded, InputCharge};
 use super::State;
 use super::body::{self, INLINE_BYTES, Received};
 use super::error::ApiResult;
-use super::extract::{ModelPath, Named, Served, VersionPath, header};
+use super::extract::{ModelPath, Resolved, VersionPath, header};
 use super::models::Binary;
 use super::reply::{Parts, charged, joined_if_small};
 use crate::protocol::DecodedRequest;
@@ -49,9 +49,9 @@ const COMPRESSED_SIZES: RangeInclusive<usize> = 1024..=32 << 20;
         headers(("Server-Timing" = String, description = "`queue;dur=MS, run;dur=MS`")),
     ))
 )]
-pub async fn infer(engine: State, named: Named, Served(mut version): Served, request: Request) -> ApiResult<Response> {
+pub async fn infer(engine: State, Resolved(mut version, which): Resolved, request: Request) -> ApiResult<Response> {
     let started = Instant::now();
-    let (head, parts) = match answer(&engine, &mut version, named.1, request).await {
+    let (head, parts) = match answer(&engine, &mut version, which, request).await {
         Ok((head, parts)) => (head, Ok(parts)),
         Err(error) => (Builder::new(), Err(error)),
     };
@@ -68,8 +68,8 @@ pub async fn infer(engine: State, named: Named, Served(mut version): Served, req
         headers(("Server-Timing" = String, description = "`queue;dur=MS, run;dur=MS`")),
     ))
 )]
-pub async fn infer_version(engine: State, named: Named, version: Served, request: Request) -> ApiResult<Response> {
-    infer(engine, named, version, request).await
+pub async fn infer_version(engine: State, resolved: Resolved, request: Request) -> ApiResult<Response> {
+    infer(engine, resolved, request).await
 }
 
 async fn answer(

@@ -30,9 +30,8 @@ use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router, middleware};
 use millrace_engine::Engine;
-use millrace_engine::error::{Code, Error};
+use millrace_engine::error::Code;
 use millrace_engine::keys::{AdminKey, Caller, Role};
-use tower_http::catch_panic::CatchPanicLayer;
 use tower_service::Service as _;
 use utoipa::OpenApi;
 use utoipa_axum::router::OpenApiRouter;
@@ -109,10 +108,8 @@ impl Api {
     pub fn new(engine: Arc<Engine>, admin_key: Option<AdminKey>, sites: Sites) -> Self {
         let (router, spec) = routes().split_for_parts();
         let gate = Arc::new(Gate::new(engine.clone(), admin_key, &spec));
-        let mut router = router.fallback(no_such_route).layer((
-            CatchPanicLayer::custom(|_| ApiError(Error::panicked("this request")).into_response()),
-            middleware::from_fn_with_state(gate.clone(), access::admit),
-        ));
+        let mut router =
+            router.fallback(no_such_route).layer(middleware::from_fn_with_state(gate.clone(), access::admit));
         router = router.merge(crate::console::routes()).merge(docs::routes());
         if let Some(cors) = sites.cors() {
             router = router.layer(cors);

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::error::ApiResult;
-use super::extract::{Named, Served, VersionPath};
+use super::extract::{Resolved, VersionPath};
 use super::{Calling, State, infer};
 use crate::wire::InferRequest;
 
@@ -54,13 +54,12 @@ pub struct ProfiledStep {
 pub async fn profile_version(
     engine: State,
     caller: Calling,
-    named: Named,
-    Served(mut version): Served,
+    Resolved(mut version, which): Resolved,
     request: Request,
 ) -> ApiResult<Json<Profile>> {
     let (mut decoded, _, _input_charge) = infer::read(&engine, request, version.clone()).await?;
     let recorded = Arc::new(millrace_runtime::Profile::default());
-    decoded.inference.which = named.1;
+    decoded.inference.which = which;
     decoded.inference.profile = Some(recorded.clone());
     let ran = decoded.submit(&engine, &caller, &mut version, async |answer: Answer| Ok(answer.ran)).await?;
 

@@ -3,7 +3,7 @@
 //! Between models, the one that has had the least compute time goes first. Within a model the most urgent goes first,
 //! and among equals the runs that have started take turns with the head of the queue.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -97,14 +97,14 @@ impl<J, P> ModelQueue<J, P> {
 /// `J` is a request that waits, and `P` wakes a paused run.
 pub struct Queues<J, P> {
     lanes: usize,
-    models: HashMap<Arc<str>, ModelQueue<J, P>>,
+    models: BTreeMap<Arc<str>, ModelQueue<J, P>>,
     paused: usize,
     clock: u64,
 }
 
 impl<J, P> Queues<J, P> {
     pub fn new(lanes: usize) -> Self {
-        Self { lanes, models: HashMap::new(), paused: 0, clock: 0 }
+        Self { lanes, models: BTreeMap::new(), paused: 0, clock: 0 }
     }
 
     pub fn push(&mut self, model: &Arc<str>, priority: u64, key: BatchKey, job: J) -> Position {
