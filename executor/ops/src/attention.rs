@@ -1,12 +1,14 @@
-//! `Attention`, drawn as the products and softmax that the compiler fuses, and `RotaryEmbedding`.
+//! `Attention` and `RotaryEmbedding`, drawn around their fused steps.
 
 mod mask;
 pub(crate) mod rotary;
+pub(crate) mod unfused;
 
-use millrace_ir::{DType, Dim, Op, Result, ensure};
+use millrace_ir::{DType, Dim, Result, ensure};
 
-use self::mask::Band;
+use self::unfused::{Operands, Unfused};
 use crate::composite::{Trace, Wire, composite};
+use crate::fused::{self, Window};
 use crate::pointwise::Built;
 use crate::{Attributes, Definition, Inferred, Stop, Types};
 
@@ -48,11 +50,13 @@ struct Attention {
     scale: Option<f32>,
     softcap: f32,
     softmax_in_fp64: bool,
-    band: Band,
+    window: Window,
+    /// Whether queries that outnumber a sequence's length are padded on the right.
+    pads_right: bool,
     /// Whether a query whose keys are all masked gives NaN, and not zeros.
     keeps_nan: bool,
-    /// Which stage of the scores is the fourth result.
-    stage: usize,
+    /// Which stage of the scores is the fourth result, if the node has one.
+    stage: Option<usize>,
 }
 
 impl Attention {
@@ -66,9 +70,10 @@ impl Attention {
             scale: attributes.float("scale")?,
             softcap: attributes.float_or("softcap", 0.0)?,
             softmax_in_fp64: precision == Some(DType::F64),
-            band: Band::read(attributes)?,
+            window: Window::read(attributes)?,
+            pads_right: attributes.flag("$pads_right", false)?,
             keeps_nan: attributes.flag("$keeps_nan", false)?,
-            stage: stage as usize,
+            stage: (attributes.results() > 3).then_some(stage as usize),
         };
         composite(Self::types, move |trace| this.draw(trace))
     }
@@ -102,6 +107,20 @@ impl Attention {
         trace.optional(index + 3).filter(|_| index > 0).map_or(Ok(x), |past| trace.concat([past, x], 2))
     }
 
+    /// Where each sequence's first query stands among the keys, if that matters and is not at 0.
+    fn offsets<'t>(&self, q: Wire<'t>, lengths: Option<Wire<'t>>) -> Inferred<Option<Wire<'t>>> {
+        let trace = q.trace;
+        Ok(match (lengths, trace.optional(4)) {
+            _ if self.window.is_open() => None,
+            (Some(lengths), _) => {
+                let offsets = lengths.with("Sub", trace.sizes(&q.axes::<4>("Q")?[2..3]))?;
+                Some(if self.pads_right { offsets.with_number("Max", 0)? } else { offsets })
+            }
+            (_, Some(past)) => Some(trace.sizes(&past.axes::<4>("past_key")?[2..3])),
+            _ => None,
+        })
+    }
+
     fn draw<'t>(&self, trace: &'t Trace<'t>) -> Inferred<Vec<Wire<'t>>> {
         let (q, k, v) = (self.operand(trace, 0)?.widened()?, self.operand(trace, 1)?, self.operand(trace, 2)?);
         let ([batch, heads, queries, depth], [_, key_heads, keys, _]) = (q.axes("Q")?, k.axes("K")?);
@@ -109,81 +128,34 @@ impl Attention {
             Some(scale) => f64::from(scale),
             None => (depth.size().ok_or(Stop::Unknown)? as f64).sqrt().recip(),
         };
-        let groups = Groups::new(&heads, &key_heads, &queries)?;
-        let mask = mask::draw(q, &[batch, heads, queries, keys], self.band)?;
-        let mask = mask.map(|mask| groups.fold_mask(mask)).transpose()?;
+        let shares_heads = !heads.same(&key_heads);
+        let lengths = trace.optional(6).map(|lengths| lengths.reshaped(std::slice::from_ref(&batch))).transpose()?;
+        let scores: [Dim; 4] = [batch, heads, queries, keys];
+        let mask = trace.optional(3).map(|mask| mask::addend(mask, q, &scores)).transpose()?;
+        let (qkv, offsets) = ([q, k.cast(q.dtype())?, v.cast(q.dtype())?], self.offsets(q, lengths)?);
 
-        let scaled = groups.fold(q)?.with_number("Mul", scale)?;
-        let scores = scaled.with("MatMul", k.cast(q.dtype())?.transposed(&[0, 1, 3, 2])?)?;
-        let capped = match self.softcap {
-            cap if cap > 0.0 => scores.with_number("Div", cap)?.then(Op::new("Tanh"))?.with_number("Mul", cap)?,
-            _ => scores,
+        let Self { window, softcap, softmax_in_fp64, .. } = *self;
+        let masked_to_zero = !self.keeps_nan;
+        let unfused = Unfused { scale, window, softcap, softmax_in_fp64, masked_to_zero };
+        let apart = |stage| unfused.draw(Operands { qkv, mask, offsets, lengths }, stage);
+        let scale = scale as f32;
+        let y = if softcap > 0.0 || softmax_in_fp64 || !fused::takes(q.dtype()) || !scale.is_normal() {
+            apart(0)?[0]
+        } else {
+            let step = fused::Attention { scale, window, shares_heads, masked_to_zero, ..Default::default() };
+            trace.apply(step.op(), qkv.map(Some).into_iter().chain([mask, offsets, lengths]))?
         };
-        let logits = capped.plus(mask)?;
-        let precision = if self.softmax_in_fp64 { DType::F64 } else { q.dtype() };
-        let mut weights = logits.cast(precision)?.then(Op::new("Softmax"))?.cast(q.dtype())?;
-        if let Some(mask) = mask.filter(|_| !self.keeps_nan) {
-            // A query that may attend to no key gives zeros.
-            let hidden = mask.reduced("ReduceMax", 3)?.then(Op::new("IsInf").with("detect_positive", false))?;
-            weights = hidden.select(weights.number(0)?, weights)?;
-        }
-        let y = groups.unfold(weights.with("MatMul", v.cast(q.dtype())?)?)?;
         let y = if trace.operands.rank(0) == 3 { join_heads(y)? } else { y };
-        Ok(vec![y, k, v, groups.unfold([scores, capped, logits, weights][self.stage])?])
-    }
-}
-
-/// Heads of queries that share a head of keys. Each group runs as one head with all their queries, so that keys and
-/// values are never repeated.
-struct Groups {
-    /// How many heads a group has.
-    size: usize,
-    count: Dim,
-    queries: Dim,
-}
-
-impl Groups {
-    fn new(heads: &Dim, key_heads: &Dim, queries: &Dim) -> Inferred<Self> {
-        let size = match heads.size().zip(key_heads.size()) {
-            _ if heads.same(key_heads) => 1,
-            Some((heads, count)) => {
-                ensure!(count > 0 && heads % count == 0, "{heads} heads of queries cannot share {count} of keys");
-                heads / count
-            }
-            None => return Err(Stop::Unknown),
-        };
-        Ok(Self { size, count: key_heads.clone(), queries: queries.clone() })
-    }
-
-    fn regroup<'t>(&self, x: Wire<'t>, heads: Dim, rows: Dim) -> Inferred<Wire<'t>> {
-        let [batch, _, _, width] = x.axes("an operand")?;
-        if self.size == 1 { Ok(x) } else { x.reshaped(&[batch, heads, rows, width]) }
-    }
-
-    fn fold<'t>(&self, x: Wire<'t>) -> Inferred<Wire<'t>> {
-        self.regroup(x, self.count.clone(), &self.queries * Dim::from(self.size))
-    }
-
-    fn unfold<'t>(&self, x: Wire<'t>) -> Inferred<Wire<'t>> {
-        self.regroup(x, &self.count * Dim::from(self.size), self.queries.clone())
-    }
-
-    fn fold_mask<'t>(&self, mask: Wire<'t>) -> Inferred<Wire<'t>> {
-        let [batch, heads, rows, keys] = mask.axes("the mask")?;
-        if self.size == 1 || (heads.is(1) && rows.is(1)) {
-            return Ok(mask);
-        }
-        let count = if heads.is(1) { Dim::ONE } else { self.count.clone() };
-        let whole = mask.stretched(&[batch, &count * Dim::from(self.size), self.queries.clone(), keys])?;
-        self.regroup(whole, count, &self.queries * Dim::from(self.size))
+        // Exporters name the scores and never read them, so the result does not wait for them.
+        let scores = self.stage.map(apart).transpose()?.map(|[_, scores]| scores);
+        Ok([y, k, v].into_iter().chain(scores).collect())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use millrace_ir::Tensor;
+    use millrace_ir::{Op, Tensor};
 
-    use super::*;
     use crate::testing::{bools, case, check, counting, floats, list};
 
     /// With queries of zero, each result is the mean of the values that its query may see.

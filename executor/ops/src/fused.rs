@@ -4,12 +4,16 @@
 //! The operands are all FP32 or all FP16. Either way the work is done in FP32, and the result is rounded once.
 
 mod append;
+mod attention;
 mod quantized;
+mod rotary;
 
 use millrace_ir::{DType, Dim, Error, Formula, Op, Result, Shape, Tensor, Term, View, ensure, show_shape};
 
+pub use self::attention::{Attention, Visibility, Window};
 pub use self::quantized::QuantizedLinear;
-use crate::broadcast::{broadcast, broadcast_all, broadcast_row_axes, check_stretches};
+pub use self::rotary::RotaryEmbedding;
+use crate::broadcast::{broadcast_all, broadcast_row_axes};
 use crate::shape::batch_rows;
 use crate::{
     Attributes, Definition, Facts, Inferred, Inputs, Instance, NoBlocks, Operand, Operator, Output, Role, Stop, Types,
@@ -18,7 +22,7 @@ use crate::{
 
 pub(crate) const TABLE: &[Definition] = &[
     Definition::new("Append", (2, 2), append::Append::build),
-    Definition::new("Attention", (3, 4), |attributes| Ok(Box::new(Attention::new(attributes)?))),
+    Definition::new("Attention", (3, 6), |attributes| Ok(Box::new(Attention::read(attributes)?))),
     Definition::new("ChannelsLast", (1, 4), |attributes| Ok(Box::new(ChannelsLast::new(attributes)?))),
     Definition::new("Dims", (0, Definition::MANY), |attributes| Ok(Box::new(Dims::new(attributes)?))),
     Definition::new("Linear", (2, 4), |attributes| {
@@ -33,6 +37,7 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("QuantizedLinear", (5, 7), |attributes| {
         Ok(Box::new(QuantizedLinear(Linear { transposed: false, activation: attributes.formula(ACTIVATION)? })))
     }),
+    Definition::new("RotaryEmbedding", (3, 3), |attributes| Ok(Box::new(RotaryEmbedding::read(attributes)?))),
     Definition::new("Transfer", (1, 1), |_| Ok(Box::new(Transfer))),
 ];
 
@@ -248,89 +253,6 @@ impl Operator for ChannelsLast {
 
     fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
         self.operator(operands.all().len()).map_or(0, |inner| inner.operations(operands, result))
-    }
-}
-
-/// `Softmax(scale * Q Kᵀ + mask) V` on operands of rank 4.
-///
-/// Each operand is first transposed by its own permutation, to `[batch, heads, length, depth]`, and the result is
-/// transposed by `out_perm`. Batch and heads broadcast; the mask stretches to the scores.
-#[derive(Clone)]
-pub struct Attention {
-    /// For Q, K and V.
-    pub perms: [Vec<i64>; 3],
-    pub out_perm: Vec<i64>,
-    pub scale: f32,
-    /// Whether a row of probabilities that is NaN, as a fully masked one is, counts as zeros.
-    pub nan_to_zero: bool,
-    /// Whether a row counts as zeros if all its mask is −∞.
-    pub masked_to_zero: bool,
-}
-
-impl Attention {
-    pub const PERMS: [&'static str; 3] = ["q_perm", "k_perm", "v_perm"];
-
-    pub fn new(attributes: &mut Attributes<'_>) -> Result<Self> {
-        let mut perm = |name| -> Result<_> {
-            let perm = attributes.ints(name)?.unwrap_or_else(|| vec![0, 1, 2, 3]);
-            ensure!(perm.len() == 4 && (0..4).all(|axis| perm.contains(&axis)), "attribute '{name}' must order 4 axes");
-            Ok(perm)
-        };
-        Ok(Self {
-            perms: [perm(Self::PERMS[0])?, perm(Self::PERMS[1])?, perm(Self::PERMS[2])?],
-            out_perm: perm("out_perm")?,
-            scale: attributes.float_or("scale", 1.0)?,
-            nan_to_zero: attributes.flag("nan_to_zero", false)?,
-            masked_to_zero: attributes.flag("masked_to_zero", false)?,
-        })
-    }
-}
-
-impl Operator for Attention {
-    fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
-        all_alike(operands)
-    }
-
-    fn shapes(&self, operands: &Facts<'_>) -> Inferred<Vec<Shape>> {
-        let [q, k, v] = [0, 1, 2].map(|index| permuted(operands.shape(index)?, &self.perms[index]));
-        let (q, k, v) = (q?, k?, v?);
-        ensure!(!q[3].differs(&k[3]), "queries have depth {}, but keys have depth {}", q[3], k[3]);
-        ensure!(!k[2].differs(&v[2]), "there are {} keys, but {} values", k[2], v[2]);
-        let mut outer = broadcast(&q[..2], &k[..2])?;
-        if let Some(mask) = operands.optional(3) {
-            let (mask_outer, mask_inner) = mask.shape.split_at(mask.shape.len().saturating_sub(2));
-            ensure!(mask_outer.len() <= 2, "the mask has shape {}", show_shape(mask.shape));
-            check_stretches(mask_inner, &[q[2].clone(), k[2].clone()]).map_err(|error| error.within("the mask"))?;
-            outer = broadcast(&outer, mask_outer)?;
-        }
-        let shape = [broadcast(&outer, &v[..2])?, vec![q[2].clone(), v[3].clone()]].concat();
-        Ok(vec![permuted(&shape, &self.out_perm)?])
-    }
-
-    fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        in_fp32(operands, &mut results[0], |operands| {
-            let [q, k, v] = [0, 1, 2].map(|index| transposed(operands.get(index)?, &self.perms[index]));
-            let scores = apply(Op::new("MatMul"), [q?.view(), transposed(k?.view(), &[0, 1, 3, 2])?.view()])?;
-            let scores = apply(Op::new("Mul"), [scores.view(), Tensor::scalar(self.scale).view()])?;
-            let mut weights = apply(Op::new("Softmax"), [finish(scores, &[operands.optional(3)], None)?.view()])?;
-            if self.nan_to_zero {
-                let undefined = apply(Op::new("IsNaN"), [weights.view()])?;
-                weights = apply(Op::new("Where"), [undefined.view(), Tensor::scalar(0f32).view(), weights.view()])?;
-            }
-            if let Some(mask) = operands.optional(3).filter(|_| self.masked_to_zero) {
-                let most = apply(Op::new("ReduceMax"), [mask, Tensor::vector(vec![-1i64]).view()])?;
-                let hidden = apply(Op::new("IsInf").with("detect_positive", false), [most.view()])?;
-                weights = apply(Op::new("Where"), [hidden.view(), Tensor::scalar(0f32).view(), weights.view()])?;
-            }
-            transposed(apply(Op::new("MatMul"), [weights.view(), v?.view()])?.view(), &self.out_perm)
-        })
-    }
-
-    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
-        let size =
-            |operand: usize, axis: usize| operations::shape(operands, operand)[self.perms[operand][axis] as usize];
-        let queries = result.iter().zip(&self.out_perm).filter(|(_, axis)| **axis != 3).map(|(size, _)| *size);
-        operations::multiply_adds(&queries.collect::<Vec<_>>(), &[size(1, 2), size(0, 3) + size(2, 3)])
     }
 }
 

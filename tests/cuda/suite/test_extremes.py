@@ -147,6 +147,35 @@ class Extremes(Comparison):
         inputs[q][0, 0, 1:3, 0], inputs[mask][0, 0, 2:4], inputs[mask][0, 0, 4, :35] = np.nan, -np.inf, -np.inf
         self.compare(g, [g("Attention", q, k, k, mask)], inputs)
 
+    def test_attention_with_windows_lengths_and_shared_heads(self) -> None:
+        g = Graph(opset=cases.OPSET)
+        q, k, v = g.input("q", ["n", 4, "s", 8]), g.input("k", ["n", 2, "t", 8]), g.input("v", ["n", 2, "t", 5])
+        mask, lengths = g.input("mask", ["n", 1, 1, "t"]), g.input("lengths", ["n"], "int64")
+        outputs = [
+            g("Attention", q, k, v, is_causal=1),
+            g("Attention", q, k, v, mask, left_window_size=40, right_window_size=3),
+            g("Attention", q, k, v, None, k, v, is_causal=1, left_window_size=70),
+            g("Attention", q, k, v, mask, None, None, lengths, is_causal=1),
+        ]
+        requests = []
+        for n, s, t in (2, 150, 150), (1, 1, 70), (2, 70, 3), (1, 3, 0):
+            shapes = {q: (n, 4, s, 8), k: (n, 2, t, 8), v: (n, 2, t, 5), mask: (n, 1, 1, t)}
+            inputs = {name: g.weights(*shape) for name, shape in shapes.items()}
+            inputs[mask][0, ..., :5], inputs[v][0, 0, 100:101, 0], inputs[k][0, 1, 120:121, 0] = -np.inf, np.nan, np.nan
+            requests.append(inputs | {lengths: np.array([t, t // 2][:n])})
+        self.compare(g, outputs, *requests)
+
+    def test_rotary_embedding(self) -> None:
+        g = Graph(opset=cases.OPSET)
+        x, heads = g.input("x", ["n", "s", 24]), g.input("heads", ["n", 2, "s", 8])
+        cos, sin = g.input("cos", ["n", "s", 4]), g.input("sin", [1, "s", 4])
+        outputs = [
+            g("RotaryEmbedding", x, cos, sin, num_heads=2, rotary_embedding_dim=8),
+            g("RotaryEmbedding", heads, cos, sin, interleaved=1),
+        ]
+        shapes = [{x: (n, s, 24), heads: (n, 2, s, 8), cos: (n, s, 4), sin: (1, s, 4)} for n, s in [(3, 7), (1, 1)]]
+        self.compare(g, outputs, *({name: g.weights(*shape) for name, shape in each.items()} for each in shapes))
+
     def test_attention_whose_operands_broadcast(self) -> None:
         g = Graph()
         q, k, v = g.input("q", ["n", 3, "s", 6]), g.input("k", ["n", 1, 6, "t"]), g.input("v", [1, "t", 3, 70])

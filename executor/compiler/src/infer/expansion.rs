@@ -2,6 +2,7 @@
 
 use millrace_ir::{DType, Dim, Fact, Node, Op, ValueId};
 use millrace_ops::composite::Part;
+use millrace_ops::fused::Attention;
 use millrace_ops::{Facts, Instance, Role};
 
 use super::Inference;
@@ -9,6 +10,9 @@ use super::Inference;
 impl Inference<'_, '_> {
     /// Whether the node has been queued again as its parts.
     pub(super) fn expand(&mut self, node: &Node, operator: &Instance) -> bool {
+        if self.stays_fused(node) {
+            return false;
+        }
         let expanded = |operands: Vec<_>| operator.expand(&Facts::new(&operands), self.mode.fuses_fp16);
         let Some(expansion) = self.operands(node).and_then(expanded) else { return false };
         let (mut values, mut made) = (node.inputs.clone(), Vec::new());
@@ -29,6 +33,12 @@ impl Inference<'_, '_> {
         }
         made.into_iter().rev().for_each(|node| self.pending.push_front(node));
         true
+    }
+
+    /// Fused attention falls apart only on a target that has no kernel for it, so that its products still run there.
+    fn stays_fused(&self, node: &Node) -> bool {
+        let operands = || node.inputs.iter().map(|input| input.map(|id| self.graph.value(id))).collect::<Vec<_>>();
+        Attention::of(&node.op).is_some() && self.mode.policy.target.supports(&node.op, &operands())
     }
 
     fn new_sizes(&mut self, sizes: Vec<Dim>, node: &Node) -> ValueId {

@@ -23,7 +23,7 @@ pub fn permutation(node: &Node, rank: Option<usize>) -> Option<Vec<i64>> {
 }
 
 /// The one permutation that does `first` and then `second`.
-pub fn composed(first: &[i64], second: &[i64]) -> Vec<i64> {
+fn composed(first: &[i64], second: &[i64]) -> Vec<i64> {
     second.iter().map(|&axis| first[axis as usize]).collect()
 }
 

@@ -1,6 +1,7 @@
 //! Estimates of the time that steps and copies take: compute, launches and bytes moved.
 
 use millrace_ir::{Attribute, Block, Speeds, Step, ValueId};
+use millrace_ops::fused::Attention;
 
 /// A product or convolution with this many bytes of weights always pays for the GPU.
 const LARGE_WEIGHTS: f64 = (1 << 20) as f64;
@@ -44,7 +45,7 @@ impl Sizes<'_> {
             "QLinearConv" => result * each_filter(3)?,
             "ConvTranspose" => self.elements(operand(0)?) * each_filter(1)?,
             "Attention" => {
-                let keys = step.op.ints("k_perm").and_then(|perm| perm.get(2)).map_or(2, |&axis| axis as usize);
+                let keys = Attention::of(&step.op).unwrap_or_default().perms[1][2];
                 (self.elements(operand(0)?) + result) * *shape(1)?.get(keys)? as f64
             }
             _ => return None,

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use millrace_ir::{Graph, Node, ValueId};
+use millrace_ops::fused::Attention;
 
 use super::cut::Cut;
 use super::product::Product;
@@ -151,7 +152,9 @@ impl<'a> Chooser<'a, '_> {
             }
             match Product::of(self.graph, node) {
                 Some(product) => block.bytes += product.bytes,
-                None => block.attends |= node.op.is_fused("Attention") || node.op.is("MatMul") || node.op.is("Einsum"),
+                None => {
+                    block.attends |= Attention::of(&node.op).is_some() || node.op.is("MatMul") || node.op.is("Einsum")
+                }
             }
             block.parts.push((index, parts));
         }

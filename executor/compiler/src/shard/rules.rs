@@ -1,7 +1,7 @@
 //! For each operator, how to compute a part of its result from parts of its operands.
 
 use millrace_ir::{Dim, Graph, Node, ValueId};
-use millrace_ops::fused::Attention;
+use millrace_ops::fused::{Attention, RotaryEmbedding};
 use millrace_ops::number::converted;
 use millrace_ops::{Role, axis_index, axis_indices};
 
@@ -51,10 +51,15 @@ impl Question<'_, '_> {
         if let Some(product) = Product::of(self.graph, node) {
             return self.columns(product);
         }
+        if let Some(attention) = Attention::of(&node.op) {
+            return self.attention(attention);
+        }
+        if let Some(rotary) = RotaryEmbedding::of(&node.op) {
+            return self.first(cut).filter(|_| cut.axis == rotary.heads_axis());
+        }
         let axis = |default| axis_index(node.op.int("axis").unwrap_or(default), rank).ok();
         match node.op.standard_name() {
             _ if role(node) == Some(Role::Pointwise) => self.broadcast(),
-            _ if node.op.is_fused("Attention") => self.attention(),
             "MatMul" if cut.axis + 2 < rank && self.shape_of(0)?.len().min(self.shape_of(1)?.len()) >= 2 => {
                 self.broadcast()
             }
@@ -135,13 +140,26 @@ impl Question<'_, '_> {
         })
     }
 
-    fn attention(&self) -> Option<Rule> {
-        let moved = |name, axis: usize| self.node.op.ints(name).map_or(axis, |perm| perm[axis] as usize);
-        let outer = Some(moved("out_perm", self.cut.axis)).filter(|&axis| axis < 2)?;
-        self.each(|operand| match Attention::PERMS.get(operand) {
-            Some(name) => self.stretched(operand, Some(moved(name, outer))),
-            None => self.stretched(operand, (outer + self.shape_of(operand)?.len()).checked_sub(4)),
+    /// By batch or by heads.
+    fn attention(&self, attention: Attention) -> Option<Rule> {
+        let outer = Some(attention.out_perm[self.cut.axis]).filter(|&axis| axis < 2)?;
+        self.each(|operand| match operand {
+            1 | 2 if outer == 1 && attention.shares_heads => self.shared_heads(operand, attention.perms[operand][1]),
+            0..Attention::MASK => self.stretched(operand, Some(attention.perms[operand][outer])),
+            Attention::MASK => self.stretched(operand, (outer + self.shape_of(operand)?.len()).checked_sub(4)),
+            _ => self.stretched(operand, (outer == 0).then_some(0)),
         })
+    }
+
+    /// The heads of keys or values that the cut's heads of queries share. A single one is read whole.
+    fn shared_heads(&self, operand: usize, axis: usize) -> Option<Option<Cut>> {
+        let shared = self.shape_of(operand)?[axis].size()?;
+        if shared == 1 {
+            return Some(None);
+        }
+        let group = self.shape[self.cut.axis].size()?.checked_div(shared)?;
+        let period = self.cut.period.checked_div(group).filter(|_| self.cut.period.is_multiple_of(group))?;
+        Some(Some(self.cut.rescaled(period)?.on(axis)))
     }
 
     fn einsum(&self) -> Option<Rule> {

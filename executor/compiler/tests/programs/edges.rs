@@ -82,7 +82,6 @@ fn a_map_over_no_elements_gives_none() {
 fn fused_attention_zeroes_a_query_with_no_key_and_keeps_other_nan() {
     let q = Tensor::from_vec(vec![1, 1, 4, 1], vec![f32::NAN, 0.0, 0.0, f32::NAN]);
     let inputs = [("q", q), ("k", Tensor::from_vec(vec![1, 1, 2, 1], vec![2f32, 4.0]))];
-    // With known sizes the mask is a constant.
     for sizes in ["q:FP32[1,1,4,1] k:FP32[1,1,2,1]", "q:FP32[n,1,s,1] k:FP32[n,1,t,1]"] {
         let source = Source::new(sizes, "y").ops("y = Attention q k k left_window_size=0");
         let steps = source.check(&inputs);

@@ -146,6 +146,8 @@ fn products_of_other_types_are_split() {
 fn attention_as_one_operator_is_split_by_heads() {
     let cases = [
         "o = Attention q k v q_num_heads=4 kv_num_heads=2 is_causal=1",
+        "o,keys,values = Attention q k v _ past past q_num_heads=4 kv_num_heads=2 is_causal=1 left_window_size=2",
+        "one = Slice x [0] [4] [2]; o = Attention q one one q_num_heads=4 kv_num_heads=1 is_causal=1",
         "o,keys,values = Attention q k v _ past past q_num_heads=4 kv_num_heads=2 softcap=5.0",
         "r = RotaryEmbedding q cos sin at num_heads=4; o = Attention r k v q_num_heads=4 kv_num_heads=2",
         "o = com.microsoft.MultiHeadAttention q q q num_heads=4",

@@ -63,6 +63,9 @@ pub const PIECES: &[&str] = &[
     "$t = Transpose $a perm=[0,1,3,2]; $q = MatMul <1,{channels},{j},{last}> $t; $p = Softmax $q; $y = MatMul $p $s",
     "$y = Attention $a $s $s (is_causal=1|)",
     "$y = Attention $a $s $a q_num_heads=1 kv_num_heads=1 (is_causal=1|)",
+    "$y = Attention $a $s $s _ $s $a (is_causal=1|right_window_size=1|) (left_window_size=0|left_window_size=2|)",
+    "$q = Concat $a $s axis=1; $y = Attention $q $s $a (<1,1,1,{rows}>|) (is_causal=1|left_window_size=1|)",
+    "$y = RotaryEmbedding $a <1,1,1> <1,(1|{rows}),1> rotary_embedding_dim=2 num_heads=(0|1) interleaved=(0|1)",
     // Images
     "$y = Conv $a <{k},{channels},3,3> (<{k}>|) pads=([1,1,1,1]|[0,2,1,0]) (strides=[2,1]|dilations=[1,2]|||)",
     "$y = Conv $a <16,{channels},(3,3|1,1)> auto_pad=SAME_UPPER",

@@ -16,6 +16,7 @@ mod one_filter;
 mod pointwise;
 mod pooling;
 mod quantize;
+mod rotary;
 mod softmax;
 mod transposed;
 mod winograd;
@@ -24,7 +25,7 @@ use std::sync::Arc;
 
 use millrace_ir::{DType, Element, Op, Value, View};
 use millrace_ops::Inputs;
-use millrace_ops::fused::{BIAS, RESIDUAL};
+use millrace_ops::fused::{Attention, BIAS, RESIDUAL, RotaryEmbedding};
 use millrace_runtime::{Kernel, Packing};
 
 use crate::Cpu;
@@ -44,6 +45,9 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
     if op.is_fused("Forest") {
         return forest::choose(cpu.clone(), op);
     }
+    if let Some(settings) = Attention::of(op) {
+        return attention::choose(cpu.clone(), settings, operands);
+    }
     if operands.iter().flatten().any(|operand| operand.fact.dtype != DType::F32) {
         return None;
     }
@@ -54,14 +58,13 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
         ("Softmax", _) => softmax::choose(cpu, op, operands),
         ("LayerNormalization" | "RMSNormalization", _) => normalization::choose(cpu, op, operands),
         _ if op.is_fused("Linear") => linear::choose(cpu, op, operands),
-        _ if op.is_fused("Attention") => attention::choose(cpu, op),
         _ if op.is_fused("Pointwise") => pointwise::choose(cpu, op),
         _ if op.is_fused("ChannelsLast") && op.text("$op") == Some("Conv") => convolution::choose(cpu, op, operands),
         _ if op.is_fused("ChannelsLast") && op.text("$op") == Some("ConvTranspose") => {
             transposed::choose(cpu, op, operands)
         }
         _ if op.is_fused("ChannelsLast") => pooling::choose(cpu, op, operands),
-        _ => None,
+        _ => RotaryEmbedding::of(op).map(|settings| Box::new(rotary::Rotary(cpu, settings)) as _),
     }
 }
 

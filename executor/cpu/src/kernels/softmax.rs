@@ -51,7 +51,7 @@ fn softmax<S: Simd>(simd: S, row: &[f32], out: &mut [f32]) {
 
 /// Replaces each value by e^(value − most), and gives their sum. That is NaN if a value is, or if `most` is infinite.
 #[inline(always)]
-pub fn exponentiate<S: Simd>(simd: S, row: &mut [f32], most: f32) -> f32 {
+fn exponentiate<S: Simd>(simd: S, row: &mut [f32], most: f32) -> f32 {
     let mut total = 0.0;
     for block in row.chunks_mut(SUM_BLOCK.get()) {
         let mut sum = Wide::splat(simd, 0.0);

@@ -31,8 +31,7 @@ fn zeros(dtype: DType, shape: &[usize]) -> Tensor {
 fn products_attention_and_windows_stop_early() {
     let image = |name: &str| Op::new(name).with("pads", vec![1i64; 4]);
     let conv = |op: Op| ChannelsLast::wrap(&op);
-    let attention = Attention::PERMS.iter().fold(Op::fused("Attention"), |op, name| op.with(name, vec![0i64, 1, 2, 3]));
-    let attention = attention.with("scale", 1f32);
+    let attention = Attention::default().op();
     let few_bits = BlockLinear { coding: Coding { bits: 4, block: 32 }, depth: 704, has_zero_points: false };
     let cases: [(Op, DType, &[&[usize]]); 12] = [
         (Op::fused("Linear"), DType::F32, &[&[1500, 700], &[700, 1000]]),

@@ -1,6 +1,7 @@
 //! Each kernel against its operator's plain evaluation, on seeded awkward sizes, odd values and every instruction set
 //! here. One thread and three must give the same bits.
 
+mod attention;
 mod edges;
 mod harness;
 mod interrupts;
@@ -8,7 +9,7 @@ mod interrupts;
 use fastrand::Rng;
 use millrace_ir::{DType, Formula, Op, Tensor, Term};
 use millrace_ops::build;
-use millrace_ops::fused::{ACTIVATION, Attention, ChannelsLast};
+use millrace_ops::fused::{ACTIVATION, ChannelsLast};
 use millrace_ops::microsoft::blocks::{BlockLinear, Coding};
 
 use crate::harness::{check, noise, pick, sprinkled};
@@ -184,38 +185,6 @@ fn pooling() {
         };
         let shape = [&[rng.usize(1..3)], &image[..], &[pick(rng, [1, 8, 21, 300])]].concat();
         (ChannelsLast::wrap(&op), vec![Some(sprinkled(rng, &shape, &[f32::NAN, f32::NEG_INFINITY]))])
-    });
-}
-
-#[test]
-fn attention() {
-    check(150, |rng| {
-        let [batch, heads, queries, keys] =
-            [rng.usize(1..3), rng.usize(1..3), pick(rng, [1, 3, 5, 53, 53, 400]), pick(rng, [0, 1, 2, 16, 37])];
-        let keys = if queries < 400 && rng.u32(..5) == 0 { 450 } else { keys };
-        let (depth, width, key_heads) =
-            (pick(rng, [0, 1, 8, 19]), pick(rng, [1, 16, 21]), pick(rng, [1, heads, heads]));
-        let mut op = Op::fused("Attention").with("scale", rng.f32() - 0.3).with("nan_to_zero", rng.bool());
-        op.set("masked_to_zero", rng.bool());
-        let mut permutation = |movable| {
-            let mut perm = vec![0i64, 1, 2, 3];
-            rng.shuffle(&mut perm[..movable]);
-            perm
-        };
-        let perms = [permutation(3), permutation(4), permutation(4)];
-        op.set("out_perm", permutation(3));
-        let shapes = [[batch, heads, queries, depth], [batch, key_heads, keys, depth], [batch, key_heads, keys, width]];
-        let mut operands = Vec::new();
-        for ((name, perm), shape) in Attention::PERMS.into_iter().zip(perms).zip(shapes) {
-            let mut stored = [0; 4];
-            perm.iter().zip(shape).for_each(|(&axis, size)| stored[axis as usize] = size);
-            operands.push(Some(noise(rng, &stored)));
-            op.set(name, perm);
-        }
-        let mask = [batch, heads, queries, keys].map(|size| pick(rng, [1, size]));
-        let rank = rng.usize(..=4);
-        operands.push(rng.bool().then(|| sprinkled(rng, &mask[4 - rank..], &[f32::NEG_INFINITY, f32::MIN])));
-        (op, operands)
     });
 }
 

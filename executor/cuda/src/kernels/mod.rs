@@ -15,6 +15,7 @@ mod pointwise;
 mod pooling;
 mod product;
 mod reduction;
+mod rotary;
 mod strided;
 #[cfg(test)]
 mod tests;
@@ -22,7 +23,7 @@ mod window;
 
 use millrace_ir::{DType, Op, Value};
 use millrace_ops::Types;
-use millrace_ops::fused::ChannelsLast;
+use millrace_ops::fused::{Attention, ChannelsLast, RotaryEmbedding};
 
 use crate::Lowered;
 use launch::MAX_AXES;
@@ -72,10 +73,15 @@ pub fn lower(op: &Op, operands: &[Option<&Value>]) -> Option<Lowered> {
         return None;
     }
     let node = Node { op: op.clone(), wrapper: None, operands, result };
+    if let Some(settings) = Attention::of(op) {
+        return attention::lower(&node, settings);
+    }
+    if let Some(settings) = RotaryEmbedding::of(op) {
+        return Some(rotary::lower(&node, settings));
+    }
     match op.name.as_str() {
         _ if op.is_joint() => collective::lower(op, operands.len(), result),
         _ if op.domain.is_empty() => standard(&op.name).unwrap_or(pointwise::lower)(&node),
-        _ if op.is_fused("Attention") => attention::lower(&node),
         _ if op.is_fused("Linear") => product::linear(&node),
         _ if op.is_fused("Pointwise") => pointwise::formula(&node),
         _ if op.is_fused("ChannelsLast") => {

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::Stdio;
 
 use millrace_ir::{ConstId, DType, Fact, Formula, Op, Tensor, Term, Value, shape_of};
-use millrace_ops::fused::{ACTIVATION, ChannelsLast};
+use millrace_ops::fused::{ACTIVATION, Attention, ChannelsLast, RotaryEmbedding, Window};
 
 use super::{lower, operators};
 use crate::command::Argument;
@@ -78,9 +78,16 @@ fn fused(dtype: DType) -> Vec<Option<Lowered>> {
     let convolutions = ["Conv", "ConvTranspose"].into_iter().flat_map(spellings);
     all.extend(convolutions.map(|op| lowered(&wrapped(op), &alike(dtype, &[IMAGE, IMAGE, &[8], IMAGE]))));
     for (depth, nan_to_zero) in [(5, true), (32, false), (64, false), (64, true), (80, false), (128, true)] {
-        let op = Op::fused("Attention").with("nan_to_zero", nan_to_zero).with("q_perm", vec![0i64, 2, 1, 3]);
-        let op = op.with("masked_to_zero", !nan_to_zero && depth > 32);
-        all.push(lowered(&op, &alike(dtype, &[&[1, 2, 2, depth][..]; 3])));
+        let mut attention =
+            Attention { nan_to_zero, masked_to_zero: !nan_to_zero && depth > 32, ..Attention::default() };
+        attention.perms[0] = [0, 2, 1, 3];
+        for window in [Window::default(), Window::CAUSAL] {
+            all.push(lowered(&Attention { window, ..attention }.op(), &alike(dtype, &[&[1, 2, 2, depth][..]; 3])));
+        }
+    }
+    for flag in [false, true] {
+        let op = RotaryEmbedding { heads_first: flag, interleaved: flag }.op();
+        all.push(lowered(&op, &alike(dtype, &[&[1, 2, 2, 8], &[1, 2, 4], &[1, 2, 4]])));
     }
     all
 }

@@ -1,15 +1,12 @@
 //! Rotary position embedding.
 
-use millrace_ir::heap::Collect;
-use millrace_ir::{DType, Dim, Result, bail, ensure};
+use millrace_ir::{DType, Result, bail, ensure};
 
 use super::{part_heads, read_heads};
 use crate::composite::{Wire, composite};
+use crate::fused::RotaryEmbedding;
 use crate::pointwise::Built;
 use crate::{Attributes, Inferred, Types};
-
-/// Deeper than any head. The lists of partners and signs have this many elements at most.
-const MAX_DEPTH: usize = 1 << 16;
 
 /// The cosines and sines of the angle of each pair, as `[batch, length, pairs]`.
 #[derive(Clone, Copy)]
@@ -32,26 +29,9 @@ impl<'t> Rotation<'t> {
 
     /// Rotates the first elements of each head of an operand with 4 axes, whose heads are on axis 1 or 2.
     pub fn apply(self, x: Wire<'t>, heads_axis: usize) -> Inferred<Wire<'t>> {
-        let (trace, mut shape, depth) = (x.trace, x.axes::<4>("the input")?, x.width()?);
-        let pairs = self.tables[0].width()?;
-        ensure!(self.tables[1].width()? == pairs, "the caches of cosines and sines differ in width");
-        ensure!(2 * pairs <= depth.min(MAX_DEPTH), "{pairs} pairs cannot be rotated in heads of depth {depth}");
-        // For each element: its pair, the other element of that, and the sign of that one's share.
-        let describe = |at: i64| match (self.interleaved, pairs as i64) {
-            (true, _) => [at / 2, at ^ 1, at % 2 * 2 - 1],
-            (false, pairs) => [at % pairs, (at + pairs) % (2 * pairs), at / pairs * 2 - 1],
-        };
-        let [pair, partner, sign] =
-            [0, 1, 2].map(|which| trace.list(&(0..2 * pairs as i64).map(|at| describe(at)[which]).collect_reserved()));
-        (shape[heads_axis], shape[3]) = (Dim::ONE, (2 * pairs).into());
-        let [cos, sin] = self.tables.map(|table| {
-            table.axes::<3>("a cache of angles")?;
-            table.cast(x.dtype())?.gathered(2, pair)?.unsqueezed(&[heads_axis as i64])?.stretched(&shape)
-        });
-        let moving = if 2 * pairs == depth { x } else { x.sliced(3, 0..2 * pairs)? };
-        let crossed = x.gathered(3, partner)?.with("Mul", sin?.with("Mul", sign.cast(x.dtype())?)?)?;
-        let rotated = moving.with("Mul", cos?)?.with("Add", crossed)?;
-        if 2 * pairs == depth { Ok(rotated) } else { trace.concat([rotated, x.sliced(3, 2 * pairs..depth)?], 3) }
+        let [cos, sin] = self.tables.map(|table| table.cast(x.dtype()));
+        let step = RotaryEmbedding { heads_first: heads_axis == 1, interleaved: self.interleaved };
+        x.trace.apply(step.op(), [x, cos?, sin?])
     }
 }
 

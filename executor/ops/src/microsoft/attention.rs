@@ -21,6 +21,9 @@ pub(super) fn standard_attention(attributes: &mut Attributes<'_>) -> Result<Op> 
     Ok(scale.into_iter().fold(Op::new("Attention"), |op, scale| op.with("scale", scale)))
 }
 
+/// A score that is lowered by no more than this stays far above the lowest finite one.
+const LOWEST_FILTER: f32 = -1e30;
+
 struct Settings {
     op: Op,
     heads: usize,
@@ -55,14 +58,19 @@ impl Settings {
         let held = past[0].map_or(Ok(Dim::ZERO), |past| past.axes("the past").map(|[_, _, held, _]| held))?;
         let sizes = [batch, queries.clone(), &held + &new];
         let mask = mask.map(|mask| visible(mask, sizes)?.select(q.number(0)?, q.number(self.filter)?));
-        let mut mask = mask.transpose()?;
+        let (mut mask, mut op) = (mask.transpose()?, self.op.clone());
         if self.is_causal && !queries.is(1) {
-            let open = mask.map_or_else(|| q.number(0), Ok)?;
-            mask = Some(causal(q.trace, &queries, &held, &new)?.select(open, q.number(f32::MIN)?)?);
+            // ONNX Runtime gives later keys the lowest finite score, which hides them unless the others fall as low.
+            let stays_above = bias.is_none() && (mask.is_none() || self.filter > LOWEST_FILTER);
+            if stays_above && new.at_most(&queries) {
+                op.set("is_causal", true);
+            } else {
+                let open = mask.map_or_else(|| q.number(0), Ok)?;
+                mask = Some(causal(q.trace, &queries, &held, &new)?.select(open, q.number(f32::MIN)?)?);
+            }
         }
         let addend = mask.map_or(Ok(bias), |mask| mask.plus(bias).map(Some))?;
-        let [y, keys, values] =
-            q.trace.apply_for(self.op.clone(), [Some(q), Some(k), Some(v), addend, past[0], past[1]])?;
+        let [y, keys, values] = q.trace.apply_for(op, [Some(q), Some(k), Some(v), addend, past[0], past[1]])?;
         Ok([join_heads(y)?, keys, values])
     }
 

@@ -7,16 +7,15 @@ use std::ops::Range;
 
 use millrace_ir::Threshold;
 
-use super::Head;
+use super::{Head, MOST_KEYS, key_blocks};
 use crate::gemm::{Chain, Panel, Panels, Shaped, Streams, Strided, pack_panel, tile_rows, with_shape};
 use crate::interrupt;
 use crate::maths::exps_of_negative;
-use crate::memory::{part, parts, with_scratch};
-use crate::simd::{MAX_LANES, Simd, SimdBase, SimdFloat, read, splat, vectorized, write};
+use crate::memory::{parts, with_scratch};
+use crate::simd::{MAX_LANES, Select, Simd, SimdBase, SimdFloat, load, read, splat, store, vectorized, write};
 
-/// A task's queries and their sums stay in the second-level cache, and a panel's scores in the first.
+/// A task's queries and their sums stay in the second-level cache.
 pub const MOST_QUERIES: Threshold = Threshold::new(24 * MAX_LANES, MAX_LANES);
-const MOST_KEYS: Threshold = Threshold::new(200, 5);
 /// What weighing one score costs, in multiply-adds.
 pub const EXP_WORK: usize = 32;
 const MOST_WIDTH: usize = 4 * MAX_LANES;
@@ -38,6 +37,7 @@ pub fn scratch_len(queries: usize, keys: usize, depth: usize, width: usize) -> u
 pub unsafe fn attend(head: &Head<'_>, queries: Range<usize>, next: &Head<'_>) {
     let (isa, stride) = (head.kernel.cpu.isa, head.width.next_multiple_of(MAX_LANES));
     let lens = scratch_parts(queries.len(), head.keys, head.depth, head.width);
+    let mut tainted = Vec::new();
     with_scratch(lens.iter().sum(), |mut scratch| {
         let [packed, sums, maxima, totals, values, scores] =
             lens.map(|len| scratch.split_off_mut(..len).unwrap_or_default());
@@ -48,8 +48,7 @@ pub unsafe fn attend(head: &Head<'_>, queries: Range<usize>, next: &Head<'_>) {
         totals.fill(0.0);
 
         let mut ahead = (next, 0..head.keys.min(MOST_KEYS.get()));
-        let blocks = head.keys.div_ceil(MOST_KEYS.get());
-        for keys in (0..blocks).map(|block| part(head.keys, blocks, block)) {
+        for keys in key_blocks(head.seen_by_any(&queries)) {
             if interrupt::stops_after(queries.len().max(MAX_LANES) * keys.len() * (head.depth + head.width + EXP_WORK))
             {
                 return;
@@ -57,12 +56,21 @@ pub unsafe fn attend(head: &Head<'_>, queries: Range<usize>, next: &Head<'_>) {
             let value_panels = Panels { isa, depth: keys.len(), columns: head.width };
             value_panels.pack(head.v.corner(keys.start, 0), values);
             for panel in panels.all() {
+                let own = queries.start + panel.first..queries.start + panel.first + panel.columns;
+                let seen = head.seen_by_any(&own);
+                let met = keys.start.max(seen.start)..keys.end.min(seen.end);
+                if met.is_empty() {
+                    continue;
+                }
+                let skipped = met.start - keys.start;
                 let mut block = Block {
                     head,
-                    keys: keys.clone(),
+                    queries: own,
+                    is_first: met.start == seen.start,
                     panel,
-                    mask: head.mask.corner(queries.start, keys.start),
-                    scores: &mut scores[..keys.len() * panel.width],
+                    mask: head.mask.corner(queries.start, met.start),
+                    scores: &mut scores[..met.len() * panel.width],
+                    keys: met,
                     maxima: &mut maxima[panel.first..][..panel.width],
                     totals: &mut totals[panel.first..][..panel.width],
                     decays: [0.0; MOST_WIDTH],
@@ -75,21 +83,34 @@ pub unsafe fn attend(head: &Head<'_>, queries: Range<usize>, next: &Head<'_>) {
                         3 => block.weigh::<_, 3>(simd, &most),
                         _ => block.weigh::<_, 4>(simd, &most),
                     }
-                    block.gather(simd, value_panels, values, &mut sums[panel.first * stride..], stride);
+                    block.gather(simd, value_panels, values, skipped, &mut sums[panel.first * stride..], stride);
                 });
             }
         }
+        let has_edges = head.seen_by_all(&queries) != head.seen_by_any(&queries);
         vectorized!(isa, _simd => for ((query, sums), &total) in queries.zip(sums.chunks(stride)).zip(&*totals) {
-            // SAFETY: the caller's duty.
-            unsafe { head.finish(query, sums, total) };
+            if has_edges && !total.is_nan() && sums[..head.width].iter().fold(false, |odd, sum| odd | !sum.is_finite()) {
+                tainted.push(query);
+            } else {
+                // SAFETY: the caller's duty.
+                unsafe { head.finish(query, sums, total) };
+            }
         });
     });
+    // A weight of 0 does not hide a value that is not finite. Alone, a query meets only the keys that it sees.
+    for query in tainted {
+        // SAFETY: the caller's duty.
+        unsafe { attend(head, query..query + 1, next) };
+    }
 }
 
-/// One panel of queries against one block of keys.
+/// One panel of queries against the keys of one block that any of them sees.
 struct Block<'a> {
     head: &'a Head<'a>,
+    queries: Range<usize>,
     keys: Range<usize>,
+    /// Whether the panel has met no key before.
+    is_first: bool,
     panel: Panel,
     mask: Strided<'a>,
     scores: &'a mut [f32],
@@ -118,7 +139,10 @@ impl Block<'_> {
         }
         let mut most = [0.0; MOST_WIDTH];
         most[..width].copy_from_slice(self.maxima);
+        // A tile with a key that some query does not see raises the maxima only once that key is hidden.
+        let (common, mut unused, mut bounds) = (self.head.seen_by_all(&self.queries), most, None);
         for rows in parts(self.keys.len(), tile_rows::<S>(vectors)) {
+            let is_edge = self.keys.start + rows.start < common.start || self.keys.start + rows.end > common.end;
             if let Some(row) = ahead.next() {
                 next.prefetch_row(row);
             }
@@ -131,12 +155,44 @@ impl Block<'_> {
                 scale: self.head.kernel.settings.scale,
                 shifts: mask_by_key.then_some((shifts.wrapping_add(rows.start * shift_stride), shift_stride)),
                 scores: self.scores[rows.start * width..].as_mut_ptr(),
-                most: most.as_mut_ptr(),
+                most: if is_edge { unused.as_mut_ptr() } else { most.as_mut_ptr() },
             };
             // SAFETY: the keys and the mask were checked above, and the rest are slices of the panel's width.
             unsafe { with_shape(simd, rows.len(), vectors, &tile) };
+            if is_edge {
+                let bounds = bounds.get_or_insert_with(|| self.bounds());
+                self.hide(simd, rows, bounds, &mut most);
+            }
         }
         most
+    }
+
+    /// For each query, the first of these keys that it sees and the first after those. Floats hold so few exactly.
+    fn bounds(&self) -> [[f32; MOST_WIDTH]; 2] {
+        let mut bounds = [[0.0; MOST_WIDTH]; 2];
+        for (lane, seen) in self.queries.clone().map(|query| self.head.seen(query)).enumerate() {
+            [bounds[0][lane], bounds[1][lane]] =
+                [seen.start, seen.end].map(|key| (key.clamp(self.keys.start, self.keys.end) - self.keys.start) as f32);
+        }
+        bounds
+    }
+
+    /// Makes these keys' logits −∞ for the queries that do not see them, and raises the maxima by the others.
+    #[inline(always)]
+    fn hide<S: Simd>(&mut self, simd: S, rows: Range<usize>, bounds: &[[f32; MOST_WIDTH]; 2], most: &mut [f32]) {
+        let hidden = splat(simd, f32::NEG_INFINITY);
+        for at in (0..self.panel.width).step_by(S::f32s::LEN) {
+            let (start, end) = (load(simd, &bounds[0], at, 0.0), load(simd, &bounds[1], at, 0.0));
+            let mut greatest = load(simd, most, at, 0.0);
+            for row in rows.clone() {
+                let (key, place) = (splat(simd, row as f32), row * self.panel.width + at);
+                let logits = key.simd_lt(end).select(load(simd, self.scores, place, 0.0), hidden);
+                let logits = key.simd_lt(start).select(hidden, logits);
+                greatest = greatest.max(logits);
+                store(logits, self.scores, place);
+            }
+            store(greatest, most, at);
+        }
     }
 
     /// Turns the logits into weights.
@@ -160,18 +216,27 @@ impl Block<'_> {
         store_all::<S>(&decays, &mut self.decays);
     }
 
-    /// Adds the weighted values to the queries' sums.
+    /// Adds the weighted values to the queries' sums. The panels start `skipped` keys before this block's.
     #[inline(always)]
-    fn gather<S: Simd>(&self, simd: S, panels: Panels, values: &[f32], sums: &mut [f32], stride: usize) {
+    fn gather<S: Simd>(
+        &self,
+        simd: S,
+        panels: Panels,
+        values: &[f32],
+        skipped: usize,
+        sums: &mut [f32],
+        stride: usize,
+    ) {
+        assert!(skipped + self.keys.len() <= panels.depth);
         assert!(values.len() >= panels.len() && sums.len() >= self.panel.columns * stride);
         for panel in panels.all() {
             for rows in parts(self.panel.columns, tile_rows::<S>(panel.vectors)) {
                 let tile = ValueTile {
                     weights: self.scores[rows.start..].as_ptr(),
                     weight_stride: self.panel.width,
-                    values: values[panel.first * panels.depth..].as_ptr(),
-                    keys: panels.depth,
-                    decays: (self.keys.start > 0).then_some(self.decays[rows.start..].as_ptr()),
+                    values: values[panel.first * panels.depth + skipped * panel.width..].as_ptr(),
+                    keys: self.keys.len(),
+                    decays: (!self.is_first).then_some(self.decays[rows.start..].as_ptr()),
                     sums: sums[rows.start * stride + panel.first..].as_mut_ptr(),
                     stride,
                 };

@@ -1,28 +1,47 @@
 //! Fused attention, which never holds more than a few rows of scores.
+//!
+//! Keys are cut into blocks at fixed positions, and every sum runs through them in order. A key that a query does not
+//! see is skipped or has a weight of exactly 0. So a query's bits do not depend on the other queries, on the number of
+//! keys after those that it sees, or on which of the two methods serves it.
 
 mod blocked;
 mod decoding;
 
-use millrace_ir::{Op, Result};
+use std::ops::Range;
+
+use millrace_ir::{DType, Result, Threshold};
 use millrace_ops::broadcast::broadcast_strides;
-use millrace_ops::{Attributes, Inputs, Output, fused};
+use millrace_ops::fused::{self, Visibility};
+use millrace_ops::{Inputs, Output};
 use millrace_runtime::Kernel;
 
+use super::Operands;
 use crate::Cpu;
 use crate::gemm::Strided;
 use crate::interrupt;
 use crate::memory::{SharedOut, admit_scratch, part};
 use crate::simd::{MAX_LANES, prefetch, prefetch_to_write};
 
+/// A block's scores for a panel of queries stay in the first-level cache.
+const MOST_KEYS: Threshold = Threshold::new(200, 5);
+
 struct Attention {
     cpu: Cpu,
     settings: fused::Attention,
 }
 
-pub fn choose(cpu: Cpu, op: &Op) -> Option<Box<dyn Kernel>> {
-    let settings = fused::Attention::new(&mut Attributes::new(op, 1)).ok()?;
+pub fn choose(cpu: Cpu, settings: fused::Attention, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
     // Products read and write whole rows.
-    (settings.perms[0][3] == 3 && settings.out_perm[3] == 3).then(|| Box::new(Attention { cpu, settings }) as _)
+    let has_rows = settings.perms[0][3] == 3 && settings.out_perm[3] == 3;
+    (has_rows && operands[0]?.fact.dtype == DType::F32).then(|| Box::new(Attention { cpu, settings }) as _)
+}
+
+/// The parts of a range of keys that lie in each block.
+#[inline(always)]
+fn key_blocks(keys: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let size = MOST_KEYS.get();
+    let blocks = keys.start / size..if keys.is_empty() { 0 } else { keys.end.div_ceil(size) };
+    blocks.map(move |block| keys.start.max(block * size)..keys.end.min((block + 1) * size))
 }
 
 /// A tensor seen as `[batch, heads, length, depth]`. An axis of size 1 has stride 0, so that it broadcasts.
@@ -42,8 +61,15 @@ impl Axes {
         }
     }
 
-    fn offset(&self, [batch, head]: [usize; 2]) -> usize {
-        batch * self.strides[0] + head * self.strides[1]
+    /// Of what one of the result's `heads` reads. Neighbours share a head where the tensor has fewer.
+    fn offset(&self, [batch, head]: [usize; 2], heads: usize) -> usize {
+        batch * self.strides[0] + head * self.sizes[1] / heads * self.strides[1]
+    }
+
+    /// Makes the single rows of each `group` of heads the rows of one head.
+    fn fold_heads(&mut self, group: usize) {
+        (self.sizes[1], self.sizes[2]) = (self.sizes[1].div_ceil(group), group);
+        (self.strides[1], self.strides[2]) = (self.strides[1] * group, self.strides[1]);
     }
 }
 
@@ -55,6 +81,9 @@ struct Head<'a> {
     v: Strided<'a>,
     /// A column for each key.
     mask: Strided<'a>,
+    visibility: Visibility,
+    /// Whether the queries are those of several heads, and so all at one position.
+    is_folded: bool,
     keys: usize,
     depth: usize,
     width: usize,
@@ -69,9 +98,10 @@ struct Operand<'a> {
 }
 
 impl<'a> Operand<'a> {
-    fn matrix(self, head: [usize; 2]) -> Strided<'a> {
+    fn matrix(self, head: [usize; 2], heads: usize) -> Strided<'a> {
         let [_, _, row_stride, column_stride] = self.axes.strides;
-        Strided { elements: self.elements.get(self.axes.offset(head)..).unwrap_or_default(), row_stride, column_stride }
+        let elements = self.elements.get(self.axes.offset(head, heads)..).unwrap_or_default();
+        Strided { elements, row_stride, column_stride }
     }
 
     /// Exporters stretch a mask of padding over the queries. Read as one row, it needs no transposing.
@@ -91,22 +121,30 @@ impl<'a> Operand<'a> {
 impl Kernel for Attention {
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let operand = |index: usize| {
-            let order = |axis: usize| self.settings.perms[index][axis] as usize;
+            let order = |axis: usize| self.settings.perms[index][axis];
             operands.get(index).map(|view| Operand { elements: view.data(), axes: Axes::new(view.shape, order) })
         };
-        let (q, k, v) = (operand(0)?, operand(1)?, operand(2)?);
-        let written_at = |axis| self.settings.out_perm.iter().position(|&moved| moved as usize == axis).unwrap_or(axis);
-        let out_axes = Axes::new(&results[0].shape()?, written_at);
-        let ([batch, heads, queries, width], [_, _, keys, depth]) = (out_axes.sizes, k.axes.sizes);
+        let (mut q, k, v) = (operand(0)?, operand(1)?, operand(2)?);
+        let mut out_axes = Axes::new(&results[0].shape()?, |axis| self.settings.out_places()[axis]);
+        let [_, key_heads, keys, depth] = k.axes.sizes;
         if keys == 0 {
             results[0].data()?.fill(0f32);
             return Ok(());
         }
-        let (elements, shape) = operands.optional(3).map_or((&[0.0][..], &[][..]), |mask| (mask.data(), mask.shape));
-        let mask = Operand { elements, axes: Axes::new(shape, |axis| axis) }.without_repeated_rows();
+        let mask = operands.optional(fused::Attention::MASK);
+        let (elements, shape) = mask.map_or((&[0.0][..], &[][..]), |mask| (mask.data(), mask.shape));
+        let mut mask = Operand { elements, axes: Axes::new(shape, |axis| axis) }.without_repeated_rows();
+        // A decoding step reads the cache once for all the heads that share it.
+        let is_folded = self.settings.shares_heads && out_axes.sizes[2] == 1;
+        if is_folded {
+            let group = out_axes.sizes[1] / key_heads;
+            [&mut q.axes, &mut mask.axes, &mut out_axes].into_iter().for_each(|axes| axes.fold_heads(group));
+        }
+        let [batch, heads, queries, width] = out_axes.sizes;
         let by_rows = |operand: Operand<'_>| operand.axes.strides[3] == 1;
         let decodes = queries <= decoding::MOST_QUERIES && by_rows(q) && by_rows(k) && by_rows(v);
-        let scratch = if decodes { keys } else { blocked::scratch_len(queries, keys, depth, width) };
+        let scratch =
+            if decodes { decoding::scratch_len(width) } else { blocked::scratch_len(queries, keys, depth, width) };
         admit_scratch(&mut results[0], scratch, self.cpu.threads().min(batch * heads * queries.div_ceil(MAX_LANES)))?;
         let out = SharedOut::new(results[0].data()?);
 
@@ -115,10 +153,13 @@ impl Kernel for Attention {
         // Each part of a head packs its values again, so heads are cut only when they are long or too few.
         let wanted = if threads == 1 { 1 } else { (4 * threads).div_ceil(batch * heads).min(vectors.div_ceil(3)) };
         let parts = wanted.max(queries.div_ceil(blocked::MOST_QUERIES.get()));
+        let (views, out_stride) = (operands.all(), out_axes.strides[2]);
         let head = |index: usize| {
             let at = [index / heads % batch, index % heads];
-            let ([q, k, v, mask], out) = ([q, k, v, mask].map(|it| it.matrix(at)), out.skip(out_axes.offset(at)));
-            Head { kernel: self, q, k, v, mask, keys, depth, width, out, out_stride: out_axes.strides[2] }
+            let [q, k, v, mask] = [q, k, v, mask].map(|it| it.matrix(at, heads));
+            let (out, visibility) =
+                (out.skip(out_axes.offset(at, heads)), self.settings.visibility(views, at[0], keys));
+            Head { kernel: self, q, k, v, mask, visibility, is_folded, keys, depth, width, out, out_stride }
         };
         let task = |task: usize| {
             let (head, next, vectors) =
@@ -140,6 +181,22 @@ impl Kernel for Attention {
 }
 
 impl Head<'_> {
+    /// The keys that a query sees.
+    #[inline(always)]
+    fn seen(&self, query: usize) -> Range<usize> {
+        self.visibility.keys(if self.is_folded { 0 } else { query })
+    }
+
+    /// The keys that any of these queries sees. There must be a query.
+    fn seen_by_any(&self, queries: &Range<usize>) -> Range<usize> {
+        self.seen(queries.start).start..self.seen(queries.end - 1).end
+    }
+
+    /// The keys that all of them see. It may end before it starts.
+    fn seen_by_all(&self, queries: &Range<usize>) -> Range<usize> {
+        self.seen(queries.end - 1).start..self.seen(queries.start).end
+    }
+
     /// Asks for one row of each operand and of the result. They are too short and far apart to be foreseen.
     #[inline(always)]
     fn prefetch_row(&self, row: usize) {
@@ -160,16 +217,24 @@ impl Head<'_> {
         // SAFETY: the caller's duty.
         let out = unsafe { self.out.range(query * self.out_stride..query * self.out_stride + self.width) };
         // The greatest weight is 1, so the total is 0 only if every key is masked.
-        if (total.is_nan() || total == 0.0) && self.counts_as_zeros(query) {
+        if total.is_nan() || total == 0.0 {
+            if self.seen(query).is_empty() {
+                return out.fill(0.0);
+            }
+            if !self.counts_as_zeros(query) {
+                return out.fill(f32::NAN);
+            }
             // Weights of 0 still make NaN of a value that is not finite.
-            return out.iter_mut().zip(sums).for_each(|(out, sum)| *out = if total == 0.0 { *sum } else { 0.0 });
+            let is_zero = |sum: &f32| total.is_nan() || sum.is_finite();
+            return out.iter_mut().zip(sums).for_each(|(out, sum)| *out = if is_zero(sum) { 0.0 } else { f32::NAN });
         }
         let (share, mut overflowed) = (1.0 / total, false);
         for (out, sum) in out.iter_mut().zip(sums) {
-            *out = sum * share;
+            // Adding 0 drops the sign of a zero, which a key with no weight could change.
+            *out = sum * share + 0.0;
             overflowed |= !sum.is_finite();
         }
-        if overflowed && total > 0.0 && !interrupt::stops_after(16 * self.keys * (self.depth + self.width)) {
+        if overflowed && !interrupt::stops_after(16 * self.keys * (self.depth + self.width)) {
             self.mend(query, out);
         }
     }
@@ -178,7 +243,7 @@ impl Head<'_> {
     fn counts_as_zeros(&self, query: usize) -> bool {
         let (Strided { elements, row_stride, column_stride }, settings) = (self.mask, &self.kernel.settings);
         let is_masked = |key: usize| elements[query * row_stride + key * column_stride] == f32::NEG_INFINITY;
-        settings.nan_to_zero || (settings.masked_to_zero && (0..self.keys).all(is_masked))
+        settings.nan_to_zero || (settings.masked_to_zero && self.seen(query).all(is_masked))
     }
 
     /// Computes a query's result again in FP64, since a sum can overflow before it is divided by the total.
@@ -191,10 +256,10 @@ impl Head<'_> {
             let product: f32 = (0..self.depth).map(|index| at(self.q, query, index) * at(self.k, key, index)).sum();
             product * self.kernel.settings.scale + at(self.mask, query, key)
         };
-        let logits: Vec<_> = (0..self.keys).map(logit).collect();
+        let logits: Vec<_> = self.seen(query).map(logit).collect();
         let most = logits.iter().copied().fold(f32::MIN, f32::max);
         let (mut sums, mut total) = (vec![0.0; self.width], 0.0);
-        for (key, logit) in logits.into_iter().enumerate() {
+        for (key, logit) in self.seen(query).zip(logits) {
             let weight = f64::from((logit - most).exp());
             total += weight;
             sums.iter_mut().enumerate().for_each(|(index, sum)| *sum += weight * f64::from(at(self.v, key, index)));
