@@ -20,7 +20,7 @@ fn attention() {
             [rng.usize(1..3), pick(rng, [1, 1, 3, 5, 53, 53, 400]), pick(rng, [0, 1, 2, 16, 37])];
         let keys = if queries < 400 && rng.u32(..5) == 0 { 450 } else { keys };
         let (depth, width) = (pick(rng, [0, 1, 8, 19]), pick(rng, [1, 16, 21, if queries < 9 { 83 } else { 2 }]));
-        let (group, key_heads) = (pick(rng, [1, 1, 2, if queries < 9 { 5 } else { 1 }]), rng.usize(1..3));
+        let (group, key_heads) = (pick(rng, [1, 1, 2, if queries < 400 { 5 } else { 1 }]), rng.usize(1..3));
         let (heads, shares_heads) = (group * key_heads, (group > 1 && key_heads > 1) || rng.bool());
         let mut permutation = |movable| {
             let mut perm = Attention::UNMOVED;

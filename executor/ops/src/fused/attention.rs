@@ -41,6 +41,7 @@ impl Window {
     }
 
     /// Before and after, with no limit as a distance that no position is from a key.
+    #[inline]
     pub fn reach(self) -> [i64; 2] {
         [self.before, self.after].map(|side| side.map_or(4 * Self::FARTHEST, |size| size as i64))
     }
@@ -136,6 +137,7 @@ impl Attention {
     }
 
     /// Where batch, heads, length and depth stand among the result's axes.
+    #[inline]
     pub fn out_places(&self) -> [usize; 4] {
         let mut places = [0; 4];
         self.out_perm.into_iter().enumerate().for_each(|(place, axis)| places[axis] = place);
@@ -143,6 +145,7 @@ impl Attention {
     }
 
     /// For one item of the batch, which has this many keys.
+    #[inline]
     pub fn visibility(&self, operands: &[Option<View<'_>>], sequence: usize, keys: usize) -> Visibility {
         let [offset, length] = [Self::OFFSETS, Self::LENGTHS].map(|index| {
             let list = operands.get(index).copied()??.data::<i64>();

@@ -42,7 +42,11 @@ pub unsafe fn attend(head: &Head<'_>, queries: Range<usize>, next: &Head<'_>) {
         let [packed, sums, maxima, totals, values, scores] =
             lens.map(|len| scratch.split_off_mut(..len).unwrap_or_default());
         let panels = Panels { isa, depth: head.depth, columns: queries.len() };
-        panels.pack(head.q.corner(queries.start, 0).transposed(), packed);
+        if head.group.size == 1 {
+            panels.pack(head.q.corner(queries.start, 0).transposed(), packed);
+        } else {
+            pack_group(head, queries.start, panels, packed);
+        }
         // A finite start spares a query whose first keys are all masked from taking −∞ from −∞.
         maxima.fill(f32::MIN);
         totals.fill(0.0);
@@ -104,6 +108,17 @@ pub unsafe fn attend(head: &Head<'_>, queries: Range<usize>, next: &Head<'_>) {
     }
 }
 
+/// Packs the queries of several heads, which are not evenly spaced, from the `first` on.
+fn pack_group(head: &Head<'_>, first: usize, panels: Panels, packed: &mut [f32]) {
+    packed.fill(0.0);
+    for panel in panels.all() {
+        for column in 0..panel.columns {
+            let places = packed.iter_mut().skip(panel.first * head.depth + column).step_by(panel.width);
+            places.zip(head.query(first + panel.first + column)).for_each(|(place, element)| *place = *element);
+        }
+    }
+}
+
 /// One panel of queries against the keys of one block that any of them sees.
 struct Block<'a> {
     head: &'a Head<'a>,
@@ -139,10 +154,11 @@ impl Block<'_> {
         }
         let mut most = [0.0; MOST_WIDTH];
         most[..width].copy_from_slice(self.maxima);
-        // A tile with a key that some query does not see raises the maxima only once that key is hidden.
-        let (common, mut unused, mut bounds) = (self.head.seen_by_all(&self.queries), most, None);
+        // A key that some query does not see may raise the maxima only once it is hidden.
+        let (common, mut unused) = (self.head.seen_by_all(&self.queries), most);
+        let has_edges = self.keys.start < common.start || self.keys.end > common.end;
+        let raised = if has_edges { unused.as_mut_ptr() } else { most.as_mut_ptr() };
         for rows in parts(self.keys.len(), tile_rows::<S>(vectors)) {
-            let is_edge = self.keys.start + rows.start < common.start || self.keys.start + rows.end > common.end;
             if let Some(row) = ahead.next() {
                 next.prefetch_row(row);
             }
@@ -155,14 +171,13 @@ impl Block<'_> {
                 scale: self.head.kernel.settings.scale,
                 shifts: mask_by_key.then_some((shifts.wrapping_add(rows.start * shift_stride), shift_stride)),
                 scores: self.scores[rows.start * width..].as_mut_ptr(),
-                most: if is_edge { unused.as_mut_ptr() } else { most.as_mut_ptr() },
+                most: raised,
             };
             // SAFETY: the keys and the mask were checked above, and the rest are slices of the panel's width.
             unsafe { with_shape(simd, rows.len(), vectors, &tile) };
-            if is_edge {
-                let bounds = bounds.get_or_insert_with(|| self.bounds());
-                self.hide(simd, rows, bounds, &mut most);
-            }
+        }
+        if has_edges {
+            self.hide(simd, &mut most);
         }
         most
     }
@@ -177,14 +192,14 @@ impl Block<'_> {
         bounds
     }
 
-    /// Makes these keys' logits −∞ for the queries that do not see them, and raises the maxima by the others.
+    /// Makes the logits −∞ where a query does not see a key, and raises the maxima by the others.
     #[inline(always)]
-    fn hide<S: Simd>(&mut self, simd: S, rows: Range<usize>, bounds: &[[f32; MOST_WIDTH]; 2], most: &mut [f32]) {
-        let hidden = splat(simd, f32::NEG_INFINITY);
+    fn hide<S: Simd>(&mut self, simd: S, most: &mut [f32]) {
+        let (bounds, hidden) = (self.bounds(), splat(simd, f32::NEG_INFINITY));
         for at in (0..self.panel.width).step_by(S::f32s::LEN) {
             let (start, end) = (load(simd, &bounds[0], at, 0.0), load(simd, &bounds[1], at, 0.0));
             let mut greatest = load(simd, most, at, 0.0);
-            for row in rows.clone() {
+            for row in 0..self.keys.len() {
                 let (key, place) = (splat(simd, row as f32), row * self.panel.width + at);
                 let logits = key.simd_lt(end).select(load(simd, self.scores, place, 0.0), hidden);
                 let logits = key.simd_lt(start).select(hidden, logits);

@@ -60,7 +60,7 @@ pub unsafe fn attend(head: &Head<'_>, queries: Range<usize>) {
 /// Writes the query's product with each key, and pads them to whole steps.
 #[inline(always)]
 fn multiply<S: Simd>(simd: S, head: &Head<'_>, query: usize, keys: Range<usize>, products: &mut [f32]) {
-    let (q, k, depth) = (&head.q.corner(query, 0).elements[..head.depth], head.k, head.depth);
+    let (q, k, depth) = (head.query(query), head.k, head.depth);
     assert!(depth == 0 || (keys.end - 1) * k.row_stride + depth <= k.elements.len());
     for (first, products) in keys.clone().step_by(KEYS_IN_STEP).zip(products.chunks_exact_mut(KEYS_IN_STEP)) {
         let mut rows = [k.elements.as_ptr(); KEYS_IN_STEP];

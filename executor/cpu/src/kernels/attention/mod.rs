@@ -66,24 +66,39 @@ impl Axes {
         batch * self.strides[0] + head * self.sizes[1] / heads * self.strides[1]
     }
 
-    /// Makes the single rows of each `group` of heads the rows of one head.
+    /// Makes each `group` of heads one.
     fn fold_heads(&mut self, group: usize) {
-        (self.sizes[1], self.sizes[2]) = (self.sizes[1].div_ceil(group), group);
-        (self.strides[1], self.strides[2]) = (self.strides[1] * group, self.strides[1]);
+        (self.sizes[1], self.strides[1]) = (self.sizes[1].div_ceil(group), self.strides[1] * group);
     }
 }
 
-/// One head of one item of the batch. Each matrix has a row for each query or key.
+/// Heads that run as one. Its queries go position by position, and within each head by head.
+#[derive(Clone, Copy)]
+struct Group {
+    size: usize,
+    /// From head to head.
+    q_stride: usize,
+    out_stride: usize,
+}
+
+impl Group {
+    /// A query's position and head.
+    #[inline(always)]
+    fn split(self, query: usize) -> (usize, usize) {
+        if self.size == 1 { (query, 0) } else { (query / self.size, query % self.size) }
+    }
+}
+
+/// One head of one item of the batch. Q has a row for each position, and K and V for each key.
 struct Head<'a> {
     kernel: &'a Attention,
     q: Strided<'a>,
     k: Strided<'a>,
     v: Strided<'a>,
-    /// A column for each key.
+    /// A row for each query, and a column for each key.
     mask: Strided<'a>,
     visibility: Visibility,
-    /// Whether the queries are those of several heads, and so all at one position.
-    is_folded: bool,
+    group: Group,
     keys: usize,
     depth: usize,
     width: usize,
@@ -125,7 +140,8 @@ impl Kernel for Attention {
             operands.get(index).map(|view| Operand { elements: view.data(), axes: Axes::new(view.shape, order) })
         };
         let (mut q, k, v) = (operand(0)?, operand(1)?, operand(2)?);
-        let mut out_axes = Axes::new(&results[0].shape()?, |axis| self.settings.out_places()[axis]);
+        let out_places = self.settings.out_places();
+        let mut out_axes = Axes::new(&results[0].shape()?, |axis| out_places[axis]);
         let [_, key_heads, keys, depth] = k.axes.sizes;
         if keys == 0 {
             results[0].data()?.fill(0f32);
@@ -134,13 +150,16 @@ impl Kernel for Attention {
         let mask = operands.optional(fused::Attention::MASK);
         let (elements, shape) = mask.map_or((&[0.0][..], &[][..]), |mask| (mask.data(), mask.shape));
         let mut mask = Operand { elements, axes: Axes::new(shape, |axis| axis) }.without_repeated_rows();
-        // A decoding step reads the cache once for all the heads that share it.
-        let is_folded = self.settings.shares_heads && out_axes.sizes[2] == 1;
-        if is_folded {
-            let group = out_axes.sizes[1] / key_heads;
-            [&mut q.axes, &mut mask.axes, &mut out_axes].into_iter().for_each(|axes| axes.fold_heads(group));
+        let [batch, heads, positions, width] = out_axes.sizes;
+        let mut group = Group { size: 1, q_stride: q.axes.strides[1], out_stride: out_axes.strides[1] };
+        // Heads that share keys run as one, which fills the lanes and reads the cache once. But the mask's rows must
+        // stay evenly spaced.
+        if self.settings.shares_heads && (positions == 1 || mask.axes.strides[1..3] == [0, 0]) {
+            group.size = heads / key_heads;
+            mask.axes.strides[2] = mask.axes.strides[1];
+            [&mut q.axes, &mut mask.axes, &mut out_axes].into_iter().for_each(|axes| axes.fold_heads(group.size));
         }
-        let [batch, heads, queries, width] = out_axes.sizes;
+        let (heads, queries) = (heads / group.size, positions * group.size);
         let by_rows = |operand: Operand<'_>| operand.axes.strides[3] == 1;
         let decodes = queries <= decoding::MOST_QUERIES && by_rows(q) && by_rows(k) && by_rows(v);
         let scratch =
@@ -159,7 +178,7 @@ impl Kernel for Attention {
             let [q, k, v, mask] = [q, k, v, mask].map(|it| it.matrix(at, heads));
             let (out, visibility) =
                 (out.skip(out_axes.offset(at, heads)), self.settings.visibility(views, at[0], keys));
-            Head { kernel: self, q, k, v, mask, visibility, is_folded, keys, depth, width, out, out_stride }
+            Head { kernel: self, q, k, v, mask, visibility, group, keys, depth, width, out, out_stride }
         };
         let task = |task: usize| {
             let (head, next, vectors) =
@@ -184,7 +203,14 @@ impl Head<'_> {
     /// The keys that a query sees.
     #[inline(always)]
     fn seen(&self, query: usize) -> Range<usize> {
-        self.visibility.keys(if self.is_folded { 0 } else { query })
+        self.visibility.keys(self.group.split(query).0)
+    }
+
+    #[inline(always)]
+    fn query(&self, query: usize) -> &[f32] {
+        let (position, head) = self.group.split(query);
+        let start = position * self.q.row_stride + head * self.group.q_stride;
+        if self.depth == 0 { &[] } else { &self.q.elements[start..][..self.depth] }
     }
 
     /// The keys that any of these queries sees. There must be a query.
@@ -214,8 +240,10 @@ impl Head<'_> {
     /// That row of the result must be the caller's alone.
     #[inline(always)]
     unsafe fn finish(&self, query: usize, sums: &[f32], total: f32) {
+        let (position, head) = self.group.split(query);
+        let start = position * self.out_stride + head * self.group.out_stride;
         // SAFETY: the caller's duty.
-        let out = unsafe { self.out.range(query * self.out_stride..query * self.out_stride + self.width) };
+        let out = unsafe { self.out.range(start..start + self.width) };
         // The greatest weight is 1, so the total is 0 only if every key is masked.
         if total.is_nan() || total == 0.0 {
             if self.seen(query).is_empty() {
@@ -253,7 +281,8 @@ impl Head<'_> {
             matrix.elements[row * matrix.row_stride + column * matrix.column_stride]
         };
         let logit = |key: usize| {
-            let product: f32 = (0..self.depth).map(|index| at(self.q, query, index) * at(self.k, key, index)).sum();
+            let product: f32 =
+                (0..).zip(self.query(query)).map(|(index, factor)| factor * at(self.k, key, index)).sum();
             product * self.kernel.settings.scale + at(self.mask, query, key)
         };
         let logits: Vec<_> = self.seen(query).map(logit).collect();
