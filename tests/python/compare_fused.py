@@ -156,7 +156,7 @@ def decoder_layer() -> Iterator[Case]:
         | {name: noise(batch, 2, held, 16) for name in ("past_k", "past_v")}
         for batch, new, held in [(2, 5, 0), (2, 1, 5), (1, 3, 6)]
     ]
-    yield Case("decoder-layer", model, requests, steps="BlockLinear Attention RMSNormalization")
+    yield Case("decoder-layer", model, requests, steps="MatMulNBits Attention RMSNormalization")
 
 
 def no_turns() -> Iterator[Case]:
@@ -176,14 +176,14 @@ def no_turns() -> Iterator[Case]:
 
 def few_bits() -> Iterator[Case]:
     for bits, (depth, block), length in product([2, 4, 8], [(96, 32), (40, 16)], [1, 7]):
-        sizes: dict[str, Any] = {"K": depth, "N": 37, "bits": bits, "block_size": block, "steps": "BlockLinear"}
+        sizes: dict[str, Any] = {"K": depth, "N": 37, "bits": bits, "block_size": block, "steps": "MatMulNBits"}
         operands: list[Array | None] = [noise(1, length, depth), levels(37, 3, block * bits // 8), noise(37, 3)]
         yield node("MatMulNBits", operands, "1 2", **sizes)
         yield node("MatMulNBits", [*operands, levels(37, -(-3 * bits // 8)), None, noise(37)], "1 2 3 5", **sizes)
         if bits == 4:
             yield node("MatMulNBits", [*operands, noise(37, 3) + 8], "1 2 3", **sizes)
     halves: list[Array | None] = [noise(1, 2, 32).astype("f2"), levels(5, 1, 16), noise(5, 1).astype("f2")]
-    yield node("MatMulNBits", halves, "1 2", steps="BlockLinear", K=32, N=5, block_size=32, tolerance=2e-3)
+    yield node("MatMulNBits", halves, "1 2", steps="MatMulNBits", K=32, N=5, block_size=32, tolerance=2e-3)
     for bits in (4, 8):
         table: list[Array | None] = [levels(5, 6 * bits), np.array([[4, -2, 0]]), noise(5, 3)]
         yield node("GatherBlockQuantized", table, "0 2", bits=bits, block_size=16)

@@ -54,7 +54,7 @@ def rewritten(path: str, folder: Path) -> Iterator[Case]:
 
     quantizer = MatMulNBitsQuantizer(multi_head, block_size=32)
     quantizer.process()
-    yield Case("int4", quantizer.model.model, REQUESTS, holds="MatMulNBits", steps="BlockLinear Attention")
+    yield Case("int4", quantizer.model.model, REQUESTS, holds="MatMulNBits", steps="MatMulNBits Attention")
 
 
 if __name__ == "__main__":

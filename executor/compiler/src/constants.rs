@@ -1,6 +1,7 @@
 //! The constants of the program being compiled: small ones by value, large ones by recipe.
 
 mod folding;
+mod narrowing;
 
 use std::collections::HashMap;
 

@@ -119,7 +119,7 @@ fn transfers(block: &Block) -> Vec<ExplainedTransfer> {
 
 pub fn explain_step(block: &Block, step: &Step) -> ExplainedStep {
     // These fused operators are their main node with others around it. The rest have names of their own.
-    let led_by_a_node = ["Linear", "ChannelsLast", "Pointwise"].iter().any(|name| step.op.is_fused(name));
+    let led_by_a_node = ["Linear", "Lookup", "ChannelsLast", "Pointwise"].iter().any(|name| step.op.is_fused(name));
     let op = step.origins.first().filter(|_| led_by_a_node).map_or(&step.op.name, |origin| &origin.op);
     let mut origins: Vec<_> = step.origins.iter().collect();
     origins.sort_by_key(|origin| origin.position);

@@ -5,6 +5,7 @@
 
 mod formula;
 mod gemm;
+mod halves;
 mod interrupt;
 mod kernels;
 mod maths;

@@ -1,16 +1,23 @@
 //! Operators that only the compiler makes.
 //!
 //! Each is defined as the standard operators that it stands for, which makes its evaluation the oracle for its kernel.
-//! The operands are all FP32 or all FP16. Either way the work is done in FP32, and the result is rounded once.
+//! Apart from weights, the operands are all FP32 or all FP16. Either way the work is done in FP32, and the result is
+//! rounded once.
 
 mod append;
 mod attention;
+mod encoding;
+mod linear;
+mod lookup;
 mod quantized;
 mod rotary;
 
 use millrace_ir::{DType, Dim, Error, Formula, Op, Result, Shape, Tensor, Term, View, ensure, show_shape};
 
 pub use self::attention::{Attention, Visibility, Window};
+pub use self::encoding::{Blocks, Coding, Encoding};
+pub use self::linear::Linear;
+pub use self::lookup::Lookup;
 pub use self::quantized::QuantizedLinear;
 pub use self::rotary::RotaryEmbedding;
 use crate::broadcast::{broadcast_all, broadcast_row_axes};
@@ -25,17 +32,13 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("Attention", (3, 6), |attributes| Ok(Box::new(Attention::read(attributes)?))),
     Definition::new("ChannelsLast", (1, 4), |attributes| Ok(Box::new(ChannelsLast::new(attributes)?))),
     Definition::new("Dims", (0, Definition::MANY), |attributes| Ok(Box::new(Dims::new(attributes)?))),
-    Definition::new("Linear", (2, 4), |attributes| {
-        Ok(Box::new(Linear {
-            transposed: attributes.flag("transposed", false)?,
-            activation: attributes.formula(ACTIVATION)?,
-        }))
-    }),
+    Definition::new("Linear", (2, 4), |attributes| Ok(Box::new(Linear::read(attributes)?))),
+    Definition::new("Lookup", (2, 2), |attributes| Ok(Box::new(Lookup::read(attributes)?))),
     Definition::new("Pointwise", (1, Definition::MANY), |attributes| {
         Ok(Box::new(Pointwise(attributes.required("formula", Attributes::formula)?)))
     }),
     Definition::new("QuantizedLinear", (5, 7), |attributes| {
-        Ok(Box::new(QuantizedLinear(Linear { transposed: false, activation: attributes.formula(ACTIVATION)? })))
+        Ok(Box::new(QuantizedLinear(Linear { activation: attributes.formula(ACTIVATION)?, ..Linear::default() })))
     }),
     Definition::new("RotaryEmbedding", (3, 3), |attributes| Ok(Box::new(RotaryEmbedding::read(attributes)?))),
     Definition::new("Transfer", (1, 1), |_| Ok(Box::new(Transfer))),
@@ -140,46 +143,6 @@ impl Operator for Pointwise {
 
     fn role(&self) -> Role {
         Role::Pointwise
-    }
-}
-
-/// `[.., K]` times a `[K, N]` matrix, which is given as `[N, K]` if `transposed`. The bias is `[N]`.
-struct Linear {
-    transposed: bool,
-    activation: Option<Formula>,
-}
-
-impl Operator for Linear {
-    fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
-        all_alike(operands)
-    }
-
-    fn shapes(&self, operands: &Facts<'_>) -> Inferred<Vec<Shape>> {
-        let weights = permuted(operands.shape(1)?, if self.transposed { &[1, 0] } else { &[0, 1] })?;
-        let mut shape = operands.shape(0)?.to_vec();
-        let fits = shape.pop().is_some_and(|depth| !depth.differs(&weights[0]));
-        ensure!(fits, "cannot multiply {} by {}", show_shape(operands.shape(0)?), show_shape(&weights));
-        shape.push(weights[1].clone());
-        let biased = operands.optional(BIAS).is_none_or(|bias| bias.shape == &weights[1..]);
-        ensure!(biased, "the bias must have {} elements", weights[1]);
-        check_residual(operands, &shape)?;
-        Ok(vec![shape])
-    }
-
-    fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        in_fp32(operands, &mut results[0], |operands| {
-            let weights = transposed(operands.get(1)?, if self.transposed { &[1, 0] } else { &[0, 1] })?;
-            let product = apply(Op::new("MatMul"), [operands.get(0)?, weights.view()])?;
-            finish(product, &operands.all()[BIAS..], self.activation.as_ref())
-        })
-    }
-
-    fn row_axes(&self, operands: &Facts<'_>) -> usize {
-        batch_rows(operands, &[0, RESIDUAL]) * operands.rank(0).saturating_sub(1)
-    }
-
-    fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
-        operations::product(operands, result)
     }
 }
 

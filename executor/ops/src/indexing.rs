@@ -7,6 +7,7 @@ mod scatter;
 mod select;
 
 pub(crate) use gather::take;
+pub use locate::position;
 
 use crate::Definition;
 

@@ -2,7 +2,7 @@
 
 mod activation;
 mod attention;
-pub mod blocks;
+mod blocks;
 mod distance;
 mod gather;
 mod group_query;
@@ -64,7 +64,6 @@ pub(crate) const STRAYS: &[Definition] =
 
 /// What these operators are drawn with, beside standard ones.
 pub(crate) const PARTS: &[Definition] = &[
-    Definition::new("BlockLinear", (2, 3), |attributes| Ok(Box::new(blocks::BlockLinear::read(attributes)?))),
     Definition::new("CacheRows", (3, 4), |_| Ok(Box::new(group_query::CacheRows))),
     Definition::new("JoinBlocks", (2, 3), blocks::JoinBlocks::build),
 ];

@@ -32,6 +32,12 @@ pub trait Packing: Send + Sync {
 
     fn size_bytes(&self) -> usize;
 
+    /// Whether [`Self::pack`] takes elements at any alignment, and tells [`millrace_ir::heap::has_read_mapped`] of its
+    /// progress. It then reads a program's file, and not a copy.
+    fn reads_in_place(&self) -> bool {
+        false
+    }
+
     /// Fills memory that is zeroed and aligned to [`millrace_ir::ALIGNMENT`].
     fn pack(&self, weights: View<'_>, into: &mut [u8]);
 }

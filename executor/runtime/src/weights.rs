@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use millrace_ir::heap::{self, Collect};
-use millrace_ir::{ALIGNMENT, ConstId, Constant, Device, Error, Op, Plan, Program, Result, Source, Tensor};
+use millrace_ir::{
+    ALIGNMENT, ConstId, Constant, DType, Data, Device, Error, Op, Plan, Program, Result, Source, Tensor, View,
+};
 
 use crate::Packing;
 
@@ -18,6 +20,20 @@ struct Section {
     /// `None` keeps the constant's own layout.
     packing: Option<Arc<dyn Packing>>,
     bytes: Range<usize>,
+}
+
+impl Section {
+    fn write(&self, constant: View<'_>, weights: &mut [u8]) {
+        let into = &mut weights[self.bytes.clone()];
+        heap::add_pages(into.len());
+        match &self.packing {
+            Some(packing) => packing.pack(constant, into),
+            None => {
+                let parts = into.chunks_mut(heap::MAPPED_BYTES).zip(heap::mapped_parts(constant.bytes()));
+                parts.for_each(|(into, part)| into.copy_from_slice(part));
+            }
+        }
+    }
 }
 
 /// Each distinct constant is held once for each layout that something reads it in (E4).
@@ -98,16 +114,11 @@ impl WeightLayout {
             if !is_held && sections[index].is_empty() {
                 continue;
             }
-            // A table that is stored as it is goes from file to file, with no aligned copy between.
-            if let (Source::Literal { index: literal, .. }, [Section { packing: None, bytes, .. }]) =
-                (&constant.source, &sections[index][..])
-                && let Some(raw) = program.literals.get(*literal as usize).and_then(|literal| literal.bytes())
-                && raw.len() == bytes.len()
-                && constant.dtype != millrace_ir::DType::Bool
+            // Where it can, a literal goes from file to file, with no aligned copy between.
+            if let Some(literal) = in_place(constant, program)
+                && sections[index].iter().all(|it| it.packing.as_ref().is_none_or(|packing| packing.reads_in_place()))
             {
-                heap::add_pages(bytes.len());
-                let parts = into[bytes.clone()].chunks_mut(heap::MAPPED_BYTES).zip(heap::mapped_parts(raw));
-                parts.for_each(|(into, raw)| into.copy_from_slice(raw));
+                sections[index].iter().for_each(|section| section.write(literal, into));
                 continue;
             }
             let tensor = make(constant, plan, program, &held, &mut last)?;
@@ -115,14 +126,7 @@ impl WeightLayout {
                 readers[input] -= 1;
                 held[input].take_if(|_| readers[input] == 0);
             }
-            for section in &sections[index] {
-                let into = &mut into[section.bytes.clone()];
-                heap::add_pages(into.len());
-                match &section.packing {
-                    Some(packing) => packing.pack(tensor.view(), into),
-                    None => into.copy_from_slice(tensor.view().bytes()),
-                }
-            }
+            sections[index].iter().for_each(|section| section.write(tensor.view(), into));
             held[index] = is_held.then_some(tensor);
         }
         Ok(())
@@ -144,6 +148,14 @@ impl WeightLayout {
         };
         plan.constants.iter().zip(&self.plain).map(load).try_collect_reserved()
     }
+}
+
+/// A literal where it lies in its program, at any alignment. Booleans have to be normalised, so they are copied.
+fn in_place<'a>(constant: &'a Constant, program: &'a Program) -> Option<View<'a>> {
+    let Source::Literal { index, .. } = constant.source else { return None };
+    let (literal, dtype, shape) = (program.literals.get(index as usize)?, constant.dtype, &constant.shape[..]);
+    let fits = (literal.dtype(), literal.shape()) == (dtype, shape) && dtype != DType::Bool;
+    literal.bytes().filter(|_| fits).map(|bytes| View { dtype, shape, raw: Data::Bytes(bytes) })
 }
 
 fn ingredients(constant: &Constant) -> impl Iterator<Item = usize> {

@@ -1,7 +1,7 @@
 //! Moves the work that follows a product or a convolution into it, where its results are still in registers.
 
 use millrace_ir::{ConstId, Graph, Node, Op, ValueId};
-use millrace_ops::fused::{ACTIVATION, BIAS, RESIDUAL};
+use millrace_ops::fused::{ACTIVATION, BIAS, Linear, RESIDUAL};
 
 use super::Context;
 use crate::editor::{Editor, Replacement, bare_copy, either_way};
@@ -48,7 +48,8 @@ fn per_channel(editor: &mut Editor<'_, '_>, product: &Node, value: ValueId) -> O
         Some(shape) => sizes.len() <= shape.len() && shape.last()?.size() == Some(channels),
         // Whatever its rank, a linear layer's result ends in its columns.
         None => {
-            let columns = editor.fact(product.input(1)?).sizes()?[usize::from(!product.op.flag("transposed"))];
+            let linear = Linear::of(&product.op).unwrap_or_default();
+            let [_, columns] = linear.sizes(&editor.fact(product.input(1)?).sizes()?)?;
             is_linear(&product.op) && leading.is_empty() && columns == channels
         }
     };

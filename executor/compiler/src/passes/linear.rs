@@ -1,26 +1,34 @@
 //! Turns products with a constant matrix into `Linear`, whose weights are packed once.
 
-use millrace_ir::{Graph, Op, Source};
-use millrace_ops::fused::QuantizedLinear;
+use millrace_ir::{ConstId, Graph, Op, Source};
+use millrace_ops::fused::{Linear, QuantizedLinear};
 
 use super::Context;
+use crate::constants::Constants;
 use crate::editor::{Editor, Replacement, either_way};
 
 pub fn recognise(graph: &mut Graph, context: &mut Context<'_, '_>) {
     Editor::rewrite(graph, context, |editor, node| {
-        let (x, mut weights) = node.input(0).zip(node.input(1)).filter(|_| node.op.is("MatMul"))?;
-        let mut op = Op::fused("Linear");
-        let matrix = editor.constants.get(editor.constant(weights)?);
-        // Packing reads either way round, which spares making the transposed copy.
-        if let Source::Derived { op: derivation, inputs, .. } = &matrix.source
-            && derivation.is("Transpose")
-            && derivation.ints("perm").is_none_or(|perm| perm == [1, 0])
-        {
-            weights = editor.constant_value(inputs[0]?);
-            op.set("transposed", true);
-        }
-        Some(Replacement::new(op, [x, weights], node.outputs[0])).filter(|linear| editor.supported(linear))
+        let (x, weights) = node.input(0).zip(node.input(1)).filter(|_| node.op.is("MatMul"))?;
+        let written = untransposed(editor.constants, editor.constant(weights)?, false);
+        // Weights that were cast from 16 bits stay so, if the target can widen them as it multiplies.
+        let narrow = editor.constants.narrowed(written.0).map(|it| untransposed(editor.constants, it, written.1));
+        narrow.into_iter().chain([written]).find_map(|(matrix, transposed)| {
+            let op = Linear { transposed, ..Linear::default() }.op();
+            Some(Replacement::new(op, [x, editor.constant_value(matrix)], node.outputs[0]))
+                .filter(|linear| editor.supported(linear))
+        })
     });
+}
+
+/// A matrix before its recipe transposed it, if it did. Packing reads either way round, which spares the copy.
+fn untransposed(constants: &Constants<'_>, matrix: ConstId, transposed: bool) -> (ConstId, bool) {
+    match &constants.get(matrix).source {
+        Source::Derived { op, inputs, .. } if op.is("Transpose") && op.ints("perm").is_none_or(|it| it == [1, 0]) => {
+            inputs[0].map_or((matrix, transposed), |original| (original, !transposed))
+        }
+        _ => (matrix, transposed),
+    }
 }
 
 /// A product of bytes, cast to FP32 and scaled, as dynamic quantisation writes a linear layer.

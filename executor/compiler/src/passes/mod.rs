@@ -7,6 +7,7 @@ pub mod dead;
 mod epilogues;
 mod layout;
 mod linear;
+mod lookups;
 mod normalization;
 mod selections;
 mod shares;
@@ -47,6 +48,7 @@ pub const RECOGNITION: &[Pass] = &[
 
 pub const FUSION: &[Pass] = &[
     Pass { name: "recognising quantised layers", run: linear::recognise_quantized },
+    Pass { name: "recognising look-ups", run: lookups::recognise },
     Pass { name: "moving the axes of collectives first", run: shares::lead_with_axis },
     Pass { name: "moving channels last", run: layout::channels_last },
     Pass { name: "removing unused layouts", run: dead::remove },

@@ -1,12 +1,9 @@
 //! Products with a constant matrix, however they are spelled.
 
 use millrace_ir::{Graph, Node};
-use millrace_ops::fused::{ACTIVATION, BIAS, RESIDUAL};
+use millrace_ops::fused::{BIAS, Linear, RESIDUAL};
 
 use super::cut::Cut;
-
-/// The attribute in which a product with weights of a few bits states its depth.
-pub const DEPTH: &str = "K";
 
 #[derive(Clone, Copy)]
 pub struct Product {
@@ -28,14 +25,14 @@ impl Product {
             "MatMul" => (false, true),
             "MatMulInteger" => (false, false),
             "Gemm" => (op.flag("transB"), !op.flag("transA") && node.input(BIAS).is_none()),
-            _ if op.is_fused("Linear") => {
-                (op.flag("transposed"), node.input(RESIDUAL).is_none() && !op.attributes.contains_key(ACTIVATION))
+            _ => {
+                let Linear { transposed, blocks, activation } = Linear::of(op)?;
+                if let Some(blocks) = blocks {
+                    (depth, axes) = (Some(blocks.depth), 3);
+                }
+                let is_unpadded = blocks.is_none_or(|blocks| blocks.depth.is_multiple_of(blocks.coding.block));
+                (transposed, is_unpadded && node.input(RESIDUAL).is_none() && activation.is_none())
             }
-            _ if op.is_fused("BlockLinear") => {
-                (depth, axes) = (Some(op.int(DEPTH)? as usize), 3);
-                (true, op.int(DEPTH)? % op.int("block_size")? == 0)
-            }
-            _ => return None,
         };
         let matrix = graph.value(node.input(1)?);
         let sizes = matrix.constant.and(matrix.fact.sizes()).filter(|sizes| sizes.len() == axes)?;

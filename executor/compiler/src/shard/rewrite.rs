@@ -8,12 +8,12 @@ use std::ops::Range;
 
 use millrace_ir::{DType, Dim, Fact, Node, Op, Tensor, ValueId, shape_of};
 use millrace_ops::Role;
-use millrace_ops::fused::{BIAS, cast};
+use millrace_ops::fused::{BIAS, Blocks, Linear, cast};
 
 use super::builder::Builder;
 use super::choose::{Choices, Part, Split};
 use super::cut::{Cut, resized};
-use super::product::{DEPTH, Product};
+use super::product::Product;
 use super::rules::{Form, rule};
 use super::{is_measure, role};
 
@@ -116,8 +116,8 @@ impl Writer<'_, '_> {
         let (bias, result, fact) = (node.input(BIAS), node.outputs[0], self.builder.fact(node.outputs[0]));
         node.inputs =
             node.inputs.iter().zip([cut, rows]).map(|(input, cut)| input.map(|it| self.part(it, cut))).collect();
-        if node.op.int(DEPTH).is_some() {
-            node.op.set(DEPTH, cut.len as i64);
+        if let Some(blocks) = Linear::of(&node.op).and_then(|linear| linear.blocks) {
+            node.op = Linear::of_blocks(Blocks { depth: cut.len, ..blocks }).op();
         }
         let sums = self.redirect(node, fact.clone());
         let total = if bias.is_some() { self.builder.value(result, fact) } else { result };

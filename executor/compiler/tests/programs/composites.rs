@@ -99,7 +99,7 @@ fn products_with_few_bits_are_one_step_whose_bits_never_change() {
             source = with_constant(source, name, "UINT8", (0..columns * width).map(|_| rng.u8(..)).collect());
         }
         let inputs = [1, 2, 1, 9].map(|rows| noise(&[rows, depth], seed));
-        check_one_merged_step(&within("com.microsoft", source), "BlockLinear", &inputs, seed);
+        check_one_merged_step(&within("com.microsoft", source), "MatMulNBits", &inputs, seed);
     }
 }
 

@@ -5,6 +5,7 @@ mod caches;
 mod collectives;
 mod composites;
 mod edges;
+mod encodings;
 mod limits;
 mod patterns;
 mod rewritten;

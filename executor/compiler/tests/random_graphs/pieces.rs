@@ -44,6 +44,12 @@ pub const PIECES: &[&str] = &[
     "$y = Einsum $a <{last},{k}> equation=...i,ij->...j",
     "$y = Einsum $a $s equation=(...i,...i->...|bi...,bj...->bij)",
     "$c = Mul <{k},1> 0.05; $y = com.microsoft.MatMulNBits $a u8<{k},1,32> $c K={last} N={k} block_size=64",
+    "$c = Mul <{last},1> 0.05; $m = com.microsoft.MatMulNBits $a u8<{last},1,16> $c K={last} N={last} block_size=32;
+     $r = Add $m $s; $y = (Relu|Tanh) $r",
+    "$n = Cast <{last},{last}> to=(FP16|BF16); $w = Cast $n to=FP32; $t = (Transpose|Identity) $w; $m = MatMul $a $t;
+     $h = Add $m $b; $y = (Relu|Identity) $h",
+    "$n = Cast <{k},{last}> to=(FP16|BF16|FP32); $w = Cast $n to=FP32; $r = Gather $w at; $e = ReduceSum $r [0];
+     $h = Add $a $e; $t = Transpose $w; $y = MatMul $h $t",
     // Normalisations and reductions
     "$y = (Softmax|LogSoftmax) $a (axis={axis}|)",
     "$y = (LayerNormalization|RMSNormalization) $a <{last}> epsilon=0.1",

@@ -7,6 +7,7 @@
 mod avx2;
 mod chain;
 mod pack;
+mod packed;
 mod tile;
 
 use std::ops::Range;
@@ -14,15 +15,17 @@ use std::ops::Range;
 pub use chain::{Chain, Shaped, Streams, tile_rows, with_shape};
 use chain::{MAX_ROWS, MAX_VECTORS};
 pub use pack::{Panel, Panels, Strided, pack_panel};
+pub use packed::Packed;
 use tile::{Ahead, Rows, Tile};
 
 use millrace_ir::Threshold;
 
 use crate::formula::Program;
 use crate::interrupt;
+use crate::maths::at_least;
 use crate::memory::{SharedOut, part, parts, with_scratch};
 use crate::pool::Pool;
-use crate::simd::{MAX_LANES, Simd, with_isa};
+use crate::simd::{MAX_LANES, Simd, SimdBase, load, splat, store, vectorized, with_isa};
 
 /// The depth of one pass over a block, and the floats of the left operand that a pass reads. Together with two
 /// panels and the block's results, they stay in a second-level cache of 512 KiB.
@@ -87,7 +90,7 @@ pub struct Product<'a> {
     pub left: &'a dyn Left,
     /// Its depth is not 0.
     pub panels: Panels,
-    pub packed: &'a [f32],
+    pub packed: Packed<'a>,
     pub epilogue: Epilogue<'a>,
     pub out: SharedOut<'a>,
     pub out_stride: usize,
@@ -165,7 +168,7 @@ impl Product<'_> {
         let end = (rows.end - 1) * self.out_stride + columns.end;
         let Epilogue { bias, residual, activation } = self.epilogue;
         assert!(end <= self.out.len() && residual.is_none_or(|residual| end <= residual.len()));
-        assert!(self.packed.len() >= self.panels.len() && bias.is_none_or(|bias| columns.end <= bias.len()));
+        assert!(self.packed.holds(self.panels) && bias.is_none_or(|bias| columns.end <= bias.len()));
 
         with_scratch(rows.len() * self.left.staging(), |staging| {
             let count = rows.len() * self.left.segments();
@@ -173,8 +176,19 @@ impl Product<'_> {
             let mut left = Segments { len, starts: Vec::with_capacity(count), borrow: std::marker::PhantomData };
             self.left.point(rows.clone(), staging, &mut left);
             assert_eq!(left.starts.len(), count);
-            // SAFETY: all bounds were just checked, and the caller owns the block's results.
-            with_isa!(self.panels.isa, simd => unsafe { self.sweep(simd, &left, rows.clone(), panels) });
+            let (isa, is_narrow) = (self.panels.isa, self.packed.is_narrow());
+            if is_narrow && count == 1 {
+                // SAFETY: the one segment is the whole row, and the caller owns the block's results.
+                let (x, out) = unsafe {
+                    (std::slice::from_raw_parts(left.starts[0], len), self.out.range(end - columns.len()..end))
+                };
+                return vectorized!(isa, simd => self.row(simd, rows.start, x, panels, out));
+            }
+            let widest = self.panels.depth.min(PASS_DEPTH.get()) * isa.lanes() * isa.tile_vectors();
+            with_scratch(if is_narrow { widest } else { 0 }, |widened| {
+                // SAFETY: all bounds were just checked, and the caller owns the block's results.
+                with_isa!(isa, simd => unsafe { self.sweep(simd, &left, rows.clone(), panels, widened) });
+            });
         });
 
         let Some(program) = activation.filter(|program| !program.is_relu()) else { return };
@@ -191,13 +205,45 @@ impl Product<'_> {
         });
     }
 
+    /// Multiplies one row by panels of narrow weights, whose columns `out` has.
+    #[inline(always)]
+    fn row<S: Simd>(&self, simd: S, row: usize, x: &[f32], panels: Range<usize>, mut out: &mut [f32]) {
+        let (lanes, Epilogue { bias, residual, activation }) = (S::f32s::LEN, self.epilogue);
+        for panel in self.panels.some(panels) {
+            if interrupt::stops_after(MAX_ROWS * x.len() * panel.width) {
+                return;
+            }
+            let mut sums = [splat(simd, 0.0); MAX_VECTORS];
+            for (vector, sum) in sums.iter_mut().enumerate() {
+                if let Some(bias) = bias.filter(|_| vector < panel.vectors) {
+                    *sum = load(simd, bias, panel.first + vector * lanes, 0.0);
+                }
+            }
+            self.packed.add_row(simd, self.panels, panel, x, &mut sums);
+            for (vector, mut sum) in sums.into_iter().enumerate().take(panel.vectors) {
+                if let Some(residual) = residual {
+                    sum += load(simd, residual, row * self.out_stride + panel.first + vector * lanes, 0.0);
+                }
+                let sum = if activation.is_some_and(Program::is_relu) { at_least(sum, splat(simd, 0.0)) } else { sum };
+                store(sum, out, vector * lanes);
+            }
+            out = &mut out[panel.columns..];
+        }
+    }
+
     /// Takes each panel down all the block's rows, while the tiles share out fetching the next one.
-    unsafe fn sweep<S: Simd>(&self, simd: S, left: &Segments<'_>, rows: Range<usize>, panels: Range<usize>) {
+    unsafe fn sweep<S: Simd>(
+        &self,
+        simd: S,
+        left: &Segments<'_>,
+        rows: Range<usize>,
+        panels: Range<usize>,
+        widened: &mut [f32],
+    ) {
         static ZEROS: [f32; MAX_WIDTH] = [0.0; MAX_WIDTH];
         let segments_per_row = self.left.segments();
-        let start_of = |panel: Panel, from: usize| {
-            self.packed.as_ptr().wrapping_add(panel.first * self.panels.depth + from * panel.width)
-        };
+        let start_of = |panel: Panel, from: usize| self.packed.start(self.panels, panel, from);
+        let bits = (8 * self.packed.encoding.bytes(self.panels.depth)).div_ceil(self.panels.depth);
         let relu = self.epilogue.activation.is_some_and(Program::is_relu);
         let panels = self.panels.some(panels);
         for pass in self.passes() {
@@ -212,7 +258,8 @@ impl Product<'_> {
                 // What follows the last panel is the next task's, or the next step's.
                 let next = later.next().unwrap_or(start_of(panel, self.panels.depth));
                 let tiles = parts(rows.len(), tile_rows::<S>(panel.vectors));
-                let ahead = Ahead::new(next, depth, panel.width, tiles.len());
+                let ahead = Ahead::new(next, depth, (panel.width * bits).div_ceil(8), tiles.len());
+                let right = self.packed.rows(simd, self.panels, panel, from..from + depth, widened);
                 let bias = self.epilogue.bias.map_or(ZEROS.as_ptr(), |bias| bias[panel.first..].as_ptr());
                 let residual = self.epilogue.residual.filter(|_| last);
                 for (index, own) in tiles.enumerate() {
@@ -224,7 +271,7 @@ impl Product<'_> {
                         segments: pass.segments,
                         offset: pass.offset,
                         len: pass.len,
-                        panel: start_of(panel, from),
+                        panel: right.as_ptr(),
                         ahead: ahead.share(index, depth),
                         initial: if from == 0 {
                             Rows { start: bias, stride: 0 }

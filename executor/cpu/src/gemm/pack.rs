@@ -56,7 +56,11 @@ impl Panels {
 
     /// Floats in all panels.
     pub fn len(self) -> usize {
-        self.depth * self.columns.next_multiple_of(self.isa.lanes())
+        self.depth * self.padded_columns()
+    }
+
+    pub fn padded_columns(self) -> usize {
+        self.columns.next_multiple_of(self.isa.lanes())
     }
 
     /// Widths differ by one vector at most, so that no panel is left too narrow to keep the multipliers busy.
@@ -68,6 +72,16 @@ impl Panels {
             let (first, vectors) = ((index * fewest + index.min(wider)) * lanes, fewest + usize::from(index < wider));
             Panel { first, columns: (vectors * lanes).min(self.columns - first), vectors, width: vectors * lanes }
         })
+    }
+
+    pub fn panel(self, index: usize) -> Panel {
+        self.some(index..index + 1).next().expect("one index gives one panel")
+    }
+
+    pub fn containing(self, column: usize) -> Panel {
+        let (vector, vectors) = (column / self.isa.lanes(), self.columns.div_ceil(self.isa.lanes()));
+        let (fewest, wider) = (vectors / self.count(), vectors % self.count());
+        self.panel(if vector < wider * (fewest + 1) { vector / (fewest + 1) } else { (vector - wider) / fewest })
     }
 
     pub fn all(self) -> impl Iterator<Item = Panel> + Clone {

@@ -24,11 +24,12 @@ const STREAMS: usize = 6;
 const LAZY_STREAMS: usize = 2;
 
 impl Ahead {
-    pub fn new(next: *const f32, depth: usize, width: usize, tiles: usize) -> Self {
+    /// For `depth` rows of a panel, which take `row_bytes` each.
+    pub fn new(next: *const u8, depth: usize, row_bytes: usize, tiles: usize) -> Self {
         let eager = tiles <= 6;
-        let row_bytes = (width * size_of::<f32>()) / if eager { STREAMS } else { LAZY_STREAMS };
+        let row_bytes = row_bytes.div_ceil(if eager { STREAMS } else { LAZY_STREAMS });
         let step = (4 * row_bytes).div_ceil(tiles);
-        Self { streams: Streams { start: next.cast(), gap: depth * row_bytes, step }, eager }
+        Self { streams: Streams { start: next, gap: depth * row_bytes, step }, eager }
     }
 
     /// One tile's part.

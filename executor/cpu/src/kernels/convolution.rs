@@ -16,7 +16,7 @@ use super::winograd::Winograd;
 use super::{Operands, epilogue, packing, weights_shape};
 use crate::Cpu;
 use crate::formula::Program;
-use crate::gemm::{Epilogue, Panels, Product};
+use crate::gemm::{Epilogue, Packed, Panels, Product};
 use crate::memory::SharedOut;
 use crate::simd::MAX_LANES;
 
@@ -86,7 +86,7 @@ impl Kernel for Convolution {
                 rows: sliding.output_pixels(),
                 left: &Windows { sliding, first: 0, pixels, zeros: &self.zeros },
                 panels: self.panels,
-                packed: &packed[group * self.panels.len()..],
+                packed: Packed::floats(&packed[group * self.panels.len()..]),
                 epilogue: Epilogue {
                     bias: whole.bias.map(|it| &it[first..]),
                     residual: whole.residual.map(|it| &it[first..]),

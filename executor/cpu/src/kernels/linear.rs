@@ -1,53 +1,46 @@
-//! Products with a constant matrix.
+//! Products with a constant matrix, which stays in its own encoding.
 
 use std::sync::Arc;
 
-use millrace_ir::{Op, Result};
-use millrace_ops::fused::ACTIVATION;
+use millrace_ir::{DType, Op, Result};
+use millrace_ops::fused::{self, ACTIVATION};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
 
-use super::{Operands, epilogue, packing, weights_shape};
+use super::weights::Weights;
+use super::{Operands, epilogue};
 use crate::Cpu;
 use crate::formula::Program;
-use crate::gemm::{Matrix, Panels, Product, Strided};
+use crate::gemm::{Matrix, Packed, Product};
 use crate::memory::SharedOut;
 
 struct Linear {
     cpu: Cpu,
-    panels: Panels,
-    transposed: bool,
+    weights: Weights,
     activation: Option<Program>,
 }
 
 pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
-    let [rows, columns] = weights_shape(operands)?[..] else { return None };
-    let transposed = op.flag("transposed");
-    let (depth, columns) = if transposed { (columns, rows) } else { (rows, columns) };
-    let panels = Panels { isa: cpu.isa, depth, columns };
-    Some(Box::new(Linear { cpu, panels, transposed, activation: Program::of_attribute(op, ACTIVATION)? }))
+    operands[0].filter(|x| x.fact.dtype == DType::F32)?;
+    let weights = Weights::new(&cpu, &fused::Linear::of(op)?, operands[1]?)?;
+    Some(Box::new(Linear { cpu, weights, activation: Program::of_attribute(op, ACTIVATION)? }))
 }
 
 impl Kernel for Linear {
     fn packing(&self) -> Option<Arc<dyn Packing>> {
-        let panels = self.panels;
-        let (row_stride, column_stride) = if self.transposed { (1, panels.depth) } else { (panels.columns, 1) };
-        let layout = format!("{}, transposed {}", panels.layout(), self.transposed);
-        packing(layout, panels.len(), move |weights, into| {
-            panels.pack(Strided { elements: weights.data(), row_stride, column_stride }, into);
-        })
+        Some(self.weights.packing(1))
     }
 
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        let out = results[0].data()?;
+        let (out, panels) = (results[0].data()?, self.weights.panels);
         let product = Product {
-            rows: out.len() / self.panels.columns,
-            left: &Matrix { elements: operands.get(0)?.data(), stride: self.panels.depth },
-            panels: self.panels,
-            packed: operands.get(1)?.data(),
+            rows: out.len() / panels.columns,
+            left: &Matrix { elements: operands.get(0)?.data(), stride: panels.depth },
+            panels,
+            packed: Packed { encoding: self.weights.encoding, bytes: operands.get(1)?.bytes() },
             epilogue: epilogue(operands, &self.activation),
             out: SharedOut::new(out),
-            out_stride: self.panels.columns,
+            out_stride: panels.columns,
         };
         // SAFETY: the product has the whole result to itself.
         unsafe { product.run(&self.cpu.pool) };

@@ -6,7 +6,7 @@ use millrace_ops::{Inputs, Output};
 use millrace_runtime::Kernel;
 
 use crate::Cpu;
-use crate::gemm::{Epilogue, Matrix, Panels, Product, Strided};
+use crate::gemm::{Epilogue, Matrix, Packed, Panels, Product, Strided};
 use crate::memory::{SharedOut, admit_scratch, part, with_scratch};
 
 /// The floats of the right operand that one task packs, unless a single panel is larger.
@@ -62,7 +62,7 @@ impl Kernel for MatMul {
                     rows: block.len(),
                     left: &Matrix { elements, stride: depth },
                     panels,
-                    packed,
+                    packed: Packed::floats(packed),
                     epilogue: Epilogue::default(),
                     out: out.skip((item * rows + block.start) * columns + first),
                     out_stride: columns,

@@ -1,7 +1,6 @@
 //! The kernels, and which operators each takes. All others are evaluated plainly.
 
 mod attention;
-mod blocks;
 mod convolution;
 mod depthwise;
 mod finite_weights;
@@ -10,6 +9,7 @@ mod image;
 #[cfg(target_arch = "x86_64")]
 mod integer;
 mod linear;
+mod lookup;
 mod matmul;
 mod normalization;
 mod one_filter;
@@ -19,6 +19,7 @@ mod quantize;
 mod rotary;
 mod softmax;
 mod transposed;
+mod weights;
 mod winograd;
 
 use std::sync::Arc;
@@ -39,8 +40,11 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
     if op.is("MatMulInteger") || op.is_fused("QuantizedLinear") {
         return integer::choose(cpu.clone(), op, operands);
     }
-    if op.is_fused("BlockLinear") {
-        return blocks::choose(cpu.clone(), op, operands);
+    if op.is_fused("Linear") {
+        return linear::choose(cpu.clone(), op, operands);
+    }
+    if op.is_fused("Lookup") {
+        return lookup::choose(cpu.clone(), op, operands);
     }
     if op.is_fused("Forest") {
         return forest::choose(cpu.clone(), op);
@@ -57,7 +61,6 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
         ("DynamicQuantizeLinear", _) => Some(Box::new(quantize::DynamicQuantize(cpu))),
         ("Softmax", _) => softmax::choose(cpu, op, operands),
         ("LayerNormalization" | "RMSNormalization", _) => normalization::choose(cpu, op, operands),
-        _ if op.is_fused("Linear") => linear::choose(cpu, op, operands),
         _ if op.is_fused("Pointwise") => pointwise::choose(cpu, op),
         _ if op.is_fused("ChannelsLast") && op.text("$op") == Some("Conv") => convolution::choose(cpu, op, operands),
         _ if op.is_fused("ChannelsLast") && op.text("$op") == Some("ConvTranspose") => {

@@ -16,7 +16,7 @@ use super::image::{MAX_TAPS, Pixel, Sliding, Windows};
 use super::{Operands, epilogue, packing, weights_shape};
 use crate::Cpu;
 use crate::formula::Program;
-use crate::gemm::{Epilogue, Panels, Product};
+use crate::gemm::{Epilogue, Packed, Panels, Product};
 use crate::memory::{SharedOut, admit_scratch, part, with_scratch};
 
 /// Floats of cells that a task holds before it copies them out.
@@ -111,7 +111,16 @@ impl Kernel for Transposed {
                     let (rows, out, epilogue) = (range.len(), SharedOut::new(sums), Epilogue::default());
                     // SAFETY: the sums are this task's own.
                     unsafe {
-                        Product { rows, left, panels, packed, epilogue, out, out_stride: panels.columns }.run_here()
+                        Product {
+                            rows,
+                            left,
+                            panels,
+                            packed: Packed::floats(packed),
+                            epilogue,
+                            out,
+                            out_stride: panels.columns,
+                        }
+                        .run_here()
                     };
                     for (cell, sums) in sliding.pixels(range).zip(sums.chunks_exact(panels.columns)) {
                         // SAFETY: each cell belongs to one task.

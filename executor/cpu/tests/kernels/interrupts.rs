@@ -1,8 +1,7 @@
 //! A long launch stops early once its request is not wanted.
 
 use millrace_ir::{DType, Error, ErrorKind, Fact, Op, OwnedData, Result, Tensor, View};
-use millrace_ops::fused::{Attention, ChannelsLast};
-use millrace_ops::microsoft::blocks::{BlockLinear, Coding};
+use millrace_ops::fused::{Attention, Blocks, ChannelsLast, Coding, Linear};
 use millrace_ops::{RunContext, build};
 
 use crate::harness::{CPUS, DIRT, launch_within};
@@ -32,12 +31,16 @@ fn products_attention_and_windows_stop_early() {
     let image = |name: &str| Op::new(name).with("pads", vec![1i64; 4]);
     let conv = |op: Op| ChannelsLast::wrap(&op);
     let attention = Attention::default().op();
-    let few_bits = BlockLinear { coding: Coding { bits: 4, block: 32 }, depth: 704, has_zero_points: false };
+    let few_bits = Blocks { coding: Coding { bits: 4, block: 32 }, depth: 704, has_zero_points: false };
     let cases: [(Op, DType, &[&[usize]]); 12] = [
         (Op::fused("Linear"), DType::F32, &[&[1500, 700], &[700, 1000]]),
         (Op::new("MatMul"), DType::F32, &[&[1500, 700], &[700, 1000]]),
         (Op::new("MatMulInteger"), DType::U8, &[&[1500, 700], &[700, 1000]]),
-        (few_bits.op(), DType::F32, &[&[1500, 704], &[1000, few_bits.blocks(), few_bits.block_words()]]),
+        (
+            Linear::of_blocks(few_bits).op(),
+            DType::F32,
+            &[&[1500, 704], &[1000, few_bits.count(), few_bits.block_words()]],
+        ),
         (attention.clone(), DType::F32, &[&[1, 1, 6000, 16], &[1, 1, 6000, 16], &[1, 1, 6000, 16]]),
         (attention, DType::F32, &[&[1, 600, 1, 16], &[1, 1, 6000, 16], &[1, 1, 6000, 16]]),
         (conv(image("Conv")), DType::F32, &[&[1, 200, 200, 64], &[64, 64, 3, 3]]),
@@ -49,7 +52,8 @@ fn products_attention_and_windows_stop_early() {
     ];
     for (op, dtype, shapes) in cases {
         let operands: Vec<_> = {
-            let dtypes = [dtype, if op.is_fused("BlockLinear") { DType::U32 } else { dtype }, dtype];
+            let has_blocks = Linear::of(&op).is_some_and(|linear| linear.blocks.is_some());
+            let dtypes = [dtype, if has_blocks { DType::U32 } else { dtype }, dtype];
             shapes.iter().zip(dtypes).map(|(shape, dtype)| Some(zeros(dtype, shape))).collect()
         };
         let views: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();

@@ -3,6 +3,7 @@
 
 mod attention;
 mod edges;
+mod encodings;
 mod harness;
 mod interrupts;
 
@@ -10,7 +11,6 @@ use fastrand::Rng;
 use millrace_ir::{DType, Formula, Op, Tensor, Term};
 use millrace_ops::build;
 use millrace_ops::fused::{ACTIVATION, ChannelsLast};
-use millrace_ops::microsoft::blocks::{BlockLinear, Coding};
 
 use crate::harness::{check, noise, pick, sprinkled};
 
@@ -142,25 +142,6 @@ fn integer_products() {
         let op = if rng.bool() { op.with(ACTIVATION, Formula::unary(Op::new("Gelu"))) } else { op };
         let [bias, residual] = [&[columns][..], &[rows, columns]].map(|shape| rng.bool().then(|| noise(rng, shape)));
         (op, [&factors[..], &[bias, residual, Some(noise(rng, &per_column))], &zeros].concat())
-    });
-}
-
-#[test]
-fn products_with_few_bits() {
-    check(90, |rng| {
-        let coding = Coding { bits: pick(rng, [2, 4, 8]), block: pick(rng, [16, 32]) };
-        let layout = BlockLinear { coding, depth: pick(rng, [5, 32, 80]), has_zero_points: rng.bool() };
-        let [rows, columns] = [pick(rng, [1, 1, 7]), pick(rng, [1, 24, 53])];
-        let shape = vec![columns, layout.blocks(), layout.block_words()];
-        let words = (0..shape.iter().product()).map(|at: usize| match at % layout.block_words() {
-            // Short scales, as FP16 ones are. With others, a level at its zero point is 0 only to rounding.
-            0 => (rng.u32(100..1100) as f32 / 1024.0 / coding.middle()).to_bits(),
-            1 if layout.has_zero_points => (rng.u32(..1 << coding.bits) as f32).to_bits(),
-            _ => rng.u32(..),
-        });
-        let weights = Tensor::from_vec(shape.clone(), words.collect());
-        let bias = rng.bool().then(|| noise(rng, &[columns]));
-        (layout.op(), vec![Some(noise(rng, &[rows, layout.depth])), Some(weights), bias])
     });
 }
 

@@ -4,7 +4,7 @@
 
 use millrace_ir::{DType, Result};
 use millrace_ops::broadcast::broadcast_walk;
-use millrace_ops::fused::{BIAS, RESIDUAL};
+use millrace_ops::fused::{BIAS, Linear, RESIDUAL};
 
 use super::Node;
 use super::launch::literal;
@@ -49,8 +49,9 @@ pub fn launch_linear(stream: &mut Stream, call: &Call<'_>, transposed: bool, epi
 }
 
 pub fn linear(node: &Node<'_>) -> Option<Lowered> {
-    node.rank(1).filter(|&rank| rank == 2)?;
-    let (transposed, epilogue) = (node.op.flag("transposed"), Epilogue::new(node, &node.op)?);
+    // The library multiplies operands of one type, so narrower weights are widened at load.
+    node.rank(1).filter(|&rank| rank == 2 && node.dtype(1) == Some(node.result))?;
+    let (transposed, epilogue) = (Linear::of(&node.op)?.transposed, Epilogue::new(node, &node.op)?);
     Some(Lowered::new(epilogue.sources(), move |call, stream| launch_linear(stream, call, transposed, &epilogue)))
 }
 

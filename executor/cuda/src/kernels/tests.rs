@@ -179,6 +179,12 @@ fn a_linear_layer_leaves_its_bias_and_residual_to_the_library() {
 }
 
 #[test]
+fn a_linear_layer_with_narrower_weights_has_no_kernel() {
+    let has_kernel = |weights| lowered(&Op::fused("Linear"), &[(DType::F32, &[2, 4]), (weights, &[4, 5])]).is_some();
+    assert_eq!([DType::F32, DType::F16, DType::BF16].map(has_kernel), [true, false, false]);
+}
+
+#[test]
 fn cudnn_is_asked_only_for_even_padding() {
     let padded = |pads: [i64; 4], side| {
         let op = Op::new("Conv").with("pads", pads.to_vec());

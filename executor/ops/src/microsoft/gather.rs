@@ -2,7 +2,7 @@
 
 use millrace_ir::{DType, Data, Dim, Error, Result, Shape, View, ensure, show_shape};
 
-use super::blocks::Coding;
+use crate::fused::Coding;
 use crate::number::converted;
 use crate::pointwise::Built;
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, axis_index};

@@ -20,7 +20,7 @@ use super::image::{Pixel, Sliding, Windows};
 use super::{epilogue, packing};
 use crate::Cpu;
 use crate::formula::Program;
-use crate::gemm::{Epilogue, Matrix, Panels, Product};
+use crate::gemm::{Epilogue, Matrix, Packed, Panels, Product};
 use crate::interrupt;
 use crate::maths::at_least;
 use crate::memory::{SharedOut, admit_scratch, part, with_scratch};
@@ -172,7 +172,7 @@ impl Launch<'_> {
                     rows,
                     left,
                     panels,
-                    packed,
+                    packed: Packed::floats(packed),
                     epilogue: Epilogue::default(),
                     out,
                     out_stride: panels.columns,
@@ -214,7 +214,7 @@ impl Launch<'_> {
                 rows,
                 left: &Windows { sliding: self.pixels, first, pixels: self.input, zeros: &self.kernel.zeros },
                 panels,
-                packed: self.direct_filters,
+                packed: Packed::floats(self.direct_filters),
                 epilogue: Epilogue { residual: self.epilogue.residual.map(|it| &it[start..]), ..self.epilogue },
                 out: self.out.skip(start),
                 out_stride: panels.columns,

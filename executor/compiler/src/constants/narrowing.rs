@@ -1,0 +1,32 @@
+//! Finds the 16-bit weights that an FP32 constant was cast from.
+
+use millrace_ir::{ConstId, DType, Source};
+
+use super::Constants;
+
+/// The most operators that may lie between the `Cast` and the constant.
+const MAX_MOVES: usize = 4;
+
+impl Constants<'_> {
+    /// The same numbers in FP16 or BF16, if the recipe only casts such numbers and then moves them about.
+    pub fn narrowed(&mut self, id: ConstId) -> Option<ConstId> {
+        self.narrowed_within(id, MAX_MOVES)
+    }
+
+    fn narrowed_within(&mut self, id: ConstId, moves: usize) -> Option<ConstId> {
+        let constant = Some(self.get(id)).filter(|constant| constant.dtype == DType::F32)?;
+        let Source::Derived { op, inputs, outputs, output } = &constant.source else { return None };
+        let moved = match op.standard_name() {
+            "Cast" => return inputs[0].filter(|&from| matches!(self.get(from).dtype, DType::F16 | DType::BF16)),
+            "Concat" => inputs.len(),
+            "Flatten" | "Reshape" | "Slice" | "Split" | "Squeeze" | "Transpose" | "Unsqueeze" => 1,
+            _ => return None,
+        };
+        let (op, mut inputs, outputs, output) = (op.clone(), inputs.clone(), *outputs as usize, *output as usize);
+        for input in &mut inputs[..moved] {
+            *input = Some(self.narrowed_within((*input)?, moves.checked_sub(1)?)?);
+        }
+        let operator = millrace_ops::build(&op, inputs.len(), outputs).ok()?;
+        self.fold(&op, &operator, &inputs).map(|results| results[output])
+    }
+}
