@@ -54,7 +54,7 @@ pub fn outputs(program: &Program, graph: &Graph) -> Result<Vec<TensorSpec>> {
                 _ => labels.map_or(Axis::Free, |axes| axes[index].clone()),
             };
         let shape = shape.as_ref().map(|dims| dims.iter().enumerate().map(axis).collect()).or_else(|| labels.cloned());
-        Ok(TensorSpec { name, dtype: *dtype, shape })
+        Ok(TensorSpec { name, dtype: *dtype, shape, default: None })
     };
     program.outputs.iter().zip(&graph.outputs).map(describe).collect()
 }

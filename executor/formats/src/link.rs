@@ -18,7 +18,7 @@ pub(crate) fn link(mut root: Body, mut import: Import<'_>) -> Result<Program> {
     root.outputs.retain(|port| seen.insert(port.name.clone()));
 
     let spec = |port: &Port| match port.dtype {
-        Some(dtype) => Ok(TensorSpec { name: port.name.text.clone(), dtype, shape: port.shape.clone() }),
+        Some(dtype) => Ok(TensorSpec { name: port.name.text.clone(), dtype, shape: port.shape.clone(), default: None }),
         None => bail!("input {}{} has no datatype", port.name, import.place(port.at)),
     };
     let inputs = root.inputs.iter().map(spec).collect::<Result<_>>()?;

@@ -72,6 +72,8 @@ pub struct TensorSpec {
     pub dtype: DType,
     /// `None` when the rank is free.
     pub shape: Option<Vec<Axis>>,
+    /// Every element of an INT64 input that a request leaves out. It takes its sizes from the inputs that are given.
+    pub default: Option<i64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
-use millrace_ir::{Axis, Error, ErrorKind, Plan, Result, Tensor, TensorSpec, show_shape};
+use millrace_ir::{Axis, Error, ErrorKind, Plan, Result, Tensor, TensorSpec, element_count, show_shape};
 use millrace_ops::collective::Group;
 
 use crate::Profile;
@@ -94,15 +94,17 @@ impl Request {
         if outputs.is_empty() {
             fetches.extend(0..plan.outputs.len());
         }
-        let mut needed = fetches.iter().flat_map(|&fetch| &plan.needs[fetch]).map(|&input| input as usize);
-        if let Some(missing) = needed.find(|&input| feeds[input].is_none()) {
-            let spec = &plan.inputs[missing];
-            return Err(invalid(format!("input '{}' ({}) is missing", spec.name, describe(spec))));
+        for input in fetches.iter().flat_map(|&fetch| &plan.needs[fetch]).map(|&input| input as usize) {
+            if feeds[input].is_none() {
+                let spec = &plan.inputs[input];
+                let missing = || invalid(format!("input '{}' ({}) is missing", spec.name, describe(spec)));
+                feeds[input] = Some(default_feed(spec, &named_sizes).ok_or_else(missing)?);
+            }
         }
         Ok(Self { control: Control::default(), plan: plan.clone(), feeds, fetches })
     }
 
-    /// Those that were given, by name.
+    /// Those that were given or have taken their defaults, by name.
     pub fn inputs(&self) -> impl Iterator<Item = (&str, &Tensor)> {
         self.plan.inputs.iter().zip(&self.feeds).filter_map(|(spec, feed)| Some((spec.name.as_str(), feed.as_ref()?)))
     }
@@ -129,6 +131,16 @@ fn find(specs: &[TensorSpec], name: &str, likely: usize, side: &str) -> Result<u
         let names = if names.is_empty() { "none".to_owned() } else { names.join(", ") };
         invalid(format!("the model has no {side} '{name}'; it has {names}{more}"))
     })
+}
+
+/// It has the shape of an input that was given, so a request cannot make it larger than itself.
+fn default_feed(spec: &TensorSpec, named_sizes: &HashMap<&str, (usize, &str)>) -> Option<Tensor> {
+    let (element, axes) = spec.default.zip(spec.shape.as_ref())?;
+    let sizes = axes.iter().map(|axis| if let Axis::Named(name) = axis { named_sizes.get(&**name) } else { None });
+    let sizes = sizes.collect::<Option<Vec<_>>>().filter(|sizes| sizes.windows(2).all(|it| it[0].1 == it[1].1))?;
+    let shape: Vec<_> = sizes.iter().map(|size| size.0).collect();
+    let count = element_count(&shape).ok()?;
+    Some(Tensor::from_vec(shape, vec![element; count]))
 }
 
 fn describe(spec: &TensorSpec) -> String {

@@ -334,7 +334,7 @@ mod tests {
         let shape = vec![Axis::Fixed(0), Axis::Named("n".into()), Axis::Free, Axis::Free, Axis::Free];
         assert_eq!(
             program.inputs,
-            [millrace_ir::TensorSpec { name: "x".into(), dtype: DType::F32, shape: Some(shape) }]
+            [millrace_ir::TensorSpec { name: "x".into(), dtype: DType::F32, shape: Some(shape), default: None }]
         );
         let outputs: Vec<_> = program.outputs.iter().map(|it| (it.name.as_str(), it.dtype, it.shape.clone())).collect();
         assert_eq!(outputs, [("y", Some(DType::F32), Some(Vec::new())), ("x", None, None)]);
