@@ -2,14 +2,18 @@
 //!
 //! One function draws that graph from what is known of the operands. The compiler puts it in the node's place, where
 //! the passes find their tuned steps in it. If too little is known then, it is drawn for each request and evaluated.
+//!
+//! An importer draws a whole program in the same way, with [`draw_program`].
 
+mod program;
 mod trace;
 mod wire;
 
-use millrace_ir::{DType, Dim, Error, Op, Result, Shape, Tensor, shape_of};
+use millrace_ir::{DType, Dim, Error, Literal, Op, Result, Shape, Tensor, shape_of};
 
-pub(crate) use self::trace::Trace;
-pub(crate) use self::wire::Wire;
+pub use self::program::draw_program;
+pub use self::trace::Trace;
+pub use self::wire::Wire;
 use crate::pointwise::Built;
 use crate::{Attributes, Facts, Inferred, Inputs, Operand, Operator, Output, Stop, Types, build};
 
@@ -20,7 +24,7 @@ pub struct Expansion {
 }
 
 pub enum Part {
-    Constant(Tensor),
+    Constant(Literal),
     /// An INT64 list of sizes, of which some are symbolic.
     Sizes(Vec<Dim>),
     Apply {
@@ -148,7 +152,7 @@ impl Expansion {
         let mut values: Vec<Option<Tensor>> = vec![None; uses.len()];
         for (first, part) in needed.into_iter().rev() {
             let made = match part {
-                Part::Constant(tensor) => vec![tensor.clone()],
+                Part::Constant(literal) => vec![literal.to_tensor()?],
                 Part::Sizes(_) => return Err(overflow()),
                 Part::Apply { op, operands: ids, results: count } => {
                     let view = |id: usize| values[id].as_ref().map(Tensor::view).or(operands.optional(id));

@@ -18,7 +18,10 @@ impl Inference<'_, '_> {
         let (mut values, mut made) = (node.inputs.clone(), Vec::new());
         for part in expansion.parts {
             match part {
-                Part::Constant(tensor) => values.push(Some(self.new_constant(tensor))),
+                Part::Constant(literal) => {
+                    let Ok(tensor) = literal.to_tensor() else { return false };
+                    values.push(Some(self.new_constant(tensor)));
+                }
                 Part::Sizes(sizes) => values.push(Some(self.new_sizes(sizes, node))),
                 Part::Apply { op, operands, results } => {
                     let inputs = operands.into_iter().map(|id| values[id?]).collect();

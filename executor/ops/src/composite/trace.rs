@@ -1,18 +1,20 @@
-//! Records a composite operator's parts as it is drawn, and infers each as it comes.
+//! The graph builder: records the parts of a composite operator or a program as it is drawn, and infers each as it comes.
 
 use std::cell::RefCell;
 
-use millrace_ir::{DType, Dim, Op, Result, Shape, Tensor, shape_of};
+use millrace_ir::{DType, Dim, Literal, Op, Result, Shape, Tensor, heap, shape_of};
 
 use super::{Part, Wire};
 use crate::{Facts, Inferred, Operand, Stop, Types, build};
 
-pub(crate) struct Trace<'a> {
+pub struct Trace<'a> {
     pub operands: &'a Facts<'a>,
     /// Whether the target has tuned steps for FP16.
     pub(super) keeps_fp16: bool,
     parts: RefCell<Vec<Part>>,
     made: RefCell<Vec<Made>>,
+    /// Each name, with the position of the first part that has it.
+    pub(super) scopes: RefCell<Vec<(usize, String)>>,
 }
 
 /// What is known of a part's result.
@@ -25,7 +27,7 @@ struct Made {
 
 impl<'t> Trace<'t> {
     pub(super) fn new(operands: &'t Facts<'t>, keeps_fp16: bool) -> Self {
-        Self { operands, keeps_fp16, parts: RefCell::default(), made: RefCell::default() }
+        Self { operands, keeps_fp16, parts: RefCell::default(), made: RefCell::default(), scopes: RefCell::default() }
     }
 
     pub(super) fn into_parts(self) -> Vec<Part> {
@@ -50,8 +52,20 @@ impl<'t> Trace<'t> {
     }
 
     pub fn constant(&'t self, tensor: Tensor) -> Wire<'t> {
-        self.parts.borrow_mut().push(Part::Constant(tensor.clone()));
-        self.add(Made { dtype: tensor.dtype(), shape: shape_of(tensor.shape()), tensor: Some(tensor), elements: None })
+        self.literal(Literal::Tensor(tensor))
+    }
+
+    /// A constant whose elements, if they are raw, are neither read nor copied.
+    pub fn literal(&'t self, literal: Literal) -> Wire<'t> {
+        let tensor = if let Literal::Tensor(tensor) = &literal { Some(tensor.clone()) } else { None };
+        let made = Made { dtype: literal.dtype(), shape: shape_of(literal.shape()), tensor, elements: None };
+        self.push(Part::Constant(literal));
+        self.add(made)
+    }
+
+    /// In a program, the nodes that are drawn from now on are called `NAME/OPERATOR`.
+    pub fn enter(&self, name: &str) {
+        heap::push(&mut self.scopes.borrow_mut(), (self.parts.borrow().len(), name.to_owned()));
     }
 
     pub fn list(&'t self, elements: &[i64]) -> Wire<'t> {
@@ -62,7 +76,7 @@ impl<'t> Trace<'t> {
         if let Some(known) = sizes.iter().map(Dim::known).collect::<Option<Vec<_>>>() {
             return self.list(&known);
         }
-        self.parts.borrow_mut().push(Part::Sizes(sizes.to_vec()));
+        self.push(Part::Sizes(sizes.to_vec()));
         let shape = vec![sizes.len().into()];
         self.add(Made { dtype: DType::I64, shape, tensor: None, elements: Some(sizes.to_vec()) })
     }
@@ -107,7 +121,7 @@ impl<'t> Trace<'t> {
         for (dtype, shape) in types.into_iter().zip(shapes.ok_or(Stop::Unknown)?) {
             self.add(Made { dtype, shape, tensor: None, elements: None });
         }
-        self.parts.borrow_mut().push(Part::Apply { op, operands, results });
+        self.push(Part::Apply { op, operands, results });
         Ok(first)
     }
 
@@ -119,8 +133,12 @@ impl<'t> Trace<'t> {
         Ok((operator.types(&Types::new(&dtypes, &[]))?, operator.shapes(&Facts::new(&operands))?))
     }
 
+    fn push(&self, part: Part) {
+        heap::push(&mut self.parts.borrow_mut(), part);
+    }
+
     fn add(&'t self, made: Made) -> Wire<'t> {
-        self.made.borrow_mut().push(made);
+        heap::push(&mut self.made.borrow_mut(), made);
         Wire { trace: self, id: self.operands.count() + self.made.borrow().len() - 1 }
     }
 

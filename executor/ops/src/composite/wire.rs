@@ -1,4 +1,4 @@
-//! A value inside a composite operator, and the operators that are most often applied to one.
+//! A value of a graph that is being drawn, and the operators that are most often applied to one.
 
 use millrace_ir::{DType, Dim, Error, Op, Result, Shape, Tensor, View, ensure, show_shape};
 
@@ -7,7 +7,7 @@ use crate::broadcast::check_stretches;
 use crate::{Inferred, Output, Stop};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Wire<'t> {
+pub struct Wire<'t> {
     pub trace: &'t Trace<'t>,
     pub(super) id: usize,
 }
