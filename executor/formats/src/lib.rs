@@ -28,6 +28,7 @@ use millrace_ir::heap;
 use millrace_ir::{Error, Program, Result};
 
 pub use limits::{MAX_DEPTH, MAX_NODES};
+pub use sniff::is_json;
 pub use support::operators;
 pub use text::{decode_text, decoding_bytes};
 pub use upgrade::NEWEST_OPSET;

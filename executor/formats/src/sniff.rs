@@ -8,7 +8,11 @@ const HEAD_BYTES: usize = 4096;
 const SIGNATURES: &[(usize, &[u8], &str)] = &[
     (0, b"version https://git-lfs", "a Git LFS pointer; run `git lfs pull` to get the ONNX file that it stands for"),
     (0, b"PK\x03\x04", "a zip archive, such as a PyTorch or Keras model; export it to ONNX, or unpack it"),
-    (4, b"\0\0\0\0{\"", "a safetensors file, which holds weights but no graph; export the model to ONNX"),
+    (
+        4,
+        b"\0\0\0\0{\"",
+        "a safetensors file, which holds weights but no graph; send it with its config.json, or export to ONNX",
+    ),
     (0, b"GGUF", "a GGUF file; export the original model to ONNX"),
     (0, b"\x89HDF", "an HDF5 file, such as a Keras model; convert it to ONNX"),
     (4, b"TFL3", "a TFLite model; convert it to ONNX"),
@@ -17,7 +21,7 @@ const SIGNATURES: &[(usize, &[u8], &str)] = &[
 ];
 
 /// No ONNX file starts as JSON does: none of these bytes is the key of one of a model's fields.
-pub(crate) fn is_json(file: &[u8]) -> bool {
+pub fn is_json(file: &[u8]) -> bool {
     matches!(first_character(file), None | Some('{' | '[')) && mistake(file).is_none()
 }
 

@@ -11,6 +11,8 @@ use std::process::{Child, Command, Stdio};
 use std::sync::LazyLock;
 use std::{env, io, thread};
 
+use tempfile::TempDir;
+
 /// The URL of a Postgres server that tests share, each with a database of its own.
 pub fn postgres() -> Option<String> {
     // It ends when its input closes, and so with this process, however that ends.
@@ -33,6 +35,16 @@ pub fn python() -> Option<String> {
 pub fn minilm() -> Option<String> {
     static MODEL: LazyLock<String> = LazyLock::new(|| printed(&mut script("fetch_minilm.py").unwrap()));
     named_or_set_up("TEST_MINILM", || MODEL.clone())
+}
+
+/// A folder with these cases of `tests/python/make_checkpoints.py`, or else with all of them.
+pub fn checkpoints(cases: &[&str]) -> Option<TempDir> {
+    static PYTHON: LazyLock<String> = LazyLock::new(|| {
+        printed(Command::new(path("venv")).arg("python/transformers-requirements.txt")) + "/bin/python"
+    });
+    let (python, folder) = (named_or_set_up("TEST_TRANSFORMERS", || PYTHON.clone())?, TempDir::new().unwrap());
+    printed(Command::new(python).arg(path("python/make_checkpoints.py")).arg(folder.path()).args(cases));
+    Some(folder)
 }
 
 /// The command that runs a file of `tests/python`.

@@ -1,0 +1,193 @@
+//! The layers that families are made of. Each takes the name that its module has in the checkpoint.
+//!
+//! Hidden states are FP32 `[batch, sequence, width]`.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use millrace_ir::{DType, Op, Result};
+use millrace_ops::Inferred;
+use millrace_ops::composite::{Trace, Wire};
+
+use crate::config::Config;
+use crate::weights::Weights;
+
+/// A checkpoint that is being drawn.
+pub(crate) struct Network<'t> {
+    pub trace: &'t Trace<'t>,
+    pub config: Config,
+    pub weights: Weights,
+    pub input_ids: Wire<'t>,
+    pub attention_mask: Wire<'t>,
+    /// By name and first row, so that tied weights are one constant.
+    drawn: RefCell<BTreeMap<(String, usize), Wire<'t>>>,
+}
+
+impl<'t> Network<'t> {
+    pub fn new(trace: &'t Trace<'t>, config: Config, weights: Weights) -> Result<Self> {
+        let (input_ids, attention_mask) = (trace.operand(0)?, trace.operand(1)?);
+        Ok(Self { trace, config, weights, input_ids, attention_mask, drawn: RefCell::default() })
+    }
+
+    /// If the family has them.
+    pub fn token_type_ids(&self) -> Option<Wire<'t>> {
+        self.trace.optional(2)
+    }
+
+    /// Each token's place in its row.
+    pub fn positions(&self) -> Inferred<Wire<'t>> {
+        let shape = self.input_ids.shape();
+        self.trace.counting(&shape[1])?.stretched(&shape)
+    }
+
+    /// Which keys are not padding, as `[batch, 1, 1, keys]`.
+    pub fn key_mask(&self) -> Inferred<Wire<'t>> {
+        self.attention_mask.cast(DType::Bool)?.unsqueezed(&[1, 2])
+    }
+
+    /// One of a module's tensors, as FP32. A narrow one is a narrow constant and a `Cast`.
+    pub fn parameter(&self, module: &str, which: &str, shape: &[usize]) -> Inferred<Wire<'t>> {
+        self.parameter_rows(module, which, shape, 0..shape[0])
+    }
+
+    fn parameter_rows(&self, module: &str, which: &str, shape: &[usize], rows: Range<usize>) -> Inferred<Wire<'t>> {
+        self.trace.enter(module);
+        let key = (format!("{module}.{which}"), rows.start);
+        let literal = self.weights.rows(&key.0, shape, rows)?;
+        let constant = *self.drawn.borrow_mut().entry(key).or_insert_with(|| self.trace.literal(literal));
+        constant.cast(DType::F32)
+    }
+
+    pub fn embedding(&self, name: &str, ids: Wire<'t>, rows: usize, width: usize) -> Inferred<Wire<'t>> {
+        self.parameter(name, "weight", &[rows, width])?.gathered(0, ids)
+    }
+
+    /// PyTorch's `Linear`, whose matrix is `[outputs, inputs]`.
+    pub fn linear(&self, name: &str, x: Wire<'t>, width: usize, has_bias: bool) -> Inferred<Wire<'t>> {
+        self.linears(name, x, [width], has_bias).map(|[y]| y)
+    }
+
+    /// Linear layers that are stored as one. Parting the matrix's rows costs nothing, and parting the result would.
+    pub fn linears<const N: usize>(
+        &self,
+        name: &str,
+        x: Wire<'t>,
+        widths: [usize; N],
+        has_bias: bool,
+    ) -> Inferred<[Wire<'t>; N]> {
+        let (total, mut first, mut results) = (widths.iter().sum(), 0, [x; N]);
+        for (result, width) in results.iter_mut().zip(widths) {
+            let rows = first..first + width;
+            let matrix = self.parameter_rows(name, "weight", &[total, x.width()?], rows.clone())?;
+            let bias = has_bias.then(|| self.parameter_rows(name, "bias", &[total], rows)).transpose()?;
+            *result = x.with("MatMul", matrix.transposed(&[1, 0])?)?.plus(bias)?;
+            first += width;
+        }
+        Ok(results)
+    }
+
+    pub fn layer_norm(&self, name: &str, x: Wire<'t>, epsilon: f64, has_bias: bool) -> Inferred<Wire<'t>> {
+        let shape = [x.width()?];
+        let scale = self.parameter(name, "weight", &shape)?;
+        let bias = has_bias.then(|| self.parameter(name, "bias", &shape)).transpose()?;
+        self.trace.apply(Op::new("LayerNormalization").with("epsilon", epsilon as f32), [Some(x), Some(scale), bias])
+    }
+
+    pub fn rms_norm(&self, name: &str, x: Wire<'t>, norm: RmsNorm) -> Inferred<Wire<'t>> {
+        let stored = self.parameter(name, "weight", &[x.width()?])?;
+        let scale = if norm.adds_one { stored.with_number("Add", 1)? } else { stored };
+        self.trace.apply(Op::new("RMSNormalization").with("epsilon", norm.epsilon as f32), [x, scale])
+    }
+
+    /// Normalises each head by itself.
+    pub fn head_norm(&self, name: &str, x: Wire<'t>, heads: usize, norm: RmsNorm) -> Inferred<Wire<'t>> {
+        let [batch, length, _] = x.axes(name)?;
+        let parted = x.reshaped(&[batch, length, heads.into(), (x.width()? / heads).into()])?;
+        self.rms_norm(name, parted, norm)?.reshaped(&x.shape())
+    }
+
+    /// `mask` says which keys may be seen, or is added to the scores.
+    pub fn attention(
+        &self,
+        name: &str,
+        [q, k, v]: [Wire<'t>; 3],
+        mask: Wire<'t>,
+        how: Attention,
+    ) -> Inferred<Wire<'t>> {
+        self.trace.enter(name);
+        let mut op = Op::new("Attention").with("q_num_heads", how.heads as i64);
+        op.set("kv_num_heads", how.key_heads as i64);
+        if how.is_causal {
+            op.set("is_causal", true);
+        }
+        if let Some(scale) = how.scale {
+            op.set("scale", scale as f32);
+        }
+        if let Some(reach) = how.reach {
+            op.set("left_window_size", reach as i64);
+            if !how.is_causal {
+                op.set("right_window_size", reach as i64);
+            }
+        }
+        self.trace.apply(op, [q, k, v, mask])
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct RmsNorm {
+    pub epsilon: f64,
+    /// Whether the stored scale is 1 less than the real one.
+    pub adds_one: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Attention {
+    pub heads: usize,
+    pub key_heads: usize,
+    pub is_causal: bool,
+    /// By default, 1 over the square root of a head's depth.
+    pub scale: Option<f64>,
+    /// How far from a query the keys that it sees may be.
+    pub reach: Option<usize>,
+}
+
+impl Attention {
+    pub fn bidirectional(heads: usize) -> Self {
+        Self { heads, key_heads: heads, is_causal: false, scale: None, reach: None }
+    }
+}
+
+/// The activation function that a key names.
+pub(crate) fn activation(config: &Config, key: &str, default: &str) -> Result<Op> {
+    Ok(match config.text(key)?.as_deref().unwrap_or(default) {
+        "gelu" | "gelu_python" => Op::new("Gelu"),
+        "gelu_new" | "gelu_fast" | "gelu_accurate" | "gelu_pytorch_tanh" | "gelu_python_tanh" => {
+            Op::new("Gelu").with("approximate", "tanh")
+        }
+        "quick_gelu" => Op::new("Swish").with("alpha", 1.702),
+        "silu" | "swish" => Op::new("Swish"),
+        "relu" => Op::new("Relu"),
+        "tanh" => Op::new("Tanh"),
+        _ => {
+            return Err(config.unsupported(key, "; there are gelu and its tanh forms, quick_gelu, silu, relu and tanh"));
+        }
+    })
+}
+
+/// For each layer, whether its attention has a window: from `layer_types`, or else by the family's rule.
+pub(crate) fn sliding_layers(config: &Config, layers: usize, rule: impl Fn(usize) -> bool) -> Result<Vec<bool>> {
+    let wanted = format!("a list of {layers} strings");
+    let Some(types) = config.get::<Vec<String>>("layer_types", &wanted)? else {
+        return Ok((0..layers).map(rule).collect());
+    };
+    if types.len() != layers {
+        return Err(config.invalid("layer_types", &wanted));
+    }
+    let slides = |name: &String| match name.as_str() {
+        "full_attention" => Ok(false),
+        "sliding_attention" => Ok(true),
+        other => Err(config.unsupported("layer_types", &format!(", because of '{other:.100}'"))),
+    };
+    types.iter().map(slides).collect()
+}
