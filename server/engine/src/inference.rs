@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_ir::Tensor;
+use millrace_ir::{Tensor, TensorSpec};
 use millrace_runtime::{Profile, Request};
 
 use crate::catalog::{Version, Which, reshape_all};
@@ -169,6 +169,11 @@ impl Dispatcher {
             shown = fetch_state_too(version, &loaded.plan, &mut outputs, ends)?;
         }
 
+        if let bytes @ 1.. = default_bytes(&loaded.plan.inputs, &inputs) {
+            memory.grow(bytes, "the inputs that were left out").await?;
+            params.input_bytes += bytes;
+        }
+
         memory.set_kind(Kind::InFlight);
         let mut request = Request::new(&loaded.plan, inputs, &outputs)?;
         request.control.profile = profile;
@@ -186,6 +191,13 @@ impl Dispatcher {
         reshape_all(&version.settings.reshape_outputs, &mut outputs, "output", Code::ExecutionFailed)?;
         Ok((Answer { version: version.clone(), outputs, charge, queued, ran }, rows, sequence))
     }
+}
+
+/// The most that the defaults of absent inputs take. Each has the shape of an input that is there.
+fn default_bytes(specs: &[TensorSpec], inputs: &[(String, Tensor)]) -> usize {
+    let absent =
+        specs.iter().filter(|spec| spec.default.is_some() && inputs.iter().all(|(name, _)| *name != spec.name));
+    absent.map(|_| size_of::<i64>() * inputs.iter().map(|(_, input)| input.view().len()).max().unwrap_or(0)).sum()
 }
 
 fn keep_to_listed_outputs(version: &Version, outputs: &mut Vec<String>) -> Result<()> {

@@ -238,7 +238,11 @@ impl Load<'_> {
                 let Content { program, files } = &self.recipe.content;
                 let bytes = |blob| heap::uncounted(|| self.bytes(blob));
                 let files = files.iter().map(|(name, file)| Ok((name.clone(), bytes(file)?)));
-                millrace_formats::import(bytes(program)?, &files.collect::<Result<BTreeMap<_, _>>>()?)?
+                let (program, files) = (bytes(program)?, files.collect::<Result<BTreeMap<_, _>>>()?);
+                match millrace_checkpoints::is_config(&program, &files) {
+                    true => millrace_checkpoints::import(&program, &files)?,
+                    false => millrace_formats::import(program, &files)?,
+                }
             }
         };
         Ok(self.program.insert(program))
