@@ -217,7 +217,7 @@ fn a_failure_is_one_line_that_names_its_cause() {
         shell.fails(line, naming);
     }
     for line in
-        ["frobnicate", "plan", "plan m:new", "push m.json --set order", "bench m --concurrency 0", "push hf://a/b"]
+        ["frobnicate", "plan", "plan m:new", "push m.json --set order", "bench m --concurrency 0", "push hf://a"]
     {
         assert_eq!(shell.run(line).status, Some(2), "{line}");
     }

@@ -11,6 +11,7 @@ use millrace_store::Digest;
 use parking_lot::Mutex;
 use sha1::{Digest as _, Sha1};
 
+use crate::checkpoints::assert_answers;
 use crate::harness::programs::{Dense, times};
 use crate::harness::{Server, Shell, eventually, together};
 
@@ -404,4 +405,43 @@ fn a_plain_mirror_serves_too() {
     shell.succeeds("push kept=hf://acme/net/a.json");
     assert_eq!(["a", "b", "kept"].map(|model| server.factor(model)), [3.0, 4.0, 3.0]);
     assert!(!shell.folder.path().join("hf/hub/models--acme--net/refs").exists());
+}
+
+#[test]
+fn a_repository_gives_its_checkpoint_and_only_the_files_that_it_needs() {
+    let Some(made) = millrace_needs::checkpoints(&["llamaCausalLM"]) else { return };
+    let (server, mut shell, hub) = start();
+    let mut expected = vec!["tokenizer.json".to_owned()];
+    for entry in made.path().join("llamaCausalLM").read_dir().unwrap().map(Result::unwrap) {
+        let name = entry.file_name().into_string().unwrap();
+        hub.put(&format!("main/{name}"), std::fs::read(entry.path()).unwrap());
+        expected.extend((name != "config.json").then_some(name));
+    }
+    for name in ["tokenizer.json", "vocab.json", "pytorch_model.bin", "onnx/model.onnx"] {
+        hub.put(&format!("main/{name}"), name);
+    }
+    expected.sort();
+    let files = shell.json("push hf://acme/net")["files"].take();
+    let names: Vec<_> = files.as_array().unwrap().iter().map(|file| file["name"].as_str().unwrap()).collect();
+    assert_eq!(names, expected);
+    assert_eq!(shell.folder.path().join(BLOBS).read_dir().unwrap().count(), expected.len() + 1);
+    assert_answers(&server, "net", &std::fs::read(made.path().join("llamaCausalLM.json")).unwrap());
+
+    hub.put("main/config.json", r#"{"model_type": "gristmill"}"#);
+    shell.fails("push hf://acme/net", "gristmill");
+    shell.variables.push(("HF_HUB_OFFLINE", "1".into()));
+    assert_eq!(shell.json("push offline=hf://acme/net")["files"], files);
+}
+
+#[test]
+fn a_repository_without_safetensors_gives_its_onnx_model() {
+    let (server, mut shell, hub) = start();
+    hub.put("main/config.json", r#"{"model_type": "gristmill"}"#);
+    shell.fails("push hf://acme/net", "pickle");
+    let dense = Dense::new(4, 1);
+    hub.put("main/model.onnx", dense.onnx());
+    shell.succeeds("push hf://acme/net");
+    shell.variables.push(("HF_HUB_OFFLINE", "1".into()));
+    shell.succeeds("push offline=hf://acme/net");
+    ["net", "offline"].into_iter().for_each(|model| dense.assert_served(&server, model, 1));
 }

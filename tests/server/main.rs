@@ -5,6 +5,7 @@ mod harness;
 mod bad_requests;
 mod bad_uploads;
 mod caches;
+mod checkpoints;
 mod client_commands;
 mod cluster;
 mod cluster_faults;

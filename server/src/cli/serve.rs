@@ -61,8 +61,8 @@ impl DeviceChoice {
   millrace serve ./model_repository       # Triton's; its folders keep their numbers
   millrace serve --database-url postgres://millrace@db/millrace --listen 0.0.0.0:8000")]
 pub struct Arguments {
-    /// An ONNX file, a JSON program, a Triton model repository or hf://OWNER/REPO[@REVISION]/FILE.
-    /// NAME defaults to the file's stem, or to REPO for the hub's model*.onnx
+    /// An ONNX file, a JSON program, a checkpoint's folder, a Triton model repository or
+    /// hf://OWNER/REPO[@REVISION][/FILE]. NAME defaults to the file's stem, the folder's name or REPO
     #[arg(value_name = "[NAME=]PATH", value_parser = ModelPath::parse)]
     models: Vec<ModelPath>,
 

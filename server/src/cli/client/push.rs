@@ -34,8 +34,8 @@ const KEPT_SETTINGS: [&str; 6] = ["batch_axis", "classes", "labels", "outputs", 
   millrace push embed=model.onnx --set max_batch_requests=8 --set order=memory
   millrace push decoder=model.onnx --settings settings.json")]
 pub struct Arguments {
-    /// An ONNX file, a JSON program, a Triton model repository or hf://OWNER/REPO[@REVISION]/FILE.
-    /// NAME defaults to the file's stem, or to REPO for the hub's model*.onnx
+    /// An ONNX file, a JSON program, a checkpoint's folder, a Triton model repository or
+    /// hf://OWNER/REPO[@REVISION][/FILE]. NAME defaults to the file's stem, the folder's name or REPO
     #[arg(value_name = "[NAME=]PATH", value_parser = ModelPath::parse)]
     model: ModelPath,
 

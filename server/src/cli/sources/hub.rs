@@ -1,6 +1,7 @@
 //! Downloads `hf://OWNER/REPO[@REVISION]/FILE`, with its external data.
 
 mod endpoint;
+mod repository;
 mod settings;
 mod transfer;
 
@@ -27,39 +28,65 @@ pub struct HubFile {
     /// `OWNER/REPO`.
     repository: String,
     revision: String,
+    /// Empty for the repository's own model.
     path: String,
 }
 
 impl HubFile {
     /// Reads what follows `hf://`.
     pub fn parse(text: &str) -> Result<Self> {
-        let usage = "write hf://OWNER/REPO/FILE or hf://OWNER/REPO@REVISION/FILE, as in hf://acme/bert/onnx/model.onnx";
-        let [owner, repository, mut path] = text.splitn(3, '/').collect::<Vec<_>>()[..] else { bail!(usage) };
+        let usage = "write hf://OWNER/REPO[@REVISION][/FILE], as in hf://acme/bert or hf://acme/bert/onnx/model.onnx";
+        let mut parts = text.split('/');
+        let (Some(owner), Some(repository)) = (parts.next(), parts.next()) else { bail!(usage) };
         let (repository, revision) = repository.split_once('@').unwrap_or((repository, "main"));
         let mut revision = revision.replace("%2F", "/").replace("%2f", "/");
         if revision == "refs" {
-            let [kind, name, rest] = path.splitn(3, '/').collect::<Vec<_>>()[..] else { bail!(usage) };
-            (revision, path) = (format!("refs/{kind}/{name}"), rest);
+            let (Some(kind), Some(name)) = (parts.next(), parts.next()) else { bail!(usage) };
+            revision = format!("refs/{kind}/{name}");
         }
-        let repository = format!("{owner}/{repository}");
-        ensure!([&repository, &revision, path].into_iter().all(|part: &str| check_file_name(part).is_ok()), usage);
-        Ok(Self { repository, revision, path: path.into() })
+        let (repository, path) = (format!("{owner}/{repository}"), parts.collect::<Vec<_>>().join("/"));
+        let is_name = |part: &str| check_file_name(part).is_ok();
+        ensure!(is_name(&repository) && is_name(&revision) && (path.is_empty() || is_name(&path)), usage);
+        Ok(Self { repository, revision, path })
     }
 
-    /// Gives the program's path in the cache, where its external data lies beside it.
+    /// The repository's name, unless the file has a better one. Most are called `model.onnx` or the like.
+    pub fn name(&self) -> Option<String> {
+        let (repository, file) = (self.repository.split('/').nth(1)?, self.path.rsplit('/').next()?);
+        (file.is_empty() || (file.starts_with("model") && file.ends_with(".onnx"))).then(|| repository.into())
+    }
+
+    /// Gives the program's path in the cache, where its files lie beside it.
     pub async fn download(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<PathBuf> {
         let cache = HubCache::open(&self.repository, [settings::cache_folder().as_deref(), spare_cache])?;
-        let cached = self.cached(&cache).await;
+        if self.path.is_empty() {
+            self.download_repository(&cache, warn).await
+        } else {
+            self.download_file(&cache, warn).await
+        }
+    }
+
+    async fn download_file(&self, cache: &HubCache, warn: Warn<'_>) -> Result<PathBuf> {
+        self.fresh_or_cached(cache, self.cached(cache).await, |patience| self.fetch(cache, patience), warn).await
+    }
+
+    async fn fresh_or_cached<T, F: Future<Output = Result<T>>>(
+        &self,
+        cache: &HubCache,
+        cached: Option<T>,
+        fetch: impl FnOnce(Duration) -> F,
+        warn: Warn<'_>,
+    ) -> Result<T> {
         let is_offline = settings::is_offline();
         match cached {
-            Some(path) if is_offline || is_hash(&self.revision) => return Ok(path),
+            Some(copy) if is_offline || is_hash(&self.revision) => return Ok(copy),
             _ => ensure!(!is_offline, "it is not in {cache}, and HF_HUB_OFFLINE is set"),
         }
         let patience = if cached.is_some() { PATIENCE_WITH_A_COPY } else { PATIENCE };
-        match (self.fetch(&cache, patience).await, cached) {
-            (Err(error), Some(path)) if error.is::<Outage>() => {
+        match (fetch(patience).await, cached) {
+            (Err(error), Some(copy)) if error.is::<Outage>() => {
                 warn(format!("using the copy of {self} that was downloaded before: {error:#}"));
-                Ok(path)
+                Ok(copy)
             }
             (outcome, _) => outcome,
         }
@@ -73,9 +100,7 @@ impl HubFile {
         for file in self.companions(cache.blob(&blob)).await? {
             let data =
                 Transfer { file: &file, is_program: false, ..program }.run().await.context("its external data")?;
-            let unsigned = format!("the answer for {file} names no commit; is a proxy in the way?");
-            ensure!(data.commit.is_some() || commit.is_none(), Outage::lasting(unsigned));
-            ensure!(data.commit == commit, "the repository changed during the download; try again");
+            data.check_commit(&file, commit.as_deref())?;
             received.push((file, data.blob));
         }
         received.push((self.path.clone(), blob));
@@ -90,7 +115,7 @@ impl HubFile {
 
     /// The last download, if all its files are there.
     async fn cached(&self, cache: &HubCache) -> Option<PathBuf> {
-        for commit in cache.commit(&self.revision).into_iter().chain([self.nameless_commit()]) {
+        for commit in self.known_commits(cache) {
             let program = cache.snapshot(&commit, &self.path);
             let is_whole = |files: Vec<String>| files.iter().all(|file| cache.snapshot(&commit, file).exists());
             if self.companions(program.clone()).await.is_ok_and(is_whole) {
@@ -98,6 +123,10 @@ impl HubFile {
             }
         }
         None
+    }
+
+    fn known_commits(&self, cache: &HubCache) -> impl Iterator<Item = String> {
+        cache.commit(&self.revision).into_iter().chain([self.nameless_commit()])
     }
 
     /// Stands in for the commit that a plain mirror does not name. Other clients never look there.
@@ -116,7 +145,7 @@ impl HubFile {
 impl fmt::Display for HubFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let revision = if self.revision == "main" { String::new() } else { format!("@{}", self.revision) };
-        write!(f, "hf://{}{revision}/{}", self.repository, self.path)
+        write!(f, "hf://{}{revision}{}{}", self.repository, if self.path.is_empty() { "" } else { "/" }, self.path)
     }
 }
 
@@ -131,8 +160,9 @@ mod tests {
         {
             let expected = HubFile { repository: "a/b".into(), revision: revision.into(), path: "c/d@e.onnx".into() };
             assert_eq!(HubFile::parse(&format!("{text}/c/d@e.onnx")).unwrap(), expected);
+            assert_eq!(HubFile::parse(text).unwrap(), HubFile { path: String::new(), ..expected });
         }
-        for text in ["a/b", "a/b/", "/b/c", "a/b@/c", "a/b@refs/pr/7", "a/b/../c", "a/b@..%2Fx/c", "../b/c"] {
+        for text in ["a", "a/", "/b/c", "a/b@/c", "a/b@refs/pr", "a/b/../c", "a/b@..%2Fx/c", "../b/c"] {
             assert!(HubFile::parse(text).is_err(), "{text}");
         }
     }

@@ -1,6 +1,7 @@
 //! One repository's downloads, laid out as Hugging Face's own clients lay them out, so that both use one copy.
 //!
 //! `blobs/HASH` holds a file, `snapshots/COMMIT/PATH` links to it, and `refs/REVISION` holds a commit.
+//! `.no_exist/COMMIT/PATH` says that there is no such file.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -97,6 +98,24 @@ impl HubCache {
         let link =
             tempfile::Builder::new().make_in(make_parent(&path)?, |at| std::os::unix::fs::symlink(&target, at))?;
         Ok(link.persist(path)?)
+    }
+
+    pub fn note_absent(&self, commit: &str, file: &str) -> io::Result<()> {
+        // A mirror that names no commits has one snapshot, which may hold the file from before.
+        let stale = self.snapshot(commit, file);
+        if stale.is_symlink() {
+            fs::remove_file(stale)?;
+        }
+        let mark = self.absence(commit, file);
+        if mark.exists() { Ok(()) } else { make_parent(&mark).and_then(|_| fs::write(&mark, "")) }
+    }
+
+    pub fn is_absent(&self, commit: &str, file: &str) -> bool {
+        self.absence(commit, file).is_file()
+    }
+
+    fn absence(&self, commit: &str, file: &str) -> PathBuf {
+        self.0.join(".no_exist").join(commit).join(file)
     }
 
     pub fn blob(&self, hash: &str) -> PathBuf {

@@ -1,5 +1,6 @@
-//! Models that are named on the command line: files, Triton's repositories and files on the Hugging Face Hub.
+//! Models that are named on the command line: files, checkpoints, Triton's repositories and the Hugging Face Hub.
 
+mod checkpoint;
 mod hub;
 mod hub_cache;
 mod links;
@@ -60,12 +61,19 @@ impl ModelPath {
         };
         if let Some(rest) = path.strip_prefix("hf://") {
             let file = HubFile::parse(rest)?;
-            return Ok(Self::Hub { file, name: checked(name.or_else(|| repository_as_name(rest)))? });
+            return Ok(Self::Hub { name: checked(name.or_else(|| file.name()))?, file });
         }
         ensure!(
             !path.starts_with("http://") && !path.starts_with("https://"),
             "download it, or use hf://OWNER/REPO/FILE"
         );
+        if checkpoint::is_folder(Path::new(path)) {
+            // A path such as `.` does not say what the folder is called.
+            let folder =
+                if Path::new(path).file_name().is_some() { path.into() } else { Path::new(path).canonicalize()? };
+            let name = name.or_else(|| Some(folder.file_name()?.to_string_lossy().into()));
+            return Ok(Self::File { name: checked(name)?, path: Path::new(path).join(checkpoint::CONFIG_FILE) });
+        }
         if Path::new(path).is_dir() {
             return Ok(Self::Folder { name: name.map(|name| checked(Some(name))).transpose()?, path: path.into() });
         }
@@ -76,19 +84,17 @@ impl ModelPath {
     pub async fn sources(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<Vec<Found>> {
         let (name, program) = match self {
             Self::Folder { name, path } => {
-                return Ok(repository::read(path, name.as_deref(), warn)?.into_iter().map(Found::Folder).collect());
+                let mut models = repository::read(path, name.as_deref(), warn);
+                if path.join(checkpoint::CONFIG_FILE).exists() && !path.join("config.pbtxt").exists() {
+                    models = models.context(format!("as a checkpoint, {}; as a repository", checkpoint::NO_WEIGHTS));
+                }
+                return Ok(models?.into_iter().map(Found::Folder).collect());
             }
             Self::File { name, path } => (name, path.clone()),
             Self::Hub { name, file } => (name, file.download(spare_cache, warn).await?),
         };
         Ok(vec![Found::File(Source { name: name.clone(), program })])
     }
-}
-
-/// Most repositories call their file `model.onnx` or the like, which would give them all one name.
-fn repository_as_name(hub_path: &str) -> Option<String> {
-    let (repository, file) = (hub_path.split(['/', '@']).nth(1)?, hub_path.rsplit('/').next()?);
-    (file.starts_with("model") && file.ends_with(".onnx")).then(|| repository.into())
 }
 
 impl fmt::Display for ModelPath {
@@ -101,7 +107,7 @@ impl fmt::Display for ModelPath {
 }
 
 impl Source {
-    /// The program and its external data, mapped.
+    /// The program and its files, mapped.
     pub async fn read(&self) -> Result<(Content, LocalBlobs)> {
         let path = self.program.clone();
         host::on_large_stack(move || Ok(read(&path))).await?
@@ -122,6 +128,9 @@ fn read(path: &Path) -> Result<(Content, LocalBlobs)> {
     };
     let program = map(path)?;
     let mut files = BTreeMap::new();
+    for (name, file) in checkpoint::files_beside(path, &program)?.unwrap_or_default() {
+        files.insert(name, keep(file));
+    }
     for name in external_files(&program)? {
         let folder = path.parent().unwrap_or(path);
         let file = resolve_within(folder, &name).and_then(|real| map(&real));

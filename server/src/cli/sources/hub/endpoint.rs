@@ -41,6 +41,18 @@ impl fmt::Display for Outage {
 
 impl std::error::Error for Outage {}
 
+/// The hub says that the repository lacks a file.
+#[derive(Debug)]
+pub struct NoSuchFile(String);
+
+impl fmt::Display for NoSuchFile {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for NoSuchFile {}
+
 /// A file whose body is yet to be read, and what the hub itself said of it.
 pub struct Offer {
     pub response: Response,
@@ -152,12 +164,16 @@ impl<'a> Endpoint<'a> {
             None if settings::withholds_token() => "it needs the token that HF_HUB_DISABLE_IMPLICIT_TOKEN withholds",
             None => "it needs HF_TOKEN",
         };
+        let mut lacks_file = false;
         let why = match (status.as_u16(), header(&response, "x-error-code")) {
             _ if !is_hub => return Outage::lasting(answered).into(),
             (_, Some("RevisionNotFound")) => format!("{repository} has no revision {revision}"),
             (_, Some("GatedRepo")) => format!("{repository} is gated; its terms are not accepted, or {access}"),
             (401 | 403, _) | (_, Some("RepoNotFound")) => format!("{repository} does not exist, or {access}"),
-            (404, _) => format!("{repository} has no file {file} at {revision}"),
+            (404, _) => {
+                lacks_file = true;
+                format!("{repository} has no file {file} at {revision}")
+            }
             _ => return Outage::lasting(answered).into(),
         };
         let is_signed = ["x-error-code", "x-error-message"].iter().any(|name| header(&response, name).is_some());
@@ -165,7 +181,8 @@ impl<'a> Endpoint<'a> {
         if !is_signed && (is_html || response.chunk().await.ok().flatten().is_some_and(|head| is_page(&head))) {
             return Outage::lasting(format!("{answered} with a web page: a proxy is in the way, or {why}")).into();
         }
-        anyhow!("{answered}: {why}")
+        let message = format!("{answered}: {why}");
+        if lacks_file { NoSuchFile(message).into() } else { anyhow!(message) }
     }
 }
 

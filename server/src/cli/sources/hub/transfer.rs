@@ -26,6 +26,16 @@ pub struct Received {
     pub commit: Option<String>,
 }
 
+impl Received {
+    /// Checks that a file is from the program's commit.
+    pub fn check_commit(&self, file: &str, commit: Option<&str>) -> Result<()> {
+        let unsigned = format!("the answer for {file} names no commit; is a proxy in the way?");
+        ensure!(self.commit.is_some() || commit.is_none(), Outage::lasting(unsigned));
+        ensure!(self.commit.as_deref() == commit, "the repository changed during the download; try again");
+        Ok(())
+    }
+}
+
 pub struct Transfer<'a> {
     pub endpoint: &'a Endpoint<'a>,
     pub cache: &'a HubCache,

@@ -1,0 +1,104 @@
+//! Downloads `hf://OWNER/REPO[@REVISION]`: its checkpoint, or else its ONNX model.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use millrace_checkpoints::{INDEX_FILE, WEIGHTS_FILE, check_family};
+
+use super::HubFile;
+use super::endpoint::{Endpoint, NoSuchFile, Outage};
+use super::settings::is_offline;
+use super::transfer::Transfer;
+use crate::cli::sources::checkpoint::{CONFIG_FILE, NO_WEIGHTS, Search};
+use crate::cli::sources::hub_cache::HubCache;
+use crate::cli::sources::{Warn, map};
+
+const ONNX_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
+
+/// What a repository has at one commit.
+enum Holding {
+    /// The path of its configuration in the cache.
+    Checkpoint(PathBuf),
+    NoCheckpoint,
+}
+
+impl Holding {
+    fn after(search: &Search, cache: &HubCache, commit: &str) -> Self {
+        if search.has_weights { Self::Checkpoint(cache.snapshot(commit, CONFIG_FILE)) } else { Self::NoCheckpoint }
+    }
+}
+
+impl HubFile {
+    pub(super) async fn download_repository(&self, cache: &HubCache, warn: Warn<'_>) -> Result<PathBuf> {
+        let cached = self.known_commits(cache).find_map(|commit| cached_holding(cache, &commit));
+        let fetch = |patience| self.fetch_checkpoint(cache, patience);
+        if let Holding::Checkpoint(config) = self.fresh_or_cached(cache, cached, fetch, warn).await? {
+            return Ok(config);
+        }
+        for path in ONNX_FILES {
+            let commit = self.known_commits(cache).next().unwrap_or_default();
+            match (Self { path: path.into(), ..self.clone() }).download_file(cache, warn).await {
+                Err(error) if error.is::<NoSuchFile>() => {
+                    cache.note_absent(&commit, path).with_context(|| cache.unwritable())?;
+                }
+                // The hub cannot be asked, but it has said so before.
+                Err(error) if cache.is_absent(&commit, path) && (is_offline() || error.is::<Outage>()) => {}
+                outcome => return outcome,
+            }
+        }
+        bail!("{NO_WEIGHTS}; nor has it {}. Name another ONNX file as {self}/FILE", ONNX_FILES.join(" or "))
+    }
+
+    async fn fetch_checkpoint(&self, cache: &HubCache, patience: Duration) -> Result<Holding> {
+        let endpoint = &Endpoint::new(self)?;
+        let (mut search, mut commit, mut family, mut received) = (Search::new(), None, Ok(()), Vec::new());
+        while let Some(file) = search.next_name() {
+            let outcome = match &family {
+                // Weights that cannot be run are not worth downloading. It only matters whether there are any.
+                Err(refusal) if [WEIGHTS_FILE, INDEX_FILE].contains(&&*file) => match endpoint.offer(&file, 0).await {
+                    Ok(_) => bail!("{refusal}"),
+                    Err(error) => Err(error),
+                },
+                _ => Transfer { endpoint, cache, file: &file, is_program: false, patience }.run().await,
+            };
+            let found = match outcome {
+                Err(error) if error.is::<NoSuchFile>() => None,
+                outcome => Some(outcome?),
+            };
+            let bytes = found.as_ref().map(|found| map(&cache.blob(&found.blob))).transpose()?;
+            match found.as_ref().zip(bytes.as_ref()) {
+                Some((found, config)) if file == CONFIG_FILE => {
+                    (commit, family) = (found.commit.clone(), check_family(config))
+                }
+                Some((found, _)) => found.check_commit(&file, commit.as_deref())?,
+                None => {}
+            }
+            search.note(&file, bytes.as_deref())?;
+            received.push((file, found.map(|found| found.blob)));
+        }
+
+        // The configuration goes last, so that it is never found beside another's weights.
+        let snapshot = commit.clone().unwrap_or_else(|| self.nameless_commit());
+        let linked = received.iter().rev().try_for_each(|(file, blob)| match blob {
+            Some(blob) => cache.link(&snapshot, file, blob),
+            None => cache.note_absent(&snapshot, file),
+        });
+        let noted = linked.and_then(|()| commit.map_or(Ok(()), |commit| cache.set_commit(&self.revision, &commit)));
+        noted.with_context(|| cache.unwritable())?;
+        Ok(Holding::after(&search, cache, &snapshot))
+    }
+}
+
+/// `None` unless each file is either there or known to be absent. Another client may have wanted only some.
+fn cached_holding(cache: &HubCache, commit: &str) -> Option<Holding> {
+    let mut search = Search::new();
+    while let Some(name) = search.next_name() {
+        let file = map(&cache.snapshot(commit, &name)).ok();
+        if file.is_none() && !cache.is_absent(commit, &name) {
+            return None;
+        }
+        search.note(&name, file.as_deref()).ok()?;
+    }
+    Some(Holding::after(&search, cache, commit))
+}

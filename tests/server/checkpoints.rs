@@ -1,0 +1,61 @@
+//! Hugging Face checkpoints, uploaded as a form and named as a folder.
+
+use std::fs;
+
+use millrace_needs::checkpoints;
+use serde_json::{Value, json};
+
+use crate::harness::{Form, Server, Shell};
+
+/// Sends each request that came with a checkpoint, and compares the answer with that of `transformers`.
+pub fn assert_answers(server: &Server, model: &str, exchanges: &[u8]) {
+    let numbers = |tensor: &Value| serde_json::from_value::<Vec<f32>>(tensor["data"].clone()).unwrap();
+    for exchange in serde_json::from_slice::<Vec<Value>>(exchanges).unwrap() {
+        let reply = server.infer(model, json!({"inputs": exchange["inputs"]})).json(200);
+        let (got, want) = (&reply["outputs"][0], &exchange["outputs"][0]);
+        assert_eq!((&got["name"], &got["shape"]), (&want["name"], &want["shape"]));
+        assert!(numbers(got).iter().zip(numbers(want)).all(|(got, want)| (got - want).abs() < 1e-4), "{got} {want}");
+    }
+}
+
+#[test]
+fn a_checkpoint_is_stored_and_served() {
+    let Some(made) = checkpoints(&["bert", "qwen3CausalLM"]) else { return };
+    let read = |name: &str| fs::read(made.path().join(name)).unwrap();
+    let decoder = made.path().join("qwen3CausalLM");
+    let mut server = Server::start(&[decoder.to_str().unwrap()]);
+    assert_answers(&server, "qwen3CausalLM", &read("qwen3CausalLM.json"));
+
+    let form =
+        |config| Form::default().part("program", config).file("model.safetensors", read("bert/model.safetensors"));
+    server.post_form("mine", form(read("bert/config.json"))).json(201);
+    assert_answers(&server, "mine", &read("bert.json"));
+    server.restart();
+    assert_answers(&server, "mine", &read("bert.json"));
+
+    let unknown = br#"{"model_type": "gristmill"}"#.to_vec();
+    server.post_form("other", form(unknown)).assert_refused(400, "unsupported_operator", &["gristmill"]);
+    server.post_program("other", read("bert/config.json")).assert_refused(
+        400,
+        "invalid_program",
+        &["model.safetensors"],
+    );
+
+    // A folder gives its descriptions, and nothing else that lies there.
+    let shell = Shell::of(&server);
+    let modules = json!([{"path": "", "type": "Transformer"}, {"path": "1_Pooling", "type": "Pooling"}]).to_string();
+    shell.write("net/config.json", read("bert/config.json"));
+    shell.write("net/pytorch_model.bin", "PK");
+    shell.fails("push net", "pickle");
+    shell.write("net/model.safetensors", read("bert/model.safetensors"));
+    shell.write("net/modules.json", modules);
+    for name in ["1_Pooling/config.json", "vocab.txt", "modeling.py"] {
+        shell.write(&format!("net/{name}"), "{}");
+    }
+    let files = shell.json("push net")["files"].take();
+    let names: Vec<_> = files.as_array().unwrap().iter().map(|file| &file["name"]).collect();
+    assert_eq!(names, ["1_Pooling/config.json", "model.safetensors", "modules.json", "vocab.txt"]);
+    assert_answers(&server, "net", &read("bert.json"));
+    shell.write("net/modules.json", r#"[{"path": "../other", "type": "Dense"}]"#);
+    shell.fails("push net", "is not a file name");
+}
