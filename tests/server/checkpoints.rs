@@ -5,6 +5,7 @@ use std::fs;
 use millrace_needs::checkpoints;
 use serde_json::{Value, json};
 
+use crate::harness::programs::Dense;
 use crate::harness::{Form, Server, Shell};
 
 /// Sends each request that came with a checkpoint, and compares the answer with that of `transformers`.
@@ -58,4 +59,24 @@ fn a_checkpoint_is_stored_and_served() {
     assert_answers(&server, "net", &read("bert.json"));
     shell.write("net/modules.json", r#"[{"path": "../other", "type": "Dense"}]"#);
     shell.fails("push net", "is not a file name");
+
+    fs::remove_file(shell.folder.path().join("net/modules.json")).unwrap();
+    let files = shell.json("push net")["files"].take();
+    let names: Vec<_> = files.as_array().unwrap().iter().map(|file| &file["name"]).collect();
+    assert_eq!(names, ["model.safetensors", "vocab.txt"]);
+    shell.write("net/adapter_config.json", "{}");
+    shell.fails("push net", "adapter");
+}
+
+#[test]
+fn a_triton_folder_stays_one_beside_a_checkpoint_s_files() {
+    let (server, dense) = (Server::start(&[]), Dense::new(4, 1));
+    let shell = Shell::of(&server);
+    for (folder, program, model) in [("m", "m/1/model.onnx", "m"), ("all", "all/n/1/model.onnx", "n")] {
+        shell.write(program, dense.onnx());
+        shell.write(&format!("{folder}/config.json"), r#"{"model_type": "bert"}"#);
+        shell.write(&format!("{folder}/model.safetensors"), "");
+        shell.succeeds(&format!("push {folder}"));
+        dense.assert_served(&server, model, 1);
+    }
 }

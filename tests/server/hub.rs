@@ -37,6 +37,8 @@ struct State {
     /// By `REVISION/PATH`, in the repository `acme/net`.
     files: HashMap<String, Vec<u8>>,
     commit: u8,
+    /// How many commits later than the others a 404 is.
+    absence_lead: u8,
     /// Of every reply.
     fault: Fault,
     /// Each is of one reply that would carry a file.
@@ -99,7 +101,8 @@ fn answer(mut connection: TcpStream, state: &Mutex<State>, other: Option<&str>) 
     let mut reply = match (other.filter(|_| !state.is_plain_mirror), file) {
         (Some(_), _) if !head.contains(&format!("Bearer {TOKEN}")) => "401 No".into(),
         _ if !path.starts_with("/moved") => format!("307 Moved\r\nLocation: /moved{path}"),
-        (_, None) => "404 No".into(),
+        (Some(_), None) => format!("404 No\r\nX-Repo-Commit: {:040x}", commit + state.absence_lead),
+        (None, None) => "404 No".into(),
         (Some(other), Some(file)) => format!(
             "302 Found\r\nLocation: {other}{}\r\nX-Repo-Commit: {commit:040x}\r\nX-Linked-Etag: \"{}\"\r\nX-Linked-Size: {}",
             &path["/moved".len()..],
@@ -427,8 +430,14 @@ fn a_repository_gives_its_checkpoint_and_only_the_files_that_it_needs() {
     assert_eq!(shell.folder.path().join(BLOBS).read_dir().unwrap().count(), expected.len() + 1);
     assert_answers(&server, "net", &std::fs::read(made.path().join("llamaCausalLM.json")).unwrap());
 
+    shell.fails("push hf://acme/net/config.json", "write hf://acme/net for");
+    hub.0.lock().absence_lead = 1;
+    shell.fails("push hf://acme/net", "changed during the download");
+    hub.0.lock().absence_lead = 0;
     hub.put("main/config.json", r#"{"model_type": "gristmill"}"#);
     shell.fails("push hf://acme/net", "gristmill");
+    hub.put("main/adapter_config.json", "{}");
+    shell.fails("push hf://acme/net", "adapter");
     shell.variables.push(("HF_HUB_OFFLINE", "1".into()));
     assert_eq!(shell.json("push offline=hf://acme/net")["files"], files);
 }
@@ -438,6 +447,7 @@ fn a_repository_without_safetensors_gives_its_onnx_model() {
     let (server, mut shell, hub) = start();
     hub.put("main/config.json", r#"{"model_type": "gristmill"}"#);
     shell.fails("push hf://acme/net", "pickle");
+    assert!(!shell.folder.path().join("hf/hub/models--acme--net/refs").exists());
     let dense = Dense::new(4, 1);
     hub.put("main/model.onnx", dense.onnx());
     shell.succeeds("push hf://acme/net");

@@ -37,14 +37,20 @@ const DECODER_HEADS: &[(&str, Head)] =
 impl Head {
     pub fn of(config: &Config, family: &Family, files: &Files) -> Result<Self> {
         let architectures: Vec<String> = config.get("architectures", "a list of strings")?.unwrap_or_default();
-        let (Some(architecture), false) = (architectures.first(), is_pooled(files)?) else { return Ok(Self::None) };
+        let is_pooled = is_pooled(files)?;
+        let Some(architecture) = architectures.first() else { return Ok(Self::None) };
         let heads = if matches!(family.kind, Kind::Encoder { .. }) { ENCODER_HEADS } else { DECODER_HEADS };
-        // `BertLMHeadModel` and `GPT2DoubleHeadsModel` are not bare.
-        let fits = |ending: &str| architecture.strip_suffix(ending).is_some_and(|start| !start.contains("Head"));
-        heads.iter().find(|(ending, _)| fits(ending)).map(|(_, head)| *head).ok_or_else(|| {
+        // The first Llamas are spelt `LLaMA`.
+        let fits = |ending: &str| {
+            family.classes.iter().any(|class| architecture.eq_ignore_ascii_case(&format!("{class}{ending}")))
+        };
+        let Some(&(_, head)) = heads.iter().find(|(ending, _)| fits(ending)) else {
             let endings: Vec<_> = heads.iter().map(|(ending, _)| *ending).collect();
-            config.unsupported("architectures", &format!("; the name must end in one of {}", endings.join(", ")))
-        })
+            let (classes, endings) = (family.classes.join(" or "), endings.join(", "));
+            let advice = format!("; the name must be {classes} and then one of {endings}");
+            return Err(config.unsupported("architectures", &advice));
+        };
+        Ok(if is_pooled { Self::None } else { head })
     }
 
     pub fn draw<'t>(

@@ -20,19 +20,18 @@ pub(crate) struct Network<'t> {
     pub weights: Weights,
     pub input_ids: Wire<'t>,
     pub attention_mask: Wire<'t>,
+    /// If the family has them.
+    pub token_type_ids: Option<Wire<'t>>,
     /// By name and first row, so that tied weights are one constant.
     drawn: RefCell<BTreeMap<(String, usize), Wire<'t>>>,
 }
 
 impl<'t> Network<'t> {
-    pub fn new(trace: &'t Trace<'t>, config: Config, weights: Weights) -> Result<Self> {
-        let (input_ids, attention_mask) = (trace.operand(0)?, trace.operand(1)?);
-        Ok(Self { trace, config, weights, input_ids, attention_mask, drawn: RefCell::default() })
-    }
-
-    /// If the family has them.
-    pub fn token_type_ids(&self) -> Option<Wire<'t>> {
-        self.trace.optional(2)
+    pub fn new(trace: &'t Trace<'t>, config: Config, weights: Weights) -> Inferred<Self> {
+        trace.enter("inputs");
+        let (input_ids, attention_mask) = (without_wrapping(trace.operand(0)?)?, trace.operand(1)?);
+        let token_type_ids = trace.optional(2).map(without_wrapping).transpose()?;
+        Ok(Self { trace, config, weights, input_ids, attention_mask, token_type_ids, drawn: RefCell::default() })
     }
 
     /// Each token's place in its row.
@@ -132,6 +131,11 @@ impl<'t> Network<'t> {
         }
         self.trace.apply(op, [q, k, v, mask])
     }
+}
+
+/// `Gather` would count a negative id from the table's end, so it gets one that is out of every table's range.
+fn without_wrapping(ids: Wire<'_>) -> Inferred<Wire<'_>> {
+    ids.with_number("Less", 0)?.select(ids.number(i64::MIN as f64)?, ids)
 }
 
 #[derive(Clone, Copy)]

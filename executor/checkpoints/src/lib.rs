@@ -24,7 +24,7 @@ use crate::families::Family;
 use crate::heads::Head;
 use crate::layers::Network;
 use crate::weights::Weights;
-pub use crate::weights::{INDEX_FILE, WEIGHTS_FILE, shard_names};
+pub use crate::weights::{ADAPTER_FILE, INDEX_FILE, WEIGHTS_FILE, refuse_adapter, shard_names};
 
 /// A version's files, by name.
 pub type Files = BTreeMap<String, Bytes>;

@@ -16,6 +16,8 @@ use crate::config::parse_file;
 pub const WEIGHTS_FILE: &str = "model.safetensors";
 /// It lists the shards.
 pub const INDEX_FILE: &str = "model.safetensors.index.json";
+/// It describes a PEFT adapter.
+pub const ADAPTER_FILE: &str = "adapter_config.json";
 
 /// Room for tens of thousands of tensors in one file.
 const MAX_HEADER_BYTES: u64 = 4 << 20;
@@ -110,12 +112,18 @@ impl Weights {
     }
 }
 
+/// Fails for an adapter's file, since the weights beside it are only the base model's.
+pub fn refuse_adapter(name: &str) -> Result<()> {
+    if name == ADAPTER_FILE || name.starts_with("adapter_model.") {
+        let advice = "merge it into the weights with PEFT's merge_and_unload()";
+        return Err(Error::unsupported(format!("{name} belongs to an adapter, which is not supported; {advice}")));
+    }
+    Ok(())
+}
+
 /// As `transformers` chooses. An upload may also bring shards without their index.
 fn file_names(files: &Files) -> Result<BTreeSet<String>> {
-    if let Some(adapter) = files.keys().find(|name| name.starts_with("adapter_model.")) {
-        let advice = "merge it into the weights with PEFT's merge_and_unload()";
-        return Err(Error::unsupported(format!("{adapter} is an adapter, which is not supported; {advice}")));
-    }
+    files.keys().try_for_each(|name| refuse_adapter(name))?;
     if files.contains_key(WEIGHTS_FILE) {
         return Ok([WEIGHTS_FILE.to_owned()].into());
     }

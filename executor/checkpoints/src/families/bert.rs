@@ -9,8 +9,14 @@ use crate::config::Config;
 use crate::heads::classifier;
 use crate::layers::{Attention, Network, activation};
 
-pub(super) const BERT: Family =
-    Family { model_type: "bert", prefix: "bert", has_token_types: true, body, kind: encoder(classify) };
+pub(super) const BERT: Family = Family {
+    model_type: "bert",
+    classes: &["Bert"],
+    prefix: "bert",
+    has_token_types: true,
+    body,
+    kind: encoder(classify),
+};
 
 /// One whose heads for tokens and for questions are a single layer.
 pub(super) const fn encoder(classify: Top) -> Kind {
@@ -100,7 +106,7 @@ impl Encoder {
         config.refuse_unless("position_embedding_type", &["\"absolute\""])?;
         let table = |name: &str, ids, rows| network.embedding(&format!("embeddings.{name}"), ids, rows, self.width);
         let mut sum = table("word_embeddings", network.input_ids, self.vocabulary)?;
-        if let Some(types) = network.token_type_ids() {
+        if let Some(types) = network.token_type_ids {
             sum = sum.with("Add", table("token_type_embeddings", types, config.size("type_vocab_size", 2)?)?)?;
         }
         sum =

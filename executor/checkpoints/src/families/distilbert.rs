@@ -9,8 +9,14 @@ use super::bert::{Encoder, Names, encoder};
 use crate::heads::classifier;
 use crate::layers::{Network, activation};
 
-pub(super) const DISTILBERT: Family =
-    Family { model_type: "distilbert", prefix: "distilbert", has_token_types: false, body, kind: encoder(classify) };
+pub(super) const DISTILBERT: Family = Family {
+    model_type: "distilbert",
+    classes: &["DistilBert"],
+    prefix: "distilbert",
+    has_token_types: false,
+    body,
+    kind: encoder(classify),
+};
 
 const NAMES: Names = Names {
     layers: "transformer.layer",

@@ -9,8 +9,13 @@ use super::{Family, Kind};
 use crate::layers::{Attention, Network, RmsNorm, sliding_layers};
 use crate::rotary::{LayerType, Rope};
 
-pub(super) const GEMMA3_TEXT: Family =
-    Family { model_type: "gemma3_text", body, kind: Kind::Decoder { logits }, ..LLAMA };
+pub(super) const GEMMA3_TEXT: Family = Family {
+    model_type: "gemma3_text",
+    classes: &["Gemma3", "Gemma3Text"],
+    body,
+    kind: Kind::Decoder { logits },
+    ..LLAMA
+};
 
 const DEFAULTS: Defaults = Defaults {
     vocabulary: 262_208,

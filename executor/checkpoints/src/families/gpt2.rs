@@ -7,8 +7,14 @@ use super::{Family, Kind};
 use crate::heads::tied_names;
 use crate::layers::{Attention, Network, activation};
 
-pub(super) const GPT2: Family =
-    Family { model_type: "gpt2", prefix: "transformer", has_token_types: false, body, kind: Kind::Decoder { logits } };
+pub(super) const GPT2: Family = Family {
+    model_type: "gpt2",
+    classes: &["GPT2"],
+    prefix: "transformer",
+    has_token_types: false,
+    body,
+    kind: Kind::Decoder { logits },
+};
 
 const VOCABULARY: usize = 50257;
 

@@ -12,6 +12,7 @@ use crate::rotary::{Rope, Rotation};
 
 pub(super) const LLAMA: Family = Family {
     model_type: "llama",
+    classes: &["Llama"],
     prefix: "model",
     has_token_types: false,
     body,

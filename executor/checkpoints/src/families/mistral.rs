@@ -8,7 +8,7 @@ use super::llama::{self, Decoder, Defaults, LLAMA, causal_reach};
 use crate::layers::Network;
 use crate::rotary::Rope;
 
-pub(super) const MISTRAL: Family = Family { model_type: "mistral", body, ..LLAMA };
+pub(super) const MISTRAL: Family = Family { model_type: "mistral", classes: &["Mistral"], body, ..LLAMA };
 
 const DEFAULTS: Defaults = Defaults { inner_width: 14336, key_heads: Some(8), ..llama::DEFAULTS };
 

@@ -37,6 +37,8 @@ const FAMILIES: [&Family; 13] = [
 
 pub(crate) struct Family {
     pub model_type: &'static str,
+    /// How the names in `architectures` may start.
+    pub classes: &'static [&'static str],
     /// The body's name in a model that has a head.
     pub prefix: &'static str,
     pub has_token_types: bool,
@@ -75,6 +77,7 @@ impl Family {
         // `transformers` reads these for every family.
         config.refuse_unless("quantization_config", &[])?;
         config.refuse_unless("transformers_weights", &[])?;
+        config.refuse_unless("configuration_files", &[])?;
         config.refuse_unless("pruned_heads", &["{}"])?;
         config.refuse_unless("per_layer_config", &["{}"])?;
         config.refuse_unless("add_cross_attention", &["false"])?;
@@ -86,6 +89,11 @@ impl Family {
         }
         if family.model_type != gemma3::GEMMA3_TEXT.model_type {
             config.refuse_unless("use_bidirectional_attention", &["false"])?;
+        }
+        // Phi-3's checkpoints still name the code that `transformers` has since taken in.
+        let has_own_code = config.section("auto_map")?.keys().any(|class| class.starts_with("AutoModel"));
+        if has_own_code && family.model_type != phi3::PHI3.model_type {
+            return Err(config.unsupported("auto_map", ", since a checkpoint's own code is never run"));
         }
         Ok(family)
     }

@@ -11,6 +11,7 @@ use crate::rotary::{LayerType, Rope};
 
 pub(super) const MODERNBERT: Family = Family {
     model_type: "modernbert",
+    classes: &["ModernBert"],
     prefix: "model",
     has_token_types: false,
     body,
@@ -28,7 +29,8 @@ fn body<'t>(network: &Network<'t>) -> Inferred<Wire<'t>> {
     let heads = config.heads("num_attention_heads", 12, width)?;
     let (attention_bias, mlp_bias) = (config.flag("attention_bias", false)?, config.flag("mlp_bias", false)?);
     let activation = activation(config, "hidden_activation", "gelu")?;
-    let (reach, period) = (config.size("local_attention", 128)? / 2, config.size("global_attn_every_n_layers", 3)?);
+    let reach = config.index("sliding_window", config.size("local_attention", 128)? / 2)?;
+    let period = config.size("global_attn_every_n_layers", 3)?;
     let sliding = sliding_layers(config, config.layers("num_hidden_layers", 22)?, |layer| layer % period != 0)?;
     // `transformers` 4 takes a null for the global value and 5 fails on it, so it must not get the default.
     if config.has("local_rope_theta") {

@@ -7,8 +7,14 @@ use super::bert::{self, Encoder, Names, encoder};
 use super::{Family, roberta};
 use crate::layers::Network;
 
-pub(super) const MPNET: Family =
-    Family { model_type: "mpnet", prefix: "mpnet", has_token_types: false, body, kind: encoder(roberta::classify) };
+pub(super) const MPNET: Family = Family {
+    model_type: "mpnet",
+    classes: &["MPNet"],
+    prefix: "mpnet",
+    has_token_types: false,
+    body,
+    kind: encoder(roberta::classify),
+};
 
 const NAMES: Names = Names {
     qkv: ["attention.attn.q", "attention.attn.k", "attention.attn.v"],

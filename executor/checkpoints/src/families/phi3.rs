@@ -10,6 +10,7 @@ use crate::rotary::Rope;
 
 pub(super) const PHI3: Family = Family {
     model_type: "phi3",
+    classes: &["Phi3"],
     body,
     kind: Kind::Decoder { logits: |network, hidden| logits(network, hidden, &DEFAULTS) },
     ..LLAMA

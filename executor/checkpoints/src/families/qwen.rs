@@ -10,12 +10,13 @@ use crate::rotary::Rope;
 
 pub(super) const QWEN2: Family = Family {
     model_type: "qwen2",
+    classes: &["Qwen2"],
     body: |network| draw(network, &Decoder { qkv_bias: true, ..Decoder::read(&network.config, &DEFAULTS)? }),
     kind: Kind::Decoder { logits: |network, hidden| logits(network, hidden, &DEFAULTS) },
     ..LLAMA
 };
 
-pub(super) const QWEN3: Family = Family { model_type: "qwen3", body: qwen3, ..QWEN2 };
+pub(super) const QWEN3: Family = Family { model_type: "qwen3", classes: &["Qwen3"], body: qwen3, ..QWEN2 };
 
 const DEFAULTS: Defaults = Defaults { vocabulary: 151_936, inner_width: 22016, key_heads: Some(32), ..llama::DEFAULTS };
 

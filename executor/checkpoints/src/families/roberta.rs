@@ -11,6 +11,7 @@ use crate::layers::Network;
 
 pub(super) const ROBERTA: Family = Family {
     model_type: "roberta",
+    classes: &["Roberta", "XLMRoberta"],
     prefix: "roberta",
     has_token_types: true,
     body: |network| body(network, 50265),

@@ -62,6 +62,9 @@ impl Tiny {
     }
 
     fn with(mut self, changes: Value) -> Self {
+        if changes.get("model_type").is_some() {
+            self.config["architectures"] = Value::Null;
+        }
         self.config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
         self
     }
@@ -144,6 +147,8 @@ fn names_shards_and_spare_files_change_no_answer() {
     let llama = Tiny::llama();
     let only_head = llama.clone().renamed(|name| name.replace("model.embed_tokens", "lm_head"));
     assert_eq!(answer(only_head.import()), answer(llama.import()));
+    let respelt = json!({"architectures": ["LLaMAForCausalLM"], "auto_map": {"AutoTokenizer": ["own.Words", null]}});
+    assert_eq!(answer(llama.clone().with(respelt).import()), answer(llama.import()));
 }
 
 #[test]
@@ -176,9 +181,11 @@ fn only_the_ids_must_be_sent() {
             run(&model, sent, &[]).unwrap_err().message.contains("'input_ids' (INT64 [batch, sequence]) is missing")
         );
     }
-    for ids in [&[11][..], &[0; 7]] {
+    for ids in [&[11][..], &[3, -1], &[0; 7]] {
         assert!(run(&model, &[("input_ids", row(ids))], &[]).unwrap_err().message.contains("out of range"));
     }
+    let negative = [("input_ids", row(&[3])), ("token_type_ids", row(&[-1]))];
+    assert!(run(&model, &negative, &[]).unwrap_err().message.contains("out of range"));
     assert_eq!(run(&model, &[("input_ids", row(&[]))], &[]).unwrap()[0].shape(), [1, 0, 8]);
 }
 
@@ -187,7 +194,8 @@ fn what_is_not_implemented_is_refused_by_name() {
     let (bert, llama) = (|changes| Tiny::bert().with(changes).import(), |changes| Tiny::llama().with(changes).import());
     let mut bytes = Tiny::llama();
     bytes.tensors.insert("model.norm.weight".into(), (Dtype::I8, vec![8], vec![0; 8].into()));
-    let phi3 = json!({"model_type": "phi3", "rope_scaling": {"type": "yarn", "factor": 2}});
+    let phi3 = json!({"model_type": "phi3", "auto_map": {"AutoModelForCausalLM": "own.Model"},
+        "rope_scaling": {"type": "yarn", "factor": 2}});
     check_refusals(
         ErrorKind::Unsupported,
         [
@@ -214,6 +222,11 @@ fn what_is_not_implemented_is_refused_by_name() {
             (llama(json!({"model_type": "mistral", "layer_types": ["full_attention"]})), "layer_types"),
             (llama(json!({"model_type": "gemma3_text", "attn_logit_softcapping": 50})), "attn_logit_softcapping"),
             (llama(phi3), "yarn"),
+            (llama(json!({"architectures": ["LlamaEncoderModel"]})), "LlamaEncoderModel"),
+            (llama(json!({"architectures": ["BertModel"]})), "must be Llama and then"),
+            (llama(json!({"auto_map": {"AutoModel": "own.Model"}})), "auto_map"),
+            (llama(json!({"configuration_files": ["config.4.0.0.json"]})), "configuration_files"),
+            (bytes.import_with(&[("adapter_config.json", Bytes::new())]), "adapter"),
             (bytes.import(), "'model.norm.weight' is I8"),
             (bytes.import_with(&[("adapter_model.safetensors", Bytes::new())]), "adapter"),
         ],

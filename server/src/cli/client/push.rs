@@ -18,7 +18,7 @@ use super::models::describe;
 use super::request::read_file;
 use super::{Client, Refusal, Remote, Reply, Target, push_folder, typed};
 use crate::api::VersionInfo;
-use crate::cli::sources::{Found, ModelPath, Source};
+use crate::cli::sources::{Found, ModelPath, Source, checkpoint_lacks};
 use crate::cli::terminal::{self, warn};
 use crate::wire::decode_text;
 
@@ -139,6 +139,7 @@ fn holds(version: &VersionInfo, content: &Content) -> bool {
     let theirs: HashMap<_, _> = version.files.iter().map(|file| (&file.name, file.digest.as_str())).collect();
     version.digest == content.program.digest.as_str()
         && content.files.iter().all(|(name, blob)| theirs.get(name) == Some(&blob.digest.as_str()))
+        && !version.files.iter().any(|file| checkpoint_lacks(content, &file.name))
 }
 
 /// A part that moves the bar as it is sent.

@@ -5,11 +5,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use millrace_checkpoints::{Files, INDEX_FILE, WEIGHTS_FILE, is_config, shard_names};
+use millrace_checkpoints::{ADAPTER_FILE, Files, INDEX_FILE, WEIGHTS_FILE, is_config, refuse_adapter, shard_names};
 use millrace_engine::catalog::check_file_name;
+use millrace_store::Content;
 use serde::Deserialize;
 
-use super::{map, resolve_within};
+use super::{map, repository, resolve_within};
 
 pub const CONFIG_FILE: &str = "config.json";
 pub const NO_WEIGHTS: &str = "it has no model.safetensors, and a pickle such as pytorch_model.bin is never loaded";
@@ -54,9 +55,12 @@ impl Search {
     }
 
     pub fn note(&mut self, name: &str, file: Option<&[u8]>) -> Result<()> {
+        if file.is_some() {
+            refuse_adapter(name)?;
+        }
         let more: Vec<String> = match (name, file) {
             (_, None) if self.shards.contains(name) => bail!("{INDEX_FILE} names {name}, which is not there"),
-            (CONFIG_FILE, Some(_)) => vec![WEIGHTS_FILE.into()],
+            (CONFIG_FILE, Some(_)) => vec![ADAPTER_FILE.into(), WEIGHTS_FILE.into()],
             (WEIGHTS_FILE, None) => vec![INDEX_FILE.into()],
             (WEIGHTS_FILE | INDEX_FILE, Some(file)) => {
                 self.has_weights = true;
@@ -91,7 +95,18 @@ fn module_files(modules: &[u8]) -> Result<Vec<String>> {
 /// A Triton model's folder may hold a checkpoint's files too, and stays a Triton model's.
 pub fn is_folder(folder: &Path) -> bool {
     let has = |name| folder.join(name).exists();
-    has(CONFIG_FILE) && (has(WEIGHTS_FILE) || has(INDEX_FILE)) && !has("config.pbtxt")
+    has(CONFIG_FILE) && (has(WEIGHTS_FILE) || has(INDEX_FILE)) && !repository::is_triton(folder)
+}
+
+/// Whether `content` is a checkpoint that would have brought a file of this name, and has none. A version that still
+/// has that file may answer otherwise.
+pub fn checkpoint_lacks(content: &Content, name: &str) -> bool {
+    let has = |name: &str| content.files.contains_key(name);
+    let last_part = name.rsplit('/').next().unwrap_or(name);
+    let is_sought = [CONFIG_FILE, WEIGHTS_FILE, INDEX_FILE].contains(&last_part)
+        || DESCRIPTIONS.contains(&name)
+        || (VOCABULARIES.contains(&name) && !has(TOKENIZER_FILE));
+    (has(WEIGHTS_FILE) || has(INDEX_FILE)) && is_sought && !has(name)
 }
 
 /// The files beside a program, mapped, if that is a checkpoint's configuration.

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use millrace_checkpoints::{Files, is_config};
 use millrace_engine::catalog::check_file_name;
 use millrace_engine::host;
 use millrace_store::Digest;
@@ -60,10 +61,15 @@ impl HubFile {
     pub async fn download(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<PathBuf> {
         let cache = HubCache::open(&self.repository, [settings::cache_folder().as_deref(), spare_cache])?;
         if self.path.is_empty() {
-            self.download_repository(&cache, warn).await
-        } else {
-            self.download_file(&cache, warn).await
+            return self.download_repository(&cache, warn).await;
         }
+        let program = self.download_file(&cache, warn).await?;
+        // Beside it lies only what happens to be in the cache.
+        if is_config(&super::map(&program)?, &Files::new()) {
+            let whole = Self { path: String::new(), ..self.clone() };
+            bail!("it is a checkpoint's configuration; write {whole} for the repository's checkpoint");
+        }
+        Ok(program)
     }
 
     async fn download_file(&self, cache: &HubCache, warn: Warn<'_>) -> Result<PathBuf> {

@@ -100,14 +100,19 @@ impl HubCache {
         Ok(link.persist(path)?)
     }
 
+    pub fn unlink(&self, commit: &str, file: &str) -> io::Result<()> {
+        let path = self.snapshot(commit, file);
+        if path.is_symlink() { fs::remove_file(path) } else { Ok(()) }
+    }
+
+    /// Does nothing if the snapshot has the file, which a mark would hide from other clients.
     pub fn note_absent(&self, commit: &str, file: &str) -> io::Result<()> {
-        // A mirror that names no commits has one snapshot, which may hold the file from before.
-        let stale = self.snapshot(commit, file);
-        if stale.is_symlink() {
-            fs::remove_file(stale)?;
-        }
         let mark = self.absence(commit, file);
-        if mark.exists() { Ok(()) } else { make_parent(&mark).and_then(|_| fs::write(&mark, "")) }
+        if mark.exists() || self.snapshot(commit, file).exists() {
+            Ok(())
+        } else {
+            make_parent(&mark).and_then(|_| fs::write(&mark, ""))
+        }
     }
 
     pub fn is_absent(&self, commit: &str, file: &str) -> bool {

@@ -21,6 +21,7 @@ use millrace_engine::host;
 use millrace_engine::loading::LocalBlobs;
 use millrace_store::{Blob, Content};
 
+pub use self::checkpoint::checkpoint_lacks;
 use self::hub::HubFile;
 pub use self::links::resolve_within;
 pub use self::repository::{Destination, ModelFolder, Stored, StoredModel};
@@ -85,7 +86,7 @@ impl ModelPath {
         let (name, program) = match self {
             Self::Folder { name, path } => {
                 let mut models = repository::read(path, name.as_deref(), warn);
-                if path.join(checkpoint::CONFIG_FILE).exists() && !path.join("config.pbtxt").exists() {
+                if path.join(checkpoint::CONFIG_FILE).exists() && !repository::is_triton(path) {
                     models = models.context(format!("as a checkpoint, {}; as a repository", checkpoint::NO_WEIGHTS));
                 }
                 return Ok(models?.into_iter().map(Found::Folder).collect());

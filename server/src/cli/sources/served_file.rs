@@ -12,7 +12,7 @@ use millrace_engine::catalog::{Version, Which};
 use millrace_engine::deploy::Upload;
 use millrace_store::{Content, Digest, Duplicates, TrafficShares};
 
-use super::{DataFolder, Source, Warn};
+use super::{DataFolder, Source, Warn, checkpoint_lacks};
 
 pub async fn store(source: &Source, engine: &Arc<Engine>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
     let (name, upload) = (&source.name, source.upload().await?);
@@ -56,6 +56,7 @@ pub async fn store(source: &Source, engine: &Arc<Engine>, folder: &DataFolder, w
 fn holds(version: &Version, content: &Content) -> bool {
     version.content.program == content.program
         && content.files.iter().all(|(name, file)| version.content.files.get(name) == Some(file))
+        && !version.content.files.keys().any(|name| checkpoint_lacks(content, name))
 }
 
 fn answers_with(engine: &Engine, name: &str, content: &Content) -> bool {

@@ -43,11 +43,16 @@ impl std::error::Error for Outage {}
 
 /// The hub says that the repository lacks a file.
 #[derive(Debug)]
-pub struct NoSuchFile(String);
+pub struct NoSuchFile {
+    message: String,
+    pub file: String,
+    /// The one that lacks it, if the hub says.
+    pub commit: Option<String>,
+}
 
 impl fmt::Display for NoSuchFile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
+        f.write_str(&self.message)
     }
 }
 
@@ -142,7 +147,7 @@ impl<'a> Endpoint<'a> {
                     start = 0;
                     continue;
                 }
-                _ => return Err(self.refusal(&host, is_hub, file, response).await),
+                _ => return Err(self.refusal(&host, is_hub, file, commit, response).await),
             };
             if let Some((said, sent)) = size.zip(sent_size) {
                 let other = format!("{host} sent {sent} bytes for {file}, which has {said}; is a proxy in the way?");
@@ -153,7 +158,14 @@ impl<'a> Endpoint<'a> {
         Err(Outage::lasting(format!("{file} was redirected more than {MAX_REDIRECTS} times")).into())
     }
 
-    async fn refusal(&self, host: &str, is_hub: bool, file: &str, mut response: Response) -> anyhow::Error {
+    async fn refusal(
+        &self,
+        host: &str,
+        is_hub: bool,
+        file: &str,
+        commit: Option<String>,
+        mut response: Response,
+    ) -> anyhow::Error {
         let (HubFile { repository, revision, .. }, status) = (self.wanted, response.status());
         let answered = format!("{host} answered {status}");
         if matches!(status.as_u16(), 408 | 429 | 500 | 502..=504) {
@@ -182,7 +194,7 @@ impl<'a> Endpoint<'a> {
             return Outage::lasting(format!("{answered} with a web page: a proxy is in the way, or {why}")).into();
         }
         let message = format!("{answered}: {why}");
-        if lacks_file { NoSuchFile(message).into() } else { anyhow!(message) }
+        if lacks_file { NoSuchFile { message, file: file.into(), commit }.into() } else { anyhow!(message) }
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use millrace_checkpoints::{INDEX_FILE, WEIGHTS_FILE, check_family};
 
 use super::HubFile;
@@ -20,12 +20,17 @@ const ONNX_FILES: [&str; 2] = ["onnx/model.onnx", "model.onnx"];
 enum Holding {
     /// The path of its configuration in the cache.
     Checkpoint(PathBuf),
-    NoCheckpoint,
+    /// The commit, or what stands in for it.
+    NoCheckpoint(String),
 }
 
 impl Holding {
     fn after(search: &Search, cache: &HubCache, commit: &str) -> Self {
-        if search.has_weights { Self::Checkpoint(cache.snapshot(commit, CONFIG_FILE)) } else { Self::NoCheckpoint }
+        if search.has_weights {
+            Self::Checkpoint(cache.snapshot(commit, CONFIG_FILE))
+        } else {
+            Self::NoCheckpoint(commit.into())
+        }
     }
 }
 
@@ -33,18 +38,26 @@ impl HubFile {
     pub(super) async fn download_repository(&self, cache: &HubCache, warn: Warn<'_>) -> Result<PathBuf> {
         let cached = self.known_commits(cache).find_map(|commit| cached_holding(cache, &commit));
         let fetch = |patience| self.fetch_checkpoint(cache, patience);
-        if let Holding::Checkpoint(config) = self.fresh_or_cached(cache, cached, fetch, warn).await? {
-            return Ok(config);
-        }
+        let searched = match self.fresh_or_cached(cache, cached, fetch, warn).await? {
+            Holding::Checkpoint(config) => return Ok(config),
+            Holding::NoCheckpoint(commit) => commit,
+        };
         for path in ONNX_FILES {
-            let commit = self.known_commits(cache).next().unwrap_or_default();
-            match (Self { path: path.into(), ..self.clone() }).download_file(cache, warn).await {
-                Err(error) if error.is::<NoSuchFile>() => {
-                    cache.note_absent(&commit, path).with_context(|| cache.unwritable())?;
-                }
-                // The hub cannot be asked, but it has said so before.
-                Err(error) if cache.is_absent(&commit, path) && (is_offline() || error.is::<Outage>()) => {}
-                outcome => return outcome,
+            let error = match (Self { path: path.into(), ..self.clone() }).download_file(cache, warn).await {
+                Ok(program) => return Ok(program),
+                Err(error) => error,
+            };
+            // What is missing may be the model's external data.
+            if let Some(absent) = error.downcast_ref::<NoSuchFile>().filter(|absent| absent.file == path) {
+                let commit = absent.commit.as_deref().unwrap_or(&searched);
+                cache.note_absent(commit, path).with_context(|| cache.unwritable())?;
+                continue;
+            }
+            // If the hub cannot be asked, it may have said so before.
+            let was_absent = cache.is_absent(&searched, path)
+                || cache.commit(&self.revision).is_some_and(|commit| cache.is_absent(&commit, path));
+            if !(was_absent && (is_offline() || error.is::<Outage>())) {
+                return Err(error);
             }
         }
         bail!("{NO_WEIGHTS}; nor has it {}. Name another ONNX file as {self}/FILE", ONNX_FILES.join(" or "))
@@ -52,7 +65,8 @@ impl HubFile {
 
     async fn fetch_checkpoint(&self, cache: &HubCache, patience: Duration) -> Result<Holding> {
         let endpoint = &Endpoint::new(self)?;
-        let (mut search, mut commit, mut family, mut received) = (Search::new(), None, Ok(()), Vec::new());
+        let (mut search, mut family, mut received) = (Search::new(), Ok(()), Vec::new());
+        let mut commit: Option<String> = None;
         while let Some(file) = search.next_name() {
             let outcome = match &family {
                 // Weights that cannot be run are not worth downloading. It only matters whether there are any.
@@ -63,8 +77,16 @@ impl HubFile {
                 _ => Transfer { endpoint, cache, file: &file, is_program: false, patience }.run().await,
             };
             let found = match outcome {
-                Err(error) if error.is::<NoSuchFile>() => None,
-                outcome => Some(outcome?),
+                Ok(found) => Some(found),
+                Err(error) => {
+                    let Some(absent) = error.downcast_ref::<NoSuchFile>() else { return Err(error) };
+                    if file == CONFIG_FILE {
+                        commit.clone_from(&absent.commit);
+                    }
+                    let is_same = absent.commit.is_none() || commit.is_none() || absent.commit == commit;
+                    ensure!(is_same, "the repository changed during the download; try again");
+                    None
+                }
             };
             let bytes = found.as_ref().map(|found| map(&cache.blob(&found.blob))).transpose()?;
             match found.as_ref().zip(bytes.as_ref()) {
@@ -82,8 +104,12 @@ impl HubFile {
         let snapshot = commit.clone().unwrap_or_else(|| self.nameless_commit());
         let linked = received.iter().rev().try_for_each(|(file, blob)| match blob {
             Some(blob) => cache.link(&snapshot, file, blob),
-            None => cache.note_absent(&snapshot, file),
+            None if commit.is_some() => cache.note_absent(&snapshot, file),
+            // A mirror that names no commits has one snapshot, which may hold the file from before.
+            None => cache.unlink(&snapshot, file).and_then(|()| cache.note_absent(&snapshot, file)),
         });
+        // With no weights, the revision moves only once the ONNX model is there, so that the last one stays in reach.
+        let commit = commit.filter(|_| search.has_weights);
         let noted = linked.and_then(|()| commit.map_or(Ok(()), |commit| cache.set_commit(&self.revision, &commit)));
         noted.with_context(|| cache.unwritable())?;
         Ok(Holding::after(&search, cache, &snapshot))

@@ -35,8 +35,7 @@ pub struct ModelFolder {
 /// `folder` is a repository, or one model's folder in one.
 pub fn read(folder: &Path, name: Option<&str>, warn: Warn<'_>) -> Result<Vec<ModelFolder>> {
     let inner = subfolders(folder)?;
-    let has_version = inner.iter().any(|it| number(it).is_some() && it.join(DEFAULT_PROGRAM).exists());
-    let folders = if has_version || folder.join(CONFIG).exists() { vec![folder.to_owned()] } else { inner };
+    let folders = if is_model(folder) { vec![folder.to_owned()] } else { inner };
     ensure!(name.is_none() || folders.len() <= 1, "a repository's folders name its models; leave out NAME=");
     let mut models = Vec::new();
     for model in &folders {
@@ -48,6 +47,16 @@ pub fn read(folder: &Path, name: Option<&str>, warn: Warn<'_>) -> Result<Vec<Mod
         "it has no model to serve; name an ONNX file, a JSON program, or a Triton repository with NAME/1/model.onnx"
     );
     Ok(models)
+}
+
+/// Whether a folder is a repository, or one model's folder in one.
+pub fn is_triton(folder: &Path) -> bool {
+    is_model(folder) || subfolders(folder).is_ok_and(|inner| inner.iter().any(|it| is_model(it)))
+}
+
+fn is_model(folder: &Path) -> bool {
+    let is_version = |it: &PathBuf| number(it).is_some() && it.join(DEFAULT_PROGRAM).exists();
+    folder.join(CONFIG).exists() || subfolders(folder).is_ok_and(|inner| inner.iter().any(is_version))
 }
 
 impl ModelFolder {
