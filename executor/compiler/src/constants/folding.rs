@@ -134,6 +134,11 @@ impl Constants<'_> {
         let written = predicted.iter().try_fold(0usize, |sum, result| sum.checked_add(bytes(result)?));
         let outputs = predicted.len() as u32;
         let recipe = |output| Source::Derived { op: op.clone(), inputs: inputs.to_vec(), outputs, output };
+        // A recipe that is already kept has been paid for.
+        let kept = (0..outputs).map(|output| self.by_source.get(&recipe(output)).copied()).collect::<Option<_>>();
+        if kept.is_some() {
+            return kept;
+        }
         let is_small = read.saturating_add(written.unwrap_or(0)) <= SMALL_BYTES.get().min(self.folding.small_bytes)
             && inputs.iter().flatten().all(|&id| !self.needs_recipe(id));
 
