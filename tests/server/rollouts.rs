@@ -216,6 +216,18 @@ fn a_rollback_passes_over_a_version_that_cannot_run() {
 }
 
 #[test]
+fn a_rollback_takes_the_newest_that_can_run_and_not_one_that_happens_to_be_loaded() {
+    let database = Database::sqlite();
+    let mut server = database.serve();
+    (2..5).for_each(|factor| _ = server.upload("m", times(factor)));
+    server.restart();
+    assert_eq!((server.factor("m/versions/1"), server.factor("m")), (2.0, 4.0));
+    server.upload_with("m", times(5), json!({"ranks": 2}));
+    assert_eq!(server.delete("/v1/models/m/versions/3").status, 204);
+    assert_eq!(server.factor("m"), 3.0);
+}
+
+#[test]
 fn a_rollback_passes_over_a_version_that_turns_out_not_to_run() {
     let database = Database::sqlite();
     let mut server = database.serve();

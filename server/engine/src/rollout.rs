@@ -38,6 +38,8 @@ impl Rollout {
     }
 
     async fn fall_back(&self, model: &str, route: &Arc<Route>) {
+        // One that is already loaded answers while a newer one loads.
+        self.catalog.fall_back(model, route);
         for version in self.catalog.stand_ins(model, route) {
             if self.load(&version).await.is_ok() {
                 return self.catalog.fall_back(model, route);

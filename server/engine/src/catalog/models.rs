@@ -26,6 +26,8 @@ pub struct Model {
     live: Arc<Route>,
     /// Where they will go, once this server has loaded what is there.
     next: Option<Arc<Route>>,
+    /// Whether the versions that had the traffic were deleted before `next` was loaded.
+    is_orphaned: bool,
 }
 
 impl Model {
@@ -39,9 +41,8 @@ impl Model {
         self.next.as_ref().filter(|_| !self.live.versions().all(can_serve)).unwrap_or(&self.live)
     }
 
-    /// Whether the route has the traffic though it has yet to be loaded.
-    fn is_untried(&self, route: &Arc<Route>) -> bool {
-        Arc::ptr_eq(&self.live, route) && self.next.as_ref().is_some_and(|next| Arc::ptr_eq(next, route))
+    fn is_next(&self, route: &Arc<Route>) -> bool {
+        self.next.as_ref().is_some_and(|next| Arc::ptr_eq(next, route))
     }
 
     fn version(&self, which: Which) -> Result<&Arc<Version>> {
@@ -225,22 +226,23 @@ impl Catalog {
         let Some(model) = models.get_mut(model) else { return };
         let is_next = model.next.take_if(|next| Arc::ptr_eq(next, route)).is_some();
         if is_next || (route.is_later_than(&model.live) && !route.versions().any(|version| version.is_deleted())) {
-            model.live = route.clone();
+            (model.live, model.is_orphaned) = (route.clone(), false);
         }
     }
 
-    /// The versions that could take the traffic of a route which was given it untried, newest first.
+    /// The versions that would stand in for an orphaned model's next route better than the live one, newest first.
     pub(crate) fn stand_ins(&self, model: &str, route: &Arc<Route>) -> Versions {
         let models = self.models.read();
-        let model = models.get(model).filter(|model| model.is_untried(route) && model.weights.is_empty());
-        let older = model.into_iter().flat_map(|model| model.versions.iter().rev().skip(1));
+        let model = models.get(model).filter(|it| it.is_orphaned && it.is_next(route) && it.weights.is_empty());
+        let Some(Model { versions, live, .. }) = model else { return Versions::new() };
+        let older = versions.iter().rev().skip(1).take_while(|version| !Arc::ptr_eq(version, live.newest()));
         older.filter(|version| !version.is_left_out()).cloned().collect()
     }
 
-    /// Takes the traffic away from such a route, which has since failed to load.
+    /// Gives the traffic to the newest stand-in that is loaded, since that route has failed to load.
     pub(crate) fn fall_back(&self, model: &str, route: &Arc<Route>) {
         let mut models = self.models.write();
-        if let Some(model) = models.get_mut(model).filter(|model| model.is_untried(route))
+        if let Some(model) = models.get_mut(model).filter(|model| model.is_orphaned && model.is_next(route))
             && let Some(other) = fallback(&model.versions, &model.weights)
         {
             model.live = Arc::new(other);
@@ -287,17 +289,18 @@ impl Catalog {
         if let Some(route) = Route::new(&versions, &model.weights).map(Arc::new) {
             // Only a rollout finds out whether several ranks can run.
             let is_ready = route.versions().all(|it| it.settings.ranks == 1 && it.is_resident() && !it.is_stalled());
-            let interim = models.get(&model.name).filter(|_| !is_ready).and_then(|old| {
-                let was_loaded = |live: &Route| live.versions().any(|version| version.loaded().is_some());
-                let survivors = old.route().without_deleted().filter(was_loaded);
-                survivors.or_else(|| fallback(&versions, &model.weights))
-            });
-            let (live, next) = match interim {
+            let old = models.get(&model.name).filter(|_| !is_ready);
+            let was_loaded = |live: &Route| live.versions().any(|version| version.loaded().is_some());
+            // A route that was given the traffic untried may not run, even if its plan is loaded.
+            let tried = old.filter(|old| !old.is_next(&old.live));
+            let survivors = tried.and_then(|old| old.route().without_deleted()).filter(was_loaded);
+            let is_orphaned = old.is_some_and(|old| old.is_orphaned || (survivors.is_none() && !gone.is_empty()));
+            let (live, next) = match survivors.or_else(|| old.and_then(|_| fallback(&versions, &model.weights))) {
                 Some(interim) => (Arc::new(interim), Some(route)),
-                None if !is_ready && !gone.is_empty() => (route.clone(), Some(route)),
+                None if is_orphaned => (route.clone(), Some(route)),
                 None => (route, None),
             };
-            models.insert(model.name, Model { versions, weights: model.weights, live, next });
+            models.insert(model.name, Model { versions, weights: model.weights, live, next, is_orphaned });
         } else {
             models.remove(&model.name);
             self.shared.metrics.forget_model(&model.name);
