@@ -104,10 +104,16 @@ impl Gate {
     }
 }
 
-pub async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> ApiResult<Response> {
+/// It also catches panics, since a layer of their own would cost every request another boxed future.
+pub fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> impl Future<Output = ApiResult<Response>> {
+    let outcome = AssertUnwindSafe(run_if_allowed(gate, request, next)).catch_unwind();
+    outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked("this request").into())))
+}
+
+async fn run_if_allowed(gate: Arc<Gate>, request: Request, next: Next) -> ApiResult<Response> {
     let (mut head, body) = request.into_parts();
     let role = match gate.rule(&head) {
-        Rule::Open => return Ok(run(next, Request::from_parts(head, body)).await),
+        Rule::Open => return Ok(next.run(Request::from_parts(head, body)).await),
         Rule::Needs(role) => role,
         Rule::NoSuchMethod => return Err(no_such_method(&head.method, &head.uri).into()),
     };
@@ -115,18 +121,12 @@ pub async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) 
     let mut response = match authorise(&caller, role, &mut head).await {
         Ok(()) => {
             head.extensions.insert(caller.clone());
-            run(next, Request::from_parts(head, body)).await
+            next.run(Request::from_parts(head, body)).await
         }
         Err(refusal) => ApiError(refusal).into_response(),
     };
     gate.note_caller(caller, &mut response);
     Ok(response)
-}
-
-/// A layer of its own for panics would cost every request another boxed future.
-fn run(next: Next, request: Request) -> impl Future<Output = Response> {
-    let panicked = |_| ApiError(Error::panicked("this request")).into_response();
-    AssertUnwindSafe(next.run(request)).catch_unwind().map(move |outcome| outcome.unwrap_or_else(panicked))
 }
 
 pub fn no_such_method(method: &Method, uri: &Uri) -> Error {
