@@ -146,16 +146,16 @@ class TwoRanks(Comparison):
             eventually(lambda: all(len(it.calls("ncclCommAbort")) == self.logged(STAGED)[0] for it in nodes))
 
     @needs_standin
-    def test_the_watchdog_aborts_and_the_group_connects_again(self) -> None:
+    def test_the_watchdog_aborts_and_the_request_runs_again_in_a_new_group(self) -> None:
         nodes = self.cluster()
-        model = self.upload(collective("AllReduce"))
-        for turn, (node, fault) in enumerate([(0, "nccl-error"), (1, "nccl-error"), (1, "nccl-hang")]):
+        for turn, (node, fault) in enumerate([(0, "nccl-error"), (1, "nccl-error"), (1, "nccl-hang")], start=1):
+            model = self.upload(collective("AllReduce"))
             self.check_sum(model)
             with nodes[node].fault(fault):
-                self.assertEqual(nodes[0].send(model, X).error()[:2], (503, "unavailable"))
-            eventually(lambda: all(len(it.calls("ncclCommAbort")) == self.logged("through NCCL")[0] for it in nodes))
-            eventually(lambda: nodes[0].send(model, X).status == 200)
-            self.assertEqual(self.logged("through NCCL"), [turn + 2] * 2)
+                self.check_sum(model)
+            # The new group's trial meets the same fault.
+            self.assertEqual((self.logged("through NCCL"), self.logged(STAGED)), ([turn] * 2, [turn] * 2))
+            eventually(lambda: all(len(it.calls("ncclCommAbort")) == 2 * self.logged(STAGED)[0] for it in nodes))
         self.assertIn("NCCL did not finish in 10 s", nodes[0].log() + nodes[1].log())
 
     @needs_standin
