@@ -24,7 +24,7 @@ use crate::broadcast::{broadcast_all, broadcast_row_axes};
 use crate::shape::batch_rows;
 use crate::{
     Attributes, Definition, Facts, Inferred, Inputs, Instance, NoBlocks, Operand, Operator, Output, Role, Stop, Types,
-    build, evaluate, operations,
+    build, evaluate,
 };
 
 pub(crate) const TABLE: &[Definition] = &[
