@@ -228,6 +228,23 @@ fn a_rollback_takes_the_newest_that_can_run_and_not_one_that_happens_to_be_loade
 }
 
 #[test]
+fn a_rollback_passes_over_a_version_whose_plan_is_loaded_but_whose_ranks_cannot_run() {
+    let database = Database::sqlite();
+    let mut server = database.serve();
+    server.upload("m", times(2));
+    (3..5).for_each(|factor| _ = server.upload_with("m", times(factor), json!({"ranks": 2})));
+    server.upload("m", times(5));
+    server.restart();
+    let request = json!({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]});
+    assert_eq!(
+        (server.post("/v2/models/m/versions/2/infer", &[], request.to_string()).status, server.factor("m")),
+        (503, 5.0)
+    );
+    assert_eq!(server.delete("/v1/models/m/versions/4").status, 204);
+    assert_eq!(server.factor("m"), 2.0);
+}
+
+#[test]
 fn a_rollback_passes_over_a_version_that_turns_out_not_to_run() {
     let database = Database::sqlite();
     let mut server = database.serve();

@@ -235,7 +235,9 @@ impl Catalog {
         let models = self.models.read();
         let model = models.get(model).filter(|it| it.is_orphaned && it.is_next(route) && it.weights.is_empty());
         let Some(Model { versions, live, .. }) = model else { return Versions::new() };
-        let older = versions.iter().rev().skip(1).take_while(|version| !Arc::ptr_eq(version, live.newest()));
+        // A loaded plan does not show that several ranks can run, so such a version is tried even while it is live.
+        let older = versions.iter().rev().skip(1);
+        let older = older.take_while(|version| version.settings.ranks > 1 || !Arc::ptr_eq(version, live.newest()));
         older.filter(|version| !version.is_left_out()).cloned().collect()
     }
 
