@@ -104,10 +104,14 @@ impl Gate {
     }
 }
 
-/// It also catches panics, since a layer of their own would cost every request another boxed future.
-pub fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> impl Future<Output = ApiResult<Response>> {
-    let outcome = AssertUnwindSafe(run_if_allowed(gate, request, next)).catch_unwind();
-    outcome.map(|outcome| outcome.unwrap_or_else(|_| Err(Error::panicked("this request").into())))
+pub fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> impl Future<Output = Response> {
+    or_500(run_if_allowed(gate, request, next).map(IntoResponse::into_response))
+}
+
+/// A layer of its own for panics would cost every request another boxed future.
+fn or_500(response: impl Future<Output = Response>) -> impl Future<Output = Response> {
+    let panicked = |_| ApiError(Error::panicked("this request")).into_response();
+    AssertUnwindSafe(response).catch_unwind().map(move |outcome| outcome.unwrap_or_else(panicked))
 }
 
 async fn run_if_allowed(gate: Arc<Gate>, request: Request, next: Next) -> ApiResult<Response> {
@@ -121,7 +125,8 @@ async fn run_if_allowed(gate: Arc<Gate>, request: Request, next: Next) -> ApiRes
     let mut response = match authorise(&caller, role, &mut head).await {
         Ok(()) => {
             head.extensions.insert(caller.clone());
-            next.run(Request::from_parts(head, body)).await
+            // Caught here too, so that the log names the caller.
+            or_500(next.run(Request::from_parts(head, body))).await
         }
         Err(refusal) => ApiError(refusal).into_response(),
     };
