@@ -63,15 +63,17 @@ class Pool(Comparison):
         body = {"inputs": ["turn", "go", "state"], "ops": ops, "outputs": ["go", "next"]}
         model = gpu.upload(g.program(g("Loop", turns, None, x, body=body)))
         endless = {"turns": np.array(2**62), "x": np.zeros((1, 256), np.float32)}
-        body, headers = encode(endless)
+        sent, headers = encode(endless)
         end_of_head = int(headers["Inference-Header-Content-Length"])
-        head = json.loads(body[:end_of_head]) | {"parameters": {"timeout": 3_000_000}}
+        head = json.loads(sent[:end_of_head]) | {"parameters": {"timeout": 3_000_000}}
         impatient = json.dumps(head).encode()
-        message = impatient + body[end_of_head:], {"Inference-Header-Content-Length": str(len(impatient))}
+        message = impatient + sent[end_of_head:], {"Inference-Header-Content-Length": str(len(impatient))}
         self.assertEqual(gpu.exchange("POST", f"/v2/models/{model}/infer", [message])[0].status, 504)
         stats = f"/v2/models/{model}/stats"
         # A run's time is counted when it ends.
-        eventually(lambda: gpu.request("GET", stats).json()["model_stats"][0]["batch_stats"][0]["compute_infer"]["ns"] > 0)
+        eventually(
+            lambda: gpu.request("GET", stats).json()["model_stats"][0]["batch_stats"][0]["compute_infer"]["ns"] > 0
+        )
         self.assertEqual(gpu.send(model, endless | {"turns": np.array(1)}).status, 200)
         if ON_STANDIN:
             self.assertTrue(gpu.calls("cublasLtMatmul"))
