@@ -82,6 +82,8 @@ impl Layout<'_, '_, '_> {
             }
             "Concat" => Some((moved_axis()?, node.inputs.len())),
             "Split" => Some((moved_axis()?, 1)),
+            // Bounds stay as they are, so each must be known to be one number.
+            "Clip" if node.inputs[1..].iter().flatten().any(|&bound| self.graph.fact(bound).sizes().is_none()) => None,
             "Clip" | "Slice" | "Pad" => Some((node.op.clone(), 1)),
             _ => {
                 let role = millrace_ops::build(&node.op, node.inputs.len(), node.outputs.len()).ok()?.role();

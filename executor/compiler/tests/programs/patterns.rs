@@ -160,6 +160,13 @@ fn slices_and_padding_keep_channels_last() {
 }
 
 #[test]
+fn a_clip_whose_bound_has_unknown_sizes_keeps_its_layout() {
+    let source = Source::new("x:FP32[n,3,1,w] low:FP32[a,b,c,d]", "y").weights("k", &[4, 3, 1, 1]);
+    let inputs = [("x", noise(&[2, 3, 1, 5], 1)), ("low", noise(&[1, 1, 1, 1], 2))];
+    assert_eq!(source.ops("a = Conv x k; y = Clip a low").check(&inputs), ["Transpose", "Conv", "Transpose", "Clip"]);
+}
+
+#[test]
 fn patches_become_tokens_without_being_moved() {
     let steps = |flat: &str| {
         let ops = format!("a = Conv x k strides=[2,2]; f = Reshape a {flat}; y = Transpose f perm=[0,2,1]");
