@@ -74,7 +74,8 @@ def cases() -> dict[str, Case]:
         "bert-epsilon": Case("bert", config={"layer_norm_eps": 0.1, "hidden_act": "gelu_fast"}),
         "modernbert-mean": Case("modernbert", HEADS[0], biased | modern | {"classifier_pooling": "mean"}),
         "modernbert-4": older("modernbert", global_rope_theta=300, local_rope_theta=20, global_attn_every_n_layers=2),
-        "modernbert-window": Case("modernbert", added={"sliding_window": 3}),
+        # It reaches across the padding, since a pad token that sees only padding has no defined answer.
+        "modernbert-window": Case("modernbert", added={"sliding_window": 6}),
         "llama-biases": Case("llama", "CausalLM", biased | {"mlp_bias": True, "rms_norm_eps": 0.1}),
         "llama-linear": scaled("linear", factor=3.0),
         "llama-llama3": scaled("llama3", **LLAMA3),
