@@ -41,8 +41,10 @@ impl Rollout {
         // One that is already loaded answers while a newer one loads.
         self.catalog.fall_back(model, route);
         for version in self.catalog.stand_ins(model, route) {
-            if self.load(&version).await.is_ok() {
-                return self.catalog.fall_back(model, route);
+            let is_loaded = self.load(&version).await.is_ok();
+            self.catalog.fall_back(model, route);
+            if is_loaded {
+                return;
             }
         }
     }
