@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use crate::Files;
 
 /// Several times the largest in use, which lists 21,843 labels.
-const MAX_FILE_BYTES: usize = 8 << 20;
+pub const MAX_FILE_BYTES: usize = 8 << 20;
 /// The most heap that a byte of JSON takes as a map or a list of strings.
 const PARSED_BYTES: usize = 32;
 /// Larger than any vocabulary or width. It keeps a product of two sizes from overflowing.
@@ -58,6 +58,23 @@ pub(crate) struct Config {
 impl Config {
     pub fn parse(name: &str, file: &[u8]) -> Result<Self> {
         Ok(Self { place: name.to_owned(), values: parse_file(name, file)? })
+    }
+
+    /// It is empty if there is no such file.
+    pub fn of_file(files: &Files, name: &str) -> Result<Self> {
+        files.get(name).map_or(Ok(Self::default()), |file| Self::parse(name, file))
+    }
+
+    /// The class of `transformers` that saved the checkpoint.
+    pub fn architecture(&self) -> Result<Option<String>> {
+        Ok(self.get::<Vec<String>>("architectures", "a list of strings")?.unwrap_or_default().into_iter().next())
+    }
+
+    pub fn label_count(&self) -> Result<usize> {
+        match self.get::<BTreeMap<String, IgnoredAny>>("id2label", "an object")? {
+            Some(labels) if !labels.is_empty() => Ok(labels.len()),
+            _ => self.size("num_labels", 2),
+        }
     }
 
     /// Even if it is null.
@@ -110,6 +127,10 @@ impl Config {
 
     pub fn size(&self, key: &str, default: usize) -> Result<usize> {
         Ok(self.optional_size(key)?.unwrap_or(default))
+    }
+
+    pub fn required_size(&self, key: &str) -> Result<usize> {
+        self.optional_size(key)?.ok_or_else(|| self.invalid(key, "a whole number"))
     }
 
     /// A size for which null means something other than the default.

@@ -1,17 +1,15 @@
-//! What follows the last hidden states, and so what a program's outputs are. Pooling belongs here too.
+//! What follows the last hidden states, and so what a program's outputs are.
 
-use std::collections::BTreeMap;
-
-use millrace_ir::Result;
+use millrace_ir::{Result, bail};
 use millrace_ops::Inferred;
 use millrace_ops::composite::Wire;
-use serde::Deserialize;
-use serde::de::IgnoredAny;
 
 use crate::Files;
-use crate::config::{Config, parse_file};
+use crate::config::Config;
 use crate::families::{Family, Kind};
 use crate::layers::Network;
+use crate::modules::Modules;
+use crate::task::Task;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Head {
@@ -35,10 +33,24 @@ const DECODER_HEADS: &[(&str, Head)] =
     &[("ForCausalLM", Head::CausalLm), ("LMHeadModel", Head::CausalLm), ("Model", Head::None)];
 
 impl Head {
-    pub fn of(config: &Config, family: &Family, files: &Files) -> Result<Self> {
-        let architectures: Vec<String> = config.get("architectures", "a list of strings")?.unwrap_or_default();
-        let is_pooled = is_pooled(files)?;
-        let Some(architecture) = architectures.first() else { return Ok(Self::None) };
+    /// The head for a task that was chosen, or else the one that was saved.
+    pub fn of(config: &Config, family: &Family, files: &Files, task: Option<Task>) -> Result<Self> {
+        // sentence-transformers pools the hidden states, whatever head `architectures` names.
+        let (saved, is_pooled) = (Self::saved(config, family)?, Modules::read(files)?.is_pooled());
+        Ok(match (task, matches!(family.kind, Kind::Encoder { .. })) {
+            (None | Some(Task::Rerank), _) if is_pooled => Self::None,
+            (None, _) => saved,
+            (Some(Task::Embed), _) => Self::None,
+            (Some(Task::Rerank | Task::Classify), true) => Self::SequenceClassification,
+            (Some(Task::Tag), true) => Self::TokenClassification,
+            (Some(Task::Answer), true) => Self::QuestionAnswering,
+            (Some(Task::Generate), false) => Self::CausalLm,
+            (Some(task), _) => bail!("settings: a model of the family {} cannot {task}", family.model_type),
+        })
+    }
+
+    fn saved(config: &Config, family: &Family) -> Result<Self> {
+        let Some(architecture) = config.architecture()? else { return Ok(Self::None) };
         let heads = if matches!(family.kind, Kind::Encoder { .. }) { ENCODER_HEADS } else { DECODER_HEADS };
         // The first Llamas are spelt `LLaMA`.
         let fits = |ending: &str| {
@@ -50,7 +62,7 @@ impl Head {
             let advice = format!("; the name must be {classes} and then one of {endings}");
             return Err(config.unsupported("architectures", &advice));
         };
-        Ok(if is_pooled { Self::None } else { head })
+        Ok(head)
     }
 
     pub fn draw<'t>(
@@ -76,25 +88,9 @@ impl Head {
     }
 }
 
-/// Whether sentence-transformers pools the hidden states, whatever head `architectures` names.
-fn is_pooled(files: &Files) -> Result<bool> {
-    #[derive(Deserialize)]
-    struct Module {
-        r#type: String,
-    }
-
-    let Some(file) = files.get("modules.json") else { return Ok(false) };
-    let modules: Vec<Module> = parse_file("modules.json", file)?;
-    Ok(modules.iter().any(|module| module.r#type.rsplit('.').next() == Some("Pooling")))
-}
-
 /// The layer that gives a logit for each label.
 pub(crate) fn classifier<'t>(network: &Network<'t>, name: &str, x: Wire<'t>) -> Inferred<Wire<'t>> {
-    let labels = match network.config.get::<BTreeMap<String, IgnoredAny>>("id2label", "an object")? {
-        Some(labels) if !labels.is_empty() => labels.len(),
-        _ => network.config.size("num_labels", 2)?,
-    };
-    network.linear(name, x, labels, true)
+    network.linear(name, x, network.config.label_count()?, true)
 }
 
 /// The names of a decoder's token embedding and of its output layer, either of which may stand for both.

@@ -26,6 +26,11 @@ const PARSED_BYTES: usize = 80;
 const PICKLE_ENDINGS: [&str; 5] = [".bin", ".pt", ".pth", ".ckpt", ".pkl"];
 const PICKLE_ADVICE: &str = "a pickle, which is never loaded since it can run code; save the model as safetensors";
 
+/// Whether a file of this name has some of a checkpoint's own weights.
+pub fn is_weights(name: &str) -> bool {
+    name.ends_with(".safetensors") && !name.contains('/')
+}
+
 /// The files that an index names, sorted.
 pub fn shard_names(index: &[u8]) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
@@ -58,6 +63,15 @@ impl Weights {
             weights.add(file).map_err(|error| error.within(&name))?;
         }
         Ok(weights)
+    }
+
+    /// Those of one file, such as a module has in its own folder.
+    pub fn of_file(files: &Files, name: &str) -> Result<Self> {
+        let Some(file) = files.get(name) else {
+            bail!("there is no file '{name:.200}'; a pytorch_model.bin in its place is {PICKLE_ADVICE}");
+        };
+        let mut weights = Self { tensors: BTreeMap::new(), prefix: "module" };
+        weights.add(file).map_err(|error| error.within(name)).map(|()| weights)
     }
 
     fn add(&mut self, file: &Bytes) -> Result<()> {
@@ -130,8 +144,7 @@ fn file_names(files: &Files) -> Result<BTreeSet<String>> {
     if let Some(index) = files.get(INDEX_FILE) {
         return shard_names(index);
     }
-    let names = files.keys().filter(|name| name.ends_with(".safetensors") && !name.contains('/'));
-    let names: BTreeSet<_> = names.cloned().collect();
+    let names = BTreeSet::from_iter(files.keys().filter(|name| is_weights(name)).cloned());
     if names.is_empty() {
         match files.keys().find(|name| PICKLE_ENDINGS.iter().any(|ending| name.ends_with(ending))) {
             Some(pickle) => bail!("{pickle} is {PICKLE_ADVICE}"),

@@ -48,6 +48,11 @@ pub fn external_files(program: &Bytes) -> Result<Vec<String>> {
     if sniff::is_json(program) { Ok(Vec::new()) } else { onnx::external_files(program) }
 }
 
+/// Whether an ONNX file has an input of this name.
+pub fn has_input(program: &Bytes, name: &str) -> Result<bool> {
+    if sniff::is_json(program) { Ok(false) } else { onnx::has_input(program, name) }
+}
+
 fn import_knowing(program: Bytes, files: &BTreeMap<String, Bytes>, is_known: IsKnown) -> Result<Program> {
     if !sniff::is_json(&program) {
         return read(&program, None, files, is_known);

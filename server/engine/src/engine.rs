@@ -1,4 +1,5 @@
-//! Owns the parts of a running server, and offers what every transport needs: `resolve`, `submit` and `deploy`.
+//! Owns the parts of a running server, and offers what every transport needs: `resolve`, `submit`, `admit` and
+//! `deploy`.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use std::time::Duration;
 use anyhow::Context;
 use millrace_store::{Duplicates, Store};
 
+use crate::admitted::Admitted;
 use crate::catalog::{Catalog, Version, Which};
 use crate::cluster::{self, Cluster, SidecarContact};
 use crate::deploy::{Deployer, Upload};
@@ -52,7 +54,7 @@ pub struct Engine {
     pub readiness: Arc<Readiness>,
     pub(crate) rollout: Arc<Rollout>,
     pub(crate) build: &'static str,
-    dispatcher: Dispatcher,
+    dispatcher: Arc<Dispatcher>,
 }
 
 impl Engine {
@@ -112,7 +114,7 @@ impl Engine {
             cluster: cluster.clone(),
             rollout: rollout.clone(),
         });
-        let dispatcher = Dispatcher {
+        let dispatcher = Arc::new(Dispatcher {
             failover: Failover { feed: feed.clone(), catalog: catalog.clone(), cluster: cluster.clone() },
             ledger: ledger.clone(),
             loader: loader.clone(),
@@ -120,7 +122,7 @@ impl Engine {
             runner,
             cluster: cluster.clone(),
             request_timeout: limits.request_timeout,
-        };
+        });
         Ok(Arc::new(Self {
             limits,
             store,
@@ -160,6 +162,17 @@ impl Engine {
         encode: impl FnOnce(Answer) -> F,
     ) -> Result<T> {
         self.dispatcher.submit(caller, version, inference, encode).await
+    }
+
+    /// Gives a request of text its place in the queue and its deadline, within which `work` runs the model as often as
+    /// it needs. If another version takes the request over, that replaces `version`, and `work` is begun again.
+    pub async fn admit<T, F: Future<Output = Result<T>>>(
+        &self,
+        version: &mut Arc<Version>,
+        which: Option<Which>,
+        work: impl Fn(Admitted) -> F,
+    ) -> Result<T> {
+        self.dispatcher.admit(version, which, work).await
     }
 
     /// Compiles and loads first, so that a refused upload stores nothing. Also says whether the version is new.

@@ -17,6 +17,7 @@ const MAX_MESSAGE_BYTES: usize = 16 << 10;
 #[cfg_attr(feature = "schema", schema(as = ErrorCode))]
 pub enum Code {
     InvalidRequest,
+    ContextLengthExceeded,
     InvalidProgram,
     UnsupportedOperator,
     ExecutionFailed,
@@ -35,7 +36,11 @@ pub enum Code {
 impl Code {
     pub fn status(self) -> u16 {
         match self {
-            Self::InvalidRequest | Self::InvalidProgram | Self::UnsupportedOperator | Self::ExecutionFailed => 400,
+            Self::InvalidRequest
+            | Self::ContextLengthExceeded
+            | Self::InvalidProgram
+            | Self::UnsupportedOperator
+            | Self::ExecutionFailed => 400,
             Self::Unauthenticated => 401,
             Self::Forbidden => 403,
             Self::NotFound => 404,
@@ -54,7 +59,7 @@ impl Code {
         if message.len() > MAX_MESSAGE_BYTES {
             message = format!("{}...", &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)]);
         }
-        Error { message, code: self }
+        Error { message, code: self, field: None }
     }
 }
 
@@ -65,6 +70,9 @@ pub struct Error {
     #[serde(rename = "error")]
     pub message: String,
     pub code: Code,
+    /// The field of the request that is at fault, if one is.
+    #[serde(skip)]
+    pub field: Option<Box<str>>,
 }
 
 impl Error {
@@ -80,7 +88,14 @@ impl Error {
     /// Says where the error happened, ahead of what it is.
     #[must_use]
     pub fn within(self, place: impl fmt::Display) -> Self {
-        self.code.error(format!("{place}: {}", self.message))
+        Self { field: self.field, ..self.code.error(format!("{place}: {}", self.message)) }
+    }
+
+    /// Names the field at fault, ahead of what is wrong with it.
+    #[must_use]
+    pub fn in_field(self, field: impl fmt::Display) -> Self {
+        let field = format!("{:.200}", field.to_string());
+        Self { field: Some(field.as_str().into()), ..self.within(&field) }
     }
 
     pub fn panicked(during: &str) -> Self {

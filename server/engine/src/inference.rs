@@ -3,24 +3,21 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_ir::{Tensor, TensorSpec};
+use millrace_ir::{Plan, Tensor, TensorSpec};
 use millrace_runtime::{Profile, Request};
 
-use crate::catalog::{Version, Which, reshape_all};
+use crate::catalog::{Version, Which, is_shown, reshape_all};
 use crate::cluster::Cluster;
 use crate::error::{Code, Error, Result};
 use crate::failover::{Failover, MAX_TRIES};
 use crate::keys::Caller;
-use crate::loading::Loader;
+use crate::loading::{Loaded, Loader};
 use crate::memory::{Charge, Kind, Ledger};
 use crate::runner::{RunParams, Runner};
-use crate::scheduler::Finished;
+use crate::scheduler::{Finished, QueueSlot};
 use crate::sequences::{
     ENDING_OVERDRAFT, NextState, SequenceStep, Sequences, Turn, feed_state, fetch_state_too, next_state,
 };
-
-/// Keeps a deadline within what a clock can hold.
-const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 #[derive(Default)]
 pub struct Inference {
@@ -80,27 +77,13 @@ impl Dispatcher {
         encode: impl FnOnce(Answer) -> F,
     ) -> Result<T> {
         version.check_not_unloaded()?;
-        let timeout = inference.timeout.unwrap_or(self.request_timeout).min(LONGEST_TIMEOUT);
-        let arrived = Instant::now();
         let params = RunParams {
-            priority: inference.priority.wrapping_sub(1),
-            arrived,
-            deadline: arrived + timeout,
             input_bytes: inference.memory.as_ref().map_or(0, Charge::bytes),
-            overdraft: 0,
+            ..RunParams::new(inference.priority, inference.timeout.unwrap_or(self.request_timeout))
         };
-        let answered = tokio::time::timeout_at(
-            params.deadline.into(),
-            self.answer_or_fail_over(caller, version, inference, params),
-        );
-        let (mut answer, rows, sequence) = match answered.await {
-            // The run may notice the deadline before the timer does.
-            Err(_) | Ok(Err(Error { code: Code::DeadlineExceeded, .. })) => Err(Code::DeadlineExceeded.error(format!(
-                "no answer within {}; allow more with the timeout parameter (microseconds) or --request-timeout",
-                humantime::format_duration(timeout)
-            ))),
-            Ok(answered) => answered,
-        }?;
+        let answered = self.answer_or_fail_over(caller, version, inference, params);
+        let remedy = "the timeout parameter (microseconds) or --request-timeout";
+        let (mut answer, rows, sequence) = by_deadline(params, remedy, answered).await?;
         version.queue.counters.computed(rows, answer.queued, answer.ran);
         let Some((turn, state)) = sequence else { return encode(answer).await };
         let charge = answer.charge.split(state.tensors.iter().map(Tensor::size_bytes).sum());
@@ -159,7 +142,7 @@ impl Dispatcher {
         let loaded = memory.while_waiting(version.load(&self.loader)).await?;
 
         reshape_all(&version.settings.reshape_inputs, &mut inputs, "input", Code::InvalidRequest)?;
-        keep_to_listed_outputs(version, &mut outputs)?;
+        keep_to_listed_outputs(version, &loaded.plan, &mut outputs)?;
         let mut shown = usize::MAX;
         if !version.settings.state.is_empty() {
             let state = carried.map(|(_, state)| state);
@@ -178,10 +161,8 @@ impl Dispatcher {
         let mut request = Request::new(&loaded.plan, inputs, &outputs)?;
         request.control.profile = profile;
         let names: Vec<String> = request.output_names().map(String::from).collect();
-        let Finished { outputs, charge, queued, ran } = match version.settings.ranks {
-            1 => self.runner.run(version, &loaded, slot, (request, memory), params, None).await?,
-            _ => Box::pin(self.cluster.run_on_ranks(version, &loaded, slot, (request, memory), params)).await?,
-        };
+        let Finished { outputs, charge, queued, ran } =
+            self.run(version, &loaded, slot, (request, memory), params).await?;
         let mut outputs: Vec<_> = names.into_iter().zip(outputs).collect();
         let sequence = turn.take().map(|turn| {
             let tensors = if ends { Vec::new() } else { next_state(version, &loaded.plan, &outputs) };
@@ -190,6 +171,37 @@ impl Dispatcher {
         outputs.truncate(shown);
         reshape_all(&version.settings.reshape_outputs, &mut outputs, "output", Code::ExecutionFailed)?;
         Ok((Answer { version: version.clone(), outputs, charge, queued, ran }, rows, sequence))
+    }
+
+    /// Runs a request on this node, or on the version's ranks.
+    pub async fn run(
+        &self,
+        version: &Arc<Version>,
+        loaded: &Arc<Loaded>,
+        slot: QueueSlot,
+        request: (Request, &mut Charge),
+        params: RunParams,
+    ) -> Result<Finished> {
+        match version.settings.ranks {
+            1 => self.runner.run(version, loaded, slot, request, params, None).await,
+            _ => Box::pin(self.cluster.run_on_ranks(version, loaded, slot, request, params)).await,
+        }
+    }
+}
+
+/// `remedy` says what would allow more time.
+pub(crate) async fn by_deadline<T>(
+    params: RunParams,
+    remedy: &str,
+    work: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    match tokio::time::timeout_at(params.deadline.into(), work).await {
+        // The run may notice the deadline before the timer does.
+        Err(_) | Ok(Err(Error { code: Code::DeadlineExceeded, .. })) => {
+            let timeout = humantime::format_duration(params.deadline - params.arrived);
+            Err(Code::DeadlineExceeded.error(format!("no answer within {timeout}; allow more with {remedy}")))
+        }
+        Ok(outcome) => outcome,
     }
 }
 
@@ -200,12 +212,14 @@ fn default_bytes(specs: &[TensorSpec], inputs: &[(String, Tensor)]) -> usize {
     absent.map(|_| size_of::<i64>() * inputs.iter().map(|(_, input)| input.view().len()).max().unwrap_or(0)).sum()
 }
 
-fn keep_to_listed_outputs(version: &Version, outputs: &mut Vec<String>) -> Result<()> {
+fn keep_to_listed_outputs(version: &Version, plan: &Plan, outputs: &mut Vec<String>) -> Result<()> {
     let listed = &version.settings.outputs;
-    if listed.is_empty() {
+    if listed.is_empty() && plan.outputs.iter().all(|output| is_shown(&output.name)) {
         return Ok(());
     }
-    if let Some(name) = outputs.iter().find(|name| !listed.contains(*name)) {
+    let is_hidden = |name: &&String| !is_shown(name) || !(listed.is_empty() || listed.contains(*name));
+    if let Some(name) = outputs.iter().find(is_hidden) {
+        let listed = version.signature.outputs.iter().map(|output| &output.name);
         return Err(Error::invalid(format!("the model has no output {name:?}; it has {:?}", Vec::from_iter(listed))));
     }
     if outputs.is_empty() {

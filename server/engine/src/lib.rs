@@ -31,6 +31,8 @@ mod failover;
 pub mod inference;
 mod rollout;
 
+pub mod admitted;
+
 pub mod deploy;
 pub mod readiness;
 

@@ -17,6 +17,8 @@ use crate::memory::Charge;
 use crate::scheduler::{Device, Finished, Need, Outcome, QueueSlot, Reserved, Scheduler, Task};
 
 const WHAT: &str = "the request, with its model and its working memory,";
+/// Keeps a deadline within what a clock can hold.
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(365 * 24 * 60 * 60);
 
 /// What the scheduler needs to know of a request, beside its tensors.
 #[derive(Clone, Copy)]
@@ -28,6 +30,15 @@ pub struct RunParams {
     pub input_bytes: usize,
     /// How far past the limit it may go, since it frees memory.
     pub overdraft: usize,
+}
+
+impl RunParams {
+    /// For a request that arrives now. Among priorities 1 is first, and 0 is last.
+    pub fn new(priority: u64, timeout: Duration) -> Self {
+        let arrived = Instant::now();
+        let deadline = arrived + timeout.min(LONGEST_TIMEOUT);
+        Self { priority: priority.wrapping_sub(1), arrived, deadline, input_bytes: 0, overdraft: 0 }
+    }
 }
 
 pub struct Runner {
@@ -47,7 +58,7 @@ impl Runner {
         group: Option<Arc<Group>>,
     ) -> Result<Finished> {
         let RunParams { priority, arrived, deadline, input_bytes, overdraft } = params;
-        let (mut need, mut tries) = (None, 0);
+        let (mut need, mut tries, is_counted) = (None, 0, slot.is_counted);
         loop {
             tries += 1;
             let device = self.scheduler.choose(loaded.on_gpus.as_deref(), group.as_ref().map(|it| it.device(0)))?;
@@ -89,7 +100,7 @@ impl Runner {
                 Outcome::Finished(finished) => return Ok(finished),
                 Outcome::HandedBack { request, need } => (request, need),
             };
-            slot = version.queue.rejoin();
+            slot = if is_counted { version.queue.rejoin() } else { version.queue.uncounted() };
             if lacked == Need::default() && need.is_some() {
                 // The room that it lacks is on another node, perhaps held by a step that lacks room on this one.
                 inputs.while_waiting(back_off(tries)).await;

@@ -23,6 +23,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use super::error::{ApiError, ApiResult};
 use super::extract::header;
+use super::text::split_model;
 
 const SCHEME: &str = "key";
 /// The path parameter that names a model.
@@ -145,5 +146,7 @@ async fn authorise(caller: &Caller, role: Role, request: &mut Parts) -> Result<(
     }
     let parameters = RawPathParams::from_request_parts(request, &()).await;
     let parameters = parameters.map_err(|rejection| Error::invalid(rejection.body_text()))?;
-    parameters.iter().filter(|&(parameter, _)| parameter == MODEL).try_for_each(|(_, model)| caller.check_model(model))
+    // A route that does not take an owner or a version in a name finds no model by such a name.
+    let mut models = parameters.iter().filter(|&(parameter, _)| parameter == MODEL);
+    models.try_for_each(|(_, model)| caller.check_model(split_model(model).0))
 }

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::extract::Request;
 use axum::http::header::{ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE};
@@ -28,7 +28,7 @@ use crate::protocol::DecodedRequest;
 use crate::wire::{self, Coding, InferRequest, InferResponse, ReplyForm};
 
 const JSON_LENGTH: HeaderName = HeaderName::from_static("inference-header-content-length");
-const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
+pub const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 const BINARY: HeaderValue = HeaderValue::from_static("application/octet-stream");
 const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
@@ -126,7 +126,7 @@ pub(super) async fn read(
 
 fn write(mut answer: Answer, form: &ReplyForm, accepted: Option<Coding>) -> Result<(Builder, Parts)> {
     let mut parts = form.encode(&answer.version.model, answer.version.number, &answer.outputs)?;
-    let mut response = Response::builder().header(SERVER_TIMING, server_timing(&answer));
+    let mut response = Response::builder().header(SERVER_TIMING, server_timing(answer.queued, answer.ran));
     response = match &parts[..] {
         [json, _, ..] => response.header(CONTENT_TYPE, BINARY).header(JSON_LENGTH, json.len()),
         _ => response.header(CONTENT_TYPE, JSON),
@@ -147,9 +147,8 @@ fn write(mut answer: Answer, form: &ReplyForm, accepted: Option<Coding>) -> Resu
 }
 
 /// In milliseconds. Formatting floats would take a fiftieth of a small request's time.
-fn server_timing(answer: &Answer) -> String {
-    let [(queued, a), (ran, b)] =
-        [answer.queued, answer.ran].map(|it| (it.as_millis() as u64, it.subsec_micros() % 1000));
+pub fn server_timing(queued: Duration, ran: Duration) -> String {
+    let [(queued, a), (ran, b)] = [queued, ran].map(|it| (it.as_millis() as u64, it.subsec_micros() % 1000));
     let mut text = String::with_capacity(48);
     write!(text, "queue;dur={queued}.{a:03}, run;dur={ran}.{b:03}").expect("a String accepts every write");
     text

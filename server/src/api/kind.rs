@@ -19,6 +19,8 @@ pub enum Kind {
     Load,
     /// Runs a model.
     Run,
+    /// Runs a model on text. The body may be what names the model.
+    Text,
     /// Stores a version.
     Upload,
     /// Changes what is stored.
@@ -35,6 +37,7 @@ impl Kind {
             Self::Probe => &[Code::Unavailable],
             Self::Load => &[Code::TooLarge, Code::Overloaded],
             Self::Run => &[Code::Overloaded, Code::DeadlineExceeded],
+            Self::Text => &[Code::NotFound, Code::Overloaded, Code::DeadlineExceeded],
             Self::Upload => &[Code::Conflict, Code::Overloaded],
             Self::CheckedChange => &[Code::Conflict],
         }

@@ -21,6 +21,7 @@ mod reply;
 mod repository;
 mod request_log;
 mod spec;
+mod text;
 mod upload;
 
 use std::sync::Arc;
@@ -45,6 +46,7 @@ pub use self::models::{Model, VersionInfo};
 pub use self::plans::Plan;
 pub use self::profile::{Profile, ProfiledStep};
 use self::request_log::{Exchange, Logged};
+pub use self::text::route_of;
 
 type State = axum::extract::State<Arc<Engine>>;
 type Calling = Extension<Arc<Caller>>;
@@ -73,6 +75,11 @@ fn routes() -> OpenApiRouter<Arc<Engine>> {
         .routes(Kind::Plain.of(routes!(repository::version_statistics)))
         .routes(Kind::Run.of(routes!(infer::infer)))
         .routes(Kind::Run.of(routes!(infer::infer_version)))
+        .routes(Kind::Text.of(routes!(text::embeddings::create_embeddings)))
+        .routes(Kind::Text.of(routes!(text::rerank::rerank_documents)))
+        .routes(Kind::Text.of(routes!(text::rerank::rerank_documents_v2)))
+        .routes(Kind::Text.of(routes!(text::predict::predict)))
+        .routes(Kind::Text.of(routes!(text::tokenize::tokenize)))
         .routes(Kind::Plain.of(routes!(operations::server_metadata)))
         .routes(Kind::Plain.of(routes!(operations::list_operators)));
     let deploy = OpenApiRouter::default()
@@ -120,13 +127,15 @@ impl Api {
     pub async fn answer(&self, mut request: Request) -> Response<Logged> {
         let exchange = Exchange::begin(&mut request);
         let (is_grpc, request) = (grpc::is_call(&request), body::linger(request));
-        exchange.reply(match guard::check(&request, &self.sites) {
+        let is_openai = text::openai::is_route(request.uri().path());
+        let response = match guard::check(&request, &self.sites) {
             // Boxed, so that HTTP requests do not carry its state.
             Ok(()) if is_grpc => Box::pin(grpc::answer(&self.gate, request)).await,
             Ok(()) => self.router.clone().call(request).await.into_response(),
             Err(refusal) if is_grpc => grpc::refusal(refusal),
             Err(refusal) => ApiError(refusal).into_response(),
-        })
+        };
+        exchange.reply(if is_openai && !is_grpc { text::openai::reword(response) } else { response })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Listing, reading and deleting what is stored.
 
 use std::collections::BTreeMap;
+use std::time::UNIX_EPOCH;
 
 use axum::body::Body;
 use axum::http::StatusCode;
@@ -8,6 +9,8 @@ use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use futures_util::{StreamExt, stream};
+use millrace_checkpoints::Task;
+use millrace_engine::catalog::schema::TaskName;
 use millrace_engine::catalog::{self, Settings, TensorInfo, Version, check_model_name};
 use millrace_engine::error::{Code, Error, Result};
 use millrace_store::{Blob, TrafficShares};
@@ -18,6 +21,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::error::ApiResult;
 use super::extract::{InJson, InPath, InQuery, ModelPath, Stored, VersionPath};
 use super::reply::charged;
+use super::text::split_model;
 use super::{Calling, State};
 use crate::connections::StreamHandle;
 
@@ -27,7 +31,10 @@ const LARGEST_PAGE: usize = 1000;
 const CHUNK_BYTES: u64 = 1 << 20;
 
 #[derive(Serialize, Deserialize, ToSchema)]
-#[schema(examples(json!({"name": "digits", "versions": [1, 2], "weights": {"1": 90, "2": 10}})))]
+#[schema(examples(json!({
+    "name": "digits", "versions": [1, 2], "weights": {"1": 90, "2": 10},
+    "id": "digits", "object": "model", "created": 1769851800, "owned_by": "millrace",
+})))]
 pub struct Model {
     pub name: String,
     /// Oldest first.
@@ -35,12 +42,30 @@ pub struct Model {
     /// By version, shares of the requests that name none. If it is empty they go to the newest.
     #[schema(value_type = BTreeMap<String, u32>)]
     pub weights: TrafficShares,
+    /// The name again. This and the next three are for OpenAI's clients.
+    #[serde(default)]
+    id: String,
+    #[serde(default)]
+    object: String,
+    /// When its oldest version was stored, in seconds since 1970.
+    #[serde(default)]
+    created: u64,
+    #[serde(default)]
+    owned_by: String,
 }
 
 impl Model {
     fn of(model: &catalog::Model) -> Self {
-        let versions = model.versions.iter().map(|version| version.number).collect();
-        Self { name: model.name().into(), versions, weights: model.weights.clone() }
+        let created = model.versions.first().and_then(|oldest| oldest.created_at.duration_since(UNIX_EPOCH).ok());
+        Self {
+            name: model.name().into(),
+            versions: model.versions.iter().map(|version| version.number).collect(),
+            weights: model.weights.clone(),
+            id: model.name().into(),
+            object: "model".into(),
+            created: created.unwrap_or_default().as_secs(),
+            owned_by: "millrace".into(),
+        }
     }
 }
 
@@ -58,6 +83,10 @@ pub struct ModelList {
     /// The `after` of the next page, or null on the last.
     #[schema(required)]
     next: Option<String>,
+    /// `list`, for OpenAI's clients.
+    object: &'static str,
+    /// The page again. With no `limit` or `after` it has every model, since OpenAI's clients never ask for more.
+    data: Vec<Model>,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -67,7 +96,7 @@ pub struct ModelList {
     "digest": "sha256:f696557a9d36e9457d092647b1ee7fbb5038ed533dfe8464d5d017aa8df9d10d",
     "inputs": [{"name": "pixels", "datatype": "FP32", "shape": ["batch", 5, 3]}],
     "outputs": [{"name": "digit", "datatype": "INT64", "shape": ["batch"]}],
-    "settings": {"max_batch_requests": 32, "order": "auto"}, "files": [],
+    "settings": {"max_batch_requests": 32, "order": "auto"}, "files": [], "task": null,
 })))]
 pub struct VersionInfo {
     pub name: String,
@@ -79,6 +108,9 @@ pub struct VersionInfo {
     pub created_at: String,
     pub inputs: Vec<TensorInfo>,
     pub outputs: Vec<TensorInfo>,
+    /// What it does with text, if it takes any.
+    #[schema(required, value_type = Option<TaskName>)]
+    pub task: Option<Task>,
     // Untyped, so that a client can read the settings of a later server.
     #[schema(value_type = Settings)]
     pub settings: Map<String, Value>,
@@ -107,6 +139,7 @@ impl VersionInfo {
             created_at: humantime::format_rfc3339_millis(version.created_at).to_string(),
             inputs: version.signature.inputs.clone(),
             outputs: version.signature.outputs.clone(),
+            task: version.signature.task,
             settings: serde_json::from_value(json!(version.settings)).expect("settings are an object"),
             files: version.content.files.iter().map(describe).collect(),
         }
@@ -139,10 +172,11 @@ pub async fn list_models(engine: State, caller: Calling, InQuery(page): InQuery<
         return Err(Error::invalid("limit must be at least 1").into());
     }
     engine.feed.catch_up().await;
-    let found = engine.catalog.page(&page.after.unwrap_or_default(), limit + 1, |name| caller.may_use(name));
+    let listed = if page.limit.is_none() && page.after.is_none() { usize::MAX - 1 } else { limit };
+    let found = engine.catalog.page(&page.after.unwrap_or_default(), listed + 1, |name| caller.may_use(name));
     let models: Vec<Model> = found.iter().take(limit).map(Model::of).collect();
     let next = (found.len() > limit).then(|| models[limit - 1].name.clone());
-    Ok(Json(ModelList { models, next }))
+    Ok(Json(ModelList { models, next, object: "list", data: found.iter().take(listed).map(Model::of).collect() }))
 }
 
 /// Get a model
@@ -152,7 +186,7 @@ pub async fn list_models(engine: State, caller: Calling, InQuery(page): InQuery<
 )]
 pub async fn get_model(engine: State, InPath(path): InPath<ModelPath>) -> ApiResult<Json<Model>> {
     engine.feed.catch_up().await;
-    Ok(Json(Model::of(&engine.catalog.model(&path.name)?)))
+    Ok(Json(Model::of(&engine.catalog.model(split_model(&path.name).0)?)))
 }
 
 /// Delete a model with all its versions

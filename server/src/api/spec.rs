@@ -9,12 +9,15 @@ use millrace_engine::error::{Code, Error};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
+use super::text::openai::{self, OpenAiError};
+
 #[derive(OpenApi)]
 #[openapi(
     info(title = "Millrace"),
-    components(schemas(Error)),
+    components(schemas(Error, OpenAiError)),
     tags(
         (name = "models", description = "Upload, inspect and delete models"),
+        (name = "text", description = "Text in, in OpenAI's, Cohere's and Hugging Face's forms"),
         (name = "inference", description = "The Open Inference Protocol (KServe v2), with binary tensors"),
         (name = "triton", description = "Triton's extensions: repository, configuration and statistics"),
         (name = "keys", description = "Make and revoke keys"),
@@ -66,7 +69,7 @@ const FAILURES: [Failure; 9] = [
     Failure {
         name: "NotFound",
         code: Code::NotFound,
-        description: "What the path names does not exist",
+        description: "What the request names does not exist",
         example: "model \"digits\" has no version 3",
         befalls: |form| form.has_path_parameters,
     },
@@ -118,8 +121,9 @@ pub async fn get_spec() -> impl IntoResponse {
 }
 
 fn complete(mut spec: Value) -> Value {
-    let refer = |name: &str| json!({"$ref": format!("#/components/responses/{name}")});
     for (path, item) in spec["paths"].as_object_mut().into_iter().flatten() {
+        let form = if openai::is_route(path) { "OpenAi" } else { "" };
+        let refer = |name: &str| json!({"$ref": format!("#/components/responses/{form}{name}")});
         for (_, operation) in item.as_object_mut().into_iter().flatten() {
             let [has_parameters, has_body] = ["parameters", "requestBody"].map(|key| operation.get(key).is_some());
             let needs_key = operation["security"] != json!([]);
@@ -141,17 +145,25 @@ fn complete(mut spec: Value) -> Value {
     }
 
     let responses = &mut spec["components"]["responses"];
-    for Failure { name, code, description, example, .. } in FAILURES {
-        responses[name] = error_response(description, &code.error(example));
+    let failures = FAILURES.map(|it| (it.name, it.description, it.code.error(it.example)));
+    for (name, description, example) in
+        failures.into_iter().chain([("OtherError", "Any other error", Error::panicked("this request"))])
+    {
+        responses[name] = error_response(description, "Error", json!(example));
+        if example.code != Code::Conflict {
+            responses[format!("OpenAi{name}")] =
+                error_response(description, "OpenAiError", json!(OpenAiError::from(example)));
+        }
     }
-    responses["OtherError"] = error_response("Any other error", &Error::panicked("this request"));
-    let seconds = json!({"description": "Seconds to wait", "schema": {"type": "integer"}});
-    responses["Overloaded"]["headers"] = json!({"Retry-After": seconds});
+    for name in ["Overloaded", "OpenAiOverloaded"] {
+        responses[name]["headers"] =
+            json!({"Retry-After": {"description": "Seconds to wait", "schema": {"type": "integer"}}});
+    }
     spec.sort_all_objects();
     spec
 }
 
-fn error_response(description: &str, example: &Error) -> Value {
-    let content = json!({"schema": {"$ref": "#/components/schemas/Error"}, "example": example});
+fn error_response(description: &str, schema: &str, example: Value) -> Value {
+    let content = json!({"schema": {"$ref": format!("#/components/schemas/{schema}")}, "example": example});
     json!({"description": description, "content": {"application/json": content}})
 }

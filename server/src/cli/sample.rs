@@ -2,16 +2,22 @@
 
 use std::net::SocketAddr;
 
+use millrace_checkpoints::Task;
 use millrace_engine::catalog::{TensorInfo, Version};
 use serde_json::{Value, json};
 
 use super::terminal::printable;
+use crate::api::route_of;
 
 const MAX_ELEMENTS: usize = 16;
 const MAX_BODY_BYTES: usize = 400;
 
-/// Runs the model on ones if they fit on a line, and otherwise asks what it takes.
+/// Asks a model for its task. One that has none is run on ones if they fit on a line, or else asked what it takes.
 pub fn curl_line(address: SocketAddr, version: &Version) -> String {
+    if let Some(task) = version.signature.task {
+        let body = text_request(task, &version.model);
+        return format!("curl http://{address}{} -d '{body}'", route_of(task, &version.model));
+    }
     let url = format!("http://{address}/v2/models/{}", version.model);
     let inputs: Option<Vec<Value>> = version.signature.inputs.iter().map(ones).collect();
     let body = inputs.map(|inputs| json!({ "inputs": inputs }).to_string());
@@ -20,6 +26,19 @@ pub fn curl_line(address: SocketAddr, version: &Version) -> String {
     match body.filter(|body| body.len() <= MAX_BODY_BYTES && is_safe(body)) {
         Some(body) => format!("curl {url}/infer -d '{body}'"),
         None => format!("curl {url}"),
+    }
+}
+
+fn text_request(task: Task, model: &str) -> Value {
+    match task {
+        Task::Embed => json!({"model": model, "input": "hello world"}),
+        Task::Rerank => {
+            json!({"model": model, "query": "What turns a mill?", "documents": ["Flour.", "A water wheel."]})
+        }
+        Task::Classify => json!({"inputs": "What a fine morning!"}),
+        Task::Tag => json!({"inputs": "Ada Lovelace lived in London."}),
+        Task::Answer => json!({"inputs": {"question": "What turns the mill?", "context": "Water turns the mill."}}),
+        Task::Generate => json!({"model": model, "messages": [{"role": "user", "content": "Hello"}]}),
     }
 }
 

@@ -53,6 +53,8 @@ impl DeviceChoice {
         }
     }
 }
+/// The most models for which the start-up message shows a request.
+const MAX_GREETED: usize = 16;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -196,10 +198,9 @@ async fn serve(arguments: Arguments) -> Result<()> {
     }
 
     let named = sources::store_all(&arguments.models, &engine, &location, &mut data_folder).await?;
-    let first = named.first().cloned();
-    let upkeep = upkeep::start(&engine, named);
+    let upkeep = upkeep::start(&engine, named.clone());
     let mut stops = Stops::listen()?;
-    greet(listener.local_addr()?, &engine, first, &arguments);
+    greet(listener.local_addr()?, &engine, &named, &arguments);
 
     let sites = Sites { allow_any_host: arguments.may_face_the_network(), others: arguments.cors_origin };
     let api = Api::new(engine.clone(), admin_key, sites);
@@ -244,25 +245,28 @@ impl Stops {
     }
 }
 
-fn greet(mut address: SocketAddr, engine: &Engine, first: Option<String>, arguments: &Arguments) {
+fn greet(mut address: SocketAddr, engine: &Engine, named: &[String], arguments: &Arguments) {
     let mut text = format!("Millrace is listening on http://{address}\n");
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
-    let first = match first {
-        Some(name) => engine.catalog.model(&name).ok(),
-        None => engine.catalog.page("", 1, |_| true).pop(),
+    let models = match named {
+        [] => engine.catalog.page("", MAX_GREETED, |_| true),
+        _ => named.iter().filter_map(|name| engine.catalog.model(name).ok()).collect(),
     };
-    let sample = match first {
-        Some(model) => super::sample::curl_line(address, model.route().heaviest()),
-        None => format!("curl --data-binary @model.onnx http://{address}/v1/models/my-model/versions"),
-    };
+    let versions = models.iter().map(|model| model.route().heaviest().clone()).enumerate();
+    // Requests for tensors are long, and one shows the form.
+    let shown = versions.filter(|(index, version)| *index == 0 || version.signature.task.is_some()).take(MAX_GREETED);
+    let mut samples = Vec::from_iter(shown.map(|(_, version)| super::sample::curl_line(address, &version)));
+    if samples.is_empty() {
+        samples.push(format!("curl --data-binary @model.onnx http://{address}/v1/models/my-model/versions"));
+    }
     let key = match arguments.admin_key {
         Some(_) => r#" -H "Authorization: Bearer $MILLRACE_ADMIN_KEY""#,
         None if engine.keys.has_had_keys() => r#" -H "Authorization: Bearer $MILLRACE_KEY""#,
         None => "",
     };
-    text += &format!("Try: {sample}{key}\n");
+    text.extend(samples.iter().map(|sample| format!("Try: {sample}{key}\n")));
     // A closed standard output is no reason not to serve.
     let _ = std::io::stdout().write_all(text.as_bytes());
 }

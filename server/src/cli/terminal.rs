@@ -3,6 +3,7 @@
 use std::error::Error as _;
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
@@ -101,6 +102,7 @@ pub fn progress(what: &str, bytes: Option<u64>) -> ProgressBar {
 pub fn notice(text: impl Display) -> ProgressBar {
     let notice = ProgressBar::new_spinner().with_finish(ProgressFinish::AndClear);
     notice.set_message(printable(text));
+    notice.enable_steady_tick(Duration::from_millis(100));
     notice
 }
 

@@ -55,6 +55,7 @@ pub fn model_config(version: &Version) -> ModelConfig {
         data_type: data_type(info),
         dims: unbatched(&sizes(info)),
         reshape: settings.reshape_inputs.get(&info.name).map(|it| ConfigReshape { shape: unbatched(&it.to) }),
+        optional: info.optional,
     };
     let output = |info: &TensorInfo| ConfigOutput {
         name: info.name.clone(),

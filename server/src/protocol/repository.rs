@@ -5,11 +5,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use millrace_engine::Engine;
-use millrace_engine::catalog::{Settings, Version, Which, check_file_count, check_file_name, check_model_name};
+use millrace_engine::catalog::{
+    Settings, Version, Which, check_file_count, check_file_name, check_model_name, is_shown,
+};
 use millrace_engine::deploy::{Spool, Upload, pin, pinned};
 use millrace_engine::error::{Code, Error, Result};
 use millrace_engine::keys::Caller;
-use millrace_engine::loading::{Loaded, LocalBlobs, Recipe};
+use millrace_engine::loading::{Loaded, LocalBlobs};
 use millrace_engine::memory::InputCharge;
 use millrace_ir::DeclaredOutput;
 use millrace_store::{Blob, Content, Duplicates, TrafficShares};
@@ -159,18 +161,29 @@ pub async fn unload_model(engine: &Engine, model: &str) -> Result<()> {
 
 /// Gives an upload the configuration's settings. The plan is to be held until it is deployed, to spare compiling.
 async fn configure(engine: &Engine, upload: &mut Upload, config: &Config) -> Result<Arc<Loaded>> {
-    let options = Settings { state: Vec::new(), ..upload.settings.clone() }.compile_options();
-    let loaded = engine.loader.load(Recipe { content: upload.content.clone(), options }, upload.bytes.clone()).await?;
-    let outputs = loaded.plan.outputs.iter().cloned();
+    let recipe = Settings { state: Vec::new(), ..upload.settings.clone() }.recipe(&upload.content);
+    let loaded = engine.loader.load(recipe, upload.bytes.clone()).await?;
+    let inputs = Vec::from_iter(loaded.plan.inputs.iter().filter(|input| is_shown(&input.name)).cloned());
+    let outputs = loaded.plan.outputs.iter().filter(|output| is_shown(&output.name)).cloned();
     let outputs: Vec<_> =
         outputs.map(|it| DeclaredOutput { name: it.name, dtype: Some(it.dtype), shape: it.shape }).collect();
-    let settings = config.settings(&loaded.plan.inputs, &outputs);
+    let settings = config.settings(&inputs, &outputs);
     let settings = settings.map_err(|error| invalid(error).within("parameter \"config\""))?;
-    // Triton has no word for these.
-    let Settings { max_batch_requests, order, priorities, typical_dims, precision, cpu_ops, ranks, .. } =
-        std::mem::take(&mut upload.settings);
-    upload.settings =
-        Settings { max_batch_requests, order, priorities, typical_dims, precision, cpu_ops, ranks, ..settings };
+    // Triton has a word only for these.
+    let Settings { max_queue, state, max_sequence_idle_microseconds, outputs, labels, classes, batch_axis, .. } =
+        settings;
+    upload.settings = Settings {
+        max_queue,
+        state,
+        max_sequence_idle_microseconds,
+        outputs,
+        reshape_inputs: settings.reshape_inputs,
+        reshape_outputs: settings.reshape_outputs,
+        labels,
+        classes,
+        batch_axis,
+        ..std::mem::take(&mut upload.settings)
+    };
     Ok(loaded)
 }
 

@@ -257,7 +257,7 @@ mod tests {
             (request("x", &unprintable, 1, r#""data": [1]"#), vec![]),
             (format!(r#"{{"inputs": "{unprintable}"}}"#), vec![]),
         ];
-        let signature = Signature { inputs: Vec::new(), outputs: Vec::new() };
+        let signature = Signature::default();
         for (index, (json, tensors)) in cases.into_iter().enumerate() {
             let (body, mut admitted) = (Bytes::from([json.as_bytes(), &tensors].concat()), 0);
             let mut admit = |bytes| {
@@ -278,7 +278,7 @@ mod tests {
             {"name": "c", "datatype": "BYTES", "shape": [1], "parameters": {"binary_data_size": 6}},
             {"name": "d", "datatype": "INT16", "shape": [1], "parameters": {"binary_data_size": 2}}]}"#;
         let sound = [json.as_bytes(), b"\x02\0\0\0hi\x01\0"].concat();
-        let signature = Signature { inputs: Vec::new(), outputs: Vec::new() };
+        let signature = Signature::default();
         let read = |body: Vec<u8>| decode(body.into(), Some(json.len()), &signature, &mut |_| Ok(()));
         assert_eq!(read(sound.clone()).unwrap().0.inference.inputs[3].1, Tensor::vector(vec![1i16]));
 

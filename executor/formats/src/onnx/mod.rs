@@ -48,6 +48,10 @@ pub(crate) fn external_files(file: &Bytes) -> Result<Vec<String>> {
     Ok(Contents::of(&root, &Functions::new(&model.functions)?).locations()?.into_iter().collect())
 }
 
+pub(crate) fn has_input(file: &Bytes, name: &str) -> Result<bool> {
+    Ok(decode(file)?.1.inputs.iter().any(|input| input.name == name))
+}
+
 /// The model, and its graph taken out of it.
 fn decode(file: &Bytes) -> Result<(proto::Model, proto::Graph)> {
     let unreadable = |fault: &str| {

@@ -1,5 +1,6 @@
 //! Owns this server's copy of the stored models: their versions, settings, signatures, files and routes.
 
+mod assets;
 mod files;
 mod initial_state;
 mod labels;
@@ -7,10 +8,14 @@ mod models;
 mod names;
 mod reshape;
 mod route;
+#[cfg(feature = "schema")]
+pub mod schema;
 mod settings;
 mod signature;
 mod version;
 
+pub(crate) use assets::Sources;
+pub use assets::{Assets, TextTask};
 pub(crate) use files::Files;
 pub(crate) use initial_state::{InitialValues, check_state, state_tensor};
 pub use labels::Labels;
@@ -21,5 +26,5 @@ pub use reshape::Reshape;
 pub(crate) use reshape::reshape_all;
 pub use route::Route;
 pub use settings::{Classes, InitialState, Settings, StatePair, StepOrder};
-pub use signature::{Dimension, Signature, TensorInfo};
+pub use signature::{Dimension, Signature, TensorInfo, is_shown};
 pub use version::Version;

@@ -8,10 +8,12 @@ use millrace_store::{Changes, ModelRecord, Store, TrafficShares, VersionRecord};
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
+use super::assets::{AssetReader, Assets, Sources};
 use super::version::Shared;
 use super::{Route, Version, Which};
 use crate::error::{Code, Error, Result};
 use crate::feed::{Feed, Subscriber};
+use crate::loading::SingleFlight;
 use crate::memory::Ledger;
 use crate::metrics::Metrics;
 
@@ -112,7 +114,8 @@ pub struct Catalog {
 impl Catalog {
     /// Empty until the feed's first sync.
     pub fn new(feed: Arc<Feed>, store: Store, ledger: Arc<Ledger>, metrics: Arc<Metrics>) -> Arc<Self> {
-        let shared = Arc::new(Shared { store, ledger, metrics, garbage: watch::Sender::new(()) });
+        let assets = AssetReader { store: store.clone(), ledger: ledger.clone(), read: SingleFlight::default() };
+        let shared = Arc::new(Shared { store, ledger, metrics, assets, garbage: watch::Sender::new(()) });
         let catalog = Arc::new(Self { feed, shared, models: RwLock::default(), followers: Mutex::default() });
         catalog.feed.subscribe(Arc::downgrade(&catalog) as _);
         catalog
@@ -160,6 +163,11 @@ impl Catalog {
 
     pub fn check_served(&self, version: &Version) -> Result<()> {
         self.read(&version.model, |model| model.check_served(version))
+    }
+
+    /// The assets of a version that is about to be stored. It finds them again if they are still held.
+    pub(crate) async fn read_assets(&self, sources: Sources) -> Result<Arc<Assets>> {
+        self.shared.assets.read(sources).await
     }
 
     /// Undoes an unload.

@@ -3,14 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use millrace_checkpoints::{Choices, Pooling, Task};
 use millrace_compiler::Options;
 use millrace_ir::Order;
+use millrace_store::Content;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+#[cfg(feature = "schema")]
+use super::schema::{PoolingName, TaskName};
 use super::{Reshape, Signature, TensorInfo};
 use crate::devices::Precision;
 use crate::error::{Error, Result};
+use crate::loading::Recipe;
 use crate::text::decode_text;
 
 const SEQUENCE_IDLE_MICROSECONDS: u64 = 60_000_000;
@@ -112,6 +117,19 @@ pub struct Settings {
     /// Devices that run each request together. A node without a GPU is one device.
     #[cfg_attr(feature = "schema", schema(minimum = 1, maximum = 1024))]
     pub ranks: u32,
+    /// What the model does with text. With null, its files decide.
+    #[cfg_attr(feature = "schema", schema(value_type = Option<TaskName>))]
+    pub task: Option<Task>,
+    /// With null, the files decide.
+    #[cfg_attr(feature = "schema", schema(value_type = Option<PoolingName>))]
+    pub pooling: Option<Pooling>,
+    /// Whether embeddings are scaled to a length of 1. With null, the files decide.
+    pub normalize: Option<bool>,
+    /// The longest input, with its special tokens. With null, the files decide.
+    #[cfg_attr(feature = "schema", schema(minimum = 1))]
+    pub max_input_tokens: Option<u32>,
+    /// Whether longer inputs are cut, in place of being refused, when a request does not say.
+    pub truncate: bool,
 }
 
 // Stored settings leave out what is default, so changing a default here would change existing versions.
@@ -134,6 +152,11 @@ impl Default for Settings {
             classes: Classes::default(),
             batch_axis: None,
             ranks: 1,
+            task: None,
+            pooling: None,
+            normalize: None,
+            max_input_tokens: None,
+            truncate: false,
         }
     }
 }
@@ -149,6 +172,7 @@ impl Settings {
             (settings.max_queue == 0, "max_queue must be at least 1"),
             (settings.max_sequence_idle_microseconds == 0, "max_sequence_idle_microseconds must be at least 1"),
             (!(1..=1024).contains(&settings.ranks), "ranks must be from 1 to 1024"),
+            (settings.max_input_tokens == Some(0), "max_input_tokens must be at least 1"),
         ];
         match faults.iter().find(|(is_fault, _)| *is_fault) {
             Some((_, why)) => Err(invalid(why)),
@@ -201,6 +225,20 @@ impl Settings {
 
     pub fn has_batch_axis(&self, signature: &Signature) -> bool {
         self.batch_axis.unwrap_or_else(|| signature.has_batch_axis())
+    }
+
+    /// Whether any setting is about text, so that a version which cannot take text is refused.
+    pub fn asks_for_text(&self) -> bool {
+        self.choices() != Choices::default() || self.max_input_tokens.is_some() || self.truncate
+    }
+
+    pub fn choices(&self) -> Choices {
+        Choices { task: self.task, pooling: self.pooling, normalize: self.normalize }
+    }
+
+    /// Of rank 0.
+    pub fn recipe(&self, content: &Content) -> Recipe {
+        Recipe { content: content.clone(), choices: self.choices(), options: self.compile_options() }
     }
 
     pub fn compile_options(&self) -> Options {

@@ -1,5 +1,6 @@
-//! A version's inputs and outputs. They are stored with it, so describing a model never loads it.
+//! A version's inputs, outputs and task. They are stored with it, so describing a model never loads it.
 
+use millrace_checkpoints::{EMBEDDING, POOLING_MASK, Task};
 use millrace_ir::{Axis, Plan, Tensor, TensorSpec};
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +37,9 @@ pub struct TensorInfo {
     /// Null if even the number of axes varies.
     #[cfg_attr(feature = "schema", schema(required))]
     pub shape: Option<Vec<Dimension>>,
+    /// Whether a request may leave this input out.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub optional: bool,
 }
 
 impl TensorInfo {
@@ -71,20 +75,36 @@ impl From<&TensorSpec> for TensorInfo {
             Axis::Free => Dimension::Size(-1),
         };
         let shape = spec.shape.as_ref().map(|axes| axes.iter().map(dimension).collect());
-        Self { name: spec.name.to_string(), datatype: spec.dtype.name().into(), shape }
+        Self {
+            name: spec.name.to_string(),
+            datatype: spec.dtype.name().into(),
+            shape,
+            optional: spec.default.is_some(),
+        }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Whether a tensor of a plan is the program's own, and not one that was added for its task.
+pub fn is_shown(name: &str) -> bool {
+    ![EMBEDDING, POOLING_MASK].contains(&name)
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Signature {
     pub inputs: Vec<TensorInfo>,
     pub outputs: Vec<TensorInfo>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<Task>,
+    /// Why a version that has a tokeniser has no task.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task_fault: Option<String>,
 }
 
 impl Signature {
     /// What clients see. State is the server's business, so it is left out. Fails if the settings do not fit the plan.
     pub fn of(plan: &Plan, settings: &Settings) -> Result<Self> {
-        let describe = |specs: &[TensorSpec]| specs.iter().map(TensorInfo::from).collect();
+        let describe =
+            |specs: &[TensorSpec]| specs.iter().filter(|it| is_shown(&it.name)).map(TensorInfo::from).collect();
         let (mut inputs, mut outputs): (Vec<TensorInfo>, Vec<TensorInfo>) =
             (describe(&plan.inputs), describe(&plan.outputs));
         inputs.retain(|input| settings.state.iter().all(|pair| pair.input != input.name));
@@ -105,7 +125,7 @@ impl Signature {
         if settings.outputs.is_empty() {
             outputs.retain(|output| settings.state.iter().all(|pair| pair.output != output.name));
         }
-        Ok(Self { inputs, outputs })
+        Ok(Self { inputs, outputs, ..Self::default() })
     }
 
     /// Whether Triton would take the first axis for a batch. A program of plain vectors is taken to have none.

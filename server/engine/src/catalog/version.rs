@@ -11,10 +11,11 @@ use millrace_store::{Content, Store, VersionRecord};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};
 
+use super::assets::{AssetReader, Assets, KeptAssets, Sources};
 use super::{Files, InitialValues, Labels, Settings, Signature};
 use crate::error::{Code, Error, Result};
 use crate::loading::{Loaded, Loader, LocalBlobs, Recipe};
-use crate::memory::Ledger;
+use crate::memory::{Evictable, Ledger};
 use crate::metrics::{Metrics, VersionMetrics};
 use crate::scheduler::{QueueSettings, QueueSlot, VersionQueue};
 
@@ -26,6 +27,7 @@ pub(crate) struct Shared {
     pub store: Store,
     pub ledger: Arc<Ledger>,
     pub metrics: Arc<Metrics>,
+    pub assets: AssetReader,
     /// Told when something that is stored or cached may have lost its last use.
     pub garbage: watch::Sender<()>,
 }
@@ -59,6 +61,7 @@ pub struct Version {
     /// Holds a failure only if reading again could not help.
     labels: OnceCell<Result<Labels>>,
     initial_state: OnceCell<InitialValues>,
+    assets: Arc<KeptAssets>,
     is_unloaded: AtomicBool,
     is_deleted: AtomicBool,
     is_left_out: AtomicBool,
@@ -92,6 +95,7 @@ impl Version {
             metrics,
             labels: OnceCell::new(),
             initial_state: OnceCell::new(),
+            assets: Arc::default(),
             is_unloaded: AtomicBool::new(false),
             is_deleted: AtomicBool::new(false),
             is_left_out: AtomicBool::new(false),
@@ -133,6 +137,7 @@ impl Version {
     pub fn unload(&self) {
         self.is_unloaded.store(true, Relaxed);
         self.loads().for_each(|loaded| loaded.release());
+        self.assets.evict();
     }
 
     /// Whether it has left the store. Only the requests that it has already taken still hold it.
@@ -164,7 +169,7 @@ impl Version {
 
     /// Of rank 0.
     pub fn recipe(&self) -> Recipe {
-        Recipe { content: self.content.clone(), options: self.settings.compile_options() }
+        self.settings.recipe(&self.content)
     }
 
     pub(super) fn resume(&self) {
@@ -199,6 +204,19 @@ impl Version {
             }
         };
         self.labels.get_or_try_init(|| Box::pin(read())).await?.as_ref().map_err(Error::clone)
+    }
+
+    /// They are read again if they have been evicted.
+    pub(crate) async fn assets(&self, plan: &Arc<Plan>) -> Result<Arc<Assets>> {
+        if let Some(assets) = self.assets.get() {
+            return Ok(assets);
+        }
+        let (content, settings) = (self.content.clone(), self.settings.clone());
+        let sources = Sources { content, at_hand: LocalBlobs::new(), settings, plan: plan.clone() };
+        let assets = Box::pin(self.shared.assets.read(sources)).await.map_err(|error| error.within(self))?;
+        self.assets.keep(assets.clone());
+        self.shared.ledger.may_evict(Arc::downgrade(&self.assets) as _);
+        Ok(assets)
     }
 
     pub(crate) async fn initial_state(&self, plan: &Plan) -> Result<&InitialValues> {
@@ -241,6 +259,9 @@ impl Version {
         let loaded = loader.load(recipe, LocalBlobs::new()).await?;
         if rank == 0 {
             self.initial_state(&loaded.plan).await?;
+            if self.signature.task.is_some() {
+                self.assets(&loaded.plan).await?;
+            }
             // Only classification needs them.
             if let Err(error) = self.labels().await {
                 tracing::warn!(model = self.model, version = self.number, error = error.message, "no labels");

@@ -6,20 +6,22 @@ mod spool;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use millrace_checkpoints::is_weights;
 use millrace_ir::Plan;
+use millrace_media::has_tokenizer;
 use millrace_store::{Content, Duplicates, NewVersion, Store, TrafficShares, VersionRecord};
 
 pub use self::pin::{pin, pinned};
 pub use self::spool::Spool;
 use crate::catalog::{
-    Catalog, Files, InitialValues, Labels, Model, Settings, Signature, TensorInfo, Version, Which, check_state,
-    no_such_model, no_such_version,
+    Assets, Catalog, Files, InitialValues, Labels, Model, Settings, Signature, Sources, TensorInfo, Version, Which,
+    check_state, no_such_model, no_such_version,
 };
 use crate::cluster::Cluster;
 use crate::error::{Code, Error, Result};
 use crate::feed::Feed;
 use crate::host;
-use crate::loading::{Loader, LocalBlobs, Recipe};
+use crate::loading::{Loader, LocalBlobs};
 use crate::memory::Ledger;
 use crate::rollout::Rollout;
 
@@ -67,7 +69,7 @@ impl Deployer {
         Upload { content, bytes, settings }: Upload,
         duplicates: Duplicates,
     ) -> Result<(Arc<Version>, bool)> {
-        let recipe = Recipe { content: content.clone(), options: settings.compile_options() };
+        let recipe = settings.recipe(&content);
         let _claim = self.loader.claim_weights(&recipe);
         // Held until the catalog's version has taken it from the loader.
         let loaded = match self.loader.load(recipe.clone(), bytes.clone()).await {
@@ -80,7 +82,16 @@ impl Deployer {
         self.check_settings(&settings, &loaded.plan, Files { store: &self.store, content: &content, at_hand: &bytes })
             .await?;
         self.ledger.check_could_fit(loaded.weights_bytes, "a rank's share of the weights")?;
-        let signature = serde_json::json!(Signature::of(&loaded.plan, &settings)?).to_string();
+        let mut signature = Signature::of(&loaded.plan, &settings)?;
+        let sources = Sources {
+            content: content.clone(),
+            at_hand: bytes.clone(),
+            settings: settings.clone(),
+            plan: loaded.plan.clone(),
+        };
+        // Held, like the plan, until the catalog's version has taken them.
+        let _assets = self.find_task(sources, &mut signature).await?;
+        let signature = serde_json::json!(signature).to_string();
         let (plan, plan_memory) = self.loader.plan_record(&loaded, bytes.clone()).await?;
         let plan = Some(plan);
         let mut new = NewVersion { model, content, bytes, settings: settings.to_stored(), signature, plan, duplicates };
@@ -126,6 +137,23 @@ impl Deployer {
         check_state(&settings.state, plan)?;
         InitialValues::read(&settings.state, plan, files, &self.ledger).await?;
         Labels::read(settings, files, &self.ledger).await.map(drop)
+    }
+
+    /// Notes the task in the signature. An ONNX file is whole without the files that happen to lie beside it, so their
+    /// faults refuse it only if its settings ask for text.
+    async fn find_task(&self, sources: Sources, signature: &mut Signature) -> Result<Option<Arc<Assets>>> {
+        let has = |name: &str| sources.content.files.contains_key(name);
+        if !has_tokenizer(has) && !sources.settings.asks_for_text() {
+            return Ok(None);
+        }
+        let is_needed = sources.settings.asks_for_text() || sources.content.files.keys().any(|name| is_weights(name));
+        let assets = self.catalog.read_assets(sources).await;
+        match assets.as_ref().and_then(|assets| assets.task.as_ref()) {
+            Ok(task) => signature.task = Some(task.description.task),
+            Err(error) if is_needed || error.code.status() != 400 => return Err(error.clone()),
+            Err(error) => signature.task_fault = Some(error.message.clone()),
+        }
+        Ok(assets.ok())
     }
 
     /// Deletes one version, or with None the whole model. Requests that are already queued still get their answers.

@@ -239,10 +239,8 @@ impl Load<'_> {
                 let bytes = |blob| heap::uncounted(|| self.bytes(blob));
                 let files = files.iter().map(|(name, file)| Ok((name.clone(), bytes(file)?)));
                 let (program, files) = (bytes(program)?, files.collect::<Result<BTreeMap<_, _>>>()?);
-                match millrace_checkpoints::is_config(&program, &files) {
-                    true => millrace_checkpoints::import(&program, &files)?,
-                    false => millrace_formats::import(program, &files)?,
-                }
+                let has_tokenizer = millrace_media::has_tokenizer(|name| files.contains_key(name));
+                millrace_checkpoints::import_version(program, &files, self.recipe.choices, has_tokenizer)?
             }
         };
         Ok(self.program.insert(program))

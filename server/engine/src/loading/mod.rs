@@ -15,6 +15,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use millrace_checkpoints::Choices;
 use millrace_compiler::Options;
 use millrace_ir::{Plan, Target};
 use millrace_store::{Content, Digest, Digester, Store, StoredPlan};
@@ -25,7 +26,7 @@ use self::load::Load;
 pub use self::loaded::Loaded;
 use self::loaded::Resident;
 use self::owners::{Claim, Owners};
-use self::single_flight::SingleFlight;
+pub(crate) use self::single_flight::SingleFlight;
 use crate::devices::{Devices, Runnable};
 use crate::error::Result;
 use crate::memory::{Charge, Ledger};
@@ -41,6 +42,7 @@ pub type LocalBlobs = std::collections::HashMap<Digest, Bytes>;
 #[derive(Clone)]
 pub struct Recipe {
     pub content: Content,
+    pub choices: Choices,
     pub options: Options,
 }
 
@@ -56,7 +58,8 @@ impl Recipe {
 
     fn digest(&self, rank: u32, more: &[&str]) -> Digest {
         let Options { order, priorities, typical_dims, cpu_ops, state, rank: _, ranks } = &self.options;
-        let options = serde_json::json!([order, priorities, typical_dims, cpu_ops, state, rank, ranks]).to_string();
+        let options = serde_json::json!([order, priorities, typical_dims, cpu_ops, state, rank, ranks, self.choices]);
+        let options = options.to_string();
         let mut digester = Digester::default();
         for field in [self.content.digest().as_str(), &options].iter().chain(more) {
             digester.field(field);
@@ -203,7 +206,7 @@ mod tests {
 
     #[test]
     fn everything_that_changes_a_plan_changes_its_key() {
-        let changes: [fn(&mut Recipe); 12] = [
+        let changes: [fn(&mut Recipe); 13] = [
             |_| {},
             |recipe| recipe.content.program = Blob::of(b"other"),
             |recipe| recipe.content.files = [("w".into(), Blob::of(b"1"))].into(),
@@ -214,12 +217,13 @@ mod tests {
             |recipe| recipe.options.typical_dims = [("n".into(), 1)].into(),
             |recipe| recipe.options.cpu_ops = ["Erf".into()].into(),
             |recipe| recipe.options.state = [("x".into(), "y".into())].into(),
+            |recipe| recipe.choices.normalize = Some(true),
             |recipe| recipe.options.rank = 1,
             |recipe| recipe.options.ranks = 2,
         ];
         let keys = changes.map(|change| {
             let content = Content { program: Blob::of(b"program"), files: BTreeMap::new() };
-            let mut recipe = Recipe { content, options: Options::default() };
+            let mut recipe = Recipe { content, choices: Choices::default(), options: Options::default() };
             change(&mut recipe);
             [("cpu", "a"), ("cuda", "a"), ("cpu", "b")].map(|(target, build)| recipe.key(target, build))
         });

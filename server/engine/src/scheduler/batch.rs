@@ -27,7 +27,7 @@ pub struct Job {
 
 pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
     let Task { slot, model, weights_bytes, group, .. } = &jobs[0].task;
-    let (queue, model, weights_bytes, group) = (slot.0.clone(), model.clone(), *weights_bytes, group.clone());
+    let (queue, model, weights_bytes, group) = (slot.queue.clone(), model.clone(), *weights_bytes, group.clone());
     if group.is_none() && device.gpu.as_ref().is_some_and(|memory| memory.gpu().failure().is_some()) {
         // It failed while they were waiting, and another may work.
         for Job { task, reply } in jobs {

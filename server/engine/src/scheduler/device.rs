@@ -3,6 +3,7 @@
 //! A lane is the right to compute. A run that pauses gives up its lane and keeps its thread, so threads are started as they
 //! are needed, and end when they have long been idle.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::{self, ThreadId};
@@ -20,7 +21,7 @@ use super::queues::{BatchKey, Next, Position, Queues, Run};
 use super::scratch::KeptScratch;
 use super::steps::{self, Following};
 use super::workspaces::WorkspacePool;
-use super::{Outcome, Task};
+use super::{Outcome, Task, VersionQueue};
 use crate::error::{Code, Error, Result};
 use crate::host::LARGE_STACK_BYTES;
 use crate::memory::Ledger;
@@ -37,6 +38,8 @@ enum Work {
     Request(Box<Job>),
     /// A whole batch, from rank 0. The sender is dropped when it has been run.
     Step(Following, oneshot::Sender<Error>),
+    /// Work around a run, such as tokenising. It is given an error if it cannot be done.
+    Call(Box<dyn FnOnce(Result<()>) + Send>),
 }
 
 impl Work {
@@ -44,6 +47,7 @@ impl Work {
         match self {
             Self::Request(job) => std::slice::from_ref(&job.task.request),
             Self::Step(following, _) => &following.requests,
+            Self::Call(_) => &[],
         }
     }
 }
@@ -106,7 +110,7 @@ impl Device {
     pub async fn run(self: &Arc<Self>, mut task: Task) -> Result<Outcome> {
         let control = task.request.control.renewed(Some(task.deadline));
         task.request.control = control.clone();
-        let (queue, priority) = (task.slot.0.clone(), task.priority);
+        let (queue, priority) = (task.slot.queue.clone(), task.priority);
         let key = BatchKey {
             // A task keeps its queue and its group alive, so the address names no other.
             kind: task.group.as_ref().map_or(Arc::as_ptr(&queue).addr(), |group| Arc::as_ptr(group).addr()),
@@ -124,12 +128,33 @@ impl Device {
         answer.map_err(|_| Error::panicked("this request"))?
     }
 
+    /// Does short work on a lane, in a model's share of the time. Dropping the future takes it off the queue.
+    pub async fn compute<T: Send + 'static>(
+        self: &Arc<Self>,
+        queue: &VersionQueue,
+        priority: u64,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let call = Work::Call(Box::new(move |allowed| _ = reply.send(allowed.map(|()| work()))));
+        let position = self.rearrange(|state| state.queues.push(&queue.model, priority, BatchKey::ALONE, call));
+        let mut guard =
+            CancelGuard { device: self, model: &queue.model, control: Control::default(), position: Some(position) };
+        let answer = answer.await;
+        guard.position = None;
+        answer.map_err(|_| Error::panicked("this request"))?
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.hardware.lanes()
+    }
+
     /// Runs this node's part of a step that another leads.
     pub async fn follow(self: &Arc<Self>, following: Following, priority: u64) -> Result<()> {
         // In a queue of its own, since the steps that this node leads may be waiting for it.
         let queue = format!("{}/{}", following.queue.model, following.step.rank()).into();
-        let (key, (refusal, refused)) = (BatchKey { kind: 0, max_requests: 1, bytes: 0, rows: 0 }, oneshot::channel());
-        self.rearrange(|state| state.queues.push(&queue, priority, key, Work::Step(following, refusal)));
+        let (refusal, refused) = oneshot::channel();
+        self.rearrange(|state| state.queues.push(&queue, priority, BatchKey::ALONE, Work::Step(following, refusal)));
         refused.await.map_or(Ok(()), Err)
     }
 
@@ -159,6 +184,7 @@ impl Device {
                         jobs.into_iter().for_each(|work| match work {
                             Work::Request(job) => _ = job.reply.send(Err(error.clone())),
                             Work::Step(_, refusal) => _ = refusal.send(error.clone()),
+                            Work::Call(call) => call(Err(error.clone())),
                         });
                         continue;
                     }
@@ -198,6 +224,8 @@ impl Device {
                 match work {
                     Work::Request(job) => requests.push(*job),
                     Work::Step(following, _done) => steps::follow(&self, following, lane.clone()),
+                    // Dropping the reply's channel reports a panic.
+                    Work::Call(call) => _ = catch_unwind(AssertUnwindSafe(|| call(Ok(())))),
                 }
             }
             if !requests.is_empty() {

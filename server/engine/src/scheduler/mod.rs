@@ -64,6 +64,10 @@ impl Scheduler {
         usable.map(|index| &self.gpus[index]).min_by_key(|gpu| gpu.requests()).ok_or_else(|| pool.none_left().into())
     }
 
+    pub fn cpu(&self) -> &Arc<Device> {
+        &self.cpu
+    }
+
     /// Gives back arenas that have gone cold.
     pub fn trim(&self) {
         self.gpus.iter().chain([&self.cpu]).for_each(|device| device.trim());

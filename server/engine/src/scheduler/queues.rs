@@ -38,6 +38,10 @@ pub struct BatchKey {
     pub rows: usize,
 }
 
+impl BatchKey {
+    pub const ALONE: Self = Self { kind: 0, max_requests: 1, bytes: 0, rows: 0 };
+}
+
 /// A batch that has started.
 pub struct Run {
     model: Arc<str>,
@@ -234,7 +238,7 @@ mod tests {
     type Named = Queues<&'static str, &'static str>;
 
     const MS: Duration = Duration::from_millis(1);
-    const ALONE: BatchKey = BatchKey { kind: 0, max_requests: 1, bytes: 1, rows: 1 };
+    const ALONE: BatchKey = BatchKey { bytes: 1, rows: 1, ..BatchKey::ALONE };
     const MANY: BatchKey = BatchKey { max_requests: 32, ..ALONE };
 
     /// A job's model is its first letter.

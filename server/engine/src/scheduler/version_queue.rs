@@ -48,13 +48,18 @@ impl VersionQueue {
     pub fn join(self: &Arc<Self>) -> Option<QueueSlot> {
         let joined =
             self.waiting.fetch_update(Relaxed, Relaxed, |count| (count < self.max_waiting).then_some(count + 1));
-        joined.ok().map(|_| QueueSlot(self.clone()))
+        joined.ok().map(|_| QueueSlot { queue: self.clone(), is_counted: true })
     }
 
     /// For a request that has been accepted already.
     pub fn rejoin(self: &Arc<Self>) -> QueueSlot {
         self.waiting.fetch_add(1, Relaxed);
-        QueueSlot(self.clone())
+        QueueSlot { queue: self.clone(), is_counted: true }
+    }
+
+    /// For one of the runs of a request that has its own place.
+    pub fn uncounted(self: &Arc<Self>) -> QueueSlot {
+        QueueSlot { queue: self.clone(), is_counted: false }
     }
 
     pub(super) fn max_batch(&self) -> usize {
@@ -73,10 +78,13 @@ impl VersionQueue {
 }
 
 /// Held while a request waits, whether for its sequence, its model, room or a lane.
-pub struct QueueSlot(pub(super) Arc<VersionQueue>);
+pub struct QueueSlot {
+    pub(super) queue: Arc<VersionQueue>,
+    pub is_counted: bool,
+}
 
 impl Drop for QueueSlot {
     fn drop(&mut self) {
-        self.0.waiting.fetch_sub(1, Relaxed);
+        self.queue.waiting.fetch_sub(self.is_counted.into(), Relaxed);
     }
 }

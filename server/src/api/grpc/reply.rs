@@ -66,7 +66,7 @@ fn respond(mut headers: HeaderMap, body: Body) -> Response {
 /// None is success.
 pub fn status(error: Option<&Error>) -> HeaderMap {
     let mut headers = HeaderMap::new();
-    let Some(Error { message, code }) = error else {
+    let Some(Error { message, code, .. }) = error else {
         headers.insert(Status::GRPC_STATUS, HeaderValue::from_static("0"));
         return headers;
     };
@@ -78,9 +78,11 @@ pub fn status(error: Option<&Error>) -> HeaderMap {
 
 fn grpc_code(code: Code) -> tonic::Code {
     match code {
-        Code::InvalidRequest | Code::InvalidProgram | Code::UnsupportedOperator | Code::ExecutionFailed => {
-            tonic::Code::InvalidArgument
-        }
+        Code::InvalidRequest
+        | Code::ContextLengthExceeded
+        | Code::InvalidProgram
+        | Code::UnsupportedOperator
+        | Code::ExecutionFailed => tonic::Code::InvalidArgument,
         Code::Unauthenticated => tonic::Code::Unauthenticated,
         Code::Forbidden => tonic::Code::PermissionDenied,
         Code::NotFound => tonic::Code::NotFound,

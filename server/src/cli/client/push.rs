@@ -23,13 +23,25 @@ use crate::cli::terminal::{self, warn};
 use crate::wire::decode_text;
 
 const CHUNK_BYTES: usize = 256 << 10;
-/// They say what clients may see of a program. Tuning it must not show an output that was hidden, or drop its labels.
-const KEPT_SETTINGS: [&str; 6] = ["batch_axis", "classes", "labels", "outputs", "reshape_inputs", "reshape_outputs"];
+/// They say what clients see of a program. Tuning it must not show an output that was hidden, or change its pooling.
+const KEPT_SETTINGS: &[&str] = &[
+    "batch_axis",
+    "classes",
+    "labels",
+    "max_input_tokens",
+    "normalize",
+    "outputs",
+    "pooling",
+    "reshape_inputs",
+    "reshape_outputs",
+    "task",
+    "truncate",
+];
 
 #[derive(Args)]
 #[command(after_help = "Examples:
   millrace push model.onnx                  # as \"model\", with any external data beside it
-  millrace push embed=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
+  millrace push embed=hf://sentence-transformers/all-MiniLM-L6-v2 --set quantize=int8
   millrace push ./model_repository          # Triton's; its folders keep their numbers
   millrace push embed=model.onnx --set max_batch_requests=8 --set order=memory
   millrace push decoder=model.onnx --settings settings.json")]

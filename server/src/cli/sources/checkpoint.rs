@@ -5,37 +5,24 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
-use millrace_checkpoints::{ADAPTER_FILE, Files, INDEX_FILE, WEIGHTS_FILE, is_config, refuse_adapter, shard_names};
+use millrace_checkpoints::{
+    ADAPTER_FILE, CONFIG_FILE, DESCRIPTIONS, Files, INDEX_FILE, MODULES_FILE, WEIGHTS_FILE, is_config, module_folders,
+    refuse_adapter, shard_names,
+};
 use millrace_engine::catalog::check_file_name;
+use millrace_media::{TOKENIZER_FILE, VOCABULARY_FILES, has_tokenizer};
 use millrace_store::Content;
-use serde::Deserialize;
 
 use super::{map, repository, resolve_within};
 
-pub const CONFIG_FILE: &str = "config.json";
 pub const NO_WEIGHTS: &str = "it has no model.safetensors, and a pickle such as pytorch_model.bin is never loaded";
-
-const MODULES_FILE: &str = "modules.json";
-const TOKENIZER_FILE: &str = "tokenizer.json";
-const DESCRIPTIONS: [&str; 8] = [
-    TOKENIZER_FILE,
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    MODULES_FILE,
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-];
-/// What older checkpoints have in place of [`TOKENIZER_FILE`].
-const VOCABULARIES: [&str; 4] = ["vocab.txt", "vocab.json", "merges.txt", "added_tokens.json"];
-const MAX_MODULES: usize = 64;
 
 /// The files to look for. What one holds, or that it is absent, decides which follow, so no listing is needed.
 pub struct Search {
     pending: VecDeque<String>,
     asked: BTreeSet<String>,
     shards: BTreeSet<String>,
+    seeks_weights: bool,
     /// If it ends without any, there is no checkpoint.
     pub has_weights: bool,
 }
@@ -46,8 +33,15 @@ impl Search {
             pending: [CONFIG_FILE.into()].into(),
             asked: BTreeSet::new(),
             shards: BTreeSet::new(),
+            seeks_weights: true,
             has_weights: false,
         }
+    }
+
+    /// For a model whose weights are in its ONNX file.
+    pub fn for_descriptions() -> Self {
+        let pending = [CONFIG_FILE.into()].into_iter().chain(descriptions()).collect();
+        Self { pending, seeks_weights: false, ..Self::new() }
     }
 
     pub fn next_name(&mut self) -> Option<String> {
@@ -60,17 +54,21 @@ impl Search {
         }
         let more: Vec<String> = match (name, file) {
             (_, None) if self.shards.contains(name) => bail!("{INDEX_FILE} names {name}, which is not there"),
-            (CONFIG_FILE, Some(_)) => vec![ADAPTER_FILE.into(), WEIGHTS_FILE.into()],
+            (CONFIG_FILE, Some(_)) if self.seeks_weights => vec![ADAPTER_FILE.into(), WEIGHTS_FILE.into()],
             (WEIGHTS_FILE, None) => vec![INDEX_FILE.into()],
             (WEIGHTS_FILE | INDEX_FILE, Some(file)) => {
                 self.has_weights = true;
                 if name == INDEX_FILE {
                     self.shards = shard_names(file)?;
                 }
-                self.shards.iter().cloned().chain(DESCRIPTIONS.map(String::from)).collect()
+                self.shards.iter().cloned().chain(descriptions()).collect()
             }
-            (TOKENIZER_FILE, None) => VOCABULARIES.map(String::from).into(),
-            (MODULES_FILE, Some(file)) => module_files(file).context(MODULES_FILE)?,
+            (TOKENIZER_FILE, None) => VOCABULARY_FILES.map(String::from).into(),
+            // The server says what is wrong with one that cannot be read.
+            (MODULES_FILE, Some(file)) => {
+                let files = |folder| [CONFIG_FILE, WEIGHTS_FILE].map(|file| format!("{folder}/{file}"));
+                module_folders(file).unwrap_or_default().into_iter().flat_map(files).collect()
+            }
             _ => Vec::new(),
         };
         more.iter().try_for_each(|name| check_file_name(name)).with_context(|| name.to_owned())?;
@@ -79,17 +77,8 @@ impl Search {
     }
 }
 
-/// Those of sentence-transformers' modules that have folders, such as pooling and dense layers.
-fn module_files(modules: &[u8]) -> Result<Vec<String>> {
-    #[derive(Deserialize)]
-    struct Module {
-        path: String,
-    }
-
-    let modules: Vec<Module> = serde_json::from_str(&millrace_formats::decode_text(modules)?)?;
-    ensure!(modules.len() <= MAX_MODULES, "it has {} modules, and the limit is {MAX_MODULES}", modules.len());
-    let folders = modules.iter().map(|module| &module.path).filter(|path| !path.is_empty());
-    Ok(folders.flat_map(|folder| [CONFIG_FILE, WEIGHTS_FILE].map(|file| format!("{folder}/{file}"))).collect())
+fn descriptions() -> impl Iterator<Item = String> {
+    [TOKENIZER_FILE].into_iter().chain(DESCRIPTIONS).map(String::from)
 }
 
 /// A Triton model's folder may hold a checkpoint's files too, and stays a Triton model's.
@@ -98,15 +87,15 @@ pub fn is_folder(folder: &Path) -> bool {
     has(CONFIG_FILE) && (has(WEIGHTS_FILE) || has(INDEX_FILE)) && !repository::is_triton(folder)
 }
 
-/// Whether `content` is a checkpoint that would have brought a file of this name, and has none. A version that still
-/// has that file may answer otherwise.
+/// Whether `content` is a checkpoint or a model with a tokeniser, and lacks a file that it would have brought. A version
+/// that still has that file may answer otherwise.
 pub fn checkpoint_lacks(content: &Content, name: &str) -> bool {
     let has = |name: &str| content.files.contains_key(name);
     let last_part = name.rsplit('/').next().unwrap_or(name);
     let is_sought = [CONFIG_FILE, WEIGHTS_FILE, INDEX_FILE].contains(&last_part)
-        || DESCRIPTIONS.contains(&name)
-        || (VOCABULARIES.contains(&name) && !has(TOKENIZER_FILE));
-    (has(WEIGHTS_FILE) || has(INDEX_FILE)) && is_sought && !has(name)
+        || descriptions().any(|description| description == name)
+        || (VOCABULARY_FILES.contains(&name) && !has(TOKENIZER_FILE));
+    (has(WEIGHTS_FILE) || has(INDEX_FILE) || has_tokenizer(has)) && is_sought && !has(name)
 }
 
 /// The files beside a program, mapped, if that is a checkpoint's configuration.
@@ -124,13 +113,17 @@ pub fn files_beside(path: &Path, program: &[u8]) -> Result<Option<Files>> {
             search.note(&name, Some(program))?;
             continue;
         }
-        // A link that leads nowhere must not pass for a file that the checkpoint lacks.
-        let is_there = folder.join(&name).symlink_metadata().is_ok();
-        let file = is_there.then(|| resolve_within(folder, &name).and_then(|real| map(&real))).transpose();
-        let file = file.with_context(|| folder.join(&name).display().to_string())?;
+        let file = read_within(folder, &name)?;
         search.note(&name, file.as_deref())?;
         files.extend(file.map(|file| (name, file)));
     }
     ensure!(search.has_weights, NO_WEIGHTS);
     Ok(Some(files))
+}
+
+/// Maps a file, if there is one. A link that leads nowhere must not pass for a file that the model lacks.
+pub fn read_within(folder: &Path, name: &str) -> Result<Option<Bytes>> {
+    let is_there = folder.join(name).symlink_metadata().is_ok();
+    let file = is_there.then(|| resolve_within(folder, name).and_then(|real| map(&real))).transpose();
+    file.with_context(|| folder.join(name).display().to_string())
 }

@@ -1,5 +1,6 @@
-//! Downloads `hf://OWNER/REPO[@REVISION]/FILE`, with its external data.
+//! Downloads `hf://OWNER/REPO[@REVISION]/FILE`, with its external data and its tokeniser.
 
+mod descriptions;
 mod endpoint;
 mod repository;
 mod settings;
@@ -57,8 +58,8 @@ impl HubFile {
         (file.is_empty() || (file.starts_with("model") && file.ends_with(".onnx"))).then(|| repository.into())
     }
 
-    /// Gives the program's path in the cache, where its files lie beside it.
-    pub async fn download(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<PathBuf> {
+    /// Gives the program's path in the cache, where its files lie beside it, and the folders of its descriptions.
+    pub async fn download(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<(PathBuf, Vec<PathBuf>)> {
         let cache = HubCache::open(&self.repository, [settings::cache_folder().as_deref(), spare_cache])?;
         if self.path.is_empty() {
             return self.download_repository(&cache, warn).await;
@@ -69,7 +70,14 @@ impl HubFile {
             let whole = Self { path: String::new(), ..self.clone() };
             bail!("it is a checkpoint's configuration; write {whole} for the repository's checkpoint");
         }
-        Ok(program)
+        self.described(&cache, program, warn).await
+    }
+
+    async fn described(&self, cache: &HubCache, program: PathBuf, warn: Warn<'_>) -> Result<(PathBuf, Vec<PathBuf>)> {
+        let mapped = super::map(&program)?;
+        let takes_tokens = host::on_large_stack(move || Ok(super::descriptions::takes_tokens(&mapped))).await?;
+        let folders = if takes_tokens { self.descriptions(cache, &program, warn).await? } else { Vec::new() };
+        Ok((program, folders))
     }
 
     async fn download_file(&self, cache: &HubCache, warn: Warn<'_>) -> Result<PathBuf> {
@@ -143,8 +151,12 @@ impl HubFile {
     /// The paths in the repository of the program's external data.
     async fn companions(&self, program: PathBuf) -> Result<Vec<String>> {
         let names = host::on_large_stack(move || Ok(super::map(&program).and_then(|it| super::external_files(&it))));
-        let folder = &self.path[..self.path.rfind('/').map_or(0, |slash| slash + 1)];
-        Ok(names.await??.iter().map(|name| format!("{folder}{name}")).collect())
+        Ok(names.await??.iter().map(|name| format!("{}{name}", self.folder())).collect())
+    }
+
+    /// With its last slash.
+    fn folder(&self) -> &str {
+        &self.path[..self.path.rfind('/').map_or(0, |slash| slash + 1)]
     }
 }
 

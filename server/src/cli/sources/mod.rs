@@ -1,6 +1,7 @@
 //! Models that are named on the command line: files, checkpoints, Triton's repositories and the Hugging Face Hub.
 
 mod checkpoint;
+mod descriptions;
 mod hub;
 mod hub_cache;
 mod links;
@@ -15,6 +16,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
+use millrace_checkpoints::CONFIG_FILE;
 use millrace_engine::catalog::{Settings, check_file_name, check_model_name};
 use millrace_engine::deploy::Upload;
 use millrace_engine::host;
@@ -48,6 +50,8 @@ pub enum Found {
 pub struct Source {
     pub name: String,
     pub program: PathBuf,
+    /// Where an ONNX file's tokeniser and descriptions may lie.
+    folders: Vec<PathBuf>,
 }
 
 impl ModelPath {
@@ -73,7 +77,7 @@ impl ModelPath {
             let folder =
                 if Path::new(path).file_name().is_some() { path.into() } else { Path::new(path).canonicalize()? };
             let name = name.or_else(|| Some(folder.file_name()?.to_string_lossy().into()));
-            return Ok(Self::File { name: checked(name)?, path: Path::new(path).join(checkpoint::CONFIG_FILE) });
+            return Ok(Self::File { name: checked(name)?, path: Path::new(path).join(CONFIG_FILE) });
         }
         if Path::new(path).is_dir() {
             return Ok(Self::Folder { name: name.map(|name| checked(Some(name))).transpose()?, path: path.into() });
@@ -83,18 +87,18 @@ impl ModelPath {
 
     /// By name. Downloads go to `spare_cache` if the user's own cache cannot be made.
     pub async fn sources(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<Vec<Found>> {
-        let (name, program) = match self {
+        let (name, (program, folders)) = match self {
             Self::Folder { name, path } => {
                 let mut models = repository::read(path, name.as_deref(), warn);
-                if path.join(checkpoint::CONFIG_FILE).exists() && !repository::is_triton(path) {
+                if path.join(CONFIG_FILE).exists() && !repository::is_triton(path) {
                     models = models.context(format!("as a checkpoint, {}; as a repository", checkpoint::NO_WEIGHTS));
                 }
                 return Ok(models?.into_iter().map(Found::Folder).collect());
             }
-            Self::File { name, path } => (name, path.clone()),
+            Self::File { name, path } => (name, (path.clone(), descriptions::folders_of(path))),
             Self::Hub { name, file } => (name, file.download(spare_cache, warn).await?),
         };
-        Ok(vec![Found::File(Source { name: name.clone(), program })])
+        Ok(vec![Found::File(Source { name: name.clone(), program, folders })])
     }
 }
 
@@ -110,13 +114,24 @@ impl fmt::Display for ModelPath {
 impl Source {
     /// The program and its files, mapped.
     pub async fn read(&self) -> Result<(Content, LocalBlobs)> {
-        let path = self.program.clone();
-        host::on_large_stack(move || Ok(read(&path))).await?
+        self.read_described().await.map(|(upload, _)| (upload.content, upload.bytes))
     }
 
-    async fn upload(&self) -> Result<Upload> {
-        let (content, bytes) = self.read().await?;
-        Ok(Upload { content, bytes, settings: Settings::default() })
+    /// Also gives the content of an ONNX file without the descriptions that it brings, if it brings any.
+    async fn read_described(&self) -> Result<(Upload, Option<Content>)> {
+        let (path, folders) = (self.program.clone(), self.folders.clone());
+        let described = move || {
+            let (bare, mut bytes) = read(&path)?;
+            let (mut content, takes_tokens) = (bare.clone(), descriptions::takes_tokens(&bytes[&bare.program.digest]));
+            for (name, file) in descriptions::read(if takes_tokens { &folders } else { &[] })? {
+                let blob = Blob::of(&file);
+                bytes.insert(blob.digest.clone(), file);
+                content.files.entry(name).or_insert(blob);
+            }
+            let bare = (bare != content).then_some(bare);
+            Ok((Upload { content, bytes, settings: Settings::default() }, bare))
+        };
+        host::on_large_stack(move || Ok(described())).await?
     }
 }
 

@@ -8,16 +8,30 @@ use std::{fs, io};
 
 use anyhow::{Context, Result};
 use millrace_engine::Engine;
-use millrace_engine::catalog::{Version, Which};
+use millrace_engine::catalog::{Settings, Version, Which};
 use millrace_engine::deploy::Upload;
 use millrace_store::{Content, Digest, Duplicates, TrafficShares};
 
 use super::{DataFolder, Source, Warn, checkpoint_lacks};
+use crate::cli::terminal;
 
 pub async fn store(source: &Source, engine: &Arc<Engine>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
-    let (name, upload) = (&source.name, source.upload().await?);
-    let (content, digest) = (upload.content.clone(), upload.content.digest());
+    let (name, (mut upload, bare)) = (&source.name, source.read_described().await?);
     let (history, note) = (engine.store.served_files(name).await?, Note::of(name, folder));
+    // A tokeniser beside a file that was served without it is no reason to undo what was done to the model since.
+    if let Some(bare) = bare.filter(|_| !history.revisions.contains_key(&upload.content.digest())) {
+        let versions = engine.catalog.versions(name).unwrap_or_default();
+        let is_stored = |content| versions.iter().any(|version| holds(version, content));
+        let was_served = history.revisions.contains_key(&bare.digest()) || history.unrecorded.is_some();
+        if (was_served || is_stored(&bare)) && !is_stored(&upload.content) && !is_untouched(engine, name, &bare) {
+            let path = source.program.display();
+            warn(format!(
+                "model {name:?} stays without the tokeniser beside it; `millrace push {name}={path}` adds that"
+            ));
+            upload.content = bare;
+        }
+    }
+    let (content, digest) = (upload.content.clone(), upload.content.digest());
     let (revision, last) = (history.revisions.get(&digest).copied(), history.revisions.values().copied().max());
 
     // In a rolling restart, a replica that still has the old file may restart after another has brought the new one.
@@ -59,6 +73,15 @@ fn holds(version: &Version, content: &Content) -> bool {
         && !version.content.files.keys().any(|name| checkpoint_lacks(content, name))
 }
 
+/// Whether the model is just as serving this content left it.
+fn is_untouched(engine: &Engine, name: &str, content: &Content) -> bool {
+    engine.catalog.model(name).is_ok_and(|model| {
+        let is_as_served =
+            |version: &Arc<Version>| version.content == *content && version.settings == Settings::default();
+        model.weights.is_empty() && model.versions.last().is_some_and(is_as_served)
+    })
+}
+
 fn answers_with(engine: &Engine, name: &str, content: &Content) -> bool {
     engine.catalog.model(name).is_ok_and(|model| model.route().versions().all(|version| holds(version, content)))
 }
@@ -70,6 +93,7 @@ async fn take_traffic(engine: &Arc<Engine>, name: &str, mut upload: Upload, warn
         // The others may not suit the new program, but an output that was hidden must stay so.
         upload.settings.outputs = replaced.outputs.clone();
         let dropped = (replaced != upload.settings).then(|| replaced.to_stored());
+        let _notice = terminal::notice(format_args!("Compiling and storing {name}"));
         engine.deploy(name.into(), upload, Duplicates::Newest).await?;
         if let Some(dropped) = dropped {
             warn(format!("model {name:?} has a new file, which keeps none of the settings {dropped} but `outputs`"));

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use millrace_checkpoints::{INDEX_FILE, WEIGHTS_FILE, check_family};
+use millrace_checkpoints::{CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, check_family};
 
 use super::HubFile;
 use super::endpoint::{Endpoint, NoSuchFile, Outage};
 use super::settings::is_offline;
 use super::transfer::Transfer;
-use crate::cli::sources::checkpoint::{CONFIG_FILE, NO_WEIGHTS, Search};
+use crate::cli::sources::checkpoint::{NO_WEIGHTS, Search};
 use crate::cli::sources::hub_cache::HubCache;
 use crate::cli::sources::{Warn, map};
 
@@ -35,16 +35,21 @@ impl Holding {
 }
 
 impl HubFile {
-    pub(super) async fn download_repository(&self, cache: &HubCache, warn: Warn<'_>) -> Result<PathBuf> {
+    pub(super) async fn download_repository(
+        &self,
+        cache: &HubCache,
+        warn: Warn<'_>,
+    ) -> Result<(PathBuf, Vec<PathBuf>)> {
         let cached = self.known_commits(cache).find_map(|commit| cached_holding(cache, &commit));
         let fetch = |patience| self.fetch_checkpoint(cache, patience);
         let searched = match self.fresh_or_cached(cache, cached, fetch, warn).await? {
-            Holding::Checkpoint(config) => return Ok(config),
+            Holding::Checkpoint(config) => return Ok((config, Vec::new())),
             Holding::NoCheckpoint(commit) => commit,
         };
         for path in ONNX_FILES {
-            let error = match (Self { path: path.into(), ..self.clone() }).download_file(cache, warn).await {
-                Ok(program) => return Ok(program),
+            let file = Self { path: path.into(), ..self.clone() };
+            let error = match file.download_file(cache, warn).await {
+                Ok(program) => return file.described(cache, program, warn).await,
                 Err(error) => error,
             };
             // What is missing may be the model's external data.

@@ -1,0 +1,14 @@
+//! What users send, turned into what a model takes. These are thin wrappers of crates, with no async.
+
+#![forbid(unsafe_code)]
+
+mod feeds;
+mod tokenizer;
+mod tokenizer_files;
+
+pub use feeds::Feeds;
+pub use tokenizer::{Cut, Encoded, Fitted, Length, Side, Source, Text, Tokenizer};
+pub use tokenizer_files::{TOKENIZER_FILE, VOCABULARY_FILES, has_tokenizer, tokenizer_json};
+
+/// A version's files, by name.
+pub type Files = std::collections::BTreeMap<String, bytes::Bytes>;

@@ -1,0 +1,264 @@
+//! Text to tokens, within a length, in work and memory that the length bounds.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use millrace_ir::{Error, ErrorKind, Result};
+use serde::Deserialize;
+use tokenizers::utils::truncation::truncate_encodings;
+use tokenizers::{
+    Decoder, Encoding, ModelWrapper, PostProcessor, TruncationDirection, TruncationParams, TruncationStrategy,
+};
+
+use crate::Files;
+use crate::tokenizer_files::{TOKENIZER_FILE, TokenizerConfig, damaged, tokenizer_json};
+
+/// Of a longer text only this much is read, or more for a model that takes many tokens.
+const LEAST_READ_BYTES: usize = 64 << 10;
+const READ_BYTES_A_TOKEN: usize = 32;
+/// Those at the end of a part of a text may differ from the whole text's.
+const UNSURE_TOKENS: usize = 16;
+/// The most heap that a byte of text takes while it is tokenised, which is when each byte is a word.
+const WORKING_BYTES: usize = 768;
+
+/// The end of a text from which tokens are dropped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    #[serde(alias = "Left")]
+    Left,
+    #[default]
+    #[serde(alias = "Right")]
+    Right,
+}
+
+/// One input: a text, or a pair such as a query and a document.
+#[derive(Clone, Copy)]
+pub struct Text<'a> {
+    pub first: &'a str,
+    pub second: Option<&'a str>,
+}
+
+/// What is done to an input that is too long.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Cut {
+    #[default]
+    Nothing,
+    /// A pair loses tokens from its longer text.
+    Longer,
+    Second,
+}
+
+/// How long an input may be, and how it is made so.
+#[derive(Clone, Copy, Default)]
+pub struct Length {
+    /// With the special tokens.
+    pub most: usize,
+    pub cut: Cut,
+    /// By default, the tokeniser's own.
+    pub side: Option<Side>,
+    /// The second text is first cut to this many tokens.
+    pub most_of_second: Option<usize>,
+    /// For a text that has its own, as a rendered chat does.
+    pub omits_special_tokens: bool,
+}
+
+pub enum Fitted {
+    Fits(Encoded),
+    /// If it is not exact, there are more tokens than this.
+    TooLong {
+        tokens: usize,
+        is_exact: bool,
+    },
+}
+
+/// Each list has an entry for each token.
+pub struct Encoded {
+    pub ids: Vec<u32>,
+    pub types: Vec<u32>,
+    /// Where each token comes from. It is `None` for those that the tokeniser adds.
+    pub sources: Vec<Option<Source>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Source {
+    pub is_second: bool,
+    /// In bytes.
+    pub start: u32,
+    pub end: u32,
+    /// Tokens of one word have the same number.
+    pub word: u32,
+}
+
+impl Encoded {
+    pub fn size_bytes(&self) -> usize {
+        size_of_val(&*self.ids) + size_of_val(&*self.types) + size_of_val(&*self.sources)
+    }
+}
+
+pub struct Tokenizer {
+    inner: tokenizers::Tokenizer,
+    side: Side,
+    has_types: bool,
+    unknown: Option<u32>,
+    pad: u32,
+}
+
+/// The tokens of as much of a text as was read.
+struct Part {
+    encoding: Encoding,
+    /// The bytes before it.
+    skipped: usize,
+    is_whole: bool,
+}
+
+impl Tokenizer {
+    pub fn read(files: &Files, lowercase: bool) -> Result<Self> {
+        let (json, config) = (tokenizer_json(files, lowercase)?, TokenizerConfig::read(files)?);
+        let mut inner: tokenizers::Tokenizer = guarded(|| json.parse()).map_err(|why| damaged(TOKENIZER_FILE, why))?;
+        drop(json);
+        if let ModelWrapper::BPE(model) = inner.get_model() {
+            let mut model = model.clone();
+            // Each thread would keep a cache of words for ever, off the ledger. Dropout is for training.
+            model.resize_cache(0);
+            model.dropout = None;
+            inner.with_model(model);
+        }
+        let id =
+            |named: Option<&str>, usual: [&str; 2]| named.into_iter().chain(usual).find_map(|it| inner.token_to_id(it));
+        let tokenizer = Self {
+            side: config.truncation_side.unwrap_or_default(),
+            has_types: config
+                .model_input_names
+                .as_ref()
+                .is_none_or(|names| names.iter().any(|it| it == "token_type_ids")),
+            unknown: id(config.unknown_token(), ["[UNK]", "<unk>"]),
+            pad: id(config.pad_token(), ["[PAD]", "<pad>"]).unwrap_or(0),
+            inner,
+        };
+        // A template that names a token which it lacks fails only when it is used.
+        let trial = tokenizer.encode(Text { first: "a", second: None }, Length { most: 64, ..Length::default() });
+        trial.map_err(|error| damaged(TOKENIZER_FILE, error)).map(|_| tokenizer)
+    }
+
+    /// The most heap that [`Self::encode`] takes for a text of this many bytes.
+    pub fn working_bytes(text_bytes: usize, most_tokens: usize) -> usize {
+        WORKING_BYTES * text_bytes.min(read_bytes(most_tokens))
+    }
+
+    pub fn encode(&self, text: Text<'_>, length: Length) -> Result<Fitted> {
+        let failed = |why| Error::new(ErrorKind::InvalidRequest, format!("it cannot be tokenised: {why}"));
+        guarded(|| self.fit(text, length)).map_err(failed)
+    }
+
+    fn fit(&self, text: Text<'_>, length: Length) -> tokenizers::Result<Fitted> {
+        let Length { most, cut, side, most_of_second, omits_special_tokens } = length;
+        let side = side.unwrap_or(self.side);
+        let direction = if side == Side::Left { TruncationDirection::Left } else { TruncationDirection::Right };
+        let first = self.read_part(text.first, most, side)?;
+        let mut second = text.second.map(|text| self.read_part(text, most, side)).transpose()?;
+        if let Some((second, most)) = second.as_mut().zip(most_of_second) {
+            second.is_whole |= second.encoding.len() >= most;
+            second.encoding.truncate(most, 0, direction);
+        }
+
+        let processor = self.inner.get_post_processor().filter(|_| !omits_special_tokens);
+        let added = processor.map_or(0, |processor| processor.added_tokens(second.is_some()));
+        let parts = || [&first].into_iter().chain(&second);
+        let tokens = added + parts().map(|part| part.encoding.len()).sum::<usize>();
+        let uncut = added + if cut == Cut::Second { first.encoding.len() } else { 0 };
+        if tokens > most && (cut == Cut::Nothing || uncut >= most) {
+            let unsure = parts().filter(|part| !part.is_whole).count() * UNSURE_TOKENS;
+            return Ok(Fitted::TooLong { tokens: most.max(tokens - unsure), is_exact: unsure == 0 });
+        }
+
+        let skipped = [first.skipped, second.as_ref().map_or(0, |part| part.skipped)];
+        let strategy =
+            if cut == Cut::Second { TruncationStrategy::OnlySecond } else { TruncationStrategy::LongestFirst };
+        let params = TruncationParams { direction, max_length: most - added, strategy, stride: 0 };
+        let (mut first, mut second) = truncate_encodings(first.encoding, second.map(|part| part.encoding), &params)?;
+        // What was cut off would be paired with all that the other text lost.
+        for (encoding, kind) in [&mut first].into_iter().chain(&mut second).zip(0..) {
+            encoding.take_overflowing();
+            encoding.set_type_ids(vec![kind; encoding.len()]);
+        }
+        let joined = self.inner.post_process(first, second, !omits_special_tokens)?;
+        let sequences = joined.get_sequence_ids();
+        let source = |token: usize| {
+            let (sequence, (start, end)) = (sequences[token]?, joined.get_offsets()[token]);
+            let [start, end] = [start, end].map(|offset| (offset + skipped[sequence.min(1)]) as u32);
+            let word = joined.get_word_ids()[token].unwrap_or(u32::MAX);
+            (joined.get_special_tokens_mask()[token] == 0).then_some(Source {
+                is_second: sequence == 1,
+                start,
+                end,
+                word,
+            })
+        };
+        Ok(Fitted::Fits(Encoded {
+            ids: joined.get_ids().to_vec(),
+            types: if self.has_types { joined.get_type_ids().to_vec() } else { vec![0; joined.len()] },
+            sources: (0..joined.len()).map(source).collect(),
+        }))
+    }
+
+    fn read_part(&self, text: &str, most: usize, side: Side) -> tokenizers::Result<Part> {
+        let bytes = read_bytes(most);
+        let range = match side {
+            Side::Right => 0..text.floor_char_boundary(bytes),
+            Side::Left => text.ceil_char_boundary(text.len().saturating_sub(bytes))..text.len(),
+        };
+        let (skipped, is_whole) = (range.start, range.len() == text.len());
+        let encoding = self.inner.encode(&text[range], false)?;
+        if !is_whole && encoding.len() < most + UNSURE_TOKENS {
+            return Err(format!(
+                "it has {} bytes and few tokens, and the limit for such a text is {bytes}",
+                text.len()
+            )
+            .into());
+        }
+        Ok(Part { encoding, skipped, is_whole })
+    }
+
+    /// As the vocabulary spells it.
+    pub fn spelling(&self, id: u32) -> String {
+        self.inner.id_to_token(id).unwrap_or_default()
+    }
+
+    /// The text that spellings stand for.
+    pub fn join(&self, spellings: Vec<String>) -> Result<String> {
+        let Some(decoder) = self.inner.get_decoder() else { return Ok(spellings.join(" ")) };
+        guarded(|| decoder.decode(spellings)).map_err(|why| damaged(TOKENIZER_FILE, why))
+    }
+
+    /// Whether the spelling of a token shows that it continues a word, as WordPiece's `##` does.
+    pub fn marks_continuations(&self) -> bool {
+        match self.inner.get_model() {
+            ModelWrapper::WordPiece(model) => !model.continuing_subword_prefix.is_empty(),
+            ModelWrapper::BPE(model) => model.continuing_subword_prefix.as_ref().is_some_and(|it| !it.is_empty()),
+            _ => false,
+        }
+    }
+
+    pub fn is_unknown(&self, id: u32) -> bool {
+        self.unknown == Some(id)
+    }
+
+    pub fn is_special(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().is_special_token(&self.spelling(id))
+    }
+
+    pub fn pad(&self) -> u32 {
+        self.pad
+    }
+}
+
+fn read_bytes(most_tokens: usize) -> usize {
+    // Offsets are kept in 32 bits.
+    most_tokens.saturating_mul(READ_BYTES_A_TOKEN).clamp(LEAST_READ_BYTES, 1 << 30)
+}
+
+/// The library panics on some faults in a tokeniser's file.
+fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T, String> {
+    let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|_| "its parts do not agree".to_owned())?;
+    outcome.map_err(|error| error.to_string())
+}

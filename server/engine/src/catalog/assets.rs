@@ -1,0 +1,161 @@
+//! What a version needs to take text: its tokeniser, and what its files and settings say of its task.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use millrace_checkpoints::{CONFIG_FILE, DESCRIPTIONS, Description, MAX_FILE_BYTES, POOLING_MASK, Task, is_config};
+use millrace_ir::{Plan, heap};
+use millrace_media::{Feeds, TOKENIZER_FILE, Tokenizer, VOCABULARY_FILES, has_tokenizer};
+use millrace_store::{Content, Store};
+use parking_lot::Mutex;
+
+use super::{Files, Settings};
+use crate::error::{Code, Error, Result};
+use crate::host;
+use crate::loading::{LocalBlobs, SingleFlight};
+use crate::memory::{Charge, Evictable, Idle, Ledger};
+
+const WHAT: &str = "the tokeniser";
+/// Several times the largest in use, which has 262,144 tokens.
+const MAX_TOKENIZER_BYTES: u64 = 128 << 20;
+/// About the most heap that a byte of a tokeniser's file takes while it is read. What stays is measured.
+const READING_BYTES: usize = 24;
+
+pub struct Assets {
+    pub tokenizer: Tokenizer,
+    /// Or else why the version has none.
+    pub task: Result<TextTask>,
+    _memory: Charge,
+}
+
+pub struct TextTask {
+    pub description: Description,
+    /// The longest input, with its special tokens.
+    pub max_tokens: usize,
+    /// A model that generates is fed by the generator instead.
+    pub feeds: Option<Feeds>,
+}
+
+/// All that assets are made from.
+pub(crate) struct Sources {
+    pub content: Content,
+    pub at_hand: LocalBlobs,
+    pub settings: Settings,
+    pub plan: Arc<Plan>,
+}
+
+/// Reads assets, and finds again those that somebody still holds.
+pub(crate) struct AssetReader {
+    pub store: Store,
+    pub ledger: Arc<Ledger>,
+    pub read: SingleFlight<Assets>,
+}
+
+impl AssetReader {
+    pub async fn read(&self, sources: Sources) -> Result<Arc<Assets>> {
+        if !has_tokenizer(|name| sources.content.files.contains_key(name)) {
+            return Err(Error::invalid(format!("it has no tokeniser; upload {TOKENIZER_FILE} with it")));
+        }
+        let key = format!("{} {}", sources.content.digest(), sources.settings.to_stored());
+        self.read.get_or_make(key, read(self.store.clone(), self.ledger.clone(), sources)).await
+    }
+}
+
+async fn read(store: Store, ledger: Arc<Ledger>, sources: Sources) -> Result<Assets> {
+    let Sources { content, at_hand, settings, plan } = sources;
+    let stored = Files { store: &store, content: &content, at_hand: &at_hand };
+    let mut wanted = Vec::new();
+    for (name, blob) in content.files.iter().filter(|(name, _)| is_description(name)) {
+        let most = if is_vocabulary(name) { MAX_TOKENIZER_BYTES } else { MAX_FILE_BYTES as u64 };
+        if blob.size_bytes > most {
+            return Err(
+                Code::InvalidProgram.error(format!("{name} has {} bytes, and the limit is {most}", blob.size_bytes))
+            );
+        }
+        wanted.push((name, blob));
+    }
+    let program = Some(&content.program).filter(|program| program.size_bytes <= MAX_FILE_BYTES as u64);
+    let bytes: usize = wanted.iter().map(|(_, blob)| blob.size_bytes as usize).sum();
+    let reading = READING_BYTES * bytes + program.map_or(0, |program| program.size_bytes as usize);
+    let mut reading = ledger.take(reading, WHAT).await?;
+    let mut files = millrace_media::Files::new();
+    for (name, blob) in wanted {
+        files.insert(name.clone(), stored.read(blob).await?);
+    }
+    let config = match program {
+        Some(program) => Some(stored.read(program).await?).filter(|program| is_config(program, &files)),
+        None => None,
+    };
+
+    let parse = move || {
+        let (parsed, kept) = heap::measure(|| {
+            let task = text_task(config.as_deref(), &files, &settings, &plan);
+            let is_lowercased = task.as_ref().is_ok_and(|task| task.description.is_lowercased);
+            Tokenizer::read(&files, is_lowercased).map(|tokenizer| (tokenizer, task))
+        });
+        Ok((parsed?, kept))
+    };
+    let ((tokenizer, task), kept) = host::on_large_stack(parse).await?;
+    reading.grow(kept.saturating_sub(reading.bytes()), WHAT).await?;
+    Ok(Assets { tokenizer, task, _memory: reading.split(kept) })
+}
+
+/// Whether a file may say something of the task or the tokeniser. Weights do not.
+fn is_description(name: &str) -> bool {
+    is_vocabulary(name) || DESCRIPTIONS.contains(&name) || name.rsplit('/').next() == Some(CONFIG_FILE)
+}
+
+fn is_vocabulary(name: &str) -> bool {
+    name == TOKENIZER_FILE || VOCABULARY_FILES.contains(&name)
+}
+
+fn text_task(
+    config: Option<&[u8]>,
+    files: &millrace_media::Files,
+    settings: &Settings,
+    plan: &Plan,
+) -> Result<TextTask> {
+    let description = Description::read(config, files, settings.choices(), &plan.outputs)?;
+    let unknown = || Error::invalid("its files do not say what it does with text; choose with the setting task");
+    let description = description.ok_or_else(unknown)?;
+    let feeds = (description.task != Task::Generate).then(|| Feeds::of(&plan.inputs, POOLING_MASK)).transpose()?;
+    let fixed_length = feeds.as_ref().and_then(|feeds| feeds.fixed_length);
+    let longest = description.positions.into_iter().chain(fixed_length).min().unwrap_or(usize::MAX);
+    let max_tokens = settings.max_input_tokens.map_or(description.max_tokens.min(longest), |most| most as usize);
+    if max_tokens > longest {
+        return Err(Error::invalid(format!(
+            "settings: max_input_tokens is {max_tokens}, but the model takes {longest}"
+        )));
+    }
+    Ok(TextTask { description, max_tokens, feeds })
+}
+
+/// A version's hold on its assets, which it gives up when they are idle and room is short.
+#[derive(Default)]
+pub(super) struct KeptAssets(Mutex<Option<(Arc<Assets>, Instant)>>);
+
+impl KeptAssets {
+    pub fn get(&self) -> Option<Arc<Assets>> {
+        let mut kept = self.0.lock();
+        let (assets, last_used) = kept.as_mut()?;
+        *last_used = Instant::now();
+        Some(assets.clone())
+    }
+
+    pub fn keep(&self, assets: Arc<Assets>) {
+        *self.0.lock() = Some((assets, Instant::now()));
+    }
+}
+
+impl Evictable for KeptAssets {
+    fn idle(&self) -> Option<Idle> {
+        let kept = self.0.lock();
+        let (_, last_used) = kept.as_ref().filter(|(assets, _)| Arc::strong_count(assets) == 1)?;
+        Some(Idle::Model { last_used: *last_used })
+    }
+
+    fn evict(&self) {
+        // Bound to a name so that they are freed after the lock is.
+        let _evicted = self.0.lock().take();
+    }
+}

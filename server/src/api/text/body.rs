@@ -1,0 +1,122 @@
+//! JSON bodies that carry text, read and written within the memory limit.
+
+use std::io;
+
+use axum::extract::Request;
+use axum::http::header::CONTENT_ENCODING;
+use bytes::Bytes;
+use millrace_engine::Engine;
+use millrace_engine::error::{Error, Result};
+use millrace_engine::memory::{Charge, Decoded, InputCharge, Kind};
+use millrace_tasks::Answered;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+
+use crate::api::body::{INLINE_BYTES, Received};
+use crate::api::extract::header;
+use crate::wire::{Admit, Coding, admit_text, decode_text};
+
+/// The most heap that a value or a key takes beside its text, in a list that has just grown.
+const VALUE_BYTES: usize = 4 * size_of::<Value>();
+
+/// A request's fields, with their memory.
+pub struct Body<T> {
+    pub fields: T,
+    _memory: Charge,
+    _share: InputCharge,
+}
+
+/// A field that other servers take, and that would change the answer. Any but its `harmless` value is refused.
+pub struct Unsupported {
+    pub name: &'static str,
+    pub harmless: &'static str,
+}
+
+impl Unsupported {
+    pub const fn new(name: &'static str) -> Self {
+        Self { name, harmless: "null" }
+    }
+
+    pub const fn unless(name: &'static str, harmless: &'static str) -> Self {
+        Self { name, harmless }
+    }
+}
+
+/// Reads an object, whatever its Content-Type. A field that is null is absent, and one that is unknown is ignored.
+pub async fn read<T: DeserializeOwned + Send + 'static>(
+    engine: &Engine,
+    request: Request,
+    unsupported: &'static [Unsupported],
+) -> Result<Body<T>> {
+    let (head, body) = request.into_parts();
+    let coding = Coding::from_content_encoding(header(&head.headers, CONTENT_ENCODING).unwrap_or_default())?;
+    let received = Received::read(engine, body, coding, 0).await?;
+    let is_heavy = received.body.received() > INLINE_BYTES;
+    let decode = move |body: Bytes, admit: &mut Admit<'_>| {
+        admit_text(&body, admit)?;
+        let text = decode_text(&body).map_err(|error| error.within("the body"))?;
+        // Each value follows one of these. The texts are held as they were parsed, and as they are tokenised.
+        let values = text.bytes().filter(|byte| b",:[".contains(byte)).count();
+        admit(2 * text.len() + values * VALUE_BYTES)?;
+        let object = serde_json::from_str(&text).map_err(|error| Error::invalid(format!("the body: {error}")))?;
+        Ok(Decoded { made: fields(object, unsupported)?, freed: body.len() })
+    };
+    let (fields, mut share) = received.decode(is_heavy, decode).await?;
+    let mut memory = share.hand_over();
+    // It is held while the request waits for room for its runs.
+    memory.set_kind(Kind::Waiting);
+    Ok(Body { fields, _memory: memory, _share: share })
+}
+
+pub fn fields<T: DeserializeOwned>(mut object: Map<String, Value>, unsupported: &[Unsupported]) -> Result<T> {
+    object.retain(|_, value| !value.is_null());
+    for Unsupported { name, harmless } in unsupported {
+        if object.get(*name).is_some_and(|value| *value != harmless.parse::<Value>().expect("it is JSON")) {
+            return Err(Error::invalid("it is not supported, and would change the answer; leave it out").in_field(name));
+        }
+    }
+    serde_path_to_error::deserialize(object).map_err(|error| match error.path().iter().next() {
+        Some(_) => Error::invalid(error.inner().to_string()).in_field(error.path()),
+        None => Error::invalid(format!("the body: {}", error.inner())),
+    })
+}
+
+/// The JSON of an answer, and its memory. It is measured first, so that it is charged before it is made.
+pub async fn write<T: Serialize + Send + 'static>(
+    Answered { value, mut charge, .. }: Answered<T>,
+) -> Result<(Bytes, Charge)> {
+    // A number takes several times its bytes as text.
+    let (len, value) = unless_light(charge.bytes() > INLINE_BYTES / 8, move || {
+        let mut counter = Counter(0);
+        serde_json::to_writer(&mut counter, &value).expect("a reply is plain data");
+        (counter.0, value)
+    })
+    .await?;
+    charge.grow(len, "the reply").await?;
+    let json = unless_light(len > INLINE_BYTES, move || {
+        let mut json = Vec::with_capacity(len);
+        serde_json::to_writer(&mut json, &value).expect("a reply is plain data");
+        json
+    })
+    .await?;
+    charge.set_kind(Kind::InFlight);
+    Ok((json.into(), charge))
+}
+
+async fn unless_light<T: Send + 'static>(is_heavy: bool, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
+    Ok(if is_heavy { tokio::task::spawn_blocking(work).await? } else { work() })
+}
+
+struct Counter(usize);
+
+impl io::Write for Counter {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0 += bytes.len();
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,122 @@
+//! The routes that take text, in OpenAI's, Cohere's and Hugging Face's forms. They only parse and format.
+
+mod body;
+pub mod embeddings;
+pub mod openai;
+pub mod predict;
+pub mod rerank;
+pub mod tokenize;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use millrace_checkpoints::Task;
+use millrace_engine::Engine;
+use millrace_engine::admitted::{Admitted, Timing};
+use millrace_engine::catalog::{Version, Which};
+use millrace_engine::error::{Error, Result};
+use millrace_engine::keys::Caller;
+use millrace_media::Side;
+use millrace_tasks::Answered;
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::error::ApiResult;
+use super::infer::{SERVER_TIMING, server_timing};
+use super::reply::{Parts, charged};
+
+/// The end of a text that is cut off.
+#[derive(Clone, Copy, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum TruncationDirection {
+    #[serde(alias = "Left")]
+    Left,
+    #[serde(alias = "Right")]
+    Right,
+}
+
+impl From<TruncationDirection> for Side {
+    fn from(direction: TruncationDirection) -> Self {
+        match direction {
+            TruncationDirection::Left => Self::Left,
+            TruncationDirection::Right => Self::Right,
+        }
+    }
+}
+
+/// Parts `[OWNER/]NAME[:VERSION]`. Clients name a model of the hub with its owner, which is dropped.
+pub fn split_model(model: &str) -> (&str, Option<&str>) {
+    let model = model.rsplit('/').next().unwrap_or(model);
+    model.split_once(':').map_or((model, None), |(name, version)| (name, Some(version)))
+}
+
+/// Where a model of this task is asked.
+pub fn route_of(task: Task, model: &str) -> String {
+    match task {
+        Task::Embed => "/v1/embeddings".into(),
+        Task::Rerank => "/v1/rerank".into(),
+        Task::Classify | Task::Tag | Task::Answer => format!("/v1/models/{model}/predict"),
+        Task::Generate => "/v1/chat/completions".into(),
+    }
+}
+
+/// A request that has found the version which is to answer it.
+struct Call<'a> {
+    engine: &'a Engine,
+    version: Arc<Version>,
+    which: Option<Which>,
+    arrived: Instant,
+}
+
+impl<'a> Call<'a> {
+    async fn to(engine: &'a Engine, caller: &Caller, model: &str) -> Result<Self> {
+        let (arrived, (name, version)) = (Instant::now(), split_model(model));
+        let which = version.map(str::parse).transpose().map_err(|error: Error| error.in_field("model"))?;
+        Ok(Self { engine, version: engine.resolve(caller, name, which).await?, which, arrived })
+    }
+
+    /// As [`Engine::admit`]. The task is checked before the model is loaded, and again if another version takes over.
+    async fn admit<T, F: Future<Output = Result<T>>>(
+        &mut self,
+        tasks: &[Task],
+        work: impl Fn(Admitted) -> F,
+    ) -> Result<T> {
+        check_task(&self.version, tasks)?;
+        let work = |request: Admitted| {
+            let work = check_task(&request.version, tasks).map(|()| work(request));
+            async { work?.await }
+        };
+        self.engine.admit(&mut self.version, self.which, work).await
+    }
+
+    /// Answers with what `work` gives, and counts the request in the version's metrics. The version must have one of the
+    /// `tasks`, if there are any.
+    async fn answer<T: Serialize + Send + 'static, F: Future<Output = Result<Answered<T>>>>(
+        mut self,
+        tasks: &[Task],
+        work: impl Fn(Admitted) -> F,
+    ) -> ApiResult<Response> {
+        let answered = self.admit(tasks, work).await;
+        let Timing { queued, ran } = answered.as_ref().map(|answered| answered.timing).unwrap_or_default();
+        let json = async { body::write(answered?).await }.await;
+        let parts = json.map(|(json, mut charge)| Parts::new(vec![charged(json, &mut charge)]));
+        let parts = Parts::counted(parts, &self.version, self.arrived)?;
+        let headers = [(CONTENT_TYPE, "application/json".into()), (SERVER_TIMING, server_timing(queued, ran))];
+        Ok((headers, [(CONTENT_LENGTH, parts.size_bytes())], parts.into_body()).into_response())
+    }
+}
+
+fn check_task(version: &Version, served: &[Task]) -> Result<()> {
+    let message = match (version.signature.task, &version.signature.task_fault) {
+        (task, _) if served.is_empty() || task.is_some_and(|task| served.contains(&task)) => return Ok(()),
+        (Some(task), _) => format!("{version} has the task {task}; ask it at POST {}", route_of(task, &version.model)),
+        (None, fault) => format!(
+            "{version} has no task, and takes only tensors at POST /v2/models/{}/infer: {}",
+            version.model,
+            fault.as_deref().unwrap_or("it was stored without a tokeniser")
+        ),
+    };
+    Err(Error::invalid(message))
+}

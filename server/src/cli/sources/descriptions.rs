@@ -1,0 +1,39 @@
+//! The tokeniser and descriptions that lie beside an ONNX file, or at the root of its repository.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bytes::Bytes;
+use millrace_checkpoints::{CONFIG_FILE, Files, is_config};
+use millrace_media::has_tokenizer;
+
+use super::checkpoint::{Search, read_within};
+
+/// Only such a model brings files that it does not name, since any folder may have a `config.json`.
+///
+/// It needs a large stack.
+pub fn takes_tokens(program: &Bytes) -> bool {
+    millrace_formats::has_input(program, "input_ids").unwrap_or(false)
+}
+
+/// Where to look, with the nearest first. Repositories keep their ONNX files in a folder of that name.
+pub fn folders_of(program: &Path) -> Vec<PathBuf> {
+    let folder = program.parent().unwrap_or(program).join(".");
+    let real = folder.canonicalize().ok().filter(|real| real.ends_with("onnx"));
+    [folder].into_iter().chain(real.and_then(|real| Some(real.parent()?.into()))).collect()
+}
+
+/// Each file from the first folder that has it, mapped. There are none unless a tokeniser is among them.
+pub fn read(folders: &[PathBuf]) -> Result<Files> {
+    if !has_tokenizer(|name| folders.iter().any(|folder| folder.join(name).exists())) {
+        return Ok(Files::new());
+    }
+    let (mut search, mut files) = (Search::for_descriptions(), Files::new());
+    while let Some(name) = search.next_name() {
+        let file = folders.iter().find_map(|folder| read_within(folder, &name).transpose()).transpose()?;
+        let file = file.filter(|file| name != CONFIG_FILE || is_config(file, &Files::new()));
+        search.note(&name, file.as_deref())?;
+        files.extend(file.map(|file| (name, file)));
+    }
+    Ok(files)
+}

@@ -1,0 +1,176 @@
+//! A request's texts, from their tokenising to the model's outputs for each.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use futures_util::{StreamExt, stream};
+use millrace_engine::admitted::{Admitted, Outcomes, Timing};
+use millrace_engine::catalog::{Assets, TextTask};
+use millrace_engine::error::{Code, Error, Result};
+use millrace_engine::memory::Charge;
+use millrace_media::{Cut, Encoded, Fitted, Length, Side, Text, Tokenizer};
+
+use crate::Answered;
+
+pub const MAX_INPUTS: usize = 2048;
+/// About as much text as is tokenised in one turn on a lane.
+const TURN_BYTES: usize = 16 << 10;
+/// This little is tokenised sooner than it is handed to a lane.
+const INLINE_BYTES: usize = 256;
+/// The most that `tokenize` counts.
+const MAX_COUNTED_TOKENS: usize = 1 << 20;
+
+/// A text, or a pair of them. A query is shared by all its pairs.
+#[derive(Clone)]
+pub struct Input {
+    pub first: Arc<str>,
+    pub second: Option<Arc<str>>,
+}
+
+impl Input {
+    pub fn of(text: impl Into<Arc<str>>) -> Self {
+        Self { first: text.into(), second: None }
+    }
+
+    fn len(&self) -> usize {
+        self.first.len() + self.second.as_ref().map_or(0, |second| second.len())
+    }
+}
+
+/// What a request says of inputs that are too long.
+#[derive(Clone, Copy, Default)]
+pub struct Truncation {
+    /// By default, the version's setting.
+    pub is_wanted: Option<bool>,
+    pub side: Option<Side>,
+}
+
+#[derive(Clone)]
+pub struct Inputs {
+    /// What the request calls them.
+    field: &'static str,
+    pub items: Arc<[Input]>,
+    truncation: Truncation,
+}
+
+pub(crate) struct Tokenized {
+    pub inputs: Vec<Encoded>,
+    pub charge: Charge,
+}
+
+impl Inputs {
+    pub fn new(field: &'static str, items: Vec<Input>, truncation: Truncation) -> Result<Self> {
+        if !(1..=MAX_INPUTS).contains(&items.len()) {
+            let message = format!("there are {}, and a request takes from 1 to {MAX_INPUTS}", items.len());
+            return Err(Error::invalid(message).in_field(field));
+        }
+        Ok(Self { field, items: items.into(), truncation })
+    }
+
+    /// `cut` is what is done if truncation is wanted.
+    pub(crate) fn length(&self, request: &Admitted, cut: Cut) -> Result<Length> {
+        let is_cut = self.truncation.is_wanted.unwrap_or(request.version.settings.truncate);
+        let (most, cut) = (task_of(&request.assets)?.max_tokens, if is_cut { cut } else { Cut::Nothing });
+        Ok(Length { most, cut, side: self.truncation.side, ..Length::default() })
+    }
+
+    /// Puts `prompt` before each input. Nothing runs until all are known to fit.
+    pub(crate) async fn tokenize(&self, request: &Admitted, prompt: &str, length: Length) -> Result<Tokenized> {
+        let prompt: &Arc<str> = &prompt.into();
+        let turn = |range: Range<usize>| async move {
+            let sizes = self.items[range.clone()].iter().map(|input| prompt.len() + input.len());
+            let (total, longest) = (sizes.clone().sum::<usize>(), sizes.max().unwrap_or(0));
+            let (inputs, assets, prompt) = (self.clone(), request.assets.clone(), prompt.clone());
+            let work =
+                move || range.map(|index| inputs.encode(index, &assets, &prompt, length)).collect::<Result<Vec<_>>>();
+            if total <= INLINE_BYTES {
+                return work();
+            }
+            let bytes = Tokenizer::working_bytes(longest, 2 * length.most) + longest;
+            request.compute((bytes, "tokenising"), work).await
+        };
+        let mut turns = stream::iter(self.turns(prompt.len())).map(turn).buffered(request.lanes());
+        let mut tokenized = Tokenized { inputs: Vec::with_capacity(self.items.len()), charge: request.memory() };
+        while let Some(inputs) = turns.next().await.transpose()? {
+            tokenized.charge.grow(inputs.iter().map(Encoded::size_bytes).sum(), "the tokens").await?;
+            tokenized.inputs.extend(inputs);
+        }
+        Ok(tokenized)
+    }
+
+    fn turns(&self, prompt_bytes: usize) -> Vec<Range<usize>> {
+        let (mut turns, mut first, mut bytes) = (Vec::new(), 0, 0);
+        for (index, input) in self.items.iter().enumerate() {
+            // Even an empty text costs something.
+            bytes += prompt_bytes + input.len() + 16;
+            if bytes >= TURN_BYTES || index + 1 == self.items.len() {
+                turns.push(first..index + 1);
+                (first, bytes) = (index + 1, 0);
+            }
+        }
+        turns
+    }
+
+    fn encode(&self, index: usize, assets: &Assets, prompt: &str, length: Length) -> Result<Encoded> {
+        let Input { first, second } = &self.items[index];
+        let prompted = (!prompt.is_empty()).then(|| format!("{prompt}{first}"));
+        let text = Text { first: prompted.as_deref().unwrap_or(first), second: second.as_deref() };
+        let error = match assets.tokenizer.encode(text, length) {
+            Ok(Fitted::Fits(encoded)) if !encoded.ids.is_empty() => return Ok(encoded),
+            Ok(Fitted::Fits(_)) => Error::invalid("it has no tokens"),
+            Ok(Fitted::TooLong { tokens, is_exact }) => {
+                let remedy = match length.cut {
+                    Cut::Nothing => "shorten it, or send \"truncate\": true to have it cut",
+                    _ => "what is never cut is too long by itself",
+                };
+                too_long(tokens, is_exact, length.most, remedy)
+            }
+            Err(error) => error.into(),
+        };
+        Err(error.in_field(format_args!("{}[{index}]", self.field)))
+    }
+}
+
+/// LangChain knows this error by the code's name in its message.
+pub(crate) fn too_long(tokens: usize, is_exact: bool, most: usize, remedy: &str) -> Error {
+    let over = if is_exact { "" } else { "over " };
+    let message = format!("it has {over}{tokens} tokens, and the limit is {most} (context_length_exceeded); {remedy}");
+    Code::ContextLengthExceeded.error(message)
+}
+
+pub(crate) fn task_of(assets: &Assets) -> Result<&TextTask> {
+    assets.task.as_ref().map_err(Error::clone)
+}
+
+impl Tokenized {
+    pub fn count(&self) -> usize {
+        self.inputs.iter().map(|input| input.ids.len()).sum()
+    }
+
+    /// The first `unpooled` tokens of each input are left out of its embedding.
+    pub async fn run(&self, request: &Admitted, unpooled: usize) -> Result<Outcomes> {
+        let TextTask { description, feeds, .. } = task_of(&request.assets)?;
+        let feeds = feeds.as_ref().ok_or_else(|| Error::invalid(format!("{} only generates", request.version)))?;
+        let tensors = |index: usize| feeds.tensors(&self.inputs[index], unpooled, request.assets.tokenizer.pad());
+        request.run_all(self.inputs.len(), tensors, &description.outputs).await
+    }
+}
+
+/// A text's tokens as the model would get them, however many it takes.
+pub async fn tokenize(
+    request: &Admitted,
+    field: &str,
+    text: Arc<str>,
+    adds_special: bool,
+) -> Result<Answered<Vec<u32>>> {
+    let length = Length { most: MAX_COUNTED_TOKENS, omits_special_tokens: !adds_special, ..Length::default() };
+    let (assets, bytes) = (request.assets.clone(), Tokenizer::working_bytes(text.len(), length.most));
+    let work = move || match assets.tokenizer.encode(Text { first: &text, second: None }, length)? {
+        Fitted::Fits(encoded) => Ok(encoded.ids),
+        Fitted::TooLong { tokens, is_exact } => Err(too_long(tokens, is_exact, length.most, "count it in parts")),
+    };
+    let ids = request.compute((bytes, "tokenising"), work).await.map_err(|error| error.in_field(field))?;
+    let mut charge = request.memory();
+    charge.grow(size_of_val(&*ids), "the tokens").await?;
+    Ok(Answered { tokens: ids.len(), value: ids, charge, timing: Timing::default() })
+}

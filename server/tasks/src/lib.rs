@@ -1,0 +1,33 @@
+//! What models do with text, with no HTTP. Each task tokenises its inputs, runs the model once for each, and makes
+//! of the outputs what the model's publisher's library does.
+
+#![forbid(unsafe_code)]
+
+pub mod answer;
+pub mod classify;
+pub mod embed;
+mod inputs;
+mod offsets;
+mod outputs;
+pub mod rerank;
+pub mod tag;
+
+pub use inputs::{Input, Inputs, MAX_INPUTS, Truncation, tokenize};
+use millrace_engine::admitted::Timing;
+use millrace_engine::memory::Charge;
+
+/// What a task gives.
+pub struct Answered<T> {
+    pub value: T,
+    /// How many tokens the model read.
+    pub tokens: usize,
+    /// The memory of `value`.
+    pub charge: Charge,
+    pub timing: Timing,
+}
+
+impl<T> Answered<T> {
+    pub fn map<U>(self, change: impl FnOnce(T) -> U) -> Answered<U> {
+        Answered { value: change(self.value), tokens: self.tokens, charge: self.charge, timing: self.timing }
+    }
+}
