@@ -14,6 +14,19 @@ use crate::{CONFIG_FILE, Files};
 const DEFAULT_MAX_TOKENS: usize = 512;
 /// A model with one of these keys computes its positions, and has no table of them.
 const ROTARY_KEYS: [&str; 4] = ["rope_theta", "rope_parameters", "rope_scaling", "global_rope_theta"];
+/// Options of sentence-transformers' first module, each of which could change an answer.
+const UNSUPPORTED_OPTIONS: [&str; 10] = [
+    "config_args",
+    "config_kwargs",
+    "document_length",
+    "model_args",
+    "model_kwargs",
+    "processing_kwargs",
+    "processor_kwargs",
+    "query_expansion",
+    "query_length",
+    "tokenizer_args",
+];
 
 /// What turns a classifier's logits into scores.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,9 +73,7 @@ impl Description {
         let (model, network) = (Config::of_file(files, MODEL_FILE)?, Config::of_file(files, TRANSFORMER_FILE)?);
         let is_sentence_model = matches!(task, Task::Embed | Task::Rerank);
         if is_sentence_model {
-            for key in ["query_length", "document_length", "query_expansion", "processing_kwargs"] {
-                network.refuse_unless(key, &["{}"])?;
-            }
+            UNSUPPORTED_OPTIONS.iter().try_for_each(|key| network.refuse_unless(key, &["{}"]))?;
             if network.section("modality_config")?.has("message") {
                 return Err(network.unsupported("modality_config", ", since it puts texts through a chat template"));
             }

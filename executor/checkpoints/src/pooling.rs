@@ -48,6 +48,10 @@ pub(crate) fn add_embedding(program: &mut Program, config: &Config, files: &File
         modes = vec![if is_causal { Mode::Last } else { Mode::Mean }];
     }
     if rank == 2 {
+        ensure!(
+            choices.normalize != Some(false),
+            "settings: normalize cannot undo what the output '{name}' has had done"
+        );
         layers.clear();
     }
     if let Some(normalize) = choices.normalize {

@@ -1,12 +1,14 @@
 //! Text to tokens, within a length, in work and memory that the length bounds.
 
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use millrace_ir::{Error, ErrorKind, Result};
 use serde::Deserialize;
 use tokenizers::utils::truncation::truncate_encodings;
 use tokenizers::{
-    Decoder, Encoding, ModelWrapper, PostProcessor, TruncationDirection, TruncationParams, TruncationStrategy,
+    Decoder, Encoding, ModelWrapper, PostProcessor, PostProcessorWrapper, TruncationDirection, TruncationParams,
+    TruncationStrategy,
 };
 
 use crate::Files;
@@ -14,11 +16,13 @@ use crate::tokenizer_files::{TOKENIZER_FILE, TokenizerConfig, damaged, tokenizer
 
 /// Of a longer text only this much is read, or more for a model that takes many tokens.
 const LEAST_READ_BYTES: usize = 64 << 10;
+const MOST_REREAD_BYTES: usize = 4 << 20;
 const READ_BYTES_A_TOKEN: usize = 32;
 /// Those at the end of a part of a text may differ from the whole text's.
 const UNSURE_TOKENS: usize = 16;
-/// The most heap that a byte of text takes while it is tokenised, which is when each byte is a word.
-const WORKING_BYTES: usize = 768;
+/// The most heap that tokenising takes for each byte of a text, and for each character that could start a word.
+const BYTE_BYTES: usize = 128;
+const WORD_BYTES: usize = 640;
 
 /// The end of a text from which tokens are dropped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
@@ -60,9 +64,26 @@ pub struct Length {
     pub most_of_second: Option<usize>,
     /// For a text that has its own, as a rendered chat does.
     pub omits_special_tokens: bool,
+    pub least_read_bytes: usize,
+}
+
+impl Length {
+    /// The same for a text that was [`Fitted::Unread`], with more of it read. `None` if that would be too much.
+    pub fn reading_further(self) -> Option<Self> {
+        (self.read_bytes() < MOST_REREAD_BYTES).then_some(Self { least_read_bytes: 4 * self.read_bytes(), ..self })
+    }
+
+    fn read_bytes(self) -> usize {
+        // Offsets are kept in 32 bits.
+        self.most.saturating_mul(READ_BYTES_A_TOKEN).max(self.least_read_bytes).clamp(LEAST_READ_BYTES, 1 << 30)
+    }
 }
 
 pub enum Fitted {
+    /// The part of a long text that was read has too few tokens to tell, as if it held one endless word.
+    Unread {
+        bytes: usize,
+    },
     Fits(Encoded),
     /// If it is not exact, there are more tokens than this.
     TooLong {
@@ -97,6 +118,8 @@ impl Encoded {
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
+    /// It is kept apart, since `inner` would trim offsets with it before a pair is joined, and then again.
+    processor: Option<PostProcessorWrapper>,
     side: Side,
     has_types: bool,
     unknown: Option<u32>,
@@ -125,24 +148,21 @@ impl Tokenizer {
         }
         let id =
             |named: Option<&str>, usual: [&str; 2]| named.into_iter().chain(usual).find_map(|it| inner.token_to_id(it));
-        let tokenizer = Self {
-            side: config.truncation_side.unwrap_or_default(),
-            has_types: config
-                .model_input_names
-                .as_ref()
-                .is_none_or(|names| names.iter().any(|it| it == "token_type_ids")),
-            unknown: id(config.unknown_token(), ["[UNK]", "<unk>"]),
-            pad: id(config.pad_token(), ["[PAD]", "<pad>"]).unwrap_or(0),
-            inner,
-        };
+        let (unknown, pad) =
+            (id(config.unknown_token(), ["[UNK]", "<unk>"]), id(config.pad_token(), ["[PAD]", "<pad>"]));
+        let processor = inner.get_post_processor().cloned();
+        inner.with_post_processor(None::<PostProcessorWrapper>);
+        let (side, has_types) = (config.truncation_side.unwrap_or_default(), config.gives_types());
+        let tokenizer = Self { inner, processor, side, has_types, unknown, pad: pad.unwrap_or(0) };
         // A template that names a token which it lacks fails only when it is used.
         let trial = tokenizer.encode(Text { first: "a", second: None }, Length { most: 64, ..Length::default() });
         trial.map_err(|error| damaged(TOKENIZER_FILE, error)).map(|_| tokenizer)
     }
 
-    /// The most heap that [`Self::encode`] takes for a text of this many bytes.
-    pub fn working_bytes(text_bytes: usize, most_tokens: usize) -> usize {
-        WORKING_BYTES * text_bytes.min(read_bytes(most_tokens))
+    /// The most heap that [`Self::encode`] takes for a text.
+    pub fn working_bytes(&self, text: &str, length: Length) -> usize {
+        let read = &text[self.range_to_read(text, length)];
+        BYTE_BYTES * read.len() + WORD_BYTES * read.chars().filter(|it| !it.is_ascii_alphabetic()).count()
     }
 
     pub fn encode(&self, text: Text<'_>, length: Length) -> Result<Fitted> {
@@ -151,17 +171,21 @@ impl Tokenizer {
     }
 
     fn fit(&self, text: Text<'_>, length: Length) -> tokenizers::Result<Fitted> {
-        let Length { most, cut, side, most_of_second, omits_special_tokens } = length;
+        let Length { most, cut, side, most_of_second, omits_special_tokens, .. } = length;
         let side = side.unwrap_or(self.side);
         let direction = if side == Side::Left { TruncationDirection::Left } else { TruncationDirection::Right };
-        let first = self.read_part(text.first, most, side)?;
-        let mut second = text.second.map(|text| self.read_part(text, most, side)).transpose()?;
+        let first = self.read_part(text.first, length)?;
+        let mut second = text.second.map(|text| self.read_part(text, length)).transpose()?;
+        let is_unsure = |part: &Part| !part.is_whole && part.encoding.len() < most + UNSURE_TOKENS;
+        if is_unsure(&first) || second.as_ref().is_some_and(is_unsure) {
+            return Ok(Fitted::Unread { bytes: length.read_bytes() });
+        }
         if let Some((second, most)) = second.as_mut().zip(most_of_second) {
             second.is_whole |= second.encoding.len() >= most;
             second.encoding.truncate(most, 0, direction);
         }
 
-        let processor = self.inner.get_post_processor().filter(|_| !omits_special_tokens);
+        let processor = self.processor.as_ref().filter(|_| !omits_special_tokens);
         let added = processor.map_or(0, |processor| processor.added_tokens(second.is_some()));
         let parts = || [&first].into_iter().chain(&second);
         let tokens = added + parts().map(|part| part.encoding.len()).sum::<usize>();
@@ -181,7 +205,10 @@ impl Tokenizer {
             encoding.take_overflowing();
             encoding.set_type_ids(vec![kind; encoding.len()]);
         }
-        let joined = self.inner.post_process(first, second, !omits_special_tokens)?;
+        let joined = match &self.processor {
+            Some(processor) => processor.process(first, second, !omits_special_tokens)?,
+            None => self.inner.post_process(first, second, false)?,
+        };
         let sequences = joined.get_sequence_ids();
         let source = |token: usize| {
             let (sequence, (start, end)) = (sequences[token]?, joined.get_offsets()[token]);
@@ -201,22 +228,26 @@ impl Tokenizer {
         }))
     }
 
-    fn read_part(&self, text: &str, most: usize, side: Side) -> tokenizers::Result<Part> {
-        let bytes = read_bytes(most);
-        let range = match side {
-            Side::Right => 0..text.floor_char_boundary(bytes),
-            Side::Left => text.ceil_char_boundary(text.len().saturating_sub(bytes))..text.len(),
-        };
-        let (skipped, is_whole) = (range.start, range.len() == text.len());
-        let encoding = self.inner.encode(&text[range], false)?;
-        if !is_whole && encoding.len() < most + UNSURE_TOKENS {
-            return Err(format!(
-                "it has {} bytes and few tokens, and the limit for such a text is {bytes}",
-                text.len()
-            )
-            .into());
+    fn range_to_read(&self, text: &str, length: Length) -> Range<usize> {
+        match length.side.unwrap_or(self.side) {
+            Side::Right => 0..text.floor_char_boundary(length.read_bytes()),
+            Side::Left => text.ceil_char_boundary(text.len().saturating_sub(length.read_bytes()))..text.len(),
         }
-        Ok(Part { encoding, skipped, is_whole })
+    }
+
+    fn read_part(&self, text: &str, length: Length) -> tokenizers::Result<Part> {
+        let range = self.range_to_read(text, length);
+        let (skipped, is_whole) = (range.start, range.len() == text.len());
+        Ok(Part { encoding: self.inner.encode(&text[range], false)?, skipped, is_whole })
+    }
+
+    /// Cuts tokens that are given as such, if `length` says to.
+    pub fn cut<'a>(&self, ids: &'a [u32], length: Length) -> &'a [u32] {
+        match (length.cut, length.side.unwrap_or(self.side)) {
+            (Cut::Nothing, _) => ids,
+            (_, Side::Right) => &ids[..length.most.min(ids.len())],
+            (_, Side::Left) => &ids[ids.len().saturating_sub(length.most)..],
+        }
     }
 
     /// As the vocabulary spells it.
@@ -250,11 +281,6 @@ impl Tokenizer {
     pub fn pad(&self) -> u32 {
         self.pad
     }
-}
-
-fn read_bytes(most_tokens: usize) -> usize {
-    // Offsets are kept in 32 bits.
-    most_tokens.saturating_mul(READ_BYTES_A_TOKEN).clamp(LEAST_READ_BYTES, 1 << 30)
 }
 
 /// The library panics on some faults in a tokeniser's file.

@@ -38,7 +38,7 @@ pub(crate) struct TokenizerConfig {
     add_prefix_space: Option<bool>,
     added_tokens_decoder: Option<BTreeMap<u32, AddedToken>>,
     pub truncation_side: Option<Side>,
-    pub model_input_names: Option<Vec<String>>,
+    model_input_names: Option<Vec<String>>,
     unk_token: Option<Token>,
     cls_token: Option<Token>,
     sep_token: Option<Token>,
@@ -78,6 +78,13 @@ impl TokenizerConfig {
             Some(known) => Ok(Some(known)),
             None => Err(Error::unsupported(format!("a {class:.100} needs {TOKENIZER_FILE}, not {file}; {ADVICE}"))),
         }
+    }
+
+    /// Whether a model is told which text of a pair each token is of. The general classes do not tell it.
+    pub fn gives_types(&self) -> bool {
+        let is_general =
+            matches!(self.tokenizer_class.as_deref(), Some("PreTrainedTokenizerFast" | "TokenizersBackend"));
+        self.model_input_names.as_ref().map_or(!is_general, |names| names.iter().any(|name| name == "token_type_ids"))
     }
 
     pub fn unknown_token(&self) -> Option<&str> {
@@ -125,6 +132,16 @@ pub fn tokenizer_json(files: &Files, lowercase: bool) -> Result<String> {
         normalizer = json!({"type": "Sequence", "normalizers": steps});
     }
     parts.insert("normalizer".into(), raw(&normalizer));
+
+    if let Some(adds_space) = config.add_prefix_space {
+        for name in ["pre_tokenizer", "post_processor"] {
+            let mut step: Value = part(&parts, name)?;
+            if step["type"] == "ByteLevel" || step["type"] == "RobertaProcessing" {
+                step["add_prefix_space"] = adds_space.into();
+                parts.insert(name.into(), raw(&step));
+            }
+        }
+    }
 
     let own: Vec<AddedToken> = part(&parts, "added_tokens")?;
     let listed = config.added_tokens_decoder.into_iter().flatten().map(|(id, token)| AddedToken { id, ..token });

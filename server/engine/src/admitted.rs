@@ -98,6 +98,7 @@ impl Admitted {
         (bytes, what): (usize, &str),
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
+        self.dispatcher.ledger.check_could_fit(bytes.saturating_add(self.assets.size_bytes()), what)?;
         let memory = self.dispatcher.ledger.take(bytes, what).await?;
         let work = move || {
             let _memory = memory;

@@ -21,7 +21,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::error::ApiResult;
 use super::extract::{InJson, InPath, InQuery, ModelPath, Stored, VersionPath};
 use super::reply::charged;
-use super::text::split_model;
+use super::text::without_owner;
 use super::{Calling, State};
 use crate::connections::StreamHandle;
 
@@ -186,7 +186,7 @@ pub async fn list_models(engine: State, caller: Calling, InQuery(page): InQuery<
 )]
 pub async fn get_model(engine: State, InPath(path): InPath<ModelPath>) -> ApiResult<Json<Model>> {
     engine.feed.catch_up().await;
-    Ok(Json(Model::of(&engine.catalog.model(split_model(&path.name).0)?)))
+    Ok(Json(Model::of(&engine.catalog.model(without_owner(&path.name))?)))
 }
 
 /// Delete a model with all its versions

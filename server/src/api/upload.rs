@@ -43,7 +43,7 @@ struct UploadForm {
     file: Option<Vec<Binary>>,
     #[schema(nullable = false)]
     settings: Option<Settings>,
-    /// In place of `program` and `file`: the version whose program and files to use.
+    /// In place of `program`: the version whose program and files to use. Any `file` is added to them.
     #[schema(nullable = false, example = "")]
     from: Option<String>,
     /// The number to take, above all that the model has had. If that version has this content, the reply is 200.
@@ -187,12 +187,15 @@ impl Form {
     async fn into_upload(self, engine: &Engine, model: &str) -> Result<Upload> {
         let content = match (self.program, self.from) {
             (Some(program), None) => Content { program, files: self.files },
-            (None, Some(which)) if self.files.is_empty() => {
+            (None, Some(which)) => {
                 engine.feed.catch_up().await;
-                engine.catalog.get(model, which)?.content.clone()
+                let mut content = engine.catalog.get(model, which)?.content.clone();
+                content.files.extend(self.files);
+                check_file_count(content.files.len().saturating_sub(1))?;
+                content
             }
-            (_, Some(_)) => {
-                return Err(Error::invalid("from stands in for program and its files; send one or the other"));
+            (Some(_), Some(_)) => {
+                return Err(Error::invalid("from stands in for program; send one or the other"));
             }
             (None, None) => {
                 return Err(Error::invalid("the form needs a program part, as in curl -F program=@model.onnx"));

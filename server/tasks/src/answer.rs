@@ -36,9 +36,12 @@ pub async fn answer(request: &Admitted, pairs: &Inputs, options: Options) -> Res
     let outcomes = tokenized.run(request, 0).await?;
 
     let contexts = pairs.items.clone();
-    let longest = |encoded: &Encoded| encoded.sources.iter().flatten().map(|source| source.end as usize).max();
-    let bytes = tokenized.inputs.iter().map(|it| options.top_k * (size_of::<Answer>() + 32 + longest(it).unwrap_or(0)));
-    let bytes = bytes.sum();
+    let widest = |encoded: &Encoded| {
+        let context = Vec::from_iter(encoded.sources.iter().flatten().filter(|source| source.is_second));
+        let spans = context.windows(options.longest.min(context.len()).max(1));
+        spans.map(|span| span[span.len() - 1].end.saturating_sub(span[0].start) as usize).max().unwrap_or(0)
+    };
+    let bytes = tokenized.inputs.iter().map(|it| options.top_k * (size_of::<Answer>() + 32 + widest(it))).sum();
     finish(request, tokenized, outcomes, bytes, move |tokenized, outputs| {
         let answers = |index: usize| {
             let context = contexts[index].second.as_deref().unwrap_or_default();

@@ -4,21 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use millrace_engine::admitted::{Admitted, Outcomes, Timing};
+use millrace_engine::admitted::{Admitted, Outcomes};
 use millrace_engine::catalog::{Assets, TextTask};
 use millrace_engine::error::{Code, Error, Result};
 use millrace_engine::memory::Charge;
-use millrace_media::{Cut, Encoded, Fitted, Length, Side, Text, Tokenizer};
-
-use crate::Answered;
+use millrace_media::{Cut, Encoded, Fitted, Length, Side, Text};
 
 pub const MAX_INPUTS: usize = 2048;
 /// About as much text as is tokenised in one turn on a lane.
 const TURN_BYTES: usize = 16 << 10;
 /// This little is tokenised sooner than it is handed to a lane.
 const INLINE_BYTES: usize = 256;
-/// The most that `tokenize` counts.
-const MAX_COUNTED_TOKENS: usize = 1 << 20;
 
 /// A text, or a pair of them. A query is shared by all its pairs.
 #[derive(Clone)]
@@ -60,11 +56,12 @@ pub(crate) struct Tokenized {
 
 impl Inputs {
     pub fn new(field: &'static str, items: Vec<Input>, truncation: Truncation) -> Result<Self> {
-        if !(1..=MAX_INPUTS).contains(&items.len()) {
-            let message = format!("there are {}, and a request takes from 1 to {MAX_INPUTS}", items.len());
-            return Err(Error::invalid(message).in_field(field));
-        }
-        Ok(Self { field, items: items.into(), truncation })
+        Self::check_count(field, items.len()).map(|()| Self { field, items: items.into(), truncation })
+    }
+
+    pub fn check_count(field: &str, count: usize) -> Result<()> {
+        let refusal = || Error::invalid(format!("there are {count}, and a request takes from 1 to {MAX_INPUTS}"));
+        if (1..=MAX_INPUTS).contains(&count) { Ok(()) } else { Err(refusal().in_field(field)) }
     }
 
     /// `cut` is what is done if truncation is wanted.
@@ -77,25 +74,46 @@ impl Inputs {
     /// Puts `prompt` before each input. Nothing runs until all are known to fit.
     pub(crate) async fn tokenize(&self, request: &Admitted, prompt: &str, length: Length) -> Result<Tokenized> {
         let prompt: &Arc<str> = &prompt.into();
+        // Each turn waits for its own room, since the others would not be polled meanwhile.
         let turn = |range: Range<usize>| async move {
-            let sizes = self.items[range.clone()].iter().map(|input| prompt.len() + input.len());
-            let (total, longest) = (sizes.clone().sum::<usize>(), sizes.max().unwrap_or(0));
-            let (inputs, assets, prompt) = (self.clone(), request.assets.clone(), prompt.clone());
-            let work =
-                move || range.map(|index| inputs.encode(index, &assets, &prompt, length)).collect::<Result<Vec<_>>>();
-            if total <= INLINE_BYTES {
-                return work();
-            }
-            let bytes = Tokenizer::working_bytes(longest, 2 * length.most) + longest;
-            request.compute((bytes, "tokenising"), work).await
+            let inputs = self.turn(request, range, prompt, length).await?;
+            let mut charge = request.memory();
+            charge.grow(inputs.iter().map(Encoded::size_bytes).sum(), "the tokens").await?;
+            Ok::<_, Error>((inputs, charge))
         };
         let mut turns = stream::iter(self.turns(prompt.len())).map(turn).buffered(request.lanes());
         let mut tokenized = Tokenized { inputs: Vec::with_capacity(self.items.len()), charge: request.memory() };
-        while let Some(inputs) = turns.next().await.transpose()? {
-            tokenized.charge.grow(inputs.iter().map(Encoded::size_bytes).sum(), "the tokens").await?;
+        while let Some((inputs, charge)) = turns.next().await.transpose()? {
+            tokenized.charge.absorb(charge);
             tokenized.inputs.extend(inputs);
         }
         Ok(tokenized)
+    }
+
+    async fn turn(
+        &self,
+        request: &Admitted,
+        range: Range<usize>,
+        prompt: &Arc<str>,
+        mut length: Length,
+    ) -> Result<Vec<Encoded>> {
+        let (items, tokenizer) = (&self.items[range.clone()], &request.assets.tokenizer);
+        loop {
+            let (inputs, assets, shared, range) = (self.clone(), request.assets.clone(), prompt.clone(), range.clone());
+            let work = move || range.map(|index| inputs.encode(index, &assets, &shared, length)).collect();
+            if items.iter().map(|input| prompt.len() + input.len()).sum::<usize>() <= INLINE_BYTES {
+                return work();
+            }
+            let working_bytes = |input: &Input| {
+                let texts = [prompt, &input.first].into_iter().chain(&input.second);
+                input.first.len() + texts.map(|text| tokenizer.working_bytes(text, length)).sum::<usize>()
+            };
+            let bytes = items.iter().map(working_bytes).max().unwrap_or(0);
+            match (request.compute((bytes, "tokenising"), move || Ok(work())).await?, length.reading_further()) {
+                (Err(Error { code: Code::TooLarge, .. }), Some(further)) => length = further,
+                (outcome, _) => return outcome,
+            }
+        }
     }
 
     fn turns(&self, prompt_bytes: usize) -> Vec<Range<usize>> {
@@ -115,19 +133,24 @@ impl Inputs {
         let Input { first, second } = &self.items[index];
         let prompted = (!prompt.is_empty()).then(|| format!("{prompt}{first}"));
         let text = Text { first: prompted.as_deref().unwrap_or(first), second: second.as_deref() };
-        let error = match assets.tokenizer.encode(text, length) {
-            Ok(Fitted::Fits(encoded)) if !encoded.ids.is_empty() => return Ok(encoded),
-            Ok(Fitted::Fits(_)) => Error::invalid("it has no tokens"),
-            Ok(Fitted::TooLong { tokens, is_exact }) => {
-                let remedy = match length.cut {
-                    Cut::Nothing => "shorten it, or send \"truncate\": true to have it cut",
-                    _ => "what is never cut is too long by itself",
-                };
-                too_long(tokens, is_exact, length.most, remedy)
-            }
-            Err(error) => error.into(),
+        let remedy = match length.cut {
+            Cut::Nothing => "shorten it, or send \"truncate\": true to have it cut",
+            _ => "what is never cut is too long by itself",
         };
-        Err(error.in_field(format_args!("{}[{index}]", self.field)))
+        let encoded = encode(assets, text, length, remedy);
+        let encoded =
+            encoded.and_then(|it| if it.ids.is_empty() { Err(Error::invalid("it has no tokens")) } else { Ok(it) });
+        encoded.map_err(|error| error.in_field(format_args!("{}[{index}]", self.field)))
+    }
+}
+
+/// `remedy` says what to do about a text that is too long.
+pub(crate) fn encode(assets: &Assets, text: Text<'_>, length: Length, remedy: &str) -> Result<Encoded> {
+    match assets.tokenizer.encode(text, length)? {
+        Fitted::Fits(encoded) => Ok(encoded),
+        Fitted::TooLong { tokens, is_exact } => Err(too_long(tokens, is_exact, length.most, remedy)),
+        Fitted::Unread { bytes } => Err(Code::TooLarge
+            .error(format!("it has few tokens in its first {bytes} bytes, and no more of a text is read"))),
     }
 }
 
@@ -154,23 +177,4 @@ impl Tokenized {
         let tensors = |index: usize| feeds.tensors(&self.inputs[index], unpooled, request.assets.tokenizer.pad());
         request.run_all(self.inputs.len(), tensors, &description.outputs).await
     }
-}
-
-/// A text's tokens as the model would get them, however many it takes.
-pub async fn tokenize(
-    request: &Admitted,
-    field: &str,
-    text: Arc<str>,
-    adds_special: bool,
-) -> Result<Answered<Vec<u32>>> {
-    let length = Length { most: MAX_COUNTED_TOKENS, omits_special_tokens: !adds_special, ..Length::default() };
-    let (assets, bytes) = (request.assets.clone(), Tokenizer::working_bytes(text.len(), length.most));
-    let work = move || match assets.tokenizer.encode(Text { first: &text, second: None }, length)? {
-        Fitted::Fits(encoded) => Ok(encoded.ids),
-        Fitted::TooLong { tokens, is_exact } => Err(too_long(tokens, is_exact, length.most, "count it in parts")),
-    };
-    let ids = request.compute((bytes, "tokenising"), work).await.map_err(|error| error.in_field(field))?;
-    let mut charge = request.memory();
-    charge.grow(size_of_val(&*ids), "the tokens").await?;
-    Ok(Answered { tokens: ids.len(), value: ids, charge, timing: Timing::default() })
 }

@@ -11,10 +11,12 @@ mod offsets;
 mod outputs;
 pub mod rerank;
 pub mod tag;
+mod tokenize;
 
-pub use inputs::{Input, Inputs, MAX_INPUTS, Truncation, tokenize};
+pub use inputs::{Input, Inputs, MAX_INPUTS, Truncation};
 use millrace_engine::admitted::Timing;
 use millrace_engine::memory::Charge;
+pub use tokenize::tokenize;
 
 /// What a task gives.
 pub struct Answered<T> {

@@ -9,7 +9,7 @@ use millrace_media::{Feeds, TOKENIZER_FILE, Tokenizer, VOCABULARY_FILES, has_tok
 use millrace_store::{Content, Store};
 use parking_lot::Mutex;
 
-use super::{Files, Settings};
+use super::{Files, Settings, is_shown};
 use crate::error::{Code, Error, Result};
 use crate::host;
 use crate::loading::{LocalBlobs, SingleFlight};
@@ -25,7 +25,14 @@ pub struct Assets {
     pub tokenizer: Tokenizer,
     /// Or else why the version has none.
     pub task: Result<TextTask>,
-    _memory: Charge,
+    /// It is held, since nobody should wait for it: either it can be evicted, or a request needs it.
+    memory: Mutex<Charge>,
+}
+
+impl Assets {
+    pub fn size_bytes(&self) -> usize {
+        self.memory.lock().bytes()
+    }
 }
 
 pub struct TextTask {
@@ -97,7 +104,7 @@ async fn read(store: Store, ledger: Arc<Ledger>, sources: Sources) -> Result<Ass
     };
     let ((tokenizer, task), kept) = host::on_large_stack(parse).await?;
     reading.grow(kept.saturating_sub(reading.bytes()), WHAT).await?;
-    Ok(Assets { tokenizer, task, _memory: reading.split(kept) })
+    Ok(Assets { tokenizer, task, memory: Mutex::new(reading.split(kept).held()) })
 }
 
 /// Whether a file may say something of the task or the tokeniser. Weights do not.
@@ -118,6 +125,14 @@ fn text_task(
     let description = Description::read(config, files, settings.choices(), &plan.outputs)?;
     let unknown = || Error::invalid("its files do not say what it does with text; choose with the setting task");
     let description = description.ok_or_else(unknown)?;
+    // What a task gives away of an output must not get round the setting that hides it.
+    let is_listed = |name: &String| settings.outputs.is_empty() || settings.outputs.contains(name);
+    let hides_none = plan.outputs.iter().all(|output| is_listed(&output.name) || !is_shown(&output.name));
+    if !(hides_none || settings.task.is_some() || description.outputs.iter().all(is_listed)) {
+        return Err(Error::invalid(
+            "the setting outputs hides what its task reads; to allow that, choose the task too",
+        ));
+    }
     let feeds = (description.task != Task::Generate).then(|| Feeds::of(&plan.inputs, POOLING_MASK)).transpose()?;
     let fixed_length = feeds.as_ref().and_then(|feeds| feeds.fixed_length);
     let longest = description.positions.into_iter().chain(fixed_length).min().unwrap_or(usize::MAX);

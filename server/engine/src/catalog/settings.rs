@@ -7,8 +7,9 @@ use millrace_checkpoints::{Choices, Pooling, Task};
 use millrace_compiler::Options;
 use millrace_ir::Order;
 use millrace_store::Content;
+use serde::de::value::MapDeserializer;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::value::RawValue;
 
 #[cfg(feature = "schema")]
 use super::schema::{PoolingName, TaskName};
@@ -165,7 +166,8 @@ impl Settings {
     pub fn parse(json: &[u8]) -> Result<Self> {
         let invalid = |why: &dyn std::fmt::Display| Error::invalid(format!("settings: {why}"));
         let json = decode_text(json).map_err(|error| invalid(&error))?;
-        let object: Map<String, Value> = serde_json::from_str(&json).map_err(|error| invalid(&error))?;
+        let object: BTreeMap<String, &RawValue> = serde_json::from_str(&json).map_err(|error| invalid(&error))?;
+        let object = MapDeserializer::<_, serde_json::Error>::new(object.into_iter());
         let settings: Self = serde_path_to_error::deserialize(object).map_err(|error| invalid(&error))?;
         let faults = [
             (settings.max_batch_requests == 0, "max_batch_requests must be at least 1"),

@@ -259,8 +259,12 @@ impl Version {
         let loaded = loader.load(recipe, LocalBlobs::new()).await?;
         if rank == 0 {
             self.initial_state(&loaded.plan).await?;
-            if self.signature.task.is_some() {
-                self.assets(&loaded.plan).await?;
+            // A server with too little memory for the tokeniser still takes tensors.
+            if self.signature.task.is_some()
+                && let Err(error) = self.assets(&loaded.plan).await
+                && error.code != Code::TooLarge
+            {
+                return Err(error);
             }
             // Only classification needs them.
             if let Err(error) = self.labels().await {

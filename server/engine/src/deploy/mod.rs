@@ -146,11 +146,12 @@ impl Deployer {
         if !has_tokenizer(has) && !sources.settings.asks_for_text() {
             return Ok(None);
         }
-        let is_needed = sources.settings.asks_for_text() || sources.content.files.keys().any(|name| is_weights(name));
+        let is_checkpoint = sources.content.files.keys().any(|name| is_weights(name));
+        let is_needed = sources.settings.asks_for_text() || (is_checkpoint && sources.settings.outputs.is_empty());
         let assets = self.catalog.read_assets(sources).await;
         match assets.as_ref().and_then(|assets| assets.task.as_ref()) {
             Ok(task) => signature.task = Some(task.description.task),
-            Err(error) if is_needed || error.code.status() != 400 => return Err(error.clone()),
+            Err(error) if is_needed || !matches!(error.code.status(), 400 | 413) => return Err(error.clone()),
             Err(error) => signature.task_fault = Some(error.message.clone()),
         }
         Ok(assets.ok())

@@ -6,9 +6,11 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use millrace_checkpoints::{Choices, EMBEDDING, is_weights};
 use millrace_compiler::Options;
 use millrace_cuda::driver::Kernels;
 use millrace_ir::{Plan, Program, Target, heap};
+use millrace_media::has_tokenizer;
 use millrace_runtime::Prepared;
 use millrace_store::{Blob, Content};
 use parking_lot::Mutex;
@@ -111,8 +113,17 @@ impl Load<'_> {
     }
 
     pub fn compile(&mut self, target: &dyn Target) -> Result<Plan> {
-        let options = &self.recipe.options;
-        Ok(millrace_compiler::compile(self.program()?, options, target)?)
+        let Recipe { content, choices, options } = self.recipe;
+        let program = self.program()?;
+        let has_pooling = program.outputs.last().is_some_and(|output| output.name == EMBEDDING);
+        let was_asked_for = *choices != Choices::default() || content.files.keys().any(|name| is_weights(name));
+        match millrace_compiler::compile(program, options, target) {
+            // An ONNX file is whole without what happens to lie beside it. Its own constants keep their numbers.
+            Err(_) if has_pooling && !was_asked_for => {
+                Ok(millrace_compiler::compile(&self.import(false)?, options, target)?)
+            }
+            compiled => Ok(compiled?),
+        }
     }
 
     /// Waits for a turn at compiler work, and keeps it to the end.
@@ -233,17 +244,18 @@ impl Load<'_> {
     fn program(&mut self) -> Result<&Program> {
         let program = match self.program.take() {
             Some(program) => program,
-            None => {
-                self.take_turn();
-                let Content { program, files } = &self.recipe.content;
-                let bytes = |blob| heap::uncounted(|| self.bytes(blob));
-                let files = files.iter().map(|(name, file)| Ok((name.clone(), bytes(file)?)));
-                let (program, files) = (bytes(program)?, files.collect::<Result<BTreeMap<_, _>>>()?);
-                let has_tokenizer = millrace_media::has_tokenizer(|name| files.contains_key(name));
-                millrace_checkpoints::import_version(program, &files, self.recipe.choices, has_tokenizer)?
-            }
+            None => self.import(has_tokenizer(|name| self.recipe.content.files.contains_key(name)))?,
         };
         Ok(self.program.insert(program))
+    }
+
+    fn import(&mut self, has_tokenizer: bool) -> Result<Program> {
+        self.take_turn();
+        let Content { program, files } = &self.recipe.content;
+        let bytes = |blob| heap::uncounted(|| self.bytes(blob));
+        let files = files.iter().map(|(name, file)| Ok((name.clone(), bytes(file)?)));
+        let (program, files) = (bytes(program)?, files.collect::<Result<BTreeMap<_, _>>>()?);
+        Ok(millrace_checkpoints::import_version(program, &files, self.recipe.choices, has_tokenizer)?)
     }
 
     fn bytes(&self, blob: &Blob) -> Result<Bytes> {

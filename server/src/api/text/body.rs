@@ -17,8 +17,8 @@ use crate::api::body::{INLINE_BYTES, Received};
 use crate::api::extract::header;
 use crate::wire::{Admit, Coding, admit_text, decode_text};
 
-/// The most heap that a value or a key takes beside its text, in a list that has just grown.
-const VALUE_BYTES: usize = 4 * size_of::<Value>();
+/// The heap that a value or a key takes beside its text.
+const VALUE_BYTES: usize = size_of::<Value>() + 32;
 
 /// A request's fields, with their memory.
 pub struct Body<T> {
@@ -41,6 +41,18 @@ impl Unsupported {
     pub const fn unless(name: &'static str, harmless: &'static str) -> Self {
         Self { name, harmless }
     }
+
+    fn check(&self, object: &Map<String, Value>) -> Result<()> {
+        let harmless = || self.harmless.parse::<Value>().expect("it is JSON");
+        let is_harmless = |value: &Value| *value == harmless() || value.as_f64().is_some_and(|it| harmless() == it);
+        match object.get(self.name) {
+            Some(value) if !is_harmless(value) => {
+                Err(Error::invalid("it is not supported, and would change the answer; leave it out")
+                    .in_field(self.name))
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 /// Reads an object, whatever its Content-Type. A field that is null is absent, and one that is unknown is ignored.
@@ -49,6 +61,16 @@ pub async fn read<T: DeserializeOwned + Send + 'static>(
     request: Request,
     unsupported: &'static [Unsupported],
 ) -> Result<Body<T>> {
+    read_with(engine, request, unsupported, fields).await
+}
+
+/// For a body that is read as several structs, whose errors would not name their fields if they were flattened.
+pub async fn read_with<T: Send + 'static>(
+    engine: &Engine,
+    request: Request,
+    unsupported: &'static [Unsupported],
+    parse: fn(&Map<String, Value>) -> Result<T>,
+) -> Result<Body<T>> {
     let (head, body) = request.into_parts();
     let coding = Coding::from_content_encoding(header(&head.headers, CONTENT_ENCODING).unwrap_or_default())?;
     let received = Received::read(engine, body, coding, 0).await?;
@@ -56,11 +78,15 @@ pub async fn read<T: DeserializeOwned + Send + 'static>(
     let decode = move |body: Bytes, admit: &mut Admit<'_>| {
         admit_text(&body, admit)?;
         let text = decode_text(&body).map_err(|error| error.within("the body"))?;
-        // Each value follows one of these. The texts are held as they were parsed, and as they are tokenised.
-        let values = text.bytes().filter(|byte| b",:[".contains(byte)).count();
-        admit(2 * text.len() + values * VALUE_BYTES)?;
-        let object = serde_json::from_str(&text).map_err(|error| Error::invalid(format!("the body: {error}")))?;
-        Ok(Decoded { made: fields(object, unsupported)?, freed: body.len() })
+        // All is held twice, as it is parsed and as the fields have it.
+        let once = text.len() + count_values(&text) * VALUE_BYTES;
+        admit(2 * once)?;
+        let mut object: Map<_, _> =
+            serde_json::from_str(&text).map_err(|error| Error::invalid(format!("the body: {error}")))?;
+        object.retain(|_, value| !value.is_null());
+        unsupported.iter().try_for_each(|field| field.check(&object))?;
+        // The texts will be copied once more, as the body was.
+        Ok(Decoded { made: parse(&object)?, freed: once })
     };
     let (fields, mut share) = received.decode(is_heavy, decode).await?;
     let mut memory = share.hand_over();
@@ -69,13 +95,18 @@ pub async fn read<T: DeserializeOwned + Send + 'static>(
     Ok(Body { fields, _memory: memory, _share: share })
 }
 
-pub fn fields<T: DeserializeOwned>(mut object: Map<String, Value>, unsupported: &[Unsupported]) -> Result<T> {
-    object.retain(|_, value| !value.is_null());
-    for Unsupported { name, harmless } in unsupported {
-        if object.get(*name).is_some_and(|value| *value != harmless.parse::<Value>().expect("it is JSON")) {
-            return Err(Error::invalid("it is not supported, and would change the answer; leave it out").in_field(name));
-        }
+/// Each value of JSON follows a comma, a colon or a bracket that is not in a string.
+fn count_values(json: &str) -> usize {
+    let (mut count, mut is_in_string, mut is_escaped) = (0, false, false);
+    for byte in json.bytes() {
+        is_in_string ^= byte == b'"' && !is_escaped;
+        is_escaped = byte == b'\\' && !is_escaped;
+        count += usize::from(!is_in_string && matches!(byte, b',' | b':' | b'['));
     }
+    count
+}
+
+pub fn fields<T: DeserializeOwned>(object: &Map<String, Value>) -> Result<T> {
     serde_path_to_error::deserialize(object).map_err(|error| match error.path().iter().next() {
         Some(_) => Error::invalid(error.inner().to_string()).in_field(error.path()),
         None => Error::invalid(format!("the body: {}", error.inner())),

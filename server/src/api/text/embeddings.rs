@@ -8,7 +8,7 @@ use millrace_checkpoints::Task;
 use millrace_engine::admitted::Admitted;
 use millrace_engine::error::{Error, Result};
 use millrace_tasks::embed::{Options, embed};
-use millrace_tasks::{Input, Inputs, Truncation};
+use millrace_tasks::{Input, Inputs, MAX_INPUTS, Truncation};
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -26,9 +26,12 @@ const UNSUPPORTED: &[Unsupported] = &[
     Unsupported::unless("output_dtype", "\"float\""),
     Unsupported::new("input_type"),
     Unsupported::new("instruction"),
+    Unsupported::new("max_length"),
     Unsupported::new("messages"),
     Unsupported::new("normalized"),
     Unsupported::new("output_dimension"),
+    Unsupported::new("pooling"),
+    Unsupported::new("prompt"),
     Unsupported::new("task"),
     Unsupported::new("truncate_prompt_tokens"),
 ];
@@ -157,7 +160,9 @@ pub fn texts(field: &str, value: &Value) -> Result<Vec<Input>> {
         )),
         _ => Err(Error::invalid("it must be a string, or a list of strings")),
     };
-    items(value).iter().map(text).collect::<Result<_>>().map_err(|error| error.in_field(field))
+    let texts =
+        items(value).iter().take(MAX_INPUTS).map(text).collect::<Result<_>>().map_err(|error| error.in_field(field))?;
+    Inputs::check_count(field, items(value).len()).map(|()| texts)
 }
 
 /// A value that is not a list stands for a list of one.

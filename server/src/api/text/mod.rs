@@ -46,9 +46,14 @@ impl From<TruncationDirection> for Side {
     }
 }
 
-/// Parts `[OWNER/]NAME[:VERSION]`. Clients name a model of the hub with its owner, which is dropped.
+/// Clients name a model of the hub with its owner.
+pub fn without_owner(model: &str) -> &str {
+    model.rsplit('/').next().unwrap_or(model)
+}
+
+/// Parts `[OWNER/]NAME[:VERSION]`.
 pub fn split_model(model: &str) -> (&str, Option<&str>) {
-    let model = model.rsplit('/').next().unwrap_or(model);
+    let model = without_owner(model);
     model.split_once(':').map_or((model, None), |(name, version)| (name, Some(version)))
 }
 

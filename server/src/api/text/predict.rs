@@ -192,7 +192,7 @@ impl PredictRequest {
                 Error::invalid(format!("this model does not take it; it takes {}", own.join(", "))).in_field(name)
             );
         }
-        body::fields(given.map(|(name, value)| (name.clone(), value.clone())).collect(), &[])
+        body::fields(&given.map(|(name, value)| (name.clone(), value.clone())).collect())
     }
 }
 
@@ -299,6 +299,7 @@ fn pair(first: &Value, second: &Value) -> Option<Input> {
 
 fn each(inputs: &Value, form: &str, read: impl Fn(&Value) -> Option<Input>) -> Result<Vec<Input>> {
     let invalid = || Error::invalid(format!("it must be {form}, or a list of those")).in_field(FIELD);
+    Inputs::check_count(FIELD, items(inputs).len())?;
     items(inputs).iter().map(read).collect::<Option<_>>().ok_or_else(invalid)
 }
 

@@ -23,6 +23,8 @@ const UNSUPPORTED: &[Unsupported] = &[
     Unsupported::unless("rank_fields", "[\"text\"]"),
     Unsupported::unless("raw_scores", "false"),
     Unsupported::new("instruction"),
+    Unsupported::new("prompt"),
+    Unsupported::new("prompt_name"),
     Unsupported::new("truncate_prompt_tokens"),
 ];
 
@@ -35,6 +37,7 @@ pub struct RerankRequest {
     query: Arc<str>,
     documents: Vec<Candidate>,
     /// How many results to give. By default, all.
+    #[serde(alias = "top_k")]
     #[schema(value_type = Option<usize>, minimum = 1)]
     top_n: Option<NonZeroUsize>,
     #[serde(default)]
@@ -100,7 +103,10 @@ pub async fn rerank_documents(engine: State, caller: Calling, request: Request) 
         let pair = |document: &Candidate| Input { first: fields.query.clone(), second: Some(document.text()) };
         let truncation = Truncation { is_wanted: fields.truncate, side: fields.truncation_direction.map(Into::into) };
         let pairs = Inputs::new("documents", fields.documents.iter().map(pair).collect(), truncation)?;
-        let answered = rerank(&request, &pairs, fields.max_tokens_per_doc.map(usize::from)).await?;
+        let mut answered = rerank(&request, &pairs, fields.max_tokens_per_doc.map(usize::from)).await?;
+        if fields.return_documents {
+            answered.charge.grow(fields.documents.iter().map(|it| it.text().len()).sum(), "the reply").await?;
+        }
         let result = |Ranked { index, score }| {
             let document = fields.return_documents.then(|| Document { text: fields.documents[index].text() });
             RankedDocument { index, relevance_score: score, document }

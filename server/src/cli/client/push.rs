@@ -1,13 +1,15 @@
 //! `millrace push`.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use clap::Args;
 use indicatif::ProgressBar;
+use millrace_engine::deploy::Upload;
 use millrace_engine::loading::LocalBlobs;
 use millrace_store::{Blob, Content};
 use reqwest::StatusCode;
@@ -107,19 +109,26 @@ impl Arguments {
 
 /// Bytes that the server has are not sent again.
 async fn push(client: &Client, source: &Source, settings: &Map<String, Value>) -> Result<Reply> {
-    let (content, bytes) = source.read().await?;
+    let (Upload { content, bytes, .. }, bare) = source.read(&warn).await?;
     let mut rival = Target { name: source.name.clone(), version: None };
-    let stored = match rival.pin(client).await {
+    let newest = match rival.pin(client).await {
         Err(error) if Refusal::is(&error, "not_found") => None,
-        outcome => Some(typed::<VersionInfo>(&outcome?)?).filter(|version| holds(version, &content)),
+        outcome => Some(typed::<VersionInfo>(&outcome?)?),
     };
-    let is_stored = stored.is_some();
-    let mut kept = stored.map(|version| version.settings).unwrap_or_default();
+    // A version that lacks only the tokeniser is given that, and keeps its other files.
+    let lacks_only_tokenizer = |version: &VersionInfo| {
+        bare.as_ref().is_some_and(|bare| holds(version, bare))
+            && !version.files.iter().any(|file| checkpoint_lacks(&content, &file.name))
+    };
+    let stored = newest.filter(|version| holds(version, &content) || lacks_only_tokenizer(version));
+    let mut texts = Vec::from_iter(rival.version.filter(|_| stored.is_some()).map(|version| ("from", version)));
+    let mut kept = stored.as_ref().map(|version| version.settings.clone()).unwrap_or_default();
     kept.retain(|name, _| KEPT_SETTINGS.contains(&name.as_str()));
     kept.extend(settings.clone());
-    let mut texts = vec![("settings", json!(kept).to_string())];
-    texts.extend(rival.version.filter(|_| is_stored).map(|version| ("from", version)));
-    send(client, &source.name, texts, (!is_stored).then_some((&content, &bytes))).await
+    texts.insert(0, ("settings", json!(kept).to_string()));
+    let (program, mut files) = (stored.is_none().then_some(&content.program), content.files.clone());
+    files.retain(|name, blob| !stored.as_ref().is_some_and(|version| has_file(version, name, blob)));
+    send(client, &source.name, texts, (program, &files), &bytes).await
 }
 
 /// Uploads a version. The text parts go first, so that a fault in the settings is found before the files are sent.
@@ -127,18 +136,22 @@ pub(super) async fn send(
     client: &Client,
     model: &str,
     texts: Vec<(&'static str, String)>,
-    files: Option<(&Content, &LocalBlobs)>,
+    (program, files): (Option<&Blob>, &BTreeMap<String, Blob>),
+    bytes: &LocalBlobs,
 ) -> Result<Reply> {
     let mut form =
         texts.into_iter().fold(Form::new().percent_encode_noop(), |form, (name, text)| form.text(name, text));
-    let total = files.map(|(content, _)| content.blobs().map(|blob| blob.size_bytes).sum());
-    let bar = terminal::progress(&format!("Uploading {model}"), total);
-    if let Some((content, bytes)) = files {
-        let part = |blob: &Blob| counted(bytes[&blob.digest].clone(), bar.clone());
-        form = form.part("program", part(&content.program));
-        for (name, blob) in &content.files {
-            form = form.part("file", part(blob).file_name(name.clone()));
-        }
+    let total = program.into_iter().chain(files.values()).map(|blob| blob.size_bytes).reduce(|sum, size| sum + size);
+    let bar = match total {
+        Some(_) => terminal::progress(&format!("Uploading {model}"), total),
+        None => terminal::notice(format_args!("Compiling {model}")),
+    };
+    let part = |blob: &Blob| counted(bytes[&blob.digest].clone(), bar.clone());
+    if let Some(program) = program {
+        form = form.part("program", part(program));
+    }
+    for (name, blob) in files {
+        form = form.part("file", part(blob).file_name(name.clone()));
     }
     let url = client.route(&["v1", "models", model, "versions"]);
     let reply = client.send(client.http.post(url).multipart(form)).await;
@@ -148,10 +161,13 @@ pub(super) async fn send(
 
 /// The version may have more files, such as labels, which a change of settings must not lose.
 fn holds(version: &VersionInfo, content: &Content) -> bool {
-    let theirs: HashMap<_, _> = version.files.iter().map(|file| (&file.name, file.digest.as_str())).collect();
     version.digest == content.program.digest.as_str()
-        && content.files.iter().all(|(name, blob)| theirs.get(name) == Some(&blob.digest.as_str()))
+        && content.files.iter().all(|(name, blob)| has_file(version, name, blob))
         && !version.files.iter().any(|file| checkpoint_lacks(content, &file.name))
+}
+
+fn has_file(version: &VersionInfo, name: &str, blob: &Blob) -> bool {
+    version.files.iter().any(|file| file.name == name && file.digest == blob.digest.as_str())
 }
 
 /// A part that moves the bar as it is sent.
@@ -162,6 +178,7 @@ fn counted(bytes: Bytes, bar: ProgressBar) -> Part {
         bar.inc(chunk.len() as u64);
         if Some(bar.position()) == bar.length() {
             bar.set_message("Compiling");
+            bar.enable_steady_tick(Duration::from_millis(200));
         }
         Ok::<_, Infallible>(chunk)
     });

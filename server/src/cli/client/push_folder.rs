@@ -64,7 +64,7 @@ impl Destination for Server<'_> {
 
     async fn add(&self, number: u64, Upload { content, bytes, settings }: Upload) -> Result<()> {
         let parts = vec![("settings", settings.to_stored()), ("version", number.to_string())];
-        let reply = send(self.client, self.name, parts, Some((&content, &bytes))).await?;
+        let reply = send(self.client, self.name, parts, (Some(&content.program), &content.files), &bytes).await?;
         self.show(&reply.json()?, number, reply.status == StatusCode::CREATED)
     }
 

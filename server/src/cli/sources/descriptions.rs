@@ -9,6 +9,9 @@ use millrace_media::has_tokenizer;
 
 use super::checkpoint::{Search, read_within};
 
+/// Where an ONNX file's descriptions may lie, with the nearest first. It is `None` while that cannot be known.
+pub type Folders = Option<Vec<PathBuf>>;
+
 /// Only such a model brings files that it does not name, since any folder may have a `config.json`.
 ///
 /// It needs a large stack.
@@ -16,7 +19,7 @@ pub fn takes_tokens(program: &Bytes) -> bool {
     millrace_formats::has_input(program, "input_ids").unwrap_or(false)
 }
 
-/// Where to look, with the nearest first. Repositories keep their ONNX files in a folder of that name.
+/// Repositories keep their ONNX files in a folder of that name.
 pub fn folders_of(program: &Path) -> Vec<PathBuf> {
     let folder = program.parent().unwrap_or(program).join(".");
     let real = folder.canonicalize().ok().filter(|real| real.ends_with("onnx"));

@@ -19,6 +19,7 @@ use millrace_store::Digest;
 use self::endpoint::{Endpoint, Outage};
 use self::transfer::{Received, Transfer};
 use super::Warn;
+use super::descriptions::Folders;
 use super::hub_cache::{HubCache, is_hash};
 
 const PATIENCE: Duration = Duration::from_secs(120);
@@ -59,7 +60,7 @@ impl HubFile {
     }
 
     /// Gives the program's path in the cache, where its files lie beside it, and the folders of its descriptions.
-    pub async fn download(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<(PathBuf, Vec<PathBuf>)> {
+    pub async fn download(&self, spare_cache: Option<&Path>, warn: Warn<'_>) -> Result<(PathBuf, Folders)> {
         let cache = HubCache::open(&self.repository, [settings::cache_folder().as_deref(), spare_cache])?;
         if self.path.is_empty() {
             return self.download_repository(&cache, warn).await;
@@ -73,10 +74,10 @@ impl HubFile {
         self.described(&cache, program, warn).await
     }
 
-    async fn described(&self, cache: &HubCache, program: PathBuf, warn: Warn<'_>) -> Result<(PathBuf, Vec<PathBuf>)> {
+    async fn described(&self, cache: &HubCache, program: PathBuf, warn: Warn<'_>) -> Result<(PathBuf, Folders)> {
         let mapped = super::map(&program)?;
         let takes_tokens = host::on_large_stack(move || Ok(super::descriptions::takes_tokens(&mapped))).await?;
-        let folders = if takes_tokens { self.descriptions(cache, &program, warn).await? } else { Vec::new() };
+        let folders = if takes_tokens { self.descriptions(cache, &program, warn).await } else { Some(Vec::new()) };
         Ok((program, folders))
     }
 

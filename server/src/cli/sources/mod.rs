@@ -50,8 +50,7 @@ pub enum Found {
 pub struct Source {
     pub name: String,
     pub program: PathBuf,
-    /// Where an ONNX file's tokeniser and descriptions may lie.
-    folders: Vec<PathBuf>,
+    folders: descriptions::Folders,
 }
 
 impl ModelPath {
@@ -95,7 +94,7 @@ impl ModelPath {
                 }
                 return Ok(models?.into_iter().map(Found::Folder).collect());
             }
-            Self::File { name, path } => (name, (path.clone(), descriptions::folders_of(path))),
+            Self::File { name, path } => (name, (path.clone(), Some(descriptions::folders_of(path)))),
             Self::Hub { name, file } => (name, file.download(spare_cache, warn).await?),
         };
         Ok(vec![Found::File(Source { name: name.clone(), program, folders })])
@@ -112,26 +111,25 @@ impl fmt::Display for ModelPath {
 }
 
 impl Source {
-    /// The program and its files, mapped.
-    pub async fn read(&self) -> Result<(Content, LocalBlobs)> {
-        self.read_described().await.map(|(upload, _)| (upload.content, upload.bytes))
-    }
-
-    /// Also gives the content of an ONNX file without the descriptions that it brings, if it brings any.
-    async fn read_described(&self) -> Result<(Upload, Option<Content>)> {
-        let (path, folders) = (self.program.clone(), self.folders.clone());
-        let described = move || {
-            let (bare, mut bytes) = read(&path)?;
-            let (mut content, takes_tokens) = (bare.clone(), descriptions::takes_tokens(&bytes[&bare.program.digest]));
-            for (name, file) in descriptions::read(if takes_tokens { &folders } else { &[] })? {
-                let blob = Blob::of(&file);
-                bytes.insert(blob.digest.clone(), file);
-                content.files.entry(name).or_insert(blob);
-            }
-            let bare = (bare != content).then_some(bare);
-            Ok((Upload { content, bytes, settings: Settings::default() }, bare))
+    /// The program and its files, mapped. Also gives an ONNX file's content without its descriptions, if it has any.
+    pub async fn read(&self, warn: Warn<'_>) -> Result<(Upload, Option<Content>)> {
+        let (path, folders) = (self.program.clone(), self.folders.clone().unwrap_or_default());
+        let read_all = move || {
+            let (bare, bytes) = read(&path)?;
+            let takes_tokens = descriptions::takes_tokens(&bytes[&bare.program.digest]);
+            anyhow::Ok((bare, bytes, descriptions::read(if takes_tokens { &folders } else { &[] })))
         };
-        host::on_large_stack(move || Ok(described())).await?
+        let (bare, mut bytes, descriptions) = host::on_large_stack(move || Ok(read_all())).await??;
+        // An ONNX file is whole without them.
+        let descriptions = descriptions.inspect_err(|error| warn(format!("going without the tokeniser: {error:#}")));
+        let mut content = bare.clone();
+        for (name, file) in descriptions.unwrap_or_default() {
+            let blob = Blob::of(&file);
+            bytes.insert(blob.digest.clone(), file);
+            content.files.entry(name).or_insert(blob);
+        }
+        let bare = (bare != content).then_some(bare);
+        Ok((Upload { content, bytes, settings: Settings::default() }, bare))
     }
 }
 

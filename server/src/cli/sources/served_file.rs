@@ -16,8 +16,12 @@ use super::{DataFolder, Source, Warn, checkpoint_lacks};
 use crate::cli::terminal;
 
 pub async fn store(source: &Source, engine: &Arc<Engine>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
-    let (name, (mut upload, bare)) = (&source.name, source.read_described().await?);
+    let (name, (mut upload, bare)) = (&source.name, source.read(warn).await?);
     let (history, note) = (engine.store.served_files(name).await?, Note::of(name, folder));
+    // Without all its files, it cannot be told whether the model has changed.
+    if source.folders.is_none() && !history.revisions.is_empty() {
+        return Ok(());
+    }
     // A tokeniser beside a file that was served without it is no reason to undo what was done to the model since.
     if let Some(bare) = bare.filter(|_| !history.revisions.contains_key(&upload.content.digest())) {
         let versions = engine.catalog.versions(name).unwrap_or_default();

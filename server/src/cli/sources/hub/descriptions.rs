@@ -9,29 +9,30 @@ use super::settings::is_offline;
 use super::transfer::Transfer;
 use super::{HubFile, PATIENCE_WITH_A_COPY};
 use crate::cli::sources::checkpoint::Search;
+use crate::cli::sources::descriptions::Folders;
 use crate::cli::sources::hub_cache::HubCache;
 use crate::cli::sources::{Warn, map};
 
 impl HubFile {
-    /// Gives the folders that hold them, or none if the hub cannot be asked. `program` is this file, in the cache.
-    pub(super) async fn descriptions(&self, cache: &HubCache, program: &Path, warn: Warn<'_>) -> Result<Vec<PathBuf>> {
+    /// Gives the folders that hold them, or `None` if the hub could not be asked. `program` is this file, in the cache.
+    pub(super) async fn descriptions(&self, cache: &HubCache, program: &Path, warn: Warn<'_>) -> Folders {
         let root = program.ancestors().nth(self.path.split('/').count()).unwrap_or(program);
-        let commit = &*root.file_name().unwrap_or_default().to_string_lossy();
+        let (commit, folders) =
+            (&*root.file_name().unwrap_or_default().to_string_lossy(), [program.parent().unwrap_or(root), root]);
+        if is_offline() {
+            // Other clients leave no mark for a file that the repository lacks, so the cache is taken as it is.
+            return Some(folders.map(PathBuf::from).into());
+        }
         // A commit never changes, but a mirror that names none may have.
-        let may_be_stale = commit == self.nameless_commit() && !is_offline();
+        let may_be_stale = commit == self.nameless_commit();
         let mut outcome = self.search(cache, commit, may_be_stale).await;
         if may_be_stale && outcome.as_ref().is_err_and(anyhow::Error::is::<Outage>) {
             outcome = self.search(cache, commit, false).await;
         }
-        match outcome {
-            Ok(()) => Ok(vec![program.parent().unwrap_or(root).into(), root.into()]),
-            // Some of them would be worse than none, since one that is missing may change the answers.
-            Err(error) if error.is::<Outage>() => {
-                warn(format!("{self} takes only tensors, since its tokeniser could not be downloaded: {error:#}"));
-                Ok(Vec::new())
-            }
-            Err(error) => Err(error),
-        }
+        let Err(error) = outcome else { return Some(folders.map(PathBuf::from).into()) };
+        // Some of them would be worse than none, since one that is missing may change the answers.
+        warn(format!("going without the tokeniser of {self}, which could not be downloaded: {error:#}"));
+        (!error.is::<Outage>()).then(Vec::new)
     }
 
     async fn search(&self, cache: &HubCache, commit: &str, refreshes: bool) -> Result<()> {
@@ -53,7 +54,6 @@ impl HubFile {
     }
 
     async fn fetch_description(&self, cache: &HubCache, commit: &str, file: &str) -> Result<()> {
-        ensure!(!is_offline(), Outage::lasting("HF_HUB_OFFLINE is set".into()));
         let (endpoint, named) =
             (&Endpoint::new(self)?, Some(commit).filter(|&commit| commit != self.nameless_commit()));
         let noted =

@@ -11,6 +11,7 @@ use super::endpoint::{Endpoint, NoSuchFile, Outage};
 use super::settings::is_offline;
 use super::transfer::Transfer;
 use crate::cli::sources::checkpoint::{NO_WEIGHTS, Search};
+use crate::cli::sources::descriptions::Folders;
 use crate::cli::sources::hub_cache::HubCache;
 use crate::cli::sources::{Warn, map};
 
@@ -35,15 +36,11 @@ impl Holding {
 }
 
 impl HubFile {
-    pub(super) async fn download_repository(
-        &self,
-        cache: &HubCache,
-        warn: Warn<'_>,
-    ) -> Result<(PathBuf, Vec<PathBuf>)> {
+    pub(super) async fn download_repository(&self, cache: &HubCache, warn: Warn<'_>) -> Result<(PathBuf, Folders)> {
         let cached = self.known_commits(cache).find_map(|commit| cached_holding(cache, &commit));
         let fetch = |patience| self.fetch_checkpoint(cache, patience);
         let searched = match self.fresh_or_cached(cache, cached, fetch, warn).await? {
-            Holding::Checkpoint(config) => return Ok((config, Vec::new())),
+            Holding::Checkpoint(config) => return Ok((config, Some(Vec::new()))),
             Holding::NoCheckpoint(commit) => commit,
         };
         for path in ONNX_FILES {
