@@ -2,6 +2,7 @@
 
 use millrace_ir::heap;
 use millrace_ir::{ConstId, DType, Dim, Fact, Graph, Node, Op, Value, ValueId};
+use millrace_ops::fused::Dims;
 use millrace_ops::number::converted;
 
 use crate::constants::Constants;
@@ -99,7 +100,7 @@ impl<'a, 'p> Editor<'a, 'p> {
                 // Each link of a chain holds the formula of all before it.
                 node.op.attributes.clear();
                 released.extend(node.operands());
-                if !node.op.is("Reshape") && !node.op.is_fused("Dims") {
+                if !node.op.is("Reshape") && !Dims::is(&node.op) {
                     // Moving the shorter list keeps a long run of replacements linear.
                     if origins.len() < node.origins.len() {
                         std::mem::swap(&mut origins, &mut node.origins);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use millrace_ir::heap;
 use millrace_ir::{Axis, Block, ConstId, Device, Error, ErrorKind, Order, Plan, Result, Step, StepKind};
+use millrace_ops::fused::{ChannelsLast, Linear, Lookup, Pointwise};
 
 use crate::{Options, schedule, sizes};
 
@@ -119,8 +120,12 @@ fn transfers(block: &Block) -> Vec<ExplainedTransfer> {
 
 pub fn explain_step(block: &Block, step: &Step) -> ExplainedStep {
     // These fused operators are their main node with others around it. The rest have names of their own.
-    let led_by_a_node = ["Linear", "Lookup", "ChannelsLast", "Pointwise"].iter().any(|name| step.op.is_fused(name));
-    let op = step.origins.first().filter(|_| led_by_a_node).map_or(&step.op.name, |origin| &origin.op);
+    let op = &step.op;
+    let led_by_a_node = Linear::of(op).is_some()
+        || Lookup::of(op).is_some()
+        || ChannelsLast::of(op).is_some()
+        || Pointwise::of(op).is_some();
+    let op = step.origins.first().filter(|_| led_by_a_node).map_or(&op.name, |origin| &origin.op);
     let mut origins: Vec<_> = step.origins.iter().collect();
     origins.sort_by_key(|origin| origin.position);
     ExplainedStep {

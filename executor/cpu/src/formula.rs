@@ -1,6 +1,6 @@
 //! Runs fused pointwise operators, one vector loop for each, on a chunk that stays in the first-level cache.
 
-use millrace_ir::{Attribute, Formula, Op, Term};
+use millrace_ir::{Formula, Op, Term};
 
 use crate::Isa;
 use crate::maths::{self, at_least, at_most, greatest, least};
@@ -81,12 +81,9 @@ impl Program {
         (applies && program.instructions.len() <= MAX_TERMS).then_some(program)
     }
 
-    /// The program in one of an operator's attributes: `Some(None)` if it has no such attribute.
-    pub fn of_attribute(op: &Op, name: &str) -> Option<Option<Self>> {
-        match op.attributes.get(name) {
-            Some(Attribute::Formula(formula)) => Self::new(formula).map(Some),
-            _ => Some(None),
-        }
+    /// The program for a product's activation: `Some(None)` if it has none.
+    pub fn of_activation(activation: Option<&Formula>) -> Option<Option<Self>> {
+        activation.map_or(Some(None), |formula| Self::new(formula).map(Some))
     }
 
     fn translate(&mut self, op: &Op, mut arguments: Vec<usize>) -> Option<Instruction> {

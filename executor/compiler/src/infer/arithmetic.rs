@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use millrace_ir::{DType, Dim, Node, Op, Tensor, ValueId, View};
+use millrace_ir::{DType, Dim, Node, Tensor, ValueId, View};
+use millrace_ops::fused::{Dims, SizeSource};
 use millrace_ops::number::converted;
 use millrace_ops::{Instance, Output};
 
@@ -111,18 +112,13 @@ impl Inference<'_, '_> {
         let (mut inputs, mut sources) = (Vec::new(), Vec::new());
         for symbol in symbols {
             for &(value, axis) in &self.sources[symbol.0 as usize] {
-                sources.extend([symbol.0.into(), inputs.len() as i64, axis as i64]);
+                sources.push(SizeSource { symbol, operand: inputs.len(), axis });
                 inputs.push(value);
             }
         }
         let fact = self.graph.fact(output);
-        let op = Op::fused("Dims")
-            .with("dtype", fact.dtype.onnx_code())
-            .with("shape", fact.shape.clone().unwrap_or_default());
-        Node {
-            origins: replaced.origins.clone(),
-            ..Node::new(op.with("elements", elements).with("sources", sources), inputs, output)
-        }
+        let op = Dims { dtype: fact.dtype, shape: fact.shape.clone().unwrap_or_default(), elements, sources }.op();
+        Node { origins: replaced.origins.clone(), ..Node::new(op, inputs, output) }
     }
 }
 

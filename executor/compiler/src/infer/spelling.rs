@@ -1,6 +1,7 @@
 //! Drops nodes that do nothing, and rewrites others into the operators that later passes know.
 
 use millrace_ir::{ConstId, DType, Dim, Fact, Node, Op, Target, Tensor, Value, ValueId, shape_of};
+use millrace_ops::fused::Linear;
 use millrace_ops::number::converted;
 use millrace_ops::{Role, axis_index, axis_indices};
 
@@ -9,7 +10,7 @@ use super::Inference;
 /// A target that has an FP16 linear layer is taken to have the other fused operators in FP16 too.
 pub(super) fn fuses_fp16(target: &dyn Target) -> bool {
     let matrix = |constant| Value { fact: Fact::new(DType::F16, shape_of(&[64, 64])), constant, ..Value::default() };
-    target.supports(&Op::fused("Linear"), &[Some(&matrix(None)), Some(&matrix(Some(ConstId(0))))])
+    target.supports(&Linear::default().op(), &[Some(&matrix(None)), Some(&matrix(Some(ConstId(0))))])
 }
 
 impl Inference<'_, '_> {

@@ -1,6 +1,7 @@
 //! Fuses pointwise FP32 or FP16 operators into formulas, which read and write memory once.
 
-use millrace_ir::{Attribute, Formula, Graph, Node, Op, Term, Threshold, ValueId};
+use millrace_ir::{Formula, Graph, Node, Term, Threshold, ValueId};
+use millrace_ops::fused::Pointwise;
 
 use super::Context;
 use crate::editor::{Editor, Replacement};
@@ -9,17 +10,10 @@ use crate::editor::{Editor, Replacement};
 const MAX_TERMS: Threshold = Threshold::new(40, 6);
 
 pub fn fuse(graph: &mut Graph, context: &mut Context<'_, '_>) {
-    Editor::rewrite(graph, context, |editor, node| match formula_of(node) {
+    Editor::rewrite(graph, context, |editor, node| match Pointwise::of(&node.op) {
         None => single(editor, node),
-        Some(formula) => node.operands().find_map(|operand| absorb(editor, node, formula, operand)),
+        Some(step) => node.operands().find_map(|operand| absorb(editor, node, &step.formula, operand)),
     });
-}
-
-fn formula_of(node: &Node) -> Option<&Formula> {
-    match node.op.attributes.get("formula") {
-        Some(Attribute::Formula(formula)) if node.op.is_fused("Pointwise") => Some(formula),
-        _ => None,
-    }
 }
 
 /// One node as a formula, if the target can compute it in one.
@@ -59,7 +53,9 @@ fn single(editor: &Editor<'_, '_>, node: &Node) -> Option<Replacement> {
 /// Inlines the formula that makes `operand`.
 fn absorb(editor: &Editor<'_, '_>, node: &Node, formula: &Formula, operand: ValueId) -> Option<Replacement> {
     let maker = editor.sole_maker(operand)?;
-    let inner = formula_of(maker).filter(|inner| inner.terms.len() + formula.terms.len() <= MAX_TERMS.get())?;
+    let inner = Pointwise::of(&maker.op)
+        .map(|it| it.formula)
+        .filter(|inner| inner.terms.len() + formula.terms.len() <= MAX_TERMS.get())?;
     // What is broadcast would be computed again for every copy.
     if let (Some(part), Some(whole)) = (editor.shape(operand), editor.shape(node.outputs[0]))
         && (part.len() < whole.len() || part.iter().zip(whole).any(|(part, whole)| part.is(1) && !whole.is(1)))
@@ -67,7 +63,7 @@ fn absorb(editor: &Editor<'_, '_>, node: &Node, formula: &Formula, operand: Valu
         return None;
     }
     let mut builder = Builder::default();
-    let absorbed = builder.append(inner, maker, None);
+    let absorbed = builder.append(&inner, maker, None);
     builder.append(formula, node, Some((operand, absorbed)));
     builder.finish(editor, operand)
 }
@@ -112,7 +108,7 @@ impl Builder {
     }
 
     fn finish(self, editor: &Editor<'_, '_>, main: ValueId) -> Option<Replacement> {
-        let op = Op::fused("Pointwise").with("formula", Formula { terms: self.terms });
+        let op = Pointwise { formula: Formula { terms: self.terms } }.op();
         Some(Replacement::new(op, self.operands.into_iter().map(|operand| operand.0), main))
             .filter(|it| editor.supported(it))
     }

@@ -1,7 +1,7 @@
 //! Moves the work that follows a product or a convolution into it, where its results are still in registers.
 
 use millrace_ir::{ConstId, Graph, Node, Op, ValueId};
-use millrace_ops::fused::{ACTIVATION, BIAS, Linear, RESIDUAL};
+use millrace_ops::fused::{BIAS, ChannelsLast, Linear, Pointwise, Product, RESIDUAL};
 
 use super::Context;
 use crate::editor::{Editor, Replacement, bare_copy, either_way};
@@ -23,21 +23,16 @@ pub fn absorb_sums(graph: &mut Graph, context: &mut Context<'_, '_>) {
 pub fn absorb_activations(graph: &mut Graph, context: &mut Context<'_, '_>) {
     Editor::rewrite(graph, context, |editor, node| {
         let [Some(result)] = node.inputs[..] else { return None };
-        let formula = node.op.attributes.get("formula").filter(|_| node.op.is_fused("Pointwise"))?;
-        let mut fused = Replacement::of(open_product(editor, result)?);
-        fused.op.set(ACTIVATION, formula.clone());
+        let formula = Pointwise::of(&node.op)?.formula;
+        let product = open_product(editor, result)?;
+        let fused = Replacement { op: Product::of(&product.op)?.activated(formula), ..Replacement::of(product) };
         editor.supported(&fused).then_some(fused)
     });
 }
 
-fn is_linear(op: &Op) -> bool {
-    op.is_fused("Linear") || op.is_fused("QuantizedLinear")
-}
-
 /// The product or convolution that makes a value which is used once, if it has no activation yet.
 fn open_product<'e>(editor: &'e Editor<'_, '_>, value: ValueId) -> Option<&'e Node> {
-    let multiplies = |op: &Op| is_linear(op) || matches!(op.text("$op"), Some("Conv" | "ConvTranspose"));
-    editor.sole_maker(value).filter(|node| multiplies(&node.op) && !node.op.attributes.contains_key(ACTIVATION))
+    editor.sole_maker(value).filter(|node| Product::of(&node.op).is_some_and(|it| it.activation().is_none()))
 }
 
 /// A constant that varies along the product's last axis alone, as a vector.
@@ -48,9 +43,13 @@ fn per_channel(editor: &mut Editor<'_, '_>, product: &Node, value: ValueId) -> O
         Some(shape) => sizes.len() <= shape.len() && shape.last()?.size() == Some(channels),
         // Whatever its rank, a linear layer's result ends in its columns.
         None => {
-            let linear = Linear::of(&product.op).unwrap_or_default();
+            let linear = match Product::of(&product.op)? {
+                Product::Linear(linear) => linear,
+                Product::Quantized(_) => Linear::default(),
+                Product::Convolution(_) => return None,
+            };
             let [_, columns] = linear.sizes(&editor.fact(product.input(1)?).sizes()?)?;
-            is_linear(&product.op) && leading.is_empty() && columns == channels
+            leading.is_empty() && columns == channels
         }
     };
     if !fits || leading.iter().any(|&size| size != 1) {
@@ -72,7 +71,7 @@ fn sum(editor: &mut Editor<'_, '_>, product: &Node, addend: ValueId) -> Option<R
 
 /// Folds a factor for each channel, as batch normalisation has, into a convolution's weights and bias.
 fn scale(editor: &mut Editor<'_, '_>, product: &Node, factor: ValueId) -> Option<Replacement> {
-    let weights = product.input(1).filter(|_| product.op.text("$op") == Some("Conv"))?;
+    let weights = product.input(1).filter(|_| ChannelsLast::of(&product.op).is_some_and(|it| it.inner.is("Conv")))?;
     let factor = per_channel(editor, product, factor)?;
     let mut shape = editor.fact(weights).sizes()?;
     shape[1..].fill(1);

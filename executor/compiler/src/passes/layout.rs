@@ -50,12 +50,13 @@ impl Layout<'_, '_, '_> {
                 (op, rank, moved)
             }
         };
-        if op.is_fused("ChannelsLast") && (node.outputs.len() != 1 || !self.supports(&op, node)) {
+        let is_wrapped = ChannelsLast::of(&op).is_some();
+        if is_wrapped && (node.outputs.len() != 1 || !self.supports(&op, node)) {
             return None;
         }
         let movable = |id: ValueId| match self.graph.fact(id).rank() {
             Some(own) => own == rank || (own < rank && self.graph.value(id).constant.is_some()),
-            None => op.is_fused("ChannelsLast"),
+            None => is_wrapped,
         };
         if !node.inputs[..moved].iter().flatten().all(|&id| movable(id)) {
             return None;

@@ -1,6 +1,6 @@
 //! Turns products with a constant matrix into `Linear`, whose weights are packed once.
 
-use millrace_ir::{ConstId, Graph, Op, Source};
+use millrace_ir::{ConstId, Graph, Source};
 use millrace_ops::fused::{Linear, QuantizedLinear};
 
 use super::Context;
@@ -41,7 +41,7 @@ pub fn recognise_quantized(graph: &mut Graph, context: &mut Context<'_, '_>) {
             let [_, columns] = editor.fact(weights).sizes()?[..] else { return None };
             let by_column =
                 |id| editor.fact(id).sizes().is_some_and(|it| it.is_empty() || it == [1] || it == [columns]);
-            let mut fused = Replacement::new(Op::fused("QuantizedLinear"), [x, weights], product.outputs[0]);
+            let mut fused = Replacement::new(QuantizedLinear::default().op(), [x, weights], product.outputs[0]);
             fused = fused.with_input(QuantizedLinear::SCALE, scale);
             for (position, zero_point) in QuantizedLinear::ZERO_POINTS.into_iter().zip(&product.inputs[2..]) {
                 fused = zero_point.iter().fold(fused, |fused, &zero_point| fused.with_input(position, zero_point));

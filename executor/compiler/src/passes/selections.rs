@@ -6,6 +6,7 @@
 use std::collections::HashMap;
 
 use millrace_ir::{Dim, Fact, Graph, Node, Op, Tensor, Value, ValueId};
+use millrace_ops::fused::Linear;
 use millrace_ops::number::converted;
 use millrace_ops::{Role, axis_index};
 
@@ -57,7 +58,7 @@ fn narrowed_values(graph: &Graph, constants: &Constants<'_>) -> Vec<Option<Selec
     // Selecting costs a copy, so it moves only as far back as it spares a product.
     let (mut free_axes, mut after_product) = (vec![0; graph.nodes.len()], vec![false; graph.values.len()]);
     for (node, free_axes) in graph.nodes.iter().zip(&mut free_axes) {
-        if node.op.is_fused("Linear") || node.operands().any(|operand| after_product[operand.index()]) {
+        if Linear::of(&node.op).is_some() || node.operands().any(|operand| after_product[operand.index()]) {
             *free_axes = independent_axes(graph, node, constants);
             node.outputs.iter().for_each(|result| after_product[result.index()] = *free_axes > 0);
         }
@@ -83,7 +84,8 @@ fn narrowed_values(graph: &Graph, constants: &Constants<'_>) -> Vec<Option<Selec
 fn independent_axes(graph: &Graph, node: &Node, constants: &Constants<'_>) -> usize {
     let Ok(operator) = millrace_ops::build(&node.op, node.inputs.len(), node.outputs.len()) else { return 0 };
     let normalises = node.op.is("LayerNormalization") || node.op.is("RMSNormalization");
-    if node.outputs.len() != 1 || !(node.op.is_fused("Linear") || normalises || operator.role() == Role::Pointwise) {
+    if node.outputs.len() != 1 || !(Linear::of(&node.op).is_some() || normalises || operator.role() == Role::Pointwise)
+    {
         return 0;
     }
     let shape = |id| graph.fact(id).shape.as_deref().unwrap_or_default();

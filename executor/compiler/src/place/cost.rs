@@ -1,7 +1,7 @@
 //! Estimates of the time that steps and copies take: compute, launches and bytes moved.
 
-use millrace_ir::{Attribute, Block, Speeds, Step, ValueId};
-use millrace_ops::fused::Attention;
+use millrace_ir::{Block, Speeds, Step, ValueId};
+use millrace_ops::fused::{Attention, ChannelsLast, Pointwise};
 
 /// A product or convolution with this many bytes of weights always pays for the GPU.
 const LARGE_WEIGHTS: f64 = (1 << 20) as f64;
@@ -37,7 +37,8 @@ impl Sizes<'_> {
         let each_filter =
             |position| Some(self.elements(operand(position)?) / (*shape(position)?.first()?).max(1) as f64);
         let result = self.elements(*step.outputs.first()?);
-        Some(match step.op.text("$op").unwrap_or(&step.op.name) {
+        let wrapped = ChannelsLast::of(&step.op);
+        Some(match wrapped.as_ref().map_or(&step.op, |it| &it.inner).name.as_str() {
             "MatMul" | "Linear" | "MatMulInteger" | "QLinearMatMul" => result * *shape(0)?.last()? as f64,
             // Exact for two matrices, however they are transposed.
             "Gemm" | "Einsum" => (result * self.elements(operand(0)?) * self.elements(operand(1)?)).sqrt(),
@@ -68,10 +69,7 @@ impl Work {
             let has_large_weights = weights >= LARGE_WEIGHTS;
             return Self { operations: 2.0 * multiplications, bytes: weights + data + written, has_large_weights };
         }
-        let terms = match step.op.attributes.get("formula") {
-            Some(Attribute::Formula(formula)) => formula.terms.len(),
-            _ => 1,
-        };
+        let terms = Pointwise::of(&step.op).map_or(1, |it| it.formula.terms.len());
         let elements: f64 = step.outputs.iter().map(|&result| sizes.elements(result)).sum();
         // A look-up reads only as much of its table as it writes.
         let bytes = weights.min(written) + data + written;

@@ -3,7 +3,8 @@
 //! A value is copied once, and only if the other device reads it. A constant is named again there, and a view is taken
 //! again of its base's copy.
 
-use millrace_ir::{Block, Device, Op, Step, StepKind, Value, ValueId};
+use millrace_ir::{Block, Device, Step, StepKind, Value, ValueId};
+use millrace_ops::fused::Transfer;
 
 use super::{Policy, makers, operands};
 
@@ -93,7 +94,7 @@ impl Cutter<'_> {
         let Some((device, first_reader)) = self.read_abroad(value) else { return };
         let copy = self.add_version(value, device);
         self.block.steps.push(Step {
-            op: Op::fused("Transfer"),
+            op: Transfer.op(),
             kind: StepKind::Transfer,
             inputs: vec![Some(value)],
             outputs: vec![copy],

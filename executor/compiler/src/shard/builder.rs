@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use millrace_ir::{ConstId, DType, Dim, Fact, Graph, Node, Op, Symbol, Tensor, Value, ValueId, known_sizes, shape_of};
 use millrace_ops::collective::DOMAIN;
+use millrace_ops::fused::{Dims, SizeSource};
 
 use super::cut::{Cut, resized};
 use crate::constants::Constants;
@@ -84,14 +85,11 @@ impl Builder<'_, '_> {
             self.list(sizes)
         } else {
             let axes: Vec<_> = (0..before.len() as u32).map(|axis| Dim::symbol(Symbol(axis))).collect();
-            let sources: Vec<_> = (0..before.len() as i64).flat_map(|axis| [axis, 0, axis]).collect();
+            let source = |axis| SizeSource { symbol: Symbol(axis as u32), operand: 0, axis };
+            let sources = (0..before.len()).map(source).collect();
             let shape = shape_of(&[after.len()]);
-            let op = Op::fused("Dims").with("dtype", DType::I64.onnx_code()).with("shape", shape.clone());
-            self.add(
-                op.with("elements", change(&axes)).with("sources", sources),
-                &[value],
-                Fact::new(DType::I64, shape),
-            )
+            let op = Dims { dtype: DType::I64, shape: shape.clone(), elements: change(&axes), sources }.op();
+            self.add(op, &[value], Fact::new(DType::I64, shape))
         };
         let fact = Fact::new(self.fact(value).dtype, after);
         self.add(Op::new("Reshape").with("allowzero", true), &[value, target], fact)

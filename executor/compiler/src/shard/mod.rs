@@ -13,6 +13,7 @@ use std::collections::{BTreeMap, HashMap};
 use millrace_ir::{ConstId, Graph, Node, Op, Result};
 use millrace_ops::Role;
 use millrace_ops::collective::{is_collective, is_rank};
+use millrace_ops::fused::Dims;
 
 use self::builder::Builder;
 use self::product::Product;
@@ -130,5 +131,5 @@ fn role(node: &Node) -> Option<Role> {
 }
 
 fn is_measure(node: &Node) -> bool {
-    node.op.is_fused("Dims")
+    Dims::is(&node.op)
 }

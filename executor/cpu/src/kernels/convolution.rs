@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use millrace_ir::{Dim, Op, Result};
-use millrace_ops::fused::{ACTIVATION, ChannelsLast};
+use millrace_ir::{Dim, Result};
+use millrace_ops::fused::ChannelsLast;
 use millrace_ops::window::Window;
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
@@ -32,17 +32,21 @@ struct Convolution {
     activation: Option<Program>,
 }
 
-pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
+pub fn choose(cpu: Cpu, step: &ChannelsLast, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
+    let op = &step.inner;
     let shape = weights_shape(operands).filter(|shape| matches!(shape.len(), 3 | 4))?;
     let (filters, channels, kernel) = (shape[0], shape[1], shape[2..].to_vec());
     let taps = Some(kernel.iter().product::<usize>()).filter(|&taps| taps <= MAX_TAPS)?;
     let groups = usize::try_from(op.int("group").unwrap_or(1)).ok().filter(|&groups| filters.is_multiple_of(groups))?;
-    let (window, activation) = (Window::of(&ChannelsLast::unwrap(op)).ok()?, Program::of_attribute(op, ACTIVATION)?);
+    let (window, activation) = (Window::of(op).ok()?, Program::of_activation(step.activation.as_ref())?);
     if channels == 1 && filters == groups && groups > 1 {
-        return Some(FiniteWeights::around(Depthwise { cpu, window, kernel, channels: groups, activation }, op));
+        return Some(FiniteWeights::around(
+            Depthwise { cpu, window, kernel, channels: groups, activation },
+            &step.op(),
+        ));
     }
     if filters == 1 && channels >= MAX_LANES {
-        return Some(FiniteWeights::around(OneFilter { cpu, window, kernel, channels, activation }, op));
+        return Some(FiniteWeights::around(OneFilter { cpu, window, kernel, channels, activation }, &step.op()));
     }
     let unit = |name| op.ints(name).unwrap_or_default().iter().all(|&size| size == 1);
     let dense = kernel == [3, 3] && groups == 1 && unit("strides") && unit("dilations");

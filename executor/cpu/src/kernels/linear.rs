@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use millrace_ir::{DType, Op, Result};
-use millrace_ops::fused::{self, ACTIVATION};
+use millrace_ir::{DType, Result};
+use millrace_ops::fused;
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
 
@@ -20,10 +20,10 @@ struct Linear {
     activation: Option<Program>,
 }
 
-pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
+pub fn choose(cpu: Cpu, step: &fused::Linear, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
     operands[0].filter(|x| x.fact.dtype == DType::F32)?;
-    let weights = Weights::new(&cpu, &fused::Linear::of(op)?, operands[1]?)?;
-    Some(Box::new(Linear { cpu, weights, activation: Program::of_attribute(op, ACTIVATION)? }))
+    let weights = Weights::new(&cpu, step, operands[1]?)?;
+    Some(Box::new(Linear { cpu, weights, activation: Program::of_activation(step.activation.as_ref())? }))
 }
 
 impl Kernel for Linear {

@@ -26,7 +26,7 @@ use std::sync::Arc;
 
 use millrace_ir::{DType, Element, Op, Value, View};
 use millrace_ops::Inputs;
-use millrace_ops::fused::{Attention, BIAS, RESIDUAL, RotaryEmbedding};
+use millrace_ops::fused::{Attention, BIAS, ChannelsLast, Linear, Lookup, Pointwise, RESIDUAL, RotaryEmbedding};
 use millrace_runtime::{Kernel, Packing};
 
 use crate::Cpu;
@@ -37,13 +37,13 @@ type Operands<'a> = [Option<&'a Value>];
 
 pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
     #[cfg(target_arch = "x86_64")]
-    if op.is("MatMulInteger") || op.is_fused("QuantizedLinear") {
+    if op.is("MatMulInteger") || millrace_ops::fused::QuantizedLinear::of(op).is_some() {
         return integer::choose(cpu.clone(), op, operands);
     }
-    if op.is_fused("Linear") {
-        return linear::choose(cpu.clone(), op, operands);
+    if let Some(step) = Linear::of(op) {
+        return linear::choose(cpu.clone(), &step, operands);
     }
-    if op.is_fused("Lookup") {
+    if Lookup::of(op).is_some() {
         return lookup::choose(cpu.clone(), op, operands);
     }
     if op.is_fused("Forest") {
@@ -56,17 +56,21 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
         return None;
     }
     let cpu = cpu.clone();
-    match (op.standard_name(), op.name.as_str()) {
-        ("MatMul", _) => Some(Box::new(matmul::MatMul(cpu))),
-        ("DynamicQuantizeLinear", _) => Some(Box::new(quantize::DynamicQuantize(cpu))),
-        ("Softmax", _) => softmax::choose(cpu, op, operands),
-        ("LayerNormalization" | "RMSNormalization", _) => normalization::choose(cpu, op, operands),
-        _ if op.is_fused("Pointwise") => pointwise::choose(cpu, op),
-        _ if op.is_fused("ChannelsLast") && op.text("$op") == Some("Conv") => convolution::choose(cpu, op, operands),
-        _ if op.is_fused("ChannelsLast") && op.text("$op") == Some("ConvTranspose") => {
-            transposed::choose(cpu, op, operands)
-        }
-        _ if op.is_fused("ChannelsLast") => pooling::choose(cpu, op, operands),
+    if let Some(step) = Pointwise::of(op) {
+        return pointwise::choose(cpu, &step.formula);
+    }
+    if let Some(step) = ChannelsLast::of(op) {
+        return match step.inner.standard_name() {
+            "Conv" => convolution::choose(cpu, &step, operands),
+            "ConvTranspose" => transposed::choose(cpu, &step, operands),
+            _ => pooling::choose(cpu, &step, operands),
+        };
+    }
+    match op.standard_name() {
+        "MatMul" => Some(Box::new(matmul::MatMul(cpu))),
+        "DynamicQuantizeLinear" => Some(Box::new(quantize::DynamicQuantize(cpu))),
+        "Softmax" => softmax::choose(cpu, op, operands),
+        "LayerNormalization" | "RMSNormalization" => normalization::choose(cpu, op, operands),
         _ => RotaryEmbedding::of(op).map(|settings| Box::new(rotary::Rotary(cpu, settings)) as _),
     }
 }

@@ -1,6 +1,6 @@
 //! Formulas of operands that broadcast.
 
-use millrace_ir::{Op, Result};
+use millrace_ir::{Formula, Result};
 use millrace_ops::broadcast::broadcast_walk;
 use millrace_ops::strided::Walk;
 use millrace_ops::{Inputs, Output};
@@ -15,8 +15,8 @@ struct Pointwise {
     program: Program,
 }
 
-pub fn choose(cpu: Cpu, op: &Op) -> Option<Box<dyn Kernel>> {
-    Some(Box::new(Pointwise { cpu, program: Program::of_attribute(op, "formula")?? }))
+pub fn choose(cpu: Cpu, formula: &Formula) -> Option<Box<dyn Kernel>> {
+    Some(Box::new(Pointwise { cpu, program: Program::new(formula)? }))
 }
 
 impl Kernel for Pointwise {

@@ -1,6 +1,6 @@
 //! Channels-last maximum and average pooling.
 
-use millrace_ir::{Op, Result};
+use millrace_ir::Result;
 use millrace_ops::fused::ChannelsLast;
 use millrace_ops::window::{Window, WindowAxis};
 use millrace_ops::{Inputs, Output};
@@ -28,8 +28,8 @@ struct Pooling {
     summary: Summary,
 }
 
-pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
-    let op = ChannelsLast::unwrap(op);
+pub fn choose(cpu: Cpu, step: &ChannelsLast, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
+    let op = &step.inner;
     let summary = match op.name.as_str() {
         "MaxPool" | "GlobalMaxPool" => Summary::Max,
         "AveragePool" if op.flag("count_include_pad") => Summary::PaddedMean,
@@ -37,7 +37,7 @@ pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kern
         _ => return None,
     };
     let kernel = op.ints("kernel_shape").map(|sizes| sizes.iter().map(|&size| size as usize).collect());
-    let window = Window::of(&op).ok().filter(|_| matches!(operands[0].and_then(|it| it.fact.rank()), Some(3 | 4)))?;
+    let window = Window::of(op).ok().filter(|_| matches!(operands[0].and_then(|it| it.fact.rank()), Some(3 | 4)))?;
     Some(Box::new(Pooling { cpu, window, kernel, summary }))
 }
 

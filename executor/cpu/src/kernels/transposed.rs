@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use millrace_ir::{Op, Result, Threshold};
-use millrace_ops::fused::{ACTIVATION, ChannelsLast};
+use millrace_ops::fused::ChannelsLast;
 use millrace_ops::window::{TransposedAxis, WindowAxis, transposed_axes};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
@@ -39,7 +39,8 @@ fn pair(sizes: &[usize]) -> [usize; 2] {
     [if sizes.len() == 2 { sizes[0] } else { 1 }, sizes[sizes.len() - 1]]
 }
 
-pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
+pub fn choose(cpu: Cpu, step: &ChannelsLast, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
+    let op = &step.inner;
     let shape = weights_shape(operands).filter(|shape| matches!(shape.len(), 3 | 4))?;
     let (channels, filters, kernel) = (shape[0], shape[1], shape[2..].to_vec());
     let strides: Vec<_> =
@@ -52,10 +53,10 @@ pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kern
     if !(divides && dense && taps <= MAX_TAPS && op.ints("output_shape").is_none()) {
         return None;
     }
-    let (cell, activation) = (strides.iter().product::<usize>(), Program::of_attribute(op, ACTIVATION)?);
+    let (cell, activation) = (strides.iter().product::<usize>(), Program::of_activation(step.activation.as_ref())?);
     let panels = Panels { isa: cpu.isa, depth: taps / cell * channels, columns: cell * filters };
-    let (inner, strides, zeros) = (ChannelsLast::unwrap(op), pair(&strides), vec![0.0; channels]);
-    Some(FiniteWeights::around(Transposed { cpu, op: inner, kernel, strides, panels, zeros, activation }, op))
+    let (inner, strides, zeros) = (op.clone(), pair(&strides), vec![0.0; channels]);
+    Some(FiniteWeights::around(Transposed { cpu, op: inner, kernel, strides, panels, zeros, activation }, &step.op()))
 }
 
 /// The window over the input that makes each cell along an axis.

@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 use millrace_ir::{Formula, Op, Tensor, Term};
-use millrace_ops::fused::ChannelsLast;
+use millrace_ops::fused::{ChannelsLast, Pointwise};
 
 use crate::harness::{compare, noise, oracle, tuned};
 
@@ -187,7 +187,7 @@ fn formulas_take_every_pair_of_extremes() {
     let formula = |op: Op, arguments: &[usize]| {
         let mut terms = vec![Term::Operand(0), Term::Operand(1), Term::Scalar(2.0), Term::Scalar(3.0)];
         terms.push(Term::Apply(op, arguments.to_vec()));
-        Op::fused("Pointwise").with("formula", Formula { terms })
+        Pointwise { formula: Formula { terms } }.op()
     };
     let grid =
         Tensor::from_vec(vec![EXTREMES.len(); 2], a.data::<f32>().iter().flat_map(|&x| [x; EXTREMES.len()]).collect());

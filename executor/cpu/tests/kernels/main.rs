@@ -10,7 +10,7 @@ mod interrupts;
 use fastrand::Rng;
 use millrace_ir::{DType, Formula, Op, Tensor, Term};
 use millrace_ops::build;
-use millrace_ops::fused::{ACTIVATION, ChannelsLast};
+use millrace_ops::fused::{ChannelsLast, Pointwise, Product, QuantizedLinear};
 
 use crate::harness::{check, noise, pick, sprinkled};
 
@@ -19,7 +19,7 @@ fn with_epilogue(rng: &mut Rng, mut op: Op, input: Tensor, weights: Tensor) -> (
     let shape = build(&op, 2, 1).and_then(|operator| operator.sizes(&[Some(input.view()), Some(weights.view())]));
     let shape = shape.ok().and_then(|mut shapes| shapes.remove(0)).unwrap_or(vec![1]);
     if let Some(name) = rng.choice([None, Some("Relu"), Some("Gelu")]).flatten() {
-        op.set(ACTIVATION, Formula::unary(Op::new(name)));
+        op = Product::of(&op).unwrap().activated(Formula::unary(Op::new(name)));
     }
     let [bias, residual] = [&shape[shape.len() - 1..], &shape].map(|shape| rng.bool().then(|| noise(rng, shape)));
     (op, vec![Some(input), Some(weights), bias, residual])
@@ -138,8 +138,7 @@ fn integer_products() {
         if rng.bool() {
             return (Op::new("MatMulInteger"), [factors, zeros].concat());
         }
-        let op = Op::fused("QuantizedLinear");
-        let op = if rng.bool() { op.with(ACTIVATION, Formula::unary(Op::new("Gelu"))) } else { op };
+        let op = QuantizedLinear { activation: rng.bool().then(|| Formula::unary(Op::new("Gelu"))) }.op();
         let [bias, residual] = [&[columns][..], &[rows, columns]].map(|shape| rng.bool().then(|| noise(rng, shape)));
         (op, [&factors[..], &[bias, residual, Some(noise(rng, &per_column))], &zeros].concat())
     });
@@ -205,6 +204,6 @@ fn pointwise() {
         let other = &other[rng.usize(..3)..];
         let operands =
             vec![Some(sprinkled(rng, &shape, &[f32::NAN, 0.0, 2.5])), Some(sprinkled(rng, other, &[f32::NAN]))];
-        (Op::fused("Pointwise").with("formula", Formula { terms }), operands)
+        (Pointwise { formula: Formula { terms } }.op(), operands)
     });
 }

@@ -34,7 +34,7 @@ struct Convolver {
 }
 
 pub fn lower(node: &Node<'_>) -> Option<Lowered> {
-    let (dtype, fused) = (library_type(node)?, node.wrapper.unwrap_or(&node.op));
+    let (dtype, activation) = (library_type(node)?, node.wrapper.and_then(|step| step.activation.as_ref()));
     let (sliding, transposed) = (Sliding::new(node, node.rank(1)?)?, node.op.is("ConvTranspose"));
     let groups = usize::try_from(node.int_or("group", 1)).ok().filter(|&groups| groups > 0)?;
     let packing = match node.operand(1) {
@@ -50,10 +50,10 @@ pub fn lower(node: &Node<'_>) -> Option<Lowered> {
     let blanks = [
         ("T", type_name(dtype)),
         ("transposed", &transposed.to_string()),
-        ("activation", &expression::of_activation(fused)?),
+        ("activation", &expression::of_activation(activation)?),
     ];
     let own = Source::new("convolve", template, &blanks);
-    let epilogue = if !transposed && (tiled || groups == 1) { Some(Epilogue::new(node, fused)?) } else { None };
+    let epilogue = if !transposed && (tiled || groups == 1) { Some(Epilogue::new(node, activation)?) } else { None };
     let sources = epilogue.iter().flat_map(Epilogue::sources).chain([own.clone()]).collect();
     let convolver = Convolver { sliding, groups, transposed, tiled, own, epilogue };
     let mut lowered = Lowered::new(sources, move |call, stream| convolver.launch(call, stream));

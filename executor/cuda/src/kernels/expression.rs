@@ -2,8 +2,7 @@
 //!
 //! An expression may use `T`, the type that its first operand is computed in, and may set `failure`.
 
-use millrace_ir::{Attribute, DType, Formula, Op, Term};
-use millrace_ops::fused::ACTIVATION;
+use millrace_ir::{DType, Formula, Op, Term};
 
 use super::launch::literal;
 
@@ -108,9 +107,6 @@ pub fn of_formula(formula: &Formula, operands: usize) -> Option<String> {
 }
 
 /// The activation that ends a product or a convolution, on `x0`. With none, that is `x0` itself.
-pub fn of_activation(op: &Op) -> Option<String> {
-    match op.attributes.get(ACTIVATION) {
-        Some(Attribute::Formula(formula)) => of_formula(formula, 1),
-        _ => Some("x0".to_owned()),
-    }
+pub fn of_activation(activation: Option<&Formula>) -> Option<String> {
+    activation.map_or_else(|| Some("x0".to_owned()), |formula| of_formula(formula, 1))
 }

@@ -1,8 +1,8 @@
 //! Generated kernels that compute each element from the same element of their operands.
 
-use millrace_ir::{DType, Op, Result};
+use millrace_ir::{DType, Formula, Result};
 use millrace_ops::broadcast::broadcast_walk;
-use millrace_ops::fused::{ACTIVATION, BIAS, RESIDUAL};
+use millrace_ops::fused::{BIAS, RESIDUAL};
 
 use super::launch::{arguments, quads, type_name, walk_words};
 use super::{Node, expression};
@@ -65,15 +65,14 @@ pub struct Epilogue {
 }
 
 impl Epilogue {
-    /// `op` holds the activation.
-    pub fn new(node: &Node<'_>, op: &Op) -> Option<Self> {
+    pub fn new(node: &Node<'_>, activation: Option<&Formula>) -> Option<Self> {
         let addends = [BIAS, RESIDUAL].into_iter().filter_map(|index| node.operand(index)).count();
-        let activates = op.attributes.contains_key(ACTIVATION);
+        let activates = activation.is_some();
         if addends == 0 && !activates {
             return Some(Self { map: None, activates });
         }
         let sum: String = (1..=addends).map(|index| format!("x0 += x{index}, ")).collect();
-        let expression = format!("({sum}{})", expression::of_activation(op)?);
+        let expression = format!("({sum}{})", expression::of_activation(activation)?);
         Some(Self { map: Some(Map::new(&vec![node.result; 1 + addends], node.result, &expression)?), activates })
     }
 

@@ -23,7 +23,7 @@ mod window;
 
 use millrace_ir::{DType, Op, Value};
 use millrace_ops::Types;
-use millrace_ops::fused::{Attention, ChannelsLast, RotaryEmbedding};
+use millrace_ops::fused::{Attention, ChannelsLast, Linear, Pointwise, RotaryEmbedding};
 
 use crate::Lowered;
 use launch::MAX_AXES;
@@ -79,16 +79,20 @@ pub fn lower(op: &Op, operands: &[Option<&Value>]) -> Option<Lowered> {
     if let Some(settings) = RotaryEmbedding::of(op) {
         return Some(rotary::lower(&node, settings));
     }
+    if let Some(step) = Linear::of(op) {
+        return product::linear(&node, &step);
+    }
+    if let Some(step) = Pointwise::of(op) {
+        return pointwise::formula(&node, &step.formula);
+    }
+    if let Some(step) = ChannelsLast::of(op) {
+        let node = Node { op: step.inner.clone(), wrapper: Some(&step), ..node };
+        let name = node.name();
+        return standard(name).filter(|_| name.starts_with("Conv") || name.ends_with("Pool"))?(&node);
+    }
     match op.name.as_str() {
         _ if op.is_joint() => collective::lower(op, operands.len(), result),
         _ if op.domain.is_empty() => standard(&op.name).unwrap_or(pointwise::lower)(&node),
-        _ if op.is_fused("Linear") => product::linear(&node),
-        _ if op.is_fused("Pointwise") => pointwise::formula(&node),
-        _ if op.is_fused("ChannelsLast") => {
-            let node = Node { op: ChannelsLast::unwrap(op), wrapper: Some(op), ..node };
-            let name = node.name();
-            standard(name).filter(|_| name.starts_with("Conv") || name.ends_with("Pool"))?(&node)
-        }
         _ => None,
     }
 }
@@ -106,8 +110,8 @@ pub fn operators() -> Vec<&'static str> {
 /// A step whose attributes and types its operator has accepted.
 struct Node<'a> {
     op: Op,
-    /// The `ChannelsLast` that holds `op`.
-    wrapper: Option<&'a Op>,
+    /// The step that holds `op`.
+    wrapper: Option<&'a ChannelsLast>,
     operands: &'a [Option<&'a Value>],
     /// The type of the first result.
     result: DType,

@@ -1,6 +1,6 @@
 //! The operators that are one [`Map`].
 
-use millrace_ir::{Attribute, DType};
+use millrace_ir::{DType, Formula};
 use millrace_ops::{Attributes, axis_index};
 
 use super::launch::{literal, type_name};
@@ -33,8 +33,7 @@ pub fn lower(node: &Node<'_>) -> Option<Lowered> {
     map_all(node, &expression::apply(&node.op, &names, &dtypes)?)
 }
 
-pub fn formula(node: &Node<'_>) -> Option<Lowered> {
-    let Attribute::Formula(formula) = node.op.attributes.get("formula")? else { return None };
+pub fn formula(node: &Node<'_>, formula: &Formula) -> Option<Lowered> {
     map_all(node, &expression::of_formula(formula, dtypes(node).len())?)
 }
 

@@ -48,10 +48,10 @@ pub fn launch_linear(stream: &mut Stream, call: &Call<'_>, transposed: bool, epi
     epilogue.launch(stream, call, 0)
 }
 
-pub fn linear(node: &Node<'_>) -> Option<Lowered> {
+pub fn linear(node: &Node<'_>, step: &Linear) -> Option<Lowered> {
     // The library multiplies operands of one type, so narrower weights are widened at load.
     node.rank(1).filter(|&rank| rank == 2 && node.dtype(1) == Some(node.result))?;
-    let (transposed, epilogue) = (Linear::of(&node.op)?.transposed, Epilogue::new(node, &node.op)?);
+    let (transposed, epilogue) = (step.transposed, Epilogue::new(node, step.activation.as_ref())?);
     Some(Lowered::new(epilogue.sources(), move |call, stream| launch_linear(stream, call, transposed, &epilogue)))
 }
 

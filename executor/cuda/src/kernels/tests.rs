@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::Stdio;
 
 use millrace_ir::{ConstId, DType, Fact, Formula, Op, Tensor, Term, Value, shape_of};
-use millrace_ops::fused::{ACTIVATION, Attention, ChannelsLast, RotaryEmbedding, Window};
+use millrace_ops::fused::{Attention, ChannelsLast, Linear, Pointwise, RotaryEmbedding, Window};
 
 use super::{lower, operators};
 use crate::command::Argument;
@@ -68,12 +68,15 @@ fn on_type(op: &Op, dtype: DType) -> Option<Lowered> {
 
 fn fused(dtype: DType) -> Vec<Option<Lowered>> {
     let gelu = Formula::unary(Op::new("Gelu"));
-    let wrapped = |op: Op| ChannelsLast::wrap(&op).with(ACTIVATION, gelu.clone());
+    let wrapped = |inner: Op| ChannelsLast { inner, activation: Some(gelu.clone()) }.op();
     let mut sum: Vec<_> = (0..12).map(Term::Operand).collect();
     sum.push(Term::Apply(Op::new("Sum"), (0..12).collect()));
     let mut all = vec![
-        lowered(&Op::fused("Pointwise").with("formula", Formula { terms: sum }), &alike(dtype, &[IMAGE; 12])),
-        lowered(&Op::fused("Linear").with(ACTIVATION, gelu.clone()), &alike(dtype, &[&[8, 8], &[8, 8], &[8], &[8, 8]])),
+        lowered(&Pointwise { formula: Formula { terms: sum } }.op(), &alike(dtype, &[IMAGE; 12])),
+        lowered(
+            &Linear { activation: Some(gelu.clone()), ..Linear::default() }.op(),
+            &alike(dtype, &[&[8, 8], &[8, 8], &[8], &[8, 8]]),
+        ),
     ];
     let convolutions = ["Conv", "ConvTranspose"].into_iter().flat_map(spellings);
     all.extend(convolutions.map(|op| lowered(&wrapped(op), &alike(dtype, &[IMAGE, IMAGE, &[8], IMAGE]))));

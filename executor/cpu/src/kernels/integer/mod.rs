@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use millrace_ir::{DType, Op, Result, Threshold, View};
-use millrace_ops::fused::{ACTIVATION, QuantizedLinear};
+use millrace_ops::fused::QuantizedLinear;
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
 use tile::{NARROW_ROWS, Row, WIDE_ROWS};
@@ -40,14 +40,15 @@ struct IntegerProduct {
 
 pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
     let [depth, columns] = weights_shape(operands)?[..] else { return None };
-    let scaled = op.is_fused("QuantizedLinear");
+    let step = QuantizedLinear::of(op);
+    let (scaled, step) = (step.is_some(), step.unwrap_or_default());
     let zeros = if scaled { QuantizedLinear::ZERO_POINTS } else { [2, 3] };
     let single =
         |zero: &&millrace_ir::Value| zero.fact.sizes().is_some_and(|sizes| sizes.iter().all(|&size| size == 1));
     let one_zero = operands.get(zeros[0]).copied().flatten().as_ref().is_none_or(single);
     let usable = !matches!(cpu.isa, Isa::Baseline(_)) && one_zero && i32::try_from(depth).is_ok();
     let shift = if operands[1]?.fact.dtype == DType::U8 { 128 } else { 0 };
-    let (layout, activation) = (Layout { depth, columns }, Program::of_attribute(op, ACTIVATION)?);
+    let (layout, activation) = (Layout { depth, columns }, Program::of_activation(step.activation.as_ref())?);
     usable.then(|| Box::new(IntegerProduct { cpu, layout, shift, scaled, zeros, activation }) as _)
 }
 
