@@ -23,7 +23,6 @@ LEFT_OUT = ("test_adagrad*", "test_adam*", "test_momentum*", "test_nesterov*", "
 # Cases whose expected values a right answer may miss.
 EXCUSED = (
     "test_bernoulli*",  # one generator's numbers
-    "test_logsoftmax_small_log_probability_float16_*_expanded*",  # lost when each node rounds to FP16
     # Counts the overhang of `ceil_mode` as padding, which PyTorch and ONNX Runtime do not.
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
 )

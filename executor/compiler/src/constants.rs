@@ -24,14 +24,16 @@ pub struct Constants<'a> {
     /// By literal, its entry. Equal small literals share one.
     imported: Vec<ConstId>,
     folding: Folding,
+    /// FP32 numbers that stand in for 16-bit ones, and the type of each of those.
+    widened: HashMap<ConstId, DType>,
 }
 
 impl<'a> Constants<'a> {
     pub fn new(literals: &'a [Literal]) -> Result<Self> {
         let sizes = literals.iter().map(|it| byte_size(it.dtype(), it.shape())).collect::<Result<Vec<_>>>()?;
         let folding = Folding::new(sizes.iter().copied().fold(0, usize::saturating_add));
-        let (entries, by_source, imported) = Default::default();
-        let mut this = Self { literals, entries, by_source, imported, folding };
+        let (entries, by_source, imported, widened) = Default::default();
+        let mut this = Self { literals, entries, by_source, imported, folding, widened };
         for ((index, literal), size) in (0..).zip(literals).zip(sizes) {
             let source = match size <= INLINE_BYTES.get() || literal.dtype() == DType::Text {
                 true => Source::Inline(literal.to_tensor()?),

@@ -6,6 +6,7 @@ mod caches;
 mod constants;
 mod editor;
 mod explain;
+mod halves;
 mod infer;
 mod lower;
 mod passes;
@@ -19,7 +20,7 @@ mod verify;
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_ir::heap;
-use millrace_ir::{Graph, Order, Plan, Program, Result, Target, ensure};
+use millrace_ir::{Device, Graph, Order, Plan, Program, Result, Target, ensure};
 use millrace_ops::collective::is_rank;
 
 use crate::constants::Constants;
@@ -77,6 +78,10 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     ensure!(rank < ranks, "there is no rank {rank} among {ranks}");
     let infer = |mut graph, lenient| {
         let (mut constants, inputs) = (Constants::new(&program.literals)?, signature::input_facts(&program.inputs));
+        if optimise && target.device() == Device::Cpu {
+            reserve_tables(&graph);
+            halves::widen(&mut graph, program, &options.state, &mut constants);
+        }
         reserve_tables(&graph);
         infer::infer(&mut graph, &inputs, &mut constants, policy, optimise, lenient)?;
         verify_in_tests(&graph, "inference").map(|()| (graph, constants))

@@ -1,6 +1,6 @@
 //! Finds the 16-bit weights that an FP32 constant was cast from.
 
-use millrace_ir::{ConstId, DType, Source};
+use millrace_ir::{ConstId, DType, Op, Source};
 
 use super::Constants;
 
@@ -11,6 +11,20 @@ impl Constants<'_> {
     /// The same numbers in FP16 or BF16, if the recipe only casts such numbers and then moves them about.
     pub fn narrowed(&mut self, id: ConstId) -> Option<ConstId> {
         self.narrowed_within(id, MAX_MOVES)
+    }
+
+    /// Remembers how coarse a single 16-bit number is, before its readers are given it in FP32.
+    pub fn note_widening(&mut self, half: ConstId) {
+        if self.scalar(half).is_some()
+            && let Some(wide) = self.apply(Op::new("Cast").with("to", DType::F32.onnx_code()), &[half])
+        {
+            self.widened.insert(wide, self.get(half).dtype);
+        }
+    }
+
+    /// The type to which the program's author had to round a number.
+    pub fn written_type(&self, id: ConstId) -> DType {
+        self.widened.get(&id).copied().unwrap_or(self.get(id).dtype)
     }
 
     fn narrowed_within(&mut self, id: ConstId, moves: usize) -> Option<ConstId> {

@@ -4,7 +4,7 @@ use millrace_ir::{DType, Dim, Fact, Graph, Node, Op, Result, ValueId, ensure};
 
 use super::{Inference, Mode};
 
-fn capture_count(node: &Node) -> usize {
+pub fn capture_count(node: &Node) -> usize {
     node.op.int("$captures").unwrap_or(0) as usize
 }
 

@@ -13,6 +13,7 @@ use millrace_ir::heap;
 use millrace_ir::{ConstId, Dim, Fact, Graph, Node, Op, Result, Shape, Symbol, Tensor, Threshold, Value, ValueId};
 use millrace_ops::{Facts, Instance, Operand, Role, Types};
 
+pub use self::blocks::capture_count;
 use crate::constants::Constants;
 use crate::place::Policy;
 

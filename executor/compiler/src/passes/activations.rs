@@ -12,9 +12,15 @@ use crate::editor::{Editor, Replacement};
 
 /// How many nodes a spelling may have between the result and `f`, or between `f` and `x`.
 const DEPTH: usize = 5;
+
 /// Constants arrive rounded to their type, and a few are multiplied together.
-const FP32_TOLERANCE: f64 = 1e-6;
-const FP16_TOLERANCE: f64 = 1.5e-3;
+fn tolerance_of(dtype: DType) -> f64 {
+    match dtype {
+        DType::BF16 => 1.2e-2,
+        DType::F16 => 1.5e-3,
+        _ => 1e-6,
+    }
+}
 
 pub fn recognise(graph: &mut Graph, context: &mut Context<'_, '_>) {
     Editor::rewrite(graph, context, |editor, node| {
@@ -54,17 +60,17 @@ fn activation(editor: &Editor<'_, '_>, result: ValueId, curve: &Node, x: ValueId
         return None;
     }
     let variables = [x, curve.outputs[0]];
-    let outer = Polynomial::of(editor, result, variables, 0)?;
-    let inner = Polynomial::of(editor, curve.input(0)?, variables, 1)?;
-    let tolerance = if editor.fact(x).dtype == DType::F16 { FP16_TOLERANCE } else { FP32_TOLERANCE };
-    let gated = outer.is(&[([1, 0], 0.5), ([1, 1], 0.5)], tolerance);
+    let [mut outer_tolerance, mut tolerance] = [tolerance_of(editor.fact(x).dtype); 2];
+    let outer = Polynomial::of(editor, result, variables, 0, &mut outer_tolerance)?;
+    let inner = Polynomial::of(editor, curve.input(0)?, variables, 1, &mut tolerance)?;
+    let gated = outer.is(&[([1, 0], 0.5), ([1, 1], 0.5)], outer_tolerance);
     let slope = FRAC_2_PI.sqrt();
     let op = match curve.op.standard_name() {
         "Erf" if gated && inner.is(&[([1, 0], FRAC_1_SQRT_2)], tolerance) => Op::new("Gelu"),
         "Tanh" if gated && inner.is(&[([1, 0], slope), ([3, 0], slope * 0.044715)], tolerance) => {
             Op::new("Gelu").with("approximate", "tanh")
         }
-        "Sigmoid" if outer.is(&[([1, 1], 1.0)], tolerance) && inner.0.len() == 1 => {
+        "Sigmoid" if outer.is(&[([1, 1], 1.0)], outer_tolerance) && inner.0.len() == 1 => {
             Op::new("Swish").with("alpha", *inner.0.get(&[1, 0])? as f32)
         }
         _ => return None,
@@ -81,22 +87,33 @@ impl Polynomial {
         Self([(powers, coefficient)].into())
     }
 
-    fn of(editor: &Editor<'_, '_>, value: ValueId, variables: [ValueId; 2], depth: usize) -> Option<Self> {
+    /// Raises `tolerance` to that of the coarsest constant.
+    fn of(
+        editor: &Editor<'_, '_>,
+        value: ValueId,
+        variables: [ValueId; 2],
+        depth: usize,
+        tolerance: &mut f64,
+    ) -> Option<Self> {
         if variables.contains(&value) {
             return Some(Self::term(variables.map(|variable| u32::from(variable == value)), 1.0));
         }
         if let Some(constant) = editor.scalar(value) {
+            // Powers of two are exact in any type, and every part of a program shares them.
+            if constant.abs().log2().fract() != 0.0 {
+                *tolerance = tolerance.max(tolerance_of(editor.constants.written_type(editor.constant(value)?)));
+            }
             return Some(Self::term([0, 0], constant));
         }
         let node = if depth == 0 { editor.maker(value) } else { editor.sole_maker(value) };
         let node = node.filter(|node| depth <= DEPTH && is_arithmetic(node))?;
-        let operand = |index| Self::of(editor, node.input(index)?, variables, depth + 1);
+        let mut operand = |index| Self::of(editor, node.input(index)?, variables, depth + 1, tolerance);
         let (left, constant) = (operand(0)?, editor.scalar(node.input(1)?));
         let polynomial = match node.op.standard_name() {
             "Add" => left.plus(operand(1)?),
             "Sub" => left.plus(operand(1)?.times(&Self::term([0, 0], -1.0))),
             "Mul" => left.times(&operand(1)?),
-            "Div" => left.times(&Self::term([0, 0], 1.0 / constant?)),
+            "Div" => operand(1).and(constant).map(|divisor| left.times(&Self::term([0, 0], 1.0 / divisor)))?,
             _ if constant == Some(2.0) => left.times(&left),
             _ if constant == Some(3.0) => left.times(&left).times(&left),
             _ => return None,

@@ -6,6 +6,7 @@ mod collectives;
 mod composites;
 mod edges;
 mod encodings;
+mod halves;
 mod limits;
 mod patterns;
 mod rewritten;

@@ -119,6 +119,7 @@ pub const DISCONTINUOUS_PIECES: &[&str] = &[
      $e = Expand 0.5 $w; $y = Add $e $s",
     "$i = ArgMax $a axis={axis}; $y = GatherElements $s $i axis={axis}",
     "$h = Cast $a to=(FP16|BF16|FP64); $n = Neg $h; $y = Cast $n to=FP32",
+    "$h = Cast $a to=(FP16|BF16); $d = Add $h $h; $r = (Relu|Identity|Sign) $d; $m = Max $r $h; $y = Cast $m to=FP32",
     "$q = QuantizeLinear $a 0.01; $y = DequantizeLinear $q 0.01",
     "$q,$c,$z = DynamicQuantizeLinear $a; $m = MatMulInteger $q u8<{last},{k}> $z u8<>; $f = Cast $m to=FP32;
      $g = Mul $c 0.002; $h = Mul $f $g; $y = Add $h <{k}>",

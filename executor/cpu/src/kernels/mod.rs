@@ -1,6 +1,7 @@
 //! The kernels, and which operators each takes. All others are evaluated plainly.
 
 mod attention;
+mod cast;
 mod convolution;
 mod depthwise;
 mod finite_weights;
@@ -51,6 +52,9 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
     }
     if let Some(settings) = Attention::of(op) {
         return attention::choose(cpu.clone(), settings, operands);
+    }
+    if op.is("Cast") {
+        return cast::choose(cpu.clone(), op, operands);
     }
     if operands.iter().flatten().any(|operand| operand.fact.dtype != DType::F32) {
         return None;

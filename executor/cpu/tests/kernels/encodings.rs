@@ -100,3 +100,22 @@ fn lookups() {
         (Lookup { blocks, tied: rng.bool() }.op(), vec![Some(table), Some(indices)])
     });
 }
+
+#[test]
+fn casts_give_the_bits_of_plain_evaluation() {
+    // Every 16-bit pattern; then the numbers at and beside each tie of either type, with a tail.
+    let bytes = Tensor::vector((0..=u16::MAX).collect()).bytes().unwrap().clone();
+    let near_ties =
+        (0..1u32 << 20).step_by(7).flat_map(|high| [0, 1, 0xFFF].map(|low| f32::from_bits(high << 12 | low)));
+    let singles = Tensor::vector(near_ties.chain([65519.99, 65520.0, f32::INFINITY, -0.0]).collect());
+    for dtype in [DType::F16, DType::BF16] {
+        let halves = Tensor::from_bytes(dtype, vec![1 << 16], bytes.clone()).unwrap();
+        for (from, to) in [(halves, DType::F32), (singles.clone(), dtype)] {
+            let (op, operands) = (Op::new("Cast").with("to", to.onnx_code()), [Some(from)]);
+            let expected = oracle(&op, &operands).unwrap();
+            for (set, result) in tuned(&op, &operands, &expected) {
+                assert!(result == expected, "{dtype} to {to} on {set}");
+            }
+        }
+    }
+}
