@@ -31,6 +31,7 @@ pub fn survey(graph: &mut Graph, constants: &Constants<'_>, is_inexact: &dyn Fn(
     for (position, &input) in graph.inputs.iter().enumerate() {
         inexact[input.index()] = is_inexact(position) && graph.fact(input).dtype.is_float();
     }
+    let mut is_softmax = vec![false; graph.values.len()];
     let mut found = Survey { nodes: Vec::with_capacity(graph.nodes.len()), observed: Vec::new() };
     for node in &mut graph.nodes {
         let operands: Vec<_> = node.inputs.iter().map(|it| it.map(|id| graph.values[id.index()].fact.dtype)).collect();
@@ -45,6 +46,8 @@ pub fn survey(graph: &mut Graph, constants: &Constants<'_>, is_inexact: &dyn Fn(
             node.inputs.truncate(1);
         }
         let kind = match Kind::of(&node.op, operator.role(), &operands, &results) {
+            // Exporters zero the rows that are masked throughout so. Those are NaN in any precision.
+            _ if node.op.is("IsNaN") && node.operands().all(|operand| is_softmax[operand.index()]) => Kind::Move,
             Kind::Arithmetic | Kind::Move if !node.op.is("Cast") && !can_widen(&operator, &operands, &results) => {
                 Kind::Observer
             }
@@ -60,6 +63,7 @@ pub fn survey(graph: &mut Graph, constants: &Constants<'_>, is_inexact: &dyn Fn(
         let inherits = node.operands().any(|operand| inexact[operand.index()]);
         for (output, dtype) in node.outputs.iter().zip(results) {
             graph.values[output.index()].fact.dtype = dtype;
+            is_softmax[output.index()] = node.op.is("Softmax");
             inexact[output.index()] = match kind {
                 Kind::Arithmetic => inherits || is_half(dtype),
                 Kind::Move | Kind::Conversion => inherits,

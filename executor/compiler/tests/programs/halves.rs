@@ -210,6 +210,15 @@ fn a_transformer_gets_every_fusion_and_keeps_its_weights_narrow() {
 }
 
 #[test]
+fn an_exporter_s_guard_on_softmax_rounds_nothing_before_it() {
+    let ops = "s = MatMul x <4,4>; t = Mul s ~3; p = Softmax t; bad = IsNaN p; y = Where bad ~0 p";
+    let source = program(DType::F16, "x:HALF[n,4]", "y", ops);
+    assert_near_oracle(&source, DType::F16, &[("x", typed(&noise(&[3, 4], 1), DType::F16))]);
+    let model = source.load();
+    assert!(steps_on_halves(&model).iter().filter(|step| **step == "Cast").count() <= 2, "{:?}", step_names(&model));
+}
+
+#[test]
 fn a_convolutional_network_runs_channels_last() {
     let ops = "c = Conv x <8,3,3,3> pads=[1,1,1,1]; v = Exp <8>; n = BatchNormalization c <8> <8> <8> v; r = Relu n;
         p = MaxPool r kernel_shape=[2,2] strides=[2,2]; d = Conv p <8,8,3,3> <8> pads=[1,1,1,1]; s = Add d p;
