@@ -11,6 +11,7 @@ mod infer;
 mod lower;
 mod passes;
 mod place;
+mod resident;
 mod schedule;
 mod shard;
 mod signature;
@@ -89,6 +90,7 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     let mut graph = program.graph.copied();
     let mut common_outputs = None;
     if ranks > 1 {
+        resident::declare(&graph, ranks)?;
         shard::agreement::fix(&mut graph, ranks)?;
         // What holds for any rank decides whether the program is valid, and what its signature is.
         if shard::has(&graph, is_rank) {
@@ -112,7 +114,7 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     }
 
     reserve_tables(&graph);
-    let size = graph.size();
+    let (size, resident) = (graph.size(), resident::declare(&graph, ranks)?);
     let mut root = lower::lower(graph, &constants)?;
     let constants = constants.finish(&mut root);
     heap::reserve(size * TABLE_BYTES);
@@ -121,7 +123,7 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     lower::schedule(&mut root, &named, options);
     let target = target.name().to_owned();
     let inputs = program.inputs.clone();
-    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, carriers, needs, constants, root })
+    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, carriers, needs, resident, constants, root })
 }
 
 /// Charges, before a stage starts, the tables that it makes of the whole graph.

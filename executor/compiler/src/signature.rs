@@ -72,12 +72,14 @@ pub fn needs(graph: &Graph) -> Result<Vec<Vec<u32>>> {
     for (first, inputs) in (0..).step_by(64).zip(graph.inputs.chunks(64)) {
         let mut reached = vec![0u64; graph.values.len()];
         inputs.iter().enumerate().for_each(|(bit, input)| reached[input.index()] |= 1 << bit);
+        let mut always = 0;
         for node in &graph.nodes {
             let bits = node.operands().fold(0, |bits, operand| bits | reached[operand.index()]);
             node.outputs.iter().for_each(|output| reached[output.index()] = bits);
+            always |= if node.op.writes_resident() { bits } else { 0 };
         }
         for (needed, output) in needs.iter_mut().zip(&graph.outputs) {
-            let bits = reached[output.index()];
+            let bits = reached[output.index()] | always;
             needed.extend(
                 (0..u64::BITS - bits.leading_zeros()).filter(|bit| bits >> bit & 1 == 1).map(|bit| first + bit),
             );

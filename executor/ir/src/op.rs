@@ -14,6 +14,9 @@ pub const FUSED_DOMAIN: &str = "millrace.fused";
 /// that this lists (C15).
 pub const NEEDED_BY: &str = "$needed_by";
 
+/// The attribute that says which of its plan's resident values a node or step writes. Every run has that step (E14).
+pub const RESIDENT: &str = "$resident";
+
 /// An operator in the newest opset's spelling.
 ///
 /// Attributes whose names start with `$` are Millrace's own: the importer and the passes add them, and programs cannot.
@@ -78,6 +81,11 @@ impl Op {
     /// Whether it has [`NEEDED_BY`].
     pub fn is_joint(&self) -> bool {
         self.attributes.contains_key(NEEDED_BY)
+    }
+
+    /// Whether it has [`RESIDENT`].
+    pub fn writes_resident(&self) -> bool {
+        self.attributes.contains_key(RESIDENT)
     }
 
     pub fn int(&self, name: &str) -> Option<i64> {

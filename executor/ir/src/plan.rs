@@ -34,10 +34,21 @@ pub struct Plan {
     /// For each output, the positions of the inputs that the program as written needs for it.
     #[serde(deserialize_with = "heap::deserialize_list")]
     pub needs: Vec<Vec<u32>>,
+    /// What stays from one run to the next. An ordinary plan has none.
+    #[serde(deserialize_with = "heap::deserialize_list")]
+    pub resident: Vec<ResidentValue>,
     /// By `ConstId`, each after those that it is derived from.
     #[serde(deserialize_with = "heap::deserialize_list")]
     pub constants: Vec<Constant>,
     pub root: Block,
+}
+
+/// A buffer of FP32 that one step of a plan reads and writes, and that outlives the run.
+///
+/// It is cut into pages, whose number is not the plan's to say. Page `n` of all resident values lies together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ResidentValue {
+    pub page_elements: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -219,6 +230,12 @@ impl Plan {
         if self.carriers.contains(&added) { added } else { output.to_owned() }
     }
 
+    /// The memory of one page of all resident values, in whole 4 KiB. `None` if the plan has none.
+    pub fn page_bytes(&self) -> Option<usize> {
+        let elements = self.resident.iter().map(|value| value.page_elements).reduce(|a, b| a + b)?;
+        Some((elements * size_of::<f32>()).next_multiple_of(4 << 10))
+    }
+
     /// All but the steps and constants: enough to describe the program, and to check requests for it.
     #[must_use]
     pub fn outline(&self) -> Self {
@@ -229,6 +246,7 @@ impl Plan {
             outputs: self.outputs.iter().cloned().collect_reserved(),
             carriers: self.carriers.clone(),
             needs: self.needs.iter().cloned().collect_reserved(),
+            resident: heap::copied(&self.resident),
             constants: Vec::new(),
             root: Block::default(),
             ..*self

@@ -14,6 +14,7 @@ mod encoding;
 mod epilogue;
 mod linear;
 mod lookup;
+mod paged;
 mod pointwise;
 mod quantized;
 mod rotary;
@@ -29,6 +30,7 @@ use self::epilogue::{ACTIVATION, check_residual, finish};
 pub use self::epilogue::{BIAS, Product, RESIDUAL};
 pub use self::linear::Linear;
 pub use self::lookup::Lookup;
+pub use self::paged::{Chunk, PagedAttention};
 pub use self::pointwise::Pointwise;
 pub use self::quantized::QuantizedLinear;
 pub use self::rotary::RotaryEmbedding;
@@ -42,6 +44,7 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("Dims", (0, Definition::MANY), |attributes| Ok(Box::new(Dims::read(attributes)?))),
     Definition::new("Linear", (2, 4), |attributes| Ok(Box::new(Linear::read(attributes)?))),
     Definition::new("Lookup", (2, 2), |attributes| Ok(Box::new(Lookup::read(attributes)?))),
+    Definition::new("PagedAttention", (6, 6), |attributes| Ok(Box::new(PagedAttention::read(attributes)?))),
     Definition::new("Pointwise", (1, Definition::MANY), |attributes| Ok(Box::new(Pointwise::read(attributes)?))),
     Definition::new("QuantizedLinear", (5, 7), |attributes| Ok(Box::new(QuantizedLinear::read(attributes)?))),
     Definition::new("RotaryEmbedding", (3, 3), |attributes| Ok(Box::new(RotaryEmbedding::read(attributes)?))),

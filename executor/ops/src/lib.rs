@@ -51,7 +51,7 @@ mod text;
 pub mod window;
 
 pub use attributes::Attributes;
-pub use operands::{Facts, Inputs, NoBlocks, Operand, RunContext, Types, axis_index, axis_indices};
+pub use operands::{Facts, Inputs, NoBlocks, Operand, Pages, RunContext, Types, axis_index, axis_indices};
 pub use operator::{Inferred, Instance, Operator, Role, Stop};
 pub use output::Output;
 pub use table::{Definition, OPERAND_BYTES, build, evaluate, is_known, operators};

@@ -230,6 +230,40 @@ pub trait RunContext {
     fn group(&self) -> Option<&dyn Group> {
         None
     }
+
+    /// How many pages each resident value has.
+    fn resident_pages(&self) -> Result<usize> {
+        Err(Error::invalid("there is no cache outside a request"))
+    }
+
+    /// Lends `work` one of the plan's resident values, of which it will write only the pages in `written`.
+    fn with_resident(
+        &self,
+        _value: usize,
+        _written: &[usize],
+        _work: &mut dyn FnMut(Pages<'_>) -> Result<()>,
+    ) -> Result<()> {
+        Err(Error::invalid("there is no cache outside a request"))
+    }
+}
+
+/// The pages of one resident value. Each has `len` elements, and starts `stride` after the one before.
+pub struct Pages<'a> {
+    pub elements: &'a mut [f32],
+    pub stride: usize,
+    pub len: usize,
+}
+
+impl Pages<'_> {
+    #[inline]
+    pub fn page(&self, page: usize) -> &[f32] {
+        &self.elements[page * self.stride..][..self.len]
+    }
+
+    #[inline]
+    pub fn page_mut(&mut self, page: usize) -> &mut [f32] {
+        &mut self.elements[page * self.stride..][..self.len]
+    }
 }
 
 /// For evaluating outside a request.

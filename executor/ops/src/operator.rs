@@ -38,12 +38,14 @@ pub enum Role {
     Random,
     /// Other ranks wait for it, so it is never folded or merged with a twin, and runs even if its results are empty.
     Collective,
+    /// Reads and writes a resident value, so it is never folded, merged with a twin or pruned.
+    Stateful,
 }
 
 impl Role {
     /// Whether the operands alone decide the results.
     pub fn is_pure(self) -> bool {
-        !matches!(self, Self::Random | Self::Collective)
+        !matches!(self, Self::Random | Self::Collective | Self::Stateful)
     }
 }
 

@@ -125,14 +125,15 @@ pub(crate) fn result_shapes<'a>(
     Ok(shapes)
 }
 
-/// A run is pruned to the steps that its fetches need, alike on every rank.
+/// A run is pruned to the steps that its fetches need, alike on every rank, and those that write resident values.
 fn needed_steps(block: &Block, fetches: &[usize]) -> Vec<Timing> {
     let mut needed = vec![false; block.values.len()];
     fetches.iter().for_each(|&fetch| needed[block.outputs[fetch].index()] = true);
     let mut timings = vec![Timing::Never; block.steps.len()];
     for (step, timing) in block.steps.iter().zip(&mut timings).rev() {
         let is_fetched = |outputs: &[i64]| fetches.iter().any(|&fetch| outputs.binary_search(&(fetch as i64)).is_ok());
-        if step.outputs.iter().any(|output| needed[output.index()]) || step.op.ints(NEEDED_BY).is_some_and(is_fetched) {
+        let is_read = step.outputs.iter().any(|output| needed[output.index()]);
+        if is_read || step.op.ints(NEEDED_BY).is_some_and(is_fetched) || step.op.writes_resident() {
             *timing = Timing::Late;
             step.operands().for_each(|operand| needed[operand.index()] = true);
         }

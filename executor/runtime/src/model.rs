@@ -66,6 +66,7 @@ impl Model {
             tensors: &request.feeds,
             fetches: &request.fetches,
             control: &request.control,
+            resident: request.resident.as_deref(),
         });
         let root = Site { model: self, block: &self.plan.root, prepared: &self.root, queue };
         run_block(root, &RefCell::new(workspace), &calls.collect::<Vec<_>>(), answer);

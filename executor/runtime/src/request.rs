@@ -8,7 +8,7 @@ use std::time::Instant;
 use millrace_ir::{Axis, Error, ErrorKind, Plan, Result, Tensor, TensorSpec, element_count, show_shape};
 use millrace_ops::collective::Group;
 
-use crate::Profile;
+use crate::{Profile, Resident};
 
 /// Ends a request between two steps or turns of a loop, or within a long step. Clones control the same request.
 #[derive(Clone, Debug, Default)]
@@ -65,6 +65,7 @@ pub struct Request {
     pub(crate) feeds: Vec<Option<Tensor>>,
     /// Positions among the plan's outputs.
     pub(crate) fetches: Vec<usize>,
+    pub(crate) resident: Option<Arc<Resident>>,
 }
 
 fn invalid(message: String) -> Error {
@@ -101,7 +102,15 @@ impl Request {
                 feeds[input] = Some(default_feed(spec, &named_sizes).ok_or_else(missing)?);
             }
         }
-        Ok(Self { control: Control::default(), plan: plan.clone(), feeds, fetches })
+        Ok(Self { control: Control::default(), plan: plan.clone(), feeds, fetches, resident: None })
+    }
+
+    /// Gives a request the memory of its plan's resident values, which one run at a time may use.
+    pub fn with_resident(self, resident: Arc<Resident>) -> Result<Self> {
+        if !resident.suits(&self.plan) {
+            return Err(invalid("the cache was made for another plan".to_owned()));
+        }
+        Ok(Self { resident: Some(resident), ..self })
     }
 
     /// Those that were given or have taken their defaults, by name.

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use millrace_ir::heap::{self, Unlimited};
 use millrace_ir::{DType, Data, Error, ErrorKind, Fact, Result, StepKind, Tensor, Threshold, ValueId, View, byte_size};
 use millrace_ops::collective::Group;
-use millrace_ops::{Inputs, Output, RunContext};
+use millrace_ops::{Inputs, Output, Pages, RunContext};
 
 use crate::arena::{Arena, Temporaries};
 use crate::binding::{Timing, result_shapes};
@@ -21,7 +21,7 @@ use crate::model::Site;
 use crate::offload::{self, Holdings};
 use crate::phases::has_device_region;
 use crate::scope::{Scope, Slot};
-use crate::{Control, Workspace, poison};
+use crate::{Control, Resident, Workspace, poison};
 
 /// How long a merged launch goes on after one of its requests is no longer wanted. It then starts again without that one.
 const MERGED_GRACE: Duration = Duration::from_millis(50);
@@ -36,6 +36,7 @@ pub(crate) struct Call<'a> {
     pub tensors: &'a [Option<Tensor>],
     pub fetches: &'a [usize],
     pub control: &'a Control,
+    pub resident: Option<&'a Resident>,
 }
 
 pub(crate) fn run_block(
@@ -54,6 +55,7 @@ pub(crate) fn run_block(
         };
         match wanted.and_then(|()| heap::within(&tables, open)?) {
             Ok(mut scope) => {
+                scope.resident = call.resident;
                 scope.tensors = call.tensors;
                 for (input, feed) in site.block.inputs.iter().zip(&call.feeds) {
                     scope.slots[input.index()] = feed.map_or(Slot::Empty, |feed| Slot::Fed(feed.raw));
@@ -311,7 +313,7 @@ impl Run<'_, '_> {
         let joint = merged.and_then(|merged| merged.control.as_ref());
         let (control, others) = joint.map_or((scope.control, others), |joint| (joint, &[]));
         let (tensors, unwanted_since) = (scope.tensors, Cell::new(None));
-        let blocks = Nested { run: self, index, control, others, unwanted_since, tensors };
+        let blocks = Nested { run: self, index, control, resident: scope.resident, others, unwanted_since, tensors };
         let inputs = Inputs::new(&operands, &blocks);
         let launch = |results: &mut [Output<'_>]| match &prepared.kernel {
             Some(kernel) if !results.iter().all(Output::is_known_empty) => kernel.launch(&inputs, results),
@@ -348,6 +350,7 @@ struct Nested<'a, 'w> {
     run: &'a Run<'a, 'w>,
     index: usize,
     control: &'a Control,
+    resident: Option<&'a Resident>,
     /// The other requests of a merged launch.
     others: &'a [Scope<'a>],
     unwanted_since: Cell<Option<Instant>>,
@@ -355,6 +358,10 @@ struct Nested<'a, 'w> {
 }
 
 impl Nested<'_, '_> {
+    fn resident(&self) -> Result<&Resident> {
+        self.resident.ok_or_else(|| Error::new(ErrorKind::InvalidRequest, "the request has no cache"))
+    }
+
     fn site(&self, block: usize) -> Site<'_> {
         let Site { model, block: parent, prepared, queue } = self.run.site;
         Site {
@@ -376,6 +383,7 @@ impl RunContext for Nested<'_, '_> {
             tensors: &[],
             fetches: &fetches,
             control: self.control,
+            resident: None,
         };
         let mut outcome = Err(Error::new(ErrorKind::Internal, "a block gave no answer"));
         // What the operator has gathered is charged before each turn. The block keeps its own account.
@@ -412,5 +420,18 @@ impl RunContext for Nested<'_, '_> {
 
     fn group(&self) -> Option<&dyn Group> {
         self.control.group()
+    }
+
+    fn resident_pages(&self) -> Result<usize> {
+        self.resident().map(Resident::max_pages)
+    }
+
+    fn with_resident(
+        &self,
+        value: usize,
+        written: &[usize],
+        work: &mut dyn FnMut(Pages<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.resident()?.with_value(value, written, work)
     }
 }

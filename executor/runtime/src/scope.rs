@@ -6,7 +6,7 @@ use millrace_ir::{Data, Tensor, ValueId};
 
 use crate::arena::{Arena, Extent};
 use crate::binding::{Binding, Timing};
-use crate::{Control, Workspace};
+use crate::{Control, Resident, Workspace};
 
 /// Where the data of a value that is not a view is.
 #[derive(Default)]
@@ -27,6 +27,7 @@ pub(crate) struct Scope<'a> {
     /// Which request to answer.
     pub position: usize,
     pub control: &'a Control,
+    pub resident: Option<&'a Resident>,
     pub fetches: &'a [usize],
     /// By the block's inputs, where a request owns them.
     pub tensors: &'a [Option<Tensor>],
@@ -42,7 +43,8 @@ pub(crate) struct Scope<'a> {
 impl<'a> Scope<'a> {
     pub fn new(position: usize, control: &'a Control, fetches: &'a [usize], binding: Arc<Binding>) -> Self {
         let slots = binding.shapes.iter().map(|_| Slot::Empty).collect();
-        Self { position, control, fetches, tensors: &[], binding, slots, late_shapes: Vec::new(), answered: false }
+        let (resident, late_shapes) = (None, Vec::new());
+        Self { position, control, resident, fetches, tensors: &[], binding, slots, late_shapes, answered: false }
     }
 
     /// Whether a step has anything to do for this request.

@@ -9,7 +9,8 @@ pub fn remove(graph: &mut Graph, _: &mut Context<'_, '_>) {
     graph.outputs.iter().for_each(|output| needed[output.index()] = true);
     let mut kept = Vec::with_capacity(graph.nodes.len());
     for mut node in std::mem::take(&mut graph.nodes).into_iter().rev() {
-        if !node.op.is_joint() && !node.outputs.iter().any(|output| needed[output.index()]) {
+        let has_effect = node.op.is_joint() || node.op.writes_resident();
+        if !has_effect && !node.outputs.iter().any(|output| needed[output.index()]) {
             continue;
         }
         // Without their optional results, these have tuned kernels.

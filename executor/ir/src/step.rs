@@ -1,0 +1,38 @@
+//! The signature of a step plan, which computes some tokens of many sequences against a cache in pages.
+//!
+//! All sequences lie on one flat axis of `T` tokens. Their lengths and page tables are data, not shapes.
+
+use crate::{Axis, DType, TensorSpec};
+
+/// INT64 `[T]`.
+pub const TOKENS: &str = "tokens";
+/// INT64 `[T]`: each token's place in its sequence.
+pub const POSITIONS: &str = "positions";
+/// INT64 `[T]`: each token's row in [`PAGES`]. One sequence's tokens are adjacent, with rising consecutive positions.
+pub const SEQUENCES: &str = "sequences";
+/// INT64 `[S, P]`: each sequence's page numbers. Entries past its length are never read.
+pub const PAGES: &str = "pages";
+/// INT64 `[R]`: the tokens whose logits are wanted. There may be none.
+pub const ROWS: &str = "rows";
+/// The output, FP32 `[R, vocabulary]`.
+pub const LOGITS: &str = "logits";
+
+/// How many neighbouring tokens of a sequence have their keys and values in one page.
+pub const PAGE_TOKENS: usize = 16;
+
+/// In the order tokens, positions, sequences, pages and rows.
+pub fn inputs() -> Vec<TensorSpec> {
+    let input = |name: &str, axes: &[&str]| TensorSpec {
+        name: name.to_owned(),
+        dtype: DType::I64,
+        shape: Some(axes.iter().map(|&axis| Axis::Named(axis.to_owned())).collect()),
+        default: None,
+    };
+    vec![
+        input(TOKENS, &[TOKENS]),
+        input(POSITIONS, &[TOKENS]),
+        input(SEQUENCES, &[TOKENS]),
+        input(PAGES, &[SEQUENCES, PAGES]),
+        input(ROWS, &[ROWS]),
+    ]
+}
