@@ -6,11 +6,12 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use millrace_ir::{DType, Op, Result};
+use millrace_ir::{DType, Op, Result, Tensor};
 use millrace_ops::Inferred;
 use millrace_ops::composite::{Trace, Wire};
 
 use crate::config::Config;
+use crate::step::Step;
 use crate::weights::Weights;
 
 /// A checkpoint that is being drawn.
@@ -22,6 +23,8 @@ pub(crate) struct Network<'t> {
     pub attention_mask: Wire<'t>,
     /// If the family has them.
     pub token_type_ids: Option<Wire<'t>>,
+    /// If it is drawn as a step of generation.
+    step: Option<Step<'t>>,
     /// By name and first row, so that tied weights are one constant.
     drawn: RefCell<BTreeMap<(String, usize), Wire<'t>>>,
 }
@@ -31,11 +34,31 @@ impl<'t> Network<'t> {
         trace.enter("inputs");
         let (input_ids, attention_mask) = (without_wrapping(trace.operand(0)?)?, trace.operand(1)?);
         let token_type_ids = trace.optional(2).map(without_wrapping).transpose()?;
-        Ok(Self { trace, config, weights, input_ids, attention_mask, token_type_ids, drawn: RefCell::default() })
+        let (step, drawn) = Default::default();
+        Ok(Self { trace, config, weights, input_ids, attention_mask, token_type_ids, step, drawn })
     }
 
-    /// Each token's place in its row.
+    pub fn for_step(trace: &'t Trace<'t>, config: Config, weights: Weights) -> Inferred<Self> {
+        trace.enter("inputs");
+        let input_ids = without_wrapping(trace.operand(0)?)?.unsqueezed(&[0])?;
+        // No token of a step is padding.
+        let attention_mask = trace.constant(Tensor::from_vec(vec![1, 1], vec![1i64]));
+        let (step, drawn) = (Some(Step::new(trace)?), RefCell::default());
+        Ok(Self { trace, config, weights, input_ids, attention_mask, token_type_ids: None, step, drawn })
+    }
+
+    /// Drops the tokens whose logits nobody wants. A decoder calls it once, after its last attention.
+    pub fn wanted_tokens(&self, x: Wire<'t>) -> Inferred<Wire<'t>> {
+        let Some(step) = &self.step else { return Ok(x) };
+        self.trace.enter("rows");
+        x.gathered(1, step.rows)
+    }
+
+    /// Each token's place in its sequence.
     pub fn positions(&self) -> Inferred<Wire<'t>> {
+        if let Some(step) = &self.step {
+            return step.positions.unsqueezed(&[0]);
+        }
         let shape = self.input_ids.shape();
         self.trace.counting(&shape[1])?.stretched(&shape)
     }
@@ -115,6 +138,9 @@ impl<'t> Network<'t> {
         how: Attention,
     ) -> Inferred<Wire<'t>> {
         self.trace.enter(name);
+        if let Some(step) = &self.step {
+            return step.attention([q, k, v], how);
+        }
         let mut op = Op::new("Attention").with("q_num_heads", how.heads as i64);
         op.set("kv_num_heads", how.key_heads as i64);
         if how.is_causal {
@@ -134,7 +160,7 @@ impl<'t> Network<'t> {
 }
 
 /// `Gather` would count a negative id from the table's end, so it gets one that is out of every table's range.
-fn without_wrapping(ids: Wire<'_>) -> Inferred<Wire<'_>> {
+pub(crate) fn without_wrapping(ids: Wire<'_>) -> Inferred<Wire<'_>> {
     ids.with_number("Less", 0)?.select(ids.number(i64::MIN as f64)?, ids)
 }
 

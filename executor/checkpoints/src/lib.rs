@@ -16,6 +16,7 @@ mod layers;
 mod modules;
 mod pooling;
 mod rotary;
+mod step;
 mod task;
 mod weights;
 
@@ -34,6 +35,7 @@ use crate::layers::Network;
 use crate::modules::{MODEL_FILE, TRANSFORMER_FILE};
 pub use crate::modules::{MODULES_FILE, module_folders};
 pub use crate::pooling::{EMBEDDING, POOLING_MASK};
+pub use crate::step::import_step;
 pub use crate::task::{Choices, Pooling, Task};
 use crate::weights::Weights;
 pub use crate::weights::{ADAPTER_FILE, INDEX_FILE, WEIGHTS_FILE, is_weights, refuse_adapter, shard_names};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
 use millrace_compiler::{Options, compile};
-use millrace_ir::{Device, Error, Op, Result, Speeds, Target, Tensor, Value, byte_size};
+use millrace_ir::{Device, Error, Op, Program, Result, Speeds, Target, Tensor, Value, byte_size};
 use millrace_runtime::{
     Address, Backend, DeviceBackend, DeviceCall, DeviceKernel, DeviceOperand, DeviceView, Model, Prepared, Queue,
     Request, Workspace, poison,
@@ -84,9 +84,13 @@ pub struct MockDevice {
 
 impl MockDevice {
     pub fn load(source: &Source, host: &dyn Backend) -> Self {
-        let (program, mut ops) = (source.import().unwrap(), Ops(Vec::new()));
-        let plan = Arc::new(compile(&program, &Options::default(), &MockTarget).unwrap());
-        let model = Prepared::with_device(plan, host, Some(&mut ops)).unwrap().load_in_memory(&program).unwrap();
+        Self::load_program(&source.import().unwrap(), host)
+    }
+
+    pub fn load_program(program: &Program, host: &dyn Backend) -> Self {
+        let mut ops = Ops(Vec::new());
+        let plan = Arc::new(compile(program, &Options::default(), &MockTarget).unwrap());
+        let model = Prepared::with_device(plan, host, Some(&mut ops)).unwrap().load_in_memory(program).unwrap();
         let mut memory = Memory { blocks: [(0, model.device_weights().to_vec())].into(), downloads: Vec::new() };
         let (jobs, inbox) = channel::<Job>();
         std::thread::spawn(move || inbox.iter().for_each(|job| job(&mut memory)));

@@ -32,7 +32,8 @@ fn body<'t>(network: &Network<'t>) -> Inferred<Wire<'t>> {
     let (mask, [table, _]) = (network.key_mask()?, tied_names(network, "wte", true)?);
     let tokens = network.embedding(table, network.input_ids, config.size("vocab_size", VOCABULARY)?, width)?;
     let mut x = tokens.with("Add", network.embedding("wpe", network.positions()?, context, width)?)?;
-    for layer in 0..config.layers(config.either("num_hidden_layers", "n_layer"), 12)? {
+    let layers = config.layers(config.either("num_hidden_layers", "n_layer"), 12)?;
+    for layer in 0..layers {
         let name = |module| format!("h.{layer}.{module}");
         let input = network.layer_norm(&name("ln_1"), x, epsilon, true)?;
         let packed = linear(network, &name("attn.c_attn"), input, 3 * width)?;
@@ -41,6 +42,9 @@ fn body<'t>(network: &Network<'t>) -> Inferred<Wire<'t>> {
         let how = Attention { is_causal: true, scale, ..Attention::bidirectional(heads) };
         let mixed = network.attention(&name("attn"), [q?, k?, v?], mask, how)?;
         x = linear(network, &name("attn.c_proj"), mixed, width)?.with("Add", x)?;
+        if layer + 1 == layers {
+            x = network.wanted_tokens(x)?;
+        }
 
         let input = network.layer_norm(&name("ln_2"), x, epsilon, true)?;
         let inner = linear(network, &name("mlp.c_fc"), input, inner_width)?.then(activation.clone())?;

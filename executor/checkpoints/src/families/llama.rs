@@ -134,12 +134,14 @@ impl Decoder {
             let name = |module| format!("layers.{layer}.{module}");
             let norm = |module, x| network.rms_norm(&name(module), x, self.norm);
             let mixed = self.attend(network, &name("self_attn"), norm("input_layernorm", x)?, mask, of_layer(layer))?;
+            x = if self.norms_results { norm("post_attention_layernorm", mixed)? } else { mixed }.with("Add", x)?;
+            if layer + 1 == self.layers {
+                x = network.wanted_tokens(x)?;
+            }
             if self.norms_results {
-                x = norm("post_attention_layernorm", mixed)?.with("Add", x)?;
                 let fed = self.feed_forward(network, &name("mlp"), norm("pre_feedforward_layernorm", x)?)?;
                 x = norm("post_feedforward_layernorm", fed)?.with("Add", x)?;
             } else {
-                x = mixed.with("Add", x)?;
                 x = self.feed_forward(network, &name("mlp"), norm("post_attention_layernorm", x)?)?.with("Add", x)?;
             }
         }

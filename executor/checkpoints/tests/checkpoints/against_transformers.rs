@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use bytes::Bytes;
 use millrace_checkpoints::{Files, import, is_config};
 use millrace_ir::{Result, Tensor, ensure};
 use millrace_testing::{request, run_batch};
@@ -11,28 +12,37 @@ use serde::Deserialize;
 use crate::load;
 
 #[derive(Deserialize)]
-struct Exchange {
-    inputs: Vec<Listed<i64>>,
-    outputs: Vec<Listed<f32>>,
+pub struct Exchange {
+    pub inputs: Vec<Listed<i64>>,
+    pub outputs: Vec<Listed<f32>>,
 }
 
 #[derive(Deserialize)]
-struct Listed<T> {
+pub struct Listed<T> {
     name: String,
-    shape: Vec<usize>,
-    data: Vec<T>,
+    pub shape: Vec<usize>,
+    pub data: Vec<T>,
 }
 
-fn check(folder: &Path) -> Result<()> {
+/// Its `config.json`, and the other files.
+pub fn read_checkpoint(folder: &Path) -> (Bytes, Files) {
     let entries = folder.read_dir().unwrap().map(|entry| entry.unwrap());
     let mut files: Files = entries
         .map(|entry| (entry.file_name().into_string().unwrap(), fs::read(entry.path()).unwrap().into()))
         .collect();
-    let config = files.remove("config.json").unwrap();
+    (files.remove("config.json").unwrap(), files)
+}
+
+pub fn exchanges(folder: &Path) -> Vec<Exchange> {
+    serde_json::from_slice(&fs::read(folder.with_extension("json")).unwrap()).unwrap()
+}
+
+fn check(folder: &Path) -> Result<()> {
+    let (config, files) = read_checkpoint(folder);
     assert!(is_config(&config, &files));
     let model = load(&import(&config, &files)?)?;
 
-    let exchanges: Vec<Exchange> = serde_json::from_slice(&fs::read(folder.with_extension("json")).unwrap()).unwrap();
+    let exchanges = exchanges(folder);
     let ask = |exchange: &Exchange| {
         let inputs = exchange.inputs.iter().map(|it| (&*it.name, Tensor::from_vec(it.shape.clone(), it.data.clone())));
         request(&model, &inputs.collect::<Vec<_>>(), &[])
