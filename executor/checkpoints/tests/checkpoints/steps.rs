@@ -107,10 +107,15 @@ fn check(folder: &Path) -> Result<()> {
         check_interleaved(&mut Rng::with_seed(seed), model, &texts, &logits)?;
     }
 
-    let steps = explained(&model).steps;
-    let count = |op: &str| steps.iter().filter(|step| step.op == op).count();
+    let is_gemma = folder.to_string_lossy().contains("gemma");
+    let count = |op: &str| model.plan().root.steps.iter().filter(|step| step.op.name == op).count();
     ensure!(count("PagedAttention") == model.plan().resident.len(), "a layer has no cache");
     ensure!(count("Attention") + count("MatMul") + count("Transpose") == 0, "a layer is not fused");
+    ensure!(
+        count("Cos") == count("Sin") && count("Cos") <= 1 + usize::from(is_gemma),
+        "angles are made for each layer"
+    );
+    ensure!(explained(&model).steps.iter().any(|step| step.op == "PagedAttention"), "the plan is not explained");
 
     let device = MockDevice::load_program(&program, &Cpu::new(1));
     let placed = device.run(&[Step::whole(&text).request(&device.model, &cache(&device.model))?]).remove(0)?;

@@ -27,7 +27,7 @@ use std::sync::Arc;
 
 use millrace_ir::{DType, Element, Op, Value, View};
 use millrace_ops::Inputs;
-use millrace_ops::fused::{Attention, BIAS, ChannelsLast, Linear, Lookup, Pointwise, RESIDUAL, RotaryEmbedding};
+use millrace_ops::fused::{Attention, BIAS, ChannelsLast, Linear, Lookup, PagedAttention, Pointwise, RESIDUAL, RotaryEmbedding};
 use millrace_runtime::{Kernel, Packing};
 
 use crate::Cpu;
@@ -49,6 +49,9 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
     }
     if op.is_fused("Forest") {
         return forest::choose(cpu.clone(), op);
+    }
+    if let Some(settings) = PagedAttention::of(op) {
+        return Some(Box::new(attention::Paged(cpu.clone(), settings)));
     }
     if let Some(settings) = Attention::of(op) {
         return attention::choose(cpu.clone(), settings, operands);

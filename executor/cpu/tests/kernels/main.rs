@@ -6,6 +6,7 @@ mod edges;
 mod encodings;
 mod harness;
 mod interrupts;
+mod paged;
 
 use fastrand::Rng;
 use millrace_ir::{DType, Formula, Op, Tensor, Term};

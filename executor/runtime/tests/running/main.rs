@@ -6,4 +6,5 @@ mod constant_steps;
 mod devices;
 mod interrupts;
 mod poison;
+mod resident;
 mod semantics;

@@ -263,7 +263,7 @@ impl Block<'_> {
 }
 
 #[inline(always)]
-fn load_all<S: Simd, const N: usize>(simd: S, from: &[f32]) -> [S::f32s; N] {
+pub fn load_all<S: Simd, const N: usize>(simd: S, from: &[f32]) -> [S::f32s; N] {
     let mut vectors = [splat(simd, 0.0); N];
     for (index, vector) in vectors.iter_mut().enumerate() {
         *vector = S::f32s::from_slice(simd, &from[index * S::f32s::LEN..][..S::f32s::LEN]);
@@ -272,14 +272,14 @@ fn load_all<S: Simd, const N: usize>(simd: S, from: &[f32]) -> [S::f32s; N] {
 }
 
 #[inline(always)]
-fn store_all<S: Simd>(vectors: &[S::f32s], to: &mut [f32]) {
+pub fn store_all<S: Simd>(vectors: &[S::f32s], to: &mut [f32]) {
     for (index, vector) in vectors.iter().enumerate() {
         vector.store_slice(&mut to[index * S::f32s::LEN..][..S::f32s::LEN]);
     }
 }
 
 #[inline(always)]
-fn less<S: Simd, const N: usize>(mut vectors: [S::f32s; N], others: [S::f32s; N]) -> [S::f32s; N] {
+pub fn less<S: Simd, const N: usize>(mut vectors: [S::f32s; N], others: [S::f32s; N]) -> [S::f32s; N] {
     for (vector, other) in vectors.iter_mut().zip(others) {
         *vector -= other;
     }

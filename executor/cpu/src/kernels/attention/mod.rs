@@ -6,6 +6,7 @@
 
 mod blocked;
 mod decoding;
+mod paged;
 
 use std::ops::Range;
 
@@ -15,6 +16,7 @@ use millrace_ops::fused::{self, Visibility};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::Kernel;
 
+pub use self::paged::Paged;
 use super::Operands;
 use crate::Cpu;
 use crate::gemm::Strided;
