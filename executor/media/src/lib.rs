@@ -3,10 +3,12 @@
 #![forbid(unsafe_code)]
 
 mod feeds;
+mod template;
 mod tokenizer;
 mod tokenizer_files;
 
 pub use feeds::Feeds;
+pub use template::{ChatTemplate, Conversation};
 pub use tokenizer::{Cut, Encoded, Fitted, Length, Side, Source, Text, Tokenizer};
 pub use tokenizer_files::{TOKENIZER_FILE, VOCABULARY_FILES, has_tokenizer, tokenizer_json};
 

@@ -1,0 +1,137 @@
+//! Turns one sequence's rows of logits into its reply.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use millrace_ir::{Error, Result};
+
+use crate::delta::Delta;
+use crate::grammar::Grammar;
+use crate::logits::Logprobs;
+use crate::sampling::Sampler;
+use crate::text::ReplyText;
+use crate::vocabulary::Vocabulary;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    Stop,
+    Length,
+    ToolCalls,
+}
+
+impl FinishReason {
+    /// OpenAI's word for it.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
+        }
+    }
+}
+
+/// What the batcher must be told after a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Next {
+    /// Nothing: the row scored a token of the prompt.
+    Prompt,
+    /// Push this token.
+    Token(u32),
+    /// Remove the sequence.
+    Finished(FinishReason),
+}
+
+/// What came of one row of logits.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Output {
+    pub next: Next,
+    /// If they were asked for: those of the token that was sampled, even an end token, or of the prompt's next token.
+    pub logprobs: Option<Logprobs>,
+    /// Often one, but none while text is held back.
+    pub deltas: Vec<Delta>,
+}
+
+/// What a request's choices share.
+pub(crate) struct Rules {
+    pub vocabulary: Arc<Vocabulary>,
+    pub prompt: Vec<u32>,
+    pub scores_prompt: bool,
+    pub logprobs: Option<usize>,
+    pub max_tokens: usize,
+    pub stop_tokens: HashSet<u32>,
+    /// OpenAI ends a call of a named tool with `stop`.
+    pub names_tool: bool,
+}
+
+/// One choice of a [`Request`](crate::Request). It shares nothing that changes, so generators can run side by side.
+pub struct Generator {
+    rules: Arc<Rules>,
+    sampler: Sampler,
+    grammar: Option<Grammar>,
+    text: ReplyText,
+    /// The prompt's next token to score.
+    scored: usize,
+    sampled: usize,
+    is_over: bool,
+}
+
+impl Generator {
+    pub(crate) fn new(rules: Arc<Rules>, sampler: Sampler, grammar: Option<Grammar>, text: ReplyText) -> Self {
+        let scored = if rules.scores_prompt { 1 } else { rules.prompt.len() };
+        Self { rules, sampler, grammar, text, scored, sampled: 0, is_over: false }
+    }
+
+    /// Takes the sequence's next row of logits. An error ends this sequence, and says nothing about the others.
+    pub fn advance(&mut self, logits: &[f32]) -> Result<Output> {
+        if self.is_over {
+            return Err(Error::internal("a sequence was given logits after its end"));
+        }
+        let output = self.read(logits);
+        self.is_over = !matches!(output, Ok(Output { next: Next::Prompt | Next::Token(_), .. }));
+        output
+    }
+
+    /// How many tokens have been sampled. An end token counts.
+    pub fn completion_tokens(&self) -> usize {
+        self.sampled
+    }
+
+    fn read(&mut self, logits: &[f32]) -> Result<Output> {
+        let (rules, vocabulary) = (&*self.rules, &*self.rules.vocabulary);
+        if logits.len() != vocabulary.logits {
+            return Err(Error::internal(format!("a row has {} logits, not {}", logits.len(), vocabulary.logits)));
+        }
+        let tokens = vocabulary.token_count();
+        let score = |token| rules.logprobs.map(|top| Logprobs::new(logits, tokens, token, top)).transpose();
+        let mut deltas = Vec::new();
+        if let Some(&token) = rules.prompt.get(self.scored) {
+            self.scored += 1;
+            return Ok(Output { next: Next::Prompt, logprobs: score(token)?, deltas });
+        }
+        if rules.max_tokens == 0 {
+            return Ok(Output { next: Next::Finished(FinishReason::Length), logprobs: None, deltas });
+        }
+
+        let mask = self.grammar.as_mut().map(|grammar| grammar.allowed(vocabulary)).transpose()?;
+        let allowed = mask.as_ref().map(|mask| mask.as_slice()).or(vocabulary.present.as_deref());
+        let token = self.sampler.sample(&logits[..tokens], allowed)?;
+        let logprobs = score(token)?;
+        self.sampled += 1;
+
+        let mut is_complete = rules.stop_tokens.contains(&token);
+        if !is_complete {
+            self.text.push(vocabulary, token, &mut deltas);
+            is_complete = self.grammar.as_mut().map_or(Ok(false), |grammar| grammar.push(token))?;
+        }
+        if !is_complete && !self.text.has_ended && self.sampled < rules.max_tokens {
+            return Ok(Output { next: Next::Token(token), logprobs, deltas });
+        }
+        self.text.finish(&mut deltas);
+        let reason = match is_complete || self.text.has_ended {
+            true if self.text.has_called() && !rules.names_tool => FinishReason::ToolCalls,
+            true => FinishReason::Stop,
+            false => FinishReason::Length,
+        };
+        Ok(Output { next: Next::Finished(reason), logprobs, deltas })
+    }
+}

@@ -1,0 +1,65 @@
+//! The parts of text generation that need no model, no transport and no async.
+//!
+//! A model has one [`Vocabulary`] and one [`Batcher`]. A [`Request`] checks a prompt's options, and gives each of its
+//! choices a sequence for the batcher and a [`Generator`]. The batcher knows only tokens and pages, so its calls are
+//! short enough for a lock. Sampling and text are the generator's, and need none.
+//!
+//! ```text
+//! let id = batcher.add(request.sequence(owner, priority))?;
+//! generators.insert(id, request.choice(0));
+//!
+//! while let Schedule::Step(step) = batcher.schedule(budget) {
+//!     let logits = model.run(&step)?;             // or, on a failure, batcher.abandon()
+//!     batcher.complete(&step);
+//!     for (id, row) in step.row_sequences.iter().zip(logits) {
+//!         let output = generators[id].advance(row)?;
+//!         match output.next {
+//!             Next::Prompt => {}
+//!             Next::Token(token) => batcher.push(*id, token)?,
+//!             Next::Finished(_) => batcher.remove(*id),
+//!         }
+//!     }
+//! }
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod batcher;
+mod decoder;
+mod delta;
+mod generator;
+mod grammar;
+mod logits;
+mod options;
+mod pages;
+mod prefixes;
+mod reasoning;
+mod request;
+mod sampling;
+mod schema;
+mod step;
+mod stop;
+mod text;
+mod tool_form;
+mod tools;
+mod vocabulary;
+
+use std::fmt::Display;
+
+use millrace_ir::{Error, ErrorKind};
+
+pub use batcher::{Batcher, NewSequence};
+pub use delta::Delta;
+pub use generator::{FinishReason, Generator, Next, Output};
+pub use logits::Logprobs;
+pub use options::{Chat, Options, ResponseFormat, ToolChoice};
+pub use pages::PageMemory;
+pub use request::Request;
+pub use sampling::Sampling;
+pub use step::{Schedule, SequenceId, Step, StepBudget};
+pub use vocabulary::Vocabulary;
+
+/// A refusal, whose message starts with the request's field and a colon.
+fn invalid(field: impl Display, fault: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidRequest, fault).within(field)
+}

@@ -1,0 +1,46 @@
+//! What the batcher hands to the engine.
+
+/// One sequence of a [`Batcher`](crate::Batcher). Ids are never reused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SequenceId(pub(crate) u64);
+
+/// The most that one step may hold. Each counts as at least 1.
+#[derive(Clone, Copy, Debug)]
+pub struct StepBudget {
+    pub tokens: usize,
+    /// Rows of logits, each of 4 bytes for every token of the vocabulary. This also bounds how many sequences decode
+    /// at once, so keep it below `tokens`.
+    pub rows: usize,
+}
+
+#[derive(Debug)]
+pub enum Schedule {
+    Step(Step),
+    /// There is nothing to do until a sequence is added, resumed or given its next token.
+    Idle,
+    /// Nothing can run, because the oldest sequence lacks memory for so many pages.
+    Starved {
+        sequence: SequenceId,
+        pages: usize,
+    },
+}
+
+/// The inputs of one run of the model, for T tokens of S sequences. It returns R rows of logits.
+#[derive(Debug, Default)]
+pub struct Step {
+    /// `[T]`. One sequence's tokens are adjacent, and in order.
+    pub tokens: Vec<i64>,
+    /// `[T]`: each token's place in its sequence.
+    pub positions: Vec<i64>,
+    /// `[T]`: each token's row of `pages`.
+    pub sequences: Vec<i64>,
+    /// `[S, P]`, padded with 0.
+    pub pages: Vec<i64>,
+    /// `[S, P]`. P is a power of two, so that shapes repeat.
+    pub pages_shape: [usize; 2],
+    /// `[R]`: the tokens whose logits are wanted. It is empty if the step only takes long prompts further.
+    pub rows: Vec<i64>,
+    /// `[R]`: whose each row of logits is. Over its completed steps, a sequence gets each of its rows once, in order.
+    pub row_sequences: Vec<SequenceId>,
+    pub(crate) serial: u64,
+}

@@ -1,0 +1,94 @@
+//! Bounds on what a template may do.
+//!
+//! MiniJinja's fuel pays for instructions, and for strings and lists before they are made. It does not see how deep a
+//! value is nested, or how often it holds the same part. Printing, comparing or dropping such a value would exhaust
+//! the stack or the memory, so `source.rs` has each assigned value, product, and literal list or map checked here.
+
+use minijinja::{Environment, Error, State, Value};
+use serde_json::Value as Json;
+
+use super::fault;
+
+/// The name under which templates call [`check`].
+pub const CHECK: &str = "__checked";
+/// One unit of fuel pays for an instruction, or for so many bytes.
+pub const BYTES_PER_FUEL: usize = 64;
+/// A request's JSON is at most 128 deep.
+pub const MAX_DEPTH: usize = 150;
+
+const BASE_FUEL: u64 = 500_000;
+const MAX_FUEL: u64 = 8_000_000;
+const BASE_OUTPUT_BYTES: usize = 1 << 20;
+const RECURSION: usize = 200;
+
+pub struct Limits {
+    pub fuel: u64,
+    pub output_bytes: usize,
+}
+
+impl Limits {
+    pub fn for_input<'a>(input: impl Iterator<Item = &'a Json>) -> Self {
+        let (mut values, mut bytes) = (0, 0);
+        let mut unread: Vec<&Json> = input.collect();
+        while let Some(value) = unread.pop() {
+            values += 1;
+            match value {
+                Json::String(text) => bytes += text.len(),
+                Json::Array(items) => unread.extend(items),
+                Json::Object(fields) => {
+                    bytes += fields.keys().map(String::len).sum::<usize>();
+                    unread.extend(fields.values());
+                }
+                _ => {}
+            }
+        }
+        Self {
+            fuel: MAX_FUEL.min(BASE_FUEL + (200 * values + bytes) as u64),
+            output_bytes: BASE_OUTPUT_BYTES + 200 * values + 8 * bytes,
+        }
+    }
+}
+
+pub fn install(environment: &mut Environment<'_>) {
+    environment.set_recursion_limit(RECURSION);
+    // Debug information would copy the variables into each error.
+    environment.set_debug(false);
+    environment.add_function(CHECK, check);
+}
+
+/// MiniJinja charges for `str.format` only afterwards. Any number in a format may be a width, and any field may print
+/// every argument.
+pub fn pay_for_format(state: &State, format: &str, args: &[Value]) -> Result<(), Error> {
+    let mut fields = format.split('{').skip(1).map(|field| field.split('}').next().unwrap_or_default());
+    let printed: u64 = args.iter().map(|arg| arg.to_string().len() as u64).sum();
+    fields.try_for_each(|field| {
+        let numbers = field.split(|it: char| !it.is_ascii_digit()).filter(|digits| !digits.is_empty());
+        let bytes = numbers.map(|digits| digits.parse().unwrap_or(u64::MAX)).fold(printed, u64::saturating_add);
+        state.consume_fuel(bytes / BYTES_PER_FUEL as u64)
+    })
+}
+
+/// Returns `value`, having paid for its whole size. `holder` is the namespace that it is about to be put into.
+fn check(state: &mut State, value: Value, holder: Option<Value>) -> Result<Value, Error> {
+    if value.as_object().is_some() {
+        walk(state, &value, holder.as_ref(), 0)?;
+    }
+    Ok(value)
+}
+
+fn walk(state: &mut State, value: &Value, holder: Option<&Value>, depth: usize) -> Result<(), Error> {
+    state.consume_fuel(1 + (value.as_str().map_or(0, str::len) / BYTES_PER_FUEL) as u64)?;
+    let Some(object) = value.as_object() else { return Ok(()) };
+    if depth > MAX_DEPTH {
+        return Err(fault(format!("a value is nested more than {MAX_DEPTH} deep")));
+    }
+    let Some(mut pairs) = object.try_iter_pairs().filter(|_| value.kind() == minijinja::value::ValueKind::Map) else {
+        return object.try_iter().into_iter().flatten().try_for_each(|item| walk(state, &item, holder, depth + 1));
+    };
+    if let Some(holder) = holder
+        && minijinja::tests::is_sameas(value, holder)
+    {
+        return Err(fault("a namespace cannot hold itself"));
+    }
+    pairs.try_for_each(|pair| <[Value; 2]>::from(pair).iter().try_for_each(|it| walk(state, it, holder, depth + 1)))
+}

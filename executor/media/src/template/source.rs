@@ -1,0 +1,156 @@
+//! Prepares a template's source for MiniJinja. Lines keep their numbers.
+
+use std::ops::Range;
+
+use minijinja::Error;
+use minijinja::machinery::{Token, tokenize};
+use minijinja::syntax::SyntaxConfig;
+
+use super::fault;
+use super::limits::CHECK;
+
+const MAX_BYTES: usize = 1 << 20;
+/// MiniJinja recurses along a chain of operators or of `elif`s, with no bound of its own.
+const MAX_TOKENS_IN_TAG: usize = 600;
+const MAX_OPEN_BRANCHES: usize = 100;
+
+/// After these words a bracket opens a list. After any other it takes an item.
+const KEYWORDS: [&str; 7] = ["in", "if", "elif", "else", "and", "or", "not"];
+
+type Placed<'a> = (Token<'a>, Range<usize>);
+/// Text to put in place of a part of the source.
+type Edit = (Range<usize>, String);
+
+pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
+    if source.len() > MAX_BYTES {
+        return Err(fault(format!("it is larger than {MAX_BYTES} bytes")));
+    }
+    // Jinja reads every line ending as a line feed.
+    let source = source.replace("\r\n", "\n").replace('\r', "\n");
+    let (mut edits, mut tag, mut branches) = (Vec::new(), Vec::new(), Vec::new());
+    for token in tokenize(&source, false, syntax.clone()) {
+        // The parser finds the same fault, and says where it is.
+        let Ok((token, span)) = token else { break };
+        match token {
+            Token::TemplateData(_) | Token::VariableStart | Token::BlockStart => {}
+            Token::VariableEnd | Token::BlockEnd => {
+                check_literals(&tag, &mut edits);
+                check_products(&tag, &mut edits);
+                if matches!(token, Token::BlockEnd) {
+                    count_branches(&tag, &mut branches)?;
+                    edit_statement(&tag, &mut edits);
+                }
+                tag.clear();
+            }
+            _ if tag.len() == MAX_TOKENS_IN_TAG => return Err(fault("an expression is too long")),
+            token => tag.push((token, span.start_offset as usize..span.end_offset as usize)),
+        }
+    }
+
+    edits.sort_by_key(|(range, _)| range.start);
+    let (mut prepared, mut copied) = (String::new(), 0);
+    for (range, text) in edits {
+        prepared.extend([&source[copied..range.start], &text]);
+        copied = range.end;
+    }
+    Ok(prepared + &source[copied..])
+}
+
+/// `branches` has a count for each `if` that is open.
+fn count_branches(tag: &[Placed<'_>], branches: &mut Vec<usize>) -> Result<(), Error> {
+    match (tag.first(), branches.last_mut()) {
+        (Some((Token::Ident("if"), _)), _) => branches.push(1),
+        (Some((Token::Ident("elif"), _)), Some(count)) => *count += 1,
+        (Some((Token::Ident("endif"), _)), _) => drop(branches.pop()),
+        _ => {}
+    }
+    if branches.iter().sum::<usize>() > MAX_OPEN_BRANCHES { Err(fault("an if has too many branches")) } else { Ok(()) }
+}
+
+fn edit_statement(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
+    match tag {
+        // transformers' own tag marks the assistant's words for training, and prints its body.
+        [(Token::Ident("generation"), range)] => edits.push((range.clone(), "with".into())),
+        [(Token::Ident("endgeneration"), range)] => edits.push((range.clone(), "endwith".into())),
+        [(Token::Ident("set"), _), rest @ .., (_, last)] => {
+            // In a block that sets through a filter, `=` gives the filter an argument.
+            let Some(sign) = rest.iter().position(|it| matches!(it.0, Token::Assign | Token::Pipe)) else { return };
+            let holder = match &rest[..=sign] {
+                [.., (Token::Pipe, _)] => return,
+                [(Token::Ident(namespace), _), (Token::Dot, _), ..] => namespace,
+                _ => "none",
+            };
+            edits.push((rest[sign].1.clone(), format!("= {CHECK}((")));
+            edits.push((last.end..last.end, format!("), {holder})")));
+        }
+        _ => {}
+    }
+}
+
+fn check_literals(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
+    // For each open bracket or brace, where it starts if it is a literal's.
+    let mut open = Vec::new();
+    for (index, (token, range)) in tag.iter().enumerate() {
+        match token {
+            Token::BracketOpen | Token::BraceOpen => {
+                let is_literal = matches!(token, Token::BraceOpen) || !ends_with_value(&tag[..index]);
+                open.push(is_literal.then_some(range.start));
+            }
+            Token::BracketClose | Token::BraceClose => {
+                edits.extend(open.pop().flatten().into_iter().flat_map(|start| check(start, range.end)));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// A list times a number costs no fuel, since its items are made only when they are read.
+fn check_products(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
+    for (index, _) in tag.iter().enumerate().filter(|(_, it)| matches!(it.0, Token::Mul)) {
+        let before = term_length(tag, (0..index).rev(), -1);
+        let after = term_length(tag, index + 1..tag.len(), 1);
+        if before > 0 && after > 0 {
+            edits.extend(check(tag[index - before].1.start, tag[index + after].1.end));
+        }
+    }
+}
+
+/// How many of these tokens come before one that binds less tightly than `*`. `direction` is -1 if they run backwards.
+fn term_length(tag: &[Placed<'_>], places: impl Iterator<Item = usize>, direction: i32) -> usize {
+    use Token::*;
+    let mut depth = 0;
+    let is_inside = |&place: &usize| {
+        let (before, next) = (&tag[..place], tag.get(place + 1));
+        let is_loose = match tag[place].0 {
+            ParenOpen | BracketOpen | BraceOpen => {
+                depth += direction;
+                false
+            }
+            ParenClose | BracketClose | BraceClose => {
+                depth -= direction;
+                false
+            }
+            Plus | Tilde | Comma | Colon | Assign | Eq | Ne | Gt | Gte | Lt | Lte => true,
+            Minus => ends_with_value(before),
+            Ident("recursive") => next.is_none() && ends_with_value(before),
+            Ident(_) => !ends_with_value(&tag[..=place]) && !matches!(before, [.., (Ident("is"), _)]),
+            _ => false,
+        };
+        depth > 0 || (depth == 0 && !is_loose)
+    };
+    places.take_while(is_inside).count()
+}
+
+fn check(start: usize, end: usize) -> [Edit; 2] {
+    [(start..start, format!(" {CHECK}(")), (end..end, ")".into())]
+}
+
+fn ends_with_value(tokens: &[Placed<'_>]) -> bool {
+    match tokens {
+        [.., (Token::Dot, _), _] => true,
+        [.., (Token::Ident(word), _)] => !KEYWORDS.contains(word),
+        [.., (Token::Str(_) | Token::String(_) | Token::Int(_) | Token::Int128(_) | Token::Float(_), _)] => true,
+        [.., (Token::ParenClose | Token::BracketClose | Token::BraceClose, _)] => true,
+        _ => false,
+    }
+}
