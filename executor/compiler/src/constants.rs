@@ -2,6 +2,7 @@
 
 mod folding;
 mod narrowing;
+mod quantizing;
 
 use std::collections::HashMap;
 
@@ -26,14 +27,16 @@ pub struct Constants<'a> {
     folding: Folding,
     /// FP32 numbers that stand in for 16-bit ones, and the type of each of those.
     widened: HashMap<ConstId, DType>,
+    /// For those that have been read, whether all their numbers are finite.
+    finite: HashMap<ConstId, bool>,
 }
 
 impl<'a> Constants<'a> {
     pub fn new(literals: &'a [Literal]) -> Result<Self> {
         let sizes = literals.iter().map(|it| byte_size(it.dtype(), it.shape())).collect::<Result<Vec<_>>>()?;
         let folding = Folding::new(sizes.iter().copied().fold(0, usize::saturating_add));
-        let (entries, by_source, imported, widened) = Default::default();
-        let mut this = Self { literals, entries, by_source, imported, folding, widened };
+        let (entries, by_source, imported, widened, finite) = Default::default();
+        let mut this = Self { literals, entries, by_source, imported, folding, widened, finite };
         for ((index, literal), size) in (0..).zip(literals).zip(sizes) {
             let source = match size <= INLINE_BYTES.get() || literal.dtype() == DType::Text {
                 true => Source::Inline(literal.to_tensor()?),

@@ -26,6 +26,7 @@ use millrace_ops::collective::is_rank;
 
 use crate::constants::Constants;
 pub use crate::explain::{ExplainedStep, ExplainedTransfer, Explanation, explain, explain_step};
+pub use crate::passes::quantize::Quantize;
 use crate::passes::{Context, FUSION, Pass, RECOGNITION};
 use crate::place::Policy;
 
@@ -44,6 +45,8 @@ pub struct Options {
     pub cpu_ops: BTreeSet<String>,
     /// Inputs, each with the output that the server will feed back to it.
     pub state: Vec<(String, String)>,
+    /// A target with no integer products, as a GPU is, keeps its weights as they are.
+    pub quantize: Quantize,
     /// The plan is for this one of the `ranks` devices that run each request together.
     pub rank: u32,
     pub ranks: u32,
@@ -51,8 +54,8 @@ pub struct Options {
 
 impl Default for Options {
     fn default() -> Self {
-        let (order, priorities, typical_dims, cpu_ops, state) = Default::default();
-        Self { order, priorities, typical_dims, cpu_ops, state, rank: 0, ranks: 1 }
+        let (order, priorities, typical_dims, cpu_ops, state, quantize) = Default::default();
+        Self { order, priorities, typical_dims, cpu_ops, state, quantize, rank: 0, ranks: 1 }
     }
 }
 
@@ -111,6 +114,11 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
             verify_in_tests(&graph, "sharding")?;
         }
         apply(FUSION, &mut graph, &mut context)?;
+        if options.quantize != Quantize::None {
+            reserve_tables(&graph);
+            passes::quantize::apply(&mut graph, &mut context, options.quantize);
+            verify_in_tests(&graph, "quantising")?;
+        }
     }
 
     reserve_tables(&graph);

@@ -16,7 +16,11 @@ pub fn widen<S: Simd, const IS_F16: bool>(simd: S, halves: &[u16]) -> S::f32s {
             let halves = _mm_loadu_si128(halves.as_ptr().cast());
             return match IS_F16 {
                 true => transmute_copy(&_mm256_cvtph_ps(halves)),
-                false => transmute_copy(&_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves))),
+                false => {
+                    // One shuffle, where extending and shifting would take turns from the multipliers.
+                    let order: [u32; 8] = std::array::from_fn(|lane| 0x0100_8080 + 0x0202_0000 * lane as u32);
+                    transmute_copy(&_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), transmute_copy(&order)))
+                }
             };
         }
         if const { S::f32s::LEN == 16 } {

@@ -12,6 +12,7 @@ mod maths;
 mod memory;
 mod pool;
 mod simd;
+mod streams;
 
 use std::sync::Arc;
 

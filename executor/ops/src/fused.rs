@@ -12,6 +12,8 @@ mod channels_last;
 mod dims;
 mod encoding;
 mod epilogue;
+mod groups;
+mod integer;
 mod linear;
 mod lookup;
 mod paged;
@@ -28,6 +30,8 @@ pub use self::dims::{Dims, SizeSource};
 pub use self::encoding::{Blocks, Coding, Encoding};
 use self::epilogue::{ACTIVATION, check_residual, finish};
 pub use self::epilogue::{BIAS, Product, RESIDUAL};
+pub use self::groups::{Activations, BLOCK, Groups, SPAN};
+pub use self::integer::{IntegerLinear, IntegerLookup, QuantizeWeights};
 pub use self::linear::Linear;
 pub use self::lookup::Lookup;
 pub use self::paged::{Chunk, PagedAttention};
@@ -42,10 +46,13 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("Attention", (3, 6), |attributes| Ok(Box::new(Attention::read(attributes)?))),
     Definition::new("ChannelsLast", (1, 4), |attributes| Ok(Box::new(ChannelsLast::read(attributes)?))),
     Definition::new("Dims", (0, Definition::MANY), |attributes| Ok(Box::new(Dims::read(attributes)?))),
+    Definition::new("IntegerLinear", (2, 4), |attributes| Ok(Box::new(IntegerLinear::read(attributes)?))),
+    Definition::new("IntegerLookup", (2, 2), |attributes| Ok(Box::new(IntegerLookup(Groups::read(attributes)?)))),
     Definition::new("Linear", (2, 4), |attributes| Ok(Box::new(Linear::read(attributes)?))),
     Definition::new("Lookup", (2, 2), |attributes| Ok(Box::new(Lookup::read(attributes)?))),
     Definition::new("PagedAttention", (6, 6), |attributes| Ok(Box::new(PagedAttention::read(attributes)?))),
     Definition::new("Pointwise", (1, Definition::MANY), |attributes| Ok(Box::new(Pointwise::read(attributes)?))),
+    Definition::new("QuantizeWeights", (1, 1), |attributes| Ok(Box::new(QuantizeWeights::read(attributes)?))),
     Definition::new("QuantizedLinear", (5, 7), |attributes| Ok(Box::new(QuantizedLinear::read(attributes)?))),
     Definition::new("RotaryEmbedding", (3, 3), |attributes| Ok(Box::new(RotaryEmbedding::read(attributes)?))),
     Definition::new("Transfer", (1, 1), |_| Ok(Box::new(Transfer))),

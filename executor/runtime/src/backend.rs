@@ -38,6 +38,11 @@ pub trait Packing: Send + Sync {
         false
     }
 
+    /// For a constant that `op` makes from one other: a packing that writes the same bytes straight from that one.
+    fn absorb(&self, _op: &Op) -> Option<Arc<dyn Packing>> {
+        None
+    }
+
     /// Fills memory that is zeroed and aligned to [`millrace_ir::ALIGNMENT`].
     fn pack(&self, weights: View<'_>, into: &mut [u8]);
 }

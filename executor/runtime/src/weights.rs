@@ -15,6 +15,7 @@ use crate::Packing;
 /// What GPU libraries ask of their fastest operands.
 pub(crate) const DEVICE_ALIGNMENT: usize = 256;
 
+#[derive(Clone)]
 struct Section {
     constant: ConstId,
     /// `None` keeps the constant's own layout.
@@ -23,6 +24,13 @@ struct Section {
 }
 
 impl Section {
+    /// The same section, written from the constant's ingredient if its packing can do the recipe's last step.
+    fn shortened(&self, plan: &Plan) -> Option<Self> {
+        let Source::Derived { op, inputs, .. } = &plan.constants[self.constant.index()].source else { return None };
+        let [Some(constant)] = inputs[..] else { return None };
+        Some(Self { constant, packing: Some(self.packing.as_ref()?.absorb(op)?), bytes: self.bytes.clone() })
+    }
+
     fn write(&self, constant: View<'_>, weights: &mut [u8]) {
         let into = &mut weights[self.bytes.clone()];
         heap::add_pages(into.len());
@@ -97,9 +105,12 @@ impl WeightLayout {
 
     /// Follows the recipes, holding each constant only until its last use.
     pub fn pack(&self, plan: &Plan, program: &Program, into: &mut [u8]) -> Result<()> {
-        heap::reserve(256 * plan.constants.len());
+        heap::reserve(256 * (plan.constants.len() + self.sections.len()));
         let mut sections = vec![Vec::new(); plan.constants.len()];
-        self.sections.iter().for_each(|section| sections[section.constant.index()].push(section));
+        for section in &self.sections {
+            let section = section.shortened(plan).unwrap_or_else(|| section.clone());
+            sections[section.constant.index()].push(section);
+        }
         let mut readers = vec![0usize; plan.constants.len()];
         for (index, constant) in plan.constants.iter().enumerate().rev() {
             if readers[index] > 0 || !sections[index].is_empty() {

@@ -206,7 +206,7 @@ impl Constants<'_> {
     }
 
     /// These constants' values. Those that have only a recipe are made, at the cost of the budget for large folds.
-    fn tensors(&mut self, wanted: &[Option<ConstId>]) -> Option<HashMap<ConstId, Tensor>> {
+    pub(super) fn tensors(&mut self, wanted: &[Option<ConstId>]) -> Option<HashMap<ConstId, Tensor>> {
         // By constant, the last one that is made from it. Each comes after its ingredients.
         let mut last_uses: BTreeMap<_, _> = wanted.iter().flatten().map(|&id| (id, None)).collect();
         let mut next = last_uses.keys().next_back().copied();

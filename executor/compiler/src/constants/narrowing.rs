@@ -30,17 +30,24 @@ impl Constants<'_> {
     fn narrowed_within(&mut self, id: ConstId, moves: usize) -> Option<ConstId> {
         let constant = Some(self.get(id)).filter(|constant| constant.dtype == DType::F32)?;
         let Source::Derived { op, inputs, outputs, output } = &constant.source else { return None };
-        let moved = match op.standard_name() {
-            "Cast" => return inputs[0].filter(|&from| matches!(self.get(from).dtype, DType::F16 | DType::BF16)),
-            "Concat" => inputs.len(),
-            "Flatten" | "Reshape" | "Slice" | "Split" | "Squeeze" | "Transpose" | "Unsqueeze" => 1,
-            _ => return None,
-        };
+        if op.is("Cast") {
+            return inputs[0].filter(|&from| matches!(self.get(from).dtype, DType::F16 | DType::BF16));
+        }
+        let moved = moved_operands(op, inputs.len())?;
         let (op, mut inputs, outputs, output) = (op.clone(), inputs.clone(), *outputs as usize, *output as usize);
         for input in &mut inputs[..moved] {
             *input = Some(self.narrowed_within((*input)?, moves.checked_sub(1)?)?);
         }
         let operator = millrace_ops::build(&op, inputs.len(), outputs).ok()?;
         self.fold(&op, &operator, &inputs).map(|results| results[output])
+    }
+}
+
+/// For an operator that only moves numbers about, how many of its first operands hold them.
+pub(super) fn moved_operands(op: &Op, operands: usize) -> Option<usize> {
+    match op.standard_name() {
+        "Concat" => Some(operands),
+        "Flatten" | "Reshape" | "Slice" | "Split" | "Squeeze" | "Transpose" | "Unsqueeze" => Some(1),
+        _ => None,
     }
 }

@@ -1,4 +1,5 @@
-//! The passes that follow inference. Each is graph in, graph out, and keeps results up to rounding.
+//! The passes that follow inference. Each is graph in, graph out, and all but `quantize` keep results up to
+//! rounding.
 
 mod activations;
 mod attention;
@@ -9,6 +10,7 @@ mod layout;
 mod linear;
 mod lookups;
 mod normalization;
+pub mod quantize;
 mod selections;
 mod shares;
 pub mod transposes;

@@ -9,6 +9,7 @@ mod encodings;
 mod halves;
 mod limits;
 mod patterns;
+mod quantize;
 mod rewritten;
 mod sharding;
 mod transformers;

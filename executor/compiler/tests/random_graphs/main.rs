@@ -17,7 +17,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use millrace_compiler::{Options, compile};
+use millrace_compiler::{Options, Quantize, compile};
 use millrace_cpu::{Cpu, CpuTarget, Isa};
 use millrace_ir::{ErrorKind, Order, Result, Tensor, Threshold};
 use millrace_runtime::{Model, Prepared, Request};
@@ -91,6 +91,16 @@ impl Case {
                 let ranks = Ranks::load(&program, 2, &options).unwrap();
                 let (answers, _) = ranks.run(&self.program.requests[0], &self.fetches(0));
                 assert_close(&answers, &[expected[0].clone(), expected[0].clone()], "on two ranks");
+            }
+            2 => {
+                let quantize = rng.choice([Quantize::Int8, Quantize::Int4]).unwrap();
+                let plan = Arc::new(compile(&program, &Options { quantize, ..options }, &CpuTarget).unwrap());
+                let load = |cpu: &Cpu| Prepared::new(plan.clone(), cpu).unwrap().load_in_memory(&program).unwrap();
+                let [one_thread, threads] = rng.choice(cpus).unwrap().each_ref().map(load);
+                // Later steps can magnify what quantising changes without bound, so only the bits are compared.
+                let alone = self.alone(&one_thread);
+                assert!(alone.iter().filter_map(|it| it.as_ref().err()).all(|it| it.kind != ErrorKind::Internal));
+                assert!(run_batch(&threads, &self.requests(&threads)) == alone, "a batch changed quantised bits");
             }
             _ => {}
         }

@@ -6,6 +6,7 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 mod chain;
+mod few_rows;
 mod pack;
 mod packed;
 mod tile;
@@ -19,13 +20,14 @@ pub use packed::Packed;
 use tile::{Ahead, Rows, Tile};
 
 use millrace_ir::Threshold;
+use millrace_ops::fused::Encoding;
 
 use crate::formula::Program;
-use crate::interrupt;
 use crate::maths::at_least;
 use crate::memory::{SharedOut, part, parts, with_scratch};
 use crate::pool::Pool;
 use crate::simd::{MAX_LANES, Simd, SimdBase, load, splat, store, vectorized, with_isa};
+use crate::{interrupt, streams};
 
 /// The depth of one pass over a block, and the floats of the left operand that a pass reads. Together with two
 /// panels and the block's results, they stay in a second-level cache of 512 KiB.
@@ -111,7 +113,13 @@ impl Product<'_> {
     pub unsafe fn run(&self, pool: &Pool) {
         let (bands, panels) = (self.rows.div_ceil(BAND_ROWS), self.panels.count());
         // With few rows, reading the weights is what takes the time.
-        let wanted = pool.tasks_for(self.rows.max(MAX_ROWS).saturating_mul(self.panels.len()));
+        let work = self.rows.max(MAX_ROWS).saturating_mul(self.panels.len());
+        if self.has_few_rows() {
+            let tasks = streams::tasks(pool.threads_for(work), panels);
+            // SAFETY: each task has its own panels.
+            return pool.run(tasks, &|task| unsafe { self.block(0..self.rows, part(panels, tasks, task)) });
+        }
+        let wanted = pool.tasks_for(work);
         let mut row_blocks = bands.div_ceil(self.block_bands());
         let mut column_blocks = self.panels.columns.div_ceil(BLOCK_COLUMNS.get());
         // Threads part along the larger operand, so that it is the smaller one which both of them read.
@@ -177,7 +185,11 @@ impl Product<'_> {
             self.left.point(rows.clone(), staging, &mut left);
             assert_eq!(left.starts.len(), count);
             let (isa, is_narrow) = (self.panels.isa, self.packed.is_narrow());
-            if is_narrow && count == 1 {
+            if self.has_few_rows() {
+                // SAFETY: each row is one segment, and the caller owns the block's results.
+                return with_isa!(isa, simd => unsafe { self.stream(simd, rows.start, &left.starts, panels) });
+            }
+            if matches!(self.packed.encoding, Encoding::Blocks(_)) && count == 1 {
                 // SAFETY: the one segment is the whole row, and the caller owns the block's results.
                 let (x, out) = unsafe {
                     (std::slice::from_raw_parts(left.starts[0], len), self.out.range(end - columns.len()..end))
@@ -205,7 +217,7 @@ impl Product<'_> {
         });
     }
 
-    /// Multiplies one row by panels of narrow weights, whose columns `out` has.
+    /// Multiplies one row by panels of weights in blocks, whose columns `out` has.
     #[inline(always)]
     fn row<S: Simd>(&self, simd: S, row: usize, x: &[f32], panels: Range<usize>, mut out: &mut [f32]) {
         let (lanes, Epilogue { bias, residual, activation }) = (S::f32s::LEN, self.epilogue);

@@ -1,8 +1,8 @@
 //! Reads panels in any encoding.
 //!
 //! A panel of narrow weights has the layout of an FP32 one, with each column's halves or words in place of its floats.
-//! One row widens them in registers. More rows widen a pass of a panel once, for all their tiles. Both add the same
-//! terms in the same order.
+//! One row widens blocks in registers, as a few rows do halves. More rows widen a pass of a panel once, for all their
+//! tiles. All add the same terms in the same order.
 
 use std::ops::Range;
 
@@ -85,21 +85,15 @@ impl<'a> Packed<'a> {
         into
     }
 
-    /// Adds the product of one row and a whole panel of narrow weights to its sums.
+    /// Adds the product of one row and a whole panel of blocks to its sums.
     #[inline(always)]
     pub(super) fn add_row<S: Simd>(self, simd: S, panels: Panels, panel: Panel, x: &[f32], sums: &mut RowSums<S>) {
-        match self.encoding {
-            Encoding::F32 => unreachable!("FP32 has a tile of one row"),
-            Encoding::F16 => add_halves::<S, true>(simd, self.panel(panels, panel), panel.width, x, sums),
-            Encoding::BF16 => add_halves::<S, false>(simd, self.panel(panels, panel), panel.width, x, sums),
-            Encoding::Blocks(blocks) => {
-                let panel = BlockPanel { blocks, words: self.panel(panels, panel), width: panel.width };
-                match blocks.coding.bits {
-                    2 => panel.add_row::<S, 2>(simd, x, sums),
-                    4 => panel.add_row::<S, 4>(simd, x, sums),
-                    _ => panel.add_row::<S, 8>(simd, x, sums),
-                }
-            }
+        let Encoding::Blocks(blocks) = self.encoding else { unreachable!("floats have tiles of one row") };
+        let panel = BlockPanel { blocks, words: self.panel(panels, panel), width: panel.width };
+        match blocks.coding.bits {
+            2 => panel.add_row::<S, 2>(simd, x, sums),
+            4 => panel.add_row::<S, 4>(simd, x, sums),
+            _ => panel.add_row::<S, 8>(simd, x, sums),
         }
     }
 }
@@ -128,16 +122,6 @@ fn fetch_ahead<S: Simd, T>(row: &[T]) {
 fn widen_halves<S: Simd, const IS_F16: bool>(simd: S, halves: &[u16], into: &mut [f32]) {
     for (halves, into) in halves.chunks_exact(S::f32s::LEN).zip(into.chunks_exact_mut(S::f32s::LEN)) {
         widen::<S, IS_F16>(simd, halves).store_slice(into);
-    }
-}
-
-#[inline(always)]
-fn add_halves<S: Simd, const IS_F16: bool>(simd: S, panel: &[u16], width: usize, x: &[f32], sums: &mut RowSums<S>) {
-    for (&x, row) in x.iter().zip(panel.chunks_exact(width)) {
-        fetch_ahead::<S, _>(row);
-        for (vector, sum) in sums[..tile_vectors::<S>()].iter_mut().enumerate() {
-            *sum = splat(simd, x).mul_add(widen::<S, IS_F16>(simd, vector_of::<S, _>(row, vector)), *sum);
-        }
     }
 }
 

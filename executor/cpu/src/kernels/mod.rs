@@ -6,6 +6,7 @@ mod convolution;
 mod depthwise;
 mod finite_weights;
 mod forest;
+mod groups;
 mod image;
 #[cfg(target_arch = "x86_64")]
 mod integer;
@@ -27,7 +28,9 @@ use std::sync::Arc;
 
 use millrace_ir::{DType, Element, Op, Value, View};
 use millrace_ops::Inputs;
-use millrace_ops::fused::{Attention, BIAS, ChannelsLast, Linear, Lookup, PagedAttention, Pointwise, RESIDUAL, RotaryEmbedding};
+use millrace_ops::fused::{
+    Attention, BIAS, ChannelsLast, Linear, Lookup, PagedAttention, Pointwise, RESIDUAL, RotaryEmbedding,
+};
 use millrace_runtime::{Kernel, Packing};
 
 use crate::Cpu;
@@ -46,6 +49,9 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
     }
     if Lookup::of(op).is_some() {
         return lookup::choose(cpu.clone(), op, operands);
+    }
+    if let Some(kernel) = groups::choose(cpu, op, operands) {
+        return Some(kernel);
     }
     if op.is_fused("Forest") {
         return forest::choose(cpu.clone(), op);

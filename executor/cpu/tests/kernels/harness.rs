@@ -7,7 +7,7 @@ use millrace_cpu::{Cpu, Isa};
 use millrace_ir::{ConstId, DType, Data, DataMut, Fact, Op, OwnedData, Result, Tensor, Value, View};
 use millrace_ops::number::converted;
 use millrace_ops::{Inputs, NoBlocks, Output, RunContext, build};
-use millrace_runtime::Backend;
+use millrace_runtime::{Backend, Kernel};
 
 pub static CPUS: LazyLock<Vec<[Cpu; 2]>> =
     LazyLock::new(|| Isa::available().map(|isa| [1, 3].map(|threads| Cpu::with_isa(threads, isa))).collect());
@@ -36,6 +36,18 @@ fn launch(cpu: &Cpu, op: &Op, operands: &[Option<Tensor>], like: &Tensor) -> Opt
     launch_within(&NoBlocks, cpu, op, operands, like).map(|(outcome, result)| outcome.map(|()| result).unwrap())
 }
 
+/// The kernel for these operands, as constants.
+pub fn prepare(cpu: &Cpu, op: &Op, operands: &[Option<Tensor>]) -> Option<Box<dyn Kernel>> {
+    let value = |tensor: &Tensor| Value {
+        name: String::new(),
+        fact: Fact::of(tensor.view()),
+        constant: Some(ConstId(0)),
+        ..Value::default()
+    };
+    let values: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(value)).collect();
+    cpu.prepare(op, &values.iter().map(Option::as_ref).collect::<Vec<_>>()).unwrap()
+}
+
 /// `None` if there is no kernel.
 pub fn launch_within(
     context: &dyn RunContext,
@@ -44,14 +56,7 @@ pub fn launch_within(
     operands: &[Option<Tensor>],
     like: &Tensor,
 ) -> Option<(Result<()>, Tensor)> {
-    let value = |tensor: &Tensor| Value {
-        name: String::new(),
-        fact: Fact::of(tensor.view()),
-        constant: Some(ConstId(0)),
-        ..Value::default()
-    };
-    let values: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(value)).collect();
-    let kernel = cpu.prepare(op, &values.iter().map(Option::as_ref).collect::<Vec<_>>()).unwrap()?;
+    let kernel = prepare(cpu, op, operands)?;
     let mut views: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();
     let packed = kernel.packing().map(|packing| {
         let mut memory = OwnedData::zeroed(DType::U8, packing.size_bytes());

@@ -1,7 +1,7 @@
 //! A long launch stops early once its request is not wanted.
 
 use millrace_ir::{DType, Error, ErrorKind, Fact, Op, OwnedData, Result, Tensor, View};
-use millrace_ops::fused::{Attention, Blocks, ChannelsLast, Coding, Linear};
+use millrace_ops::fused::{Attention, Blocks, ChannelsLast, Coding, Groups, IntegerLinear, Linear};
 use millrace_ops::{RunContext, build};
 
 use crate::harness::{CPUS, DIRT, launch_within};
@@ -32,7 +32,8 @@ fn products_attention_and_windows_stop_early() {
     let conv = |op: Op| ChannelsLast::wrap(&op);
     let attention = Attention::default().op();
     let few_bits = Blocks { coding: Coding { bits: 4, block: 32 }, depth: 704, has_zero_points: false };
-    let cases: [(Op, DType, &[&[usize]]); 12] = [
+    let groups = Groups { bits: 8, depth: 700 };
+    let cases: [(Op, DType, &[&[usize]]); 13] = [
         (Op::fused("Linear"), DType::F32, &[&[1500, 700], &[700, 1000]]),
         (Op::new("MatMul"), DType::F32, &[&[1500, 700], &[700, 1000]]),
         (Op::new("MatMulInteger"), DType::U8, &[&[1500, 700], &[700, 1000]]),
@@ -41,6 +42,7 @@ fn products_attention_and_windows_stop_early() {
             DType::F32,
             &[&[1500, 704], &[1000, few_bits.count(), few_bits.block_words()]],
         ),
+        (IntegerLinear { groups, activation: None }.op(), DType::F32, &[&[1500, 700], &[1000, groups.row_words()]]),
         (attention.clone(), DType::F32, &[&[1, 1, 6000, 16], &[1, 1, 6000, 16], &[1, 1, 6000, 16]]),
         (attention, DType::F32, &[&[1, 600, 1, 16], &[1, 1, 6000, 16], &[1, 1, 6000, 16]]),
         (conv(image("Conv")), DType::F32, &[&[1, 200, 200, 64], &[64, 64, 3, 3]]),
@@ -52,8 +54,8 @@ fn products_attention_and_windows_stop_early() {
     ];
     for (op, dtype, shapes) in cases {
         let operands: Vec<_> = {
-            let has_blocks = Linear::of(&op).is_some_and(|linear| linear.blocks.is_some());
-            let dtypes = [dtype, if has_blocks { DType::U32 } else { dtype }, dtype];
+            let has_words = Linear::of(&op).is_some_and(|it| it.blocks.is_some()) || IntegerLinear::of(&op).is_some();
+            let dtypes = [dtype, if has_words { DType::U32 } else { dtype }, dtype];
             shapes.iter().zip(dtypes).map(|(shape, dtype)| Some(zeros(dtype, shape))).collect()
         };
         let views: Vec<_> = operands.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();

@@ -4,6 +4,7 @@
 mod attention;
 mod edges;
 mod encodings;
+mod groups;
 mod harness;
 mod interrupts;
 mod paged;

@@ -1,6 +1,6 @@
 //! A product with a matrix of weights in any [`Encoding`], and its epilogue.
 
-use millrace_ir::{DType, Formula, Op, Result, Shape, Tensor, ensure, heap, show_shape};
+use millrace_ir::{DType, Dim, Formula, Op, Result, Shape, Tensor, ensure, heap, show_shape};
 
 use super::encoding::{Blocks, Encoding, matrix_shape};
 use super::{ACTIVATION, BIAS, RESIDUAL, apply, cast, check_residual, finish, in_fp32, takes, transposed};
@@ -87,14 +87,7 @@ impl Operator for Linear {
     fn shapes(&self, operands: &Facts<'_>) -> Inferred<Vec<Shape>> {
         let mut weights = matrix_shape(operands.shape(1)?, self.blocks)?;
         weights.rotate_left(usize::from(self.transposed));
-        let ([depth, columns], mut shape) = (&weights, operands.shape(0)?.to_vec());
-        let fits = shape.pop().is_some_and(|given| !given.differs(depth));
-        ensure!(fits, "cannot multiply {} by {}", show_shape(operands.shape(0)?), show_shape(&weights));
-        shape.push(columns.clone());
-        let biased = operands.optional(BIAS).is_none_or(|bias| matches!(bias.shape, [len] if !len.differs(columns)));
-        ensure!(biased, "the bias must have {columns} elements");
-        check_residual(operands, &shape)?;
-        Ok(vec![shape])
+        shapes(operands, weights)
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
@@ -104,12 +97,28 @@ impl Operator for Linear {
     }
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
-        batch_rows(operands, &[0, RESIDUAL]) * operands.rank(0).saturating_sub(1)
+        row_axes(operands)
     }
 
     fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {
         operations::product(operands, result)
     }
+}
+
+/// For any linear layer whose matrix is `[K, N]`.
+pub(super) fn shapes(operands: &Facts<'_>, weights: [Dim; 2]) -> Inferred<Vec<Shape>> {
+    let ([depth, columns], mut shape) = (&weights, operands.shape(0)?.to_vec());
+    let fits = shape.pop().is_some_and(|given| !given.differs(depth));
+    ensure!(fits, "cannot multiply {} by {}", show_shape(operands.shape(0)?), show_shape(&weights));
+    shape.push(columns.clone());
+    let biased = operands.optional(BIAS).is_none_or(|bias| matches!(bias.shape, [len] if !len.differs(columns)));
+    ensure!(biased, "the bias must have {columns} elements");
+    check_residual(operands, &shape)?;
+    Ok(vec![shape])
+}
+
+pub(super) fn row_axes(operands: &Facts<'_>) -> usize {
+    batch_rows(operands, &[0, RESIDUAL]) * operands.rank(0).saturating_sub(1)
 }
 
 #[cfg(test)]

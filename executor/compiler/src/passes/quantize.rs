@@ -1,0 +1,175 @@
+//! Gives products and embedding tables weights of 8 or 4 bits, where the target has kernels for them.
+//!
+//! It runs last, when shares are cut and epilogues absorbed. It alone changes results by more than rounding.
+
+use std::collections::HashSet;
+
+use millrace_ir::{ConstId, DType, Fact, Formula, Graph, Node, Op, Threshold, Value, ValueId, shape_of};
+use millrace_ops::fused::{
+    BIAS, ChannelsLast, Encoding, Groups, IntegerLinear, IntegerLookup, Linear, Lookup, Product, QuantizeWeights,
+    RotaryEmbedding,
+};
+use serde::{Deserialize, Serialize};
+
+use super::Context;
+
+/// Smaller matrices stay exact: padding would take what they save.
+const LEAST_DEPTH: Threshold = Threshold::new(64, 1);
+const LEAST_COLUMNS: Threshold = Threshold::new(16, 1);
+
+/// How narrow a plan's weights are made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantize {
+    #[default]
+    None,
+    Int8,
+    /// Embedding tables and output heads keep 8 bits.
+    Int4,
+}
+
+/// Runs on a graph and on every block inside it.
+pub fn apply(graph: &mut Graph, context: &mut Context<'_, '_>, quantize: Quantize) {
+    graph.nodes.iter_mut().flat_map(|node| &mut node.blocks).for_each(|block| apply(block, context, quantize));
+    let readers: Vec<_> = graph.nodes.iter().map(|node| Reader::of(graph, node)).collect();
+    let tables: HashSet<_> = readers.iter().flatten().filter(|it| it.is_lookup).map(|it| it.matrix).collect();
+    let (heads, angles) = (heads(graph, &readers), angles(graph));
+    for ((node, reader), is_head) in std::mem::take(&mut graph.nodes).into_iter().zip(readers).zip(heads) {
+        let quantized = reader.filter(|it| !(it.is_lookup && angles.contains(&node.outputs[0]))).and_then(|reader| {
+            let bits = if quantize == Quantize::Int8 || is_head || tables.contains(&reader.matrix) { 8 } else { 4 };
+            reader.quantized(graph, context, &node, bits)
+        });
+        match quantized {
+            Some((op, inputs)) => push_in_fp32(graph, context, Node { op, inputs, ..node }),
+            None => graph.nodes.push(node),
+        }
+    }
+}
+
+/// A node that multiplies by a constant matrix of floats, or takes rows of one.
+struct Reader {
+    is_lookup: bool,
+    matrix: ConstId,
+    transposed: bool,
+    depth: usize,
+    columns: usize,
+    activation: Option<Formula>,
+}
+
+impl Reader {
+    fn of(graph: &Graph, node: &Node) -> Option<Self> {
+        let op = &node.op;
+        let by_rows = op.is("Gather") && matches!(op.int("axis"), None | Some(0 | -2));
+        let is_lookup = by_rows || Lookup::of(op).is_some();
+        let Value { fact, constant, .. } = graph.value(node.input(usize::from(!is_lookup))?);
+        let (matrix, sizes) = constant.zip(fact.sizes()).filter(|_| Encoding::of(fact.dtype, None).is_ok())?;
+        let transposed = match sizes[..] {
+            [_, _] if is_lookup => true,
+            // Products in 16 bits keep their own names where the target has no kernel for them.
+            [_, _] if op.is("MatMul") => false,
+            [_, _] if op.is("Gemm") => plain_gemm(graph, node, &sizes)?,
+            [_, _] => Linear::of(op)?.transposed,
+            [_, _, ref window @ ..] if window.iter().all(|&size| size == 1) && visits_each_pixel(op) => true,
+            _ => return None,
+        };
+        let (depth, columns) = (sizes[usize::from(transposed)], sizes[usize::from(!transposed)]);
+        let activation = Product::of(op).and_then(|product| product.activation().cloned());
+        Some(Self { is_lookup, matrix, transposed, depth, columns, activation })
+    }
+
+    /// The operator and the operands that take the node's place.
+    fn quantized(
+        self,
+        graph: &mut Graph,
+        context: &mut Context<'_, '_>,
+        node: &Node,
+        bits: usize,
+    ) -> Option<(Op, Vec<Option<ValueId>>)> {
+        if self.depth < LEAST_DEPTH.get() || self.columns < LEAST_COLUMNS.get() {
+            return None;
+        }
+        let groups = Groups { bits, depth: self.depth };
+        let (op, position) = match self.is_lookup {
+            true => (IntegerLookup(groups).op(), 0),
+            false => (IntegerLinear { groups, activation: self.activation }.op(), 1),
+        };
+        // The target is asked first, since finding the recipe reads the matrix.
+        let fact = Fact::new(DType::U32, shape_of(&[self.columns, groups.row_words()]));
+        let mut weights = Value { fact, constant: Some(self.matrix), ..Value::default() };
+        let mut operands: Vec<_> = node.inputs.iter().map(|input| input.map(|id| graph.value(id))).collect();
+        operands[position] = Some(&weights);
+        context.policy.target.supports(&op, &operands).then_some(())?;
+
+        let how = QuantizeWeights { groups, transposed: self.transposed };
+        weights.constant = Some(context.constants.quantized(self.matrix, how)?);
+        let mut inputs = node.inputs.clone();
+        inputs[position] = Some(graph.add_value(weights));
+        Some((op, inputs))
+    }
+}
+
+/// Whether its matrix is transposed, for a `Gemm` that is only a product and perhaps a bias.
+fn plain_gemm(graph: &Graph, node: &Node, matrix: &[usize]) -> Option<bool> {
+    let (op, transposed) = (&node.op, node.op.flag("transB"));
+    let is_unscaled =
+        ["alpha", "beta"].iter().all(|name| !op.attributes.contains_key(*name) || op.float(name) == Some(1.0));
+    let is_bias = |id| graph.fact(id).sizes().is_some_and(|sizes| sizes == [matrix[usize::from(!transposed)]]);
+    let is_matrix = graph.fact(node.input(0)?).rank() == Some(2);
+    (is_unscaled && is_matrix && !op.flag("transA") && node.input(BIAS).is_none_or(is_bias)).then_some(transposed)
+}
+
+/// Whether this is a convolution with channels last that, with a window of one pixel, is a linear layer.
+fn visits_each_pixel(op: &Op) -> bool {
+    ChannelsLast::of(op).is_some_and(|ChannelsLast { inner, .. }| {
+        let all = |name, value| inner.ints(name).unwrap_or_default().iter().all(|&it| it == value);
+        inner.is("Conv") && inner.int("group").unwrap_or(1) == 1 && all("strides", 1) && all("pads", 0)
+    })
+}
+
+/// By node, whether no product follows it. A product of which that is true is an output head.
+fn heads(graph: &Graph, readers: &[Option<Reader>]) -> Vec<bool> {
+    let (mut feeds_product, mut heads) = (vec![false; graph.values.len()], vec![false; graph.nodes.len()]);
+    for (index, node) in graph.nodes.iter().enumerate().rev() {
+        heads[index] = !node.outputs.iter().any(|result| feeds_product[result.index()]);
+        if !heads[index] || readers[index].as_ref().is_some_and(|reader| !reader.is_lookup) {
+            node.operands().for_each(|operand| feeds_product[operand.index()] = true);
+        }
+    }
+    heads
+}
+
+/// The cosines and sines of rotary embeddings, which are looked up as weights are.
+fn angles(graph: &Graph) -> HashSet<ValueId> {
+    let mut angles = HashSet::new();
+    for node in graph.nodes.iter().rev() {
+        if RotaryEmbedding::of(&node.op).is_some() {
+            angles.extend(node.operands().skip(1));
+        } else if node.outputs.iter().any(|result| angles.contains(result)) {
+            angles.extend(node.input(0));
+        }
+    }
+    angles
+}
+
+/// Adds a node that computes in FP32, between casts if its values have 16 bits.
+fn push_in_fp32(graph: &mut Graph, context: &mut Context<'_, '_>, mut node: Node) {
+    let (result, dtype) = (node.outputs[0], graph.fact(node.outputs[0]).dtype);
+    if dtype == DType::F32 {
+        return graph.nodes.push(node);
+    }
+    let cast = |to: DType| Op::new("Cast").with("to", to.onnx_code());
+    let widened = |graph: &mut Graph, id, constant| {
+        let Value { name, fact, .. } = graph.value(id).clone();
+        graph.add_value(Value { name, fact: Fact { dtype: DType::F32, ..fact }, constant, ..Value::default() })
+    };
+    for input in node.inputs.iter_mut().flatten() {
+        if graph.fact(*input).dtype == dtype {
+            let folded = graph.value(*input).constant.and_then(|id| context.constants.apply(cast(DType::F32), &[id]));
+            let narrow = std::mem::replace(input, widened(graph, *input, folded));
+            graph.nodes.extend(folded.is_none().then(|| Node::new(cast(DType::F32), [narrow], *input)));
+        }
+    }
+    node.outputs[0] = widened(graph, result, None);
+    let narrowing = Node::new(cast(dtype), [node.outputs[0]], result);
+    graph.nodes.extend([node, narrowing]);
+}
