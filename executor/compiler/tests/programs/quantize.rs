@@ -125,7 +125,7 @@ fn a_product_in_a_block_is_quantised() {
     let branch = |ops| Source::new("", "z").ops(ops);
     let source = Source::new("x:FP32[n,64] c:BOOL[]", "y").weights("w", &[64, 64]).ops("y = If c");
     let source = source.block("then_branch", branch("z = MatMul x w")).block("else_branch", branch("z = Neg x"));
-    check(&source, &[("x", noise(&[3, 64], 1)), ("c", Tensor::scalar(true))], &[8]);
+    check(&source, &[("x", noise(&[3, 64], 1)), ("c", cast(Tensor::scalar(1u8).view(), DType::Bool).unwrap())], &[8]);
 }
 
 #[test]
