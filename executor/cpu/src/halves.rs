@@ -2,6 +2,22 @@
 
 use crate::simd::{Bytes, MAX_LANES, Select, Simd, SimdBase, SimdInt, splat};
 
+/// Widens eight BF16 in one shuffle of bytes, where extending and shifting would take turns from the multipliers.
+#[cfg(target_arch = "x86_64")]
+// SAFETY: any bits are a vector.
+pub const BF16_ORDER: std::arch::x86_64::__m256i = unsafe {
+    std::mem::transmute::<[u32; 8], _>([
+        0x0100_8080,
+        0x0302_8080,
+        0x0504_8080,
+        0x0706_8080,
+        0x0908_8080,
+        0x0B0A_8080,
+        0x0D0C_8080,
+        0x0F0E_8080,
+    ])
+};
+
 /// One vector of FP16, or else of BF16, as FP32.
 #[inline(always)]
 pub fn widen<S: Simd, const IS_F16: bool>(simd: S, halves: &[u16]) -> S::f32s {
@@ -16,11 +32,7 @@ pub fn widen<S: Simd, const IS_F16: bool>(simd: S, halves: &[u16]) -> S::f32s {
             let halves = _mm_loadu_si128(halves.as_ptr().cast());
             return match IS_F16 {
                 true => transmute_copy(&_mm256_cvtph_ps(halves)),
-                false => {
-                    // One shuffle, where extending and shifting would take turns from the multipliers.
-                    let order: [u32; 8] = std::array::from_fn(|lane| 0x0100_8080 + 0x0202_0000 * lane as u32);
-                    transmute_copy(&_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), transmute_copy(&order)))
-                }
+                false => transmute_copy(&_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), BF16_ORDER)),
             };
         }
         if const { S::f32s::LEN == 16 } {

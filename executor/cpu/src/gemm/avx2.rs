@@ -4,6 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::__m256;
 
 use super::chain::{Chain, Streams};
+use crate::halves::BF16_ORDER;
 
 macro_rules! row {
     ($left:literal, $first:literal, $second:literal, $third:literal) => {
@@ -87,6 +88,70 @@ pub unsafe fn add<const STREAMS: usize>(chain: Chain<4>, mut sums: [__m256; 12],
             gap = in(reg) ahead.gap,
             onward = in(reg) ahead.step,
             far = out(reg) _,
+            inout("ymm0") sums[0], inout("ymm1") sums[1], inout("ymm2") sums[2], inout("ymm3") sums[3],
+            inout("ymm4") sums[4], inout("ymm5") sums[5], inout("ymm6") sums[6], inout("ymm7") sums[7],
+            inout("ymm8") sums[8], inout("ymm9") sums[9], inout("ymm10") sums[10], inout("ymm11") sums[11],
+            out("ymm12") _, out("ymm13") _, out("ymm14") _, out("ymm15") _,
+            options(nostack, readonly),
+        );
+    }
+    sums
+}
+
+macro_rules! widen {
+    ($to:literal, $offset:literal) => {
+        concat!(
+            ".if {is_f16}\n",
+            concat!("vcvtph2ps ymm", $to, ", xmmword ptr [{halves} + ", $offset, "]\n"),
+            ".else\n",
+            concat!("vbroadcasti128 ymm", $to, ", xmmword ptr [{halves} + ", $offset, "]\n"),
+            concat!("vpshufb ymm", $to, ", ymm", $to, ", ymmword ptr [{order}]\n"),
+            ".endif",
+        )
+    };
+}
+
+/// The same tile on `len` rows of a panel of FP16, or else of BF16. Each asks for a line at `ahead`, and moves it on.
+///
+/// # Safety
+/// All the factors must be readable, and `len` must not be 0.
+#[target_feature(enable = "avx2,fma,f16c")]
+#[inline]
+pub unsafe fn add_halves<const IS_F16: bool>(
+    left: [*const f32; 4],
+    halves: *const u16,
+    len: usize,
+    mut sums: [__m256; 12],
+    ahead: Streams,
+) -> [__m256; 12] {
+    // SAFETY: it reads what the caller vouches for, writes no memory, and declares every register that it changes.
+    unsafe {
+        asm!(
+            ".p2align 5",
+            "2:",
+            widen!(12, 0),
+            widen!(13, 16),
+            widen!(14, 32),
+            row!("a", 0, 1, 2),
+            row!("b", 3, 4, 5),
+            "prefetcht1 [{line}]",
+            row!("c", 6, 7, 8),
+            row!("d", 9, 10, 11),
+            "add {line}, {onward}",
+            "add {halves}, 48",
+            "add {at}, 4",
+            "jnz 2b",
+            is_f16 = const IS_F16 as u8,
+            order = in(reg) &BF16_ORDER,
+            // The offset counts up to 0 from before the rows' ends.
+            a = in(reg) left[0].add(len),
+            b = in(reg) left[1].add(len),
+            c = in(reg) left[2].add(len),
+            d = in(reg) left[3].add(len),
+            at = inout(reg) (len * size_of::<f32>()).wrapping_neg() => _,
+            halves = inout(reg) halves => _,
+            line = inout(reg) ahead.start => _,
+            onward = in(reg) ahead.step,
             inout("ymm0") sums[0], inout("ymm1") sums[1], inout("ymm2") sums[2], inout("ymm3") sums[3],
             inout("ymm4") sums[4], inout("ymm5") sums[5], inout("ymm6") sums[6], inout("ymm7") sums[7],
             inout("ymm8") sums[8], inout("ymm9") sums[9], inout("ymm10") sums[10], inout("ymm11") sums[11],

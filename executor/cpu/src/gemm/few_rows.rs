@@ -5,7 +5,7 @@ use std::ops::Range;
 use millrace_ir::Threshold;
 use millrace_ops::fused::Encoding;
 
-use super::chain::{MAX_ROWS, Shaped, with_shape};
+use super::chain::{MAX_ROWS, Shaped, Streams, Sums, tile_rows, with_shape};
 use super::{Epilogue, MAX_WIDTH, Panel, Product};
 use crate::formula::Program;
 use crate::halves::widen;
@@ -16,9 +16,9 @@ use crate::simd::{Simd, SimdBase, SimdFloat, load, prefetch, read, splat, store,
 use crate::streams::{self, STREAMS};
 
 /// With more rows, it is quicker to widen a panel once for all its tiles.
-const MOST_ROWS: Threshold = Threshold::new(16, 3);
+const MOST_ROWS: Threshold = Threshold::new(32, 5);
 /// How far a turn goes down a panel, for each tile of rows.
-const TURN_DEPTH: Threshold = Threshold::new(24, 5);
+const TURN_DEPTH: Threshold = Threshold::new(32, 5);
 
 impl Product<'_> {
     pub(super) fn has_few_rows(&self) -> bool {
@@ -31,9 +31,9 @@ impl Product<'_> {
     /// caller's alone.
     pub(super) unsafe fn stream<S: Simd>(&self, simd: S, first_row: usize, left: &[*const f32], panels: Range<usize>) {
         let (rows, depth) = (left.len(), self.panels.depth);
-        // Widening needs a register, so with only 16 a tile has nine sums.
-        let tiles: Vec<_> = parts(rows, if tile_vectors::<S>() < 4 { 3 } else { MAX_ROWS }).collect();
-        let turn_depth = TURN_DEPTH.get() * tiles.len();
+        let tiles: Vec<_> = parts(rows, tile_rows::<S>(tile_vectors::<S>())).collect();
+        let (turn_depth, most_width) = (TURN_DEPTH.get() * tiles.len(), tile_vectors::<S>() * S::f32s::LEN);
+        let ahead_step = (2 * most_width).div_ceil(tiles.len());
         with_scratch(STREAMS * rows * MAX_WIDTH, |sums| {
             let sums = sums.as_chunks_mut::<MAX_WIDTH>().0;
             for round in streams::rounds(panels, STREAMS) {
@@ -52,7 +52,8 @@ impl Product<'_> {
                 for from in (0..depth).step_by(turn_depth) {
                     for (stream, &panel) in panels.iter().enumerate() {
                         let (halves, len) = (self.packed.start(self.panels, panel, from), turn_depth.min(depth - from));
-                        let share = 2 * panel.width * TURN_DEPTH.get();
+                        // The tiles share out asking for this stream's next turn.
+                        let next = halves.wrapping_add(2 * panel.width * turn_depth);
                         for (index, own) in tiles.iter().enumerate() {
                             let turn = Turn {
                                 left: left[own.start..].as_ptr(),
@@ -60,9 +61,11 @@ impl Product<'_> {
                                 len,
                                 halves: halves.cast(),
                                 is_f16: self.packed.encoding == Encoding::F16,
-                                // The tiles share out asking for this stream's next turn.
-                                ahead: halves.wrapping_add(2 * panel.width * len + index * share),
-                                ahead_step: share / len,
+                                ahead: Streams {
+                                    start: next.wrapping_add(index * len * ahead_step),
+                                    gap: 0,
+                                    step: ahead_step,
+                                },
                                 sums: sums[stream * rows + own.start..].as_mut_ptr(),
                             };
                             // SAFETY: the rows are whole, `block` checked the panels, and each row has its sums.
@@ -112,9 +115,8 @@ struct Turn {
     len: usize,
     halves: *const u16,
     is_f16: bool,
-    /// What to ask memory for, and by how many bytes that moves on with each row of the panel.
-    ahead: *const u8,
-    ahead_step: usize,
+    /// One stream, which asks for a line with each row of the panel.
+    ahead: Streams,
     sums: *mut [f32; MAX_WIDTH],
 }
 
@@ -135,7 +137,7 @@ impl Turn {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
     unsafe fn add<S: Simd, const ROWS: usize, const VECTORS: usize, const IS_F16: bool>(&self, simd: S) {
-        let (lanes, mut halves, mut ahead) = (S::f32s::LEN, self.halves, self.ahead);
+        let lanes = S::f32s::LEN;
         let (mut sums, mut left) = ([[splat(simd, 0.0); VECTORS]; ROWS], [std::ptr::null(); ROWS]);
         // SAFETY: as for `run`.
         unsafe {
@@ -145,9 +147,36 @@ impl Turn {
                     sums[row][vector] = read(simd, self.sums.add(row).cast::<f32>().add(vector * lanes));
                 }
             }
+            sums = self.multiply::<S, ROWS, VECTORS, IS_F16>(simd, left, sums);
+            for row in 0..ROWS {
+                for vector in 0..VECTORS {
+                    write(sums[row][vector], self.sums.add(row).cast::<f32>().add(vector * lanes));
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
+    unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize, const IS_F16: bool>(
+        &self,
+        simd: S,
+        left: [*const f32; ROWS],
+        mut sums: Sums<S, ROWS, VECTORS>,
+    ) -> Sums<S, ROWS, VECTORS> {
+        let (lanes, mut halves, mut line) = (S::f32s::LEN, self.halves, self.ahead.start);
+        // SAFETY: as for `run`.
+        unsafe {
+            #[cfg(target_arch = "x86_64")]
+            if const { S::f32s::LEN == 8 && ROWS == 4 && VECTORS == 3 } {
+                use std::mem::transmute_copy;
+                // Only AVX2 has vectors of eight, and these types are the ones that the function takes.
+                let (left, sums) = (transmute_copy(&left), transmute_copy(&sums));
+                return transmute_copy(&super::avx2::add_halves::<IS_F16>(left, halves, self.len, sums, self.ahead));
+            }
             for at in 0..self.len {
-                prefetch(ahead);
-                ahead = ahead.wrapping_add(self.ahead_step);
+                prefetch(line);
+                line = line.wrapping_add(self.ahead.step);
                 let mut right = [splat(simd, 0.0); VECTORS];
                 for vector in 0..VECTORS {
                     right[vector] = widen::<S, IS_F16>(simd, std::slice::from_raw_parts(halves, lanes));
@@ -160,11 +189,7 @@ impl Turn {
                     }
                 }
             }
-            for row in 0..ROWS {
-                for vector in 0..VECTORS {
-                    write(sums[row][vector], self.sums.add(row).cast::<f32>().add(vector * lanes));
-                }
-            }
         }
+        sums
     }
 }

@@ -6,7 +6,8 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use millrace_ops::fused::{Activations, BLOCK};
 
-use super::{Block, Sums, TILE_ROWS, Tile};
+use super::{Block, Line, Sums, TILE_ROWS, Tile};
+use crate::simd::prefetch;
 
 /// The blocks whose gains are found together, one in each lane.
 const BATCH: usize = 8;
@@ -65,63 +66,71 @@ fn reduce(vectors: [__m256; BATCH], join: impl Fn(__m256, __m256) -> __m256) -> 
     cast(join(_mm256_shuffle_ps::<0x88>(early, late), _mm256_shuffle_ps::<0xDD>(early, late)))
 }
 
-/// Adds a tile's products to the sums of its rows.
+/// Adds a tile's products to its sums: those of each row with the first panel, then with the next.
 #[target_feature(enable = "avx2,fma")]
 #[inline]
 pub fn multiply<const BITS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {
-    match sums.len() {
-        1 => rows::<BITS, 1>(tile, sums),
-        2 => rows::<BITS, 2>(tile, sums),
-        3 => rows::<BITS, 3>(tile, sums),
-        4 => rows::<BITS, 4>(tile, sums),
-        _ => rows::<BITS, TILE_ROWS>(tile, sums),
+    match tile.rows {
+        1 => rows::<BITS, 1, true>(tile, sums),
+        2 => rows::<BITS, 2, true>(tile, sums),
+        3 => rows::<BITS, 3, true>(tile, sums),
+        4 => rows::<BITS, 4, true>(tile, sums),
+        _ if tile.ahead.step > size_of::<Line>() => rows::<BITS, TILE_ROWS, true>(tile, sums),
+        _ => rows::<BITS, TILE_ROWS, false>(tile, sums),
     }
 }
 
+/// An `EAGER` tile asks for as many lines as it reads, and any other for one with each block.
 #[target_feature(enable = "avx2,fma")]
 #[inline(never)]
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
-fn rows<const BITS: usize, const ROWS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {
-    let (Tile { blocks, blocks_per_row, spans }, span_lines) = (tile, 1 + 2 * BITS);
-    let count = 2 * (spans.len() / span_lines);
-    assert!(sums.len() == ROWS && (ROWS - 1) * blocks_per_row + count <= blocks.len());
+fn rows<const BITS: usize, const ROWS: usize, const EAGER: bool>(tile: Tile<'_>, sums: &mut [Sums]) {
+    let (Tile { blocks, panels, ahead, .. }, span_lines) = (tile, 1 + 2 * BITS);
+    let (count, gap) = (blocks.len() / ROWS, ahead.step / (BITS + 1));
+    assert!(panels.iter().all(|spans| count.div_ceil(2) * span_lines <= spans.len()));
     for index in 0..count {
-        // SAFETY: both were counted above.
-        let (span, block) = unsafe {
-            (spans.get_unchecked(index / 2 * span_lines..), |row: usize| {
-                blocks.get_unchecked(row * blocks_per_row + index)
-            })
-        };
-        // SAFETY: only the span's own lines are asked for.
-        let line = |at: usize| cast::<_, [__m256i; 2]>(unsafe { *span.get_unchecked(at) });
-        let mut lanes = [[_mm256_setzero_si256(); 2]; ROWS];
-        for row in 0..ROWS {
-            lanes[row] = [_mm256_set1_epi32(block(row).start); 2];
-        }
-        macro_rules! quads {
-            ($($quad:literal)*) => {$(
-                let mut weights = line(1 + index % 2 * BITS + $quad * BITS / 8);
-                if BITS == 4 {
-                    for weights in &mut weights {
-                        let nibbles = if $quad % 2 == 0 { *weights } else { _mm256_srli_epi16::<4>(*weights) };
-                        *weights = _mm256_and_si256(nibbles, _mm256_set1_epi8(15));
+        // SAFETY: each row has `count` blocks.
+        let block = |row: usize| unsafe { blocks.get_unchecked(row * count + index) };
+        for (spans, sums) in panels.iter().zip(sums.as_chunks_mut::<ROWS>().0) {
+            // SAFETY: the spans were counted above, and only this one's lines are asked for.
+            let line =
+                |at: usize| cast::<_, [__m256i; 2]>(unsafe { *spans.get_unchecked(index / 2 * span_lines + at) });
+            let mut wanted = spans.as_ptr().wrapping_byte_add(ahead.start + index * ahead.step);
+            prefetch(wanted);
+            let mut lanes = [[_mm256_setzero_si256(); 2]; ROWS];
+            for row in 0..ROWS {
+                lanes[row] = [_mm256_set1_epi32(block(row).start); 2];
+            }
+            macro_rules! quads {
+                ($($quad:literal)*) => {$(
+                    let mut weights = line(1 + index % 2 * BITS + $quad * BITS / 8);
+                    let is_low = const { BITS == 8 || [true, false][$quad % 2] };
+                    if BITS == 4 {
+                        for weights in &mut weights {
+                            let nibbles = if is_low { *weights } else { _mm256_srli_epi16::<4>(*weights) };
+                            *weights = _mm256_and_si256(nibbles, _mm256_set1_epi8(15));
+                        }
                     }
+                    if EAGER && is_low {
+                        wanted = wanted.wrapping_byte_add(gap);
+                        prefetch(wanted);
+                    }
+                    for row in 0..ROWS {
+                        add_products(&mut lanes[row], weights, _mm256_set1_epi32(block(row).quads[$quad]));
+                    }
+                )*};
+            }
+            quads!(0 1 2 3 4 5 6 7);
+            let mut multipliers = line(0);
+            for both in &mut multipliers {
+                *both = _mm256_srai_epi16::<8>(if index % 2 == 0 { _mm256_slli_epi16::<8>(*both) } else { *both });
+            }
+            for row in 0..ROWS {
+                let scale = _mm256_set1_ps(block(row).scale);
+                for (half, total) in sums[row].as_chunks_mut::<8>().0.iter_mut().enumerate() {
+                    let sum = _mm256_cvtepi32_ps(_mm256_madd_epi16(lanes[row][half], multipliers[half]));
+                    *total = cast(_mm256_fmadd_ps(sum, scale, cast(*total)));
                 }
-                for row in 0..ROWS {
-                    add_products(&mut lanes[row], weights, _mm256_set1_epi32(block(row).quads[$quad]));
-                }
-            )*};
-        }
-        quads!(0 1 2 3 4 5 6 7);
-        let mut multipliers = line(0);
-        for both in &mut multipliers {
-            *both = _mm256_srai_epi16::<8>(if index % 2 == 0 { _mm256_slli_epi16::<8>(*both) } else { *both });
-        }
-        for row in 0..ROWS {
-            let scale = _mm256_set1_ps(block(row).scale);
-            for (half, total) in sums[row].as_chunks_mut::<8>().0.iter_mut().enumerate() {
-                let sum = _mm256_cvtepi32_ps(_mm256_madd_epi16(lanes[row][half], multipliers[half]));
-                *total = cast(_mm256_fmadd_ps(sum, scale, cast(*total)));
             }
         }
     }

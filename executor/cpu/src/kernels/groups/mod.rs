@@ -50,13 +50,23 @@ impl Block {
     }
 }
 
-/// Some rows of activations, and the spans of a panel that they multiply.
+/// Some rows of activations, and the panels that they multiply. Those take turns, a block at a time.
 #[derive(Clone, Copy)]
 struct Tile<'a> {
-    /// From the first row's block that meets the first span.
+    /// Row after row.
     blocks: &'a [Block],
-    blocks_per_row: usize,
-    spans: &'a [Line],
+    rows: usize,
+    /// The spans of each.
+    panels: &'a [&'a [Line]],
+    ahead: Ahead,
+}
+
+/// The lines that a tile asks memory for: so many bytes past each panel's start, and so many more with each block.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2's tiles outrun memory"))]
+struct Ahead {
+    start: usize,
+    step: usize,
 }
 
 pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {

@@ -2,7 +2,7 @@
 
 use millrace_ops::fused::{Activations, BLOCK};
 
-use super::{Block, Sums, Tile, WIDTH};
+use super::{Block, Line, Sums, Tile, WIDTH};
 
 pub fn quantize(values: &[[f32; BLOCK]], zero: i16, into: &mut [Block]) {
     for (block, values) in into.iter_mut().zip(values) {
@@ -13,15 +13,22 @@ pub fn quantize(values: &[[f32; BLOCK]], zero: i16, into: &mut [Block]) {
     }
 }
 
-/// Adds a tile's products to the sums of its rows.
+/// Adds a tile's products to its sums: those of each row with the first panel, then with the next.
 pub fn multiply<const BITS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {
-    for (index, span) in tile.spans.chunks_exact(1 + 2 * BITS).enumerate() {
+    for (spans, sums) in tile.panels.iter().zip(sums.chunks_exact_mut(tile.rows)) {
+        multiply_panel::<BITS>(tile.blocks, spans, sums);
+    }
+}
+
+fn multiply_panel<const BITS: usize>(blocks: &[Block], spans: &[Line], sums: &mut [Sums]) {
+    let blocks_per_row = blocks.len() / sums.len();
+    for (index, span) in spans.chunks_exact(1 + 2 * BITS).enumerate() {
         // Each column has two 16-bit lanes, one for each group of a block.
         let span: &[[i16; 2 * WIDTH]] = bytemuck::cast_slice(span);
         for (half, lines) in span[1..].chunks_exact(BITS).enumerate() {
             let multipliers = span[0].map(|both| both << (8 - 8 * half) >> 8);
             for (row, sums) in sums.iter_mut().enumerate() {
-                let block = &tile.blocks[row * tile.blocks_per_row + 2 * index + half];
+                let block = &blocks[row * blocks_per_row + 2 * index + half];
                 let mut lanes: [i16; 2 * WIDTH] = bytemuck::cast([block.start; WIDTH]);
                 for (quad, &levels) in block.quads.iter().enumerate() {
                     let levels: [i16; 2 * WIDTH] = bytemuck::cast([levels; WIDTH]);

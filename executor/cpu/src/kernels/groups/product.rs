@@ -10,7 +10,7 @@ use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
 
 use super::weights::Weights;
-use super::{Block, Line, Sums, TILE_ROWS, Tile, WIDTH, portable};
+use super::{Ahead, Block, Line, Sums, TILE_ROWS, Tile, WIDTH, portable};
 use crate::formula::Program;
 use crate::gemm::Epilogue;
 use crate::kernels::{Operands, epilogue};
@@ -24,7 +24,9 @@ use crate::{Cpu, interrupt};
 const BAND_BLOCKS: Threshold = Threshold::new(4800, 12);
 const BAND_ROWS: usize = 120;
 /// Up to this many rows, the weights are read as several streams.
-const FEW_ROWS: Threshold = Threshold::new(10, 2);
+const FEW_ROWS: Threshold = Threshold::new(20, 6);
+/// How far ahead of itself a lone tile asks for weights.
+const NEAR_BYTES: usize = 1024;
 /// The multiply-adds in FP32 that take as long as quantising one activation.
 const QUANTIZING_WORK: usize = 16;
 
@@ -106,8 +108,16 @@ impl Launch<'_> {
             pool.run(bands * strips, &|task| {
                 let (own, panels) = (part(rows.len(), bands, task / strips), self.weights.panels());
                 let (blocks, panels) = (&blocks[own.start * each..own.end * each], part(panels, strips, task % strips));
-                // SAFETY: each task has its own part of the caller's rows.
-                vectorized!(self.weights.cpu.isa, simd => unsafe { self.sweep(simd, rows.start + own.start, blocks, panels) });
+                let first_row = rows.start + own.start;
+                with_scratch(
+                    sums_len(own.len()) + self.epilogue.activation.map_or(0, Program::scratch_len),
+                    |scratch| {
+                        vectorized!(self.weights.cpu.isa, simd => {
+                            // SAFETY: each task has its own part of the caller's rows.
+                            unsafe { self.sweep(simd, first_row, blocks, panels, scratch) }
+                        });
+                    },
+                );
             });
         });
     }
@@ -138,82 +148,93 @@ impl Launch<'_> {
     /// # Safety
     /// The results of these rows and panels must be the caller's alone.
     #[inline(always)]
-    unsafe fn sweep<S: Simd>(&self, simd: S, first_row: usize, blocks: &[Block], panels: Range<usize>) {
-        let Weights { cpu, groups, columns } = self.weights;
-        let (rows, spans, span_lines) = (blocks.len() / self.blocks_per_row, groups.spans(), groups.span_words());
-        // A few rows take turns at several panels, a span at a time.
-        let (streams, turn_spans) = if rows <= FEW_ROWS.get() { (STREAMS, 1) } else { (1, spans) };
-        let (turn_lines, formula_len) =
-            (turn_spans * span_lines, self.epilogue.activation.map_or(0, Program::scratch_len));
-        let (tiles, share): (Vec<_>, _) =
-            (parts(rows, TILE_ROWS).collect(), turn_lines.div_ceil(rows.div_ceil(TILE_ROWS)));
-        with_scratch(streams * rows * WIDTH + formula_len, |scratch| {
-            simd.vectorize(
-                #[inline(always)]
-                || {
-                    let (formula, sums) = scratch.split_at_mut(formula_len);
-                    let sums: &mut [Sums] = cast_slice_mut(sums);
-                    for round in streams::rounds(panels, streams) {
-                        if interrupt::stops_after(round.len() * rows.max(TILE_ROWS) * groups.depth * WIDTH / 2) {
-                            return;
-                        }
-                        sums.fill([0.0; WIDTH]);
-                        for span in (0..spans).step_by(turn_spans) {
-                            for (stream, &panel) in round.iter().enumerate() {
-                                let lines =
-                                    &self.weights.panel(self.packed, panel)[1 + span * span_lines..][..turn_lines];
-                                for (index, own) in tiles.iter().enumerate() {
-                                    // The tiles share out asking for the lines of this stream's next turn.
-                                    let ahead = lines.as_ptr_range().end.wrapping_add(index * share);
-                                    (0..share).for_each(|line| prefetch(ahead.wrapping_add(line)));
-                                    for row in own.clone().filter(|_| span == 0) {
-                                        let at = (first_row + row) * columns + panel * WIDTH;
-                                        prefetch_to_write(self.out.start().wrapping_add(at));
-                                        self.epilogue.residual.inspect(|it| prefetch(it.as_ptr().wrapping_add(at)));
-                                    }
-                                    let blocks = &blocks[own.start * self.blocks_per_row + 2 * span..];
-                                    let tile = Tile { blocks, blocks_per_row: self.blocks_per_row, spans: lines };
-                                    let sums = &mut sums[stream * rows + own.start..][..own.len()];
-                                    if groups.bits == 8 {
-                                        multiply::<S, 8>(tile, sums)
-                                    } else {
-                                        multiply::<S, 4>(tile, sums)
-                                    }
-                                }
-                            }
-                        }
-                        for (&panel, sums) in round.iter().zip(sums.chunks_exact_mut(rows)) {
-                            self.add_addends(simd, first_row, panel, sums);
-                            if let Some(program) = self.epilogue.activation {
-                                program.run_in_place(cpu.isa, sums.as_flattened_mut(), formula);
-                            }
-                            for (row, sums) in (first_row..).zip(sums) {
-                                let start = row * columns + panel * WIDTH;
-                                // SAFETY: the caller's duty.
-                                let out = unsafe { self.out.range(start..start + WIDTH.min(columns - panel * WIDTH)) };
-                                store(Wide::from_slice(simd, sums), out, 0);
-                            }
-                        }
-                    }
-                },
-            )
-        });
-    }
-
-    /// Gives the sums their columns' scales, the bias and the residual.
-    #[inline(always)]
-    fn add_addends<S: Simd>(&self, simd: S, first_row: usize, panel: usize, sums: &mut [Sums]) {
-        let (first, Epilogue { bias, residual, .. }) = (panel * WIDTH, self.epilogue);
-        let scales = Wide::from_slice(simd, cast_slice(&self.weights.panel(self.packed, panel)[0]));
-        let bias = load_as::<S, Wide<S>>(simd, bias.map_or(&[], |bias| &bias[first..]), 0, 0.0);
-        for (row, sums) in (first_row..).zip(sums) {
-            let mut sum = Wide::from_slice(simd, sums) * scales + bias;
-            if let Some(residual) = residual {
-                sum += load_as::<S, Wide<S>>(simd, residual, row * self.weights.columns + first, 0.0);
+    unsafe fn sweep<S: Simd>(
+        &self,
+        simd: S,
+        first_row: usize,
+        blocks: &[Block],
+        panels: Range<usize>,
+        scratch: &mut [f32],
+    ) {
+        let (Weights { groups, columns, .. }, each) = (self.weights, self.blocks_per_row);
+        let (rows, panel_bytes) = (blocks.len() / each, groups.row_words() * size_of::<Line>());
+        let tiles: Vec<_> = parts(rows, TILE_ROWS).collect();
+        // The tiles share out asking for each stream's next panel. One alone has no time to spare, and looks less far.
+        let distance = if tiles.len() == 1 { NEAR_BYTES } else { panel_bytes };
+        let step = (groups.span_words() * size_of::<Line>()).div_ceil(2 * tiles.len());
+        let (sums, formula) = scratch.split_at_mut(sums_len(rows));
+        let sums: &mut [Sums] = cast_slice_mut(sums);
+        for round in streams::rounds(panels, streams_for(rows)) {
+            if interrupt::stops_after(round.len() * rows.max(TILE_ROWS) * groups.depth * WIDTH / 2) {
+                return;
             }
-            sum.store_slice(sums);
+            let mut spans = [&[][..]; STREAMS];
+            for (spans, &panel) in spans.iter_mut().zip(&*round) {
+                *spans = &self.weights.panel(self.packed, panel)[1..];
+            }
+            let sums = &mut sums[..round.len() * rows];
+            sums.fill([0.0; WIDTH]);
+            let of_tile = |own: &Range<usize>| own.start * round.len()..own.end * round.len();
+            for (index, own) in tiles.iter().enumerate() {
+                for &panel in &*round {
+                    for at in own.clone().map(|row| (first_row + row) * columns + panel * WIDTH) {
+                        prefetch_to_write(self.out.start().wrapping_add(at));
+                        self.epilogue.residual.inspect(|residual| prefetch(residual.as_ptr().wrapping_add(at)));
+                    }
+                }
+                let (blocks, panels) = (&blocks[own.start * each..own.end * each], &spans[..round.len()]);
+                let ahead = Ahead { start: distance + index * each * step, step };
+                let (tile, sums) = (Tile { blocks, rows: own.len(), panels, ahead }, &mut sums[of_tile(own)]);
+                if groups.bits == 8 { multiply::<S, 8>(tile, sums) } else { multiply::<S, 4>(tile, sums) }
+            }
+            // With one panel, the tiles' sums lie as one tile's would.
+            let whole = 0..rows;
+            for own in if round.len() == 1 { std::slice::from_ref(&whole) } else { &tiles } {
+                for (at, &panel) in round.iter().enumerate() {
+                    let sums = &mut sums[of_tile(own)][at * own.len()..][..own.len()];
+                    // SAFETY: the caller's duty.
+                    unsafe { self.finish(simd, first_row + own.start, panel, sums, formula) };
+                }
+            }
         }
     }
+
+    /// Gives some rows' sums their columns' scales and the epilogue, and writes them.
+    ///
+    /// # Safety
+    /// As for [`Launch::sweep`].
+    #[inline(always)]
+    unsafe fn finish<S: Simd>(&self, simd: S, first_row: usize, panel: usize, sums: &mut [Sums], scratch: &mut [f32]) {
+        let (first, stride, Epilogue { bias, residual, activation }) =
+            (panel * WIDTH, self.weights.columns, self.epilogue);
+        let scales = Wide::from_slice(simd, cast_slice(&self.weights.panel(self.packed, panel)[0]));
+        let bias = load_as::<S, Wide<S>>(simd, bias.map_or(&[0.0; WIDTH], |bias| &bias[first..]), 0, 0.0);
+        // SAFETY: the caller's duty.
+        let out =
+            |row: usize| unsafe { self.out.range(row * stride + first..row * stride + stride.min(first + WIDTH)) };
+        for (row, sums) in (first_row..).zip(&mut *sums) {
+            let mut sum = Wide::from_slice(simd, sums) * scales + bias;
+            if let Some(residual) = residual {
+                sum += load_as::<S, Wide<S>>(simd, residual, row * stride + first, 0.0);
+            }
+            if activation.is_some() { sum.store_slice(sums) } else { store(sum, out(row), 0) }
+        }
+        if let Some(program) = activation {
+            program.run_in_place(self.weights.cpu.isa, sums.as_flattened_mut(), scratch);
+            for (row, sums) in (first_row..).zip(sums) {
+                store(Wide::from_slice(simd, sums), out(row), 0);
+            }
+        }
+    }
+}
+
+fn streams_for(rows: usize) -> usize {
+    if rows <= FEW_ROWS.get() { STREAMS } else { 1 }
+}
+
+/// The floats that the sums of a round take.
+fn sums_len(rows: usize) -> usize {
+    streams_for(rows) * rows * WIDTH
 }
 
 #[inline(always)]
