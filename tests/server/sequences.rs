@@ -194,7 +194,7 @@ fn state_must_fit_the_program() {
 }
 
 #[test]
-fn a_cache_that_grows_is_still_shown_as_the_program_lays_it_out() {
+fn a_state_may_grow_and_is_shown_when_it_is_named() {
     let program = json!({
         "inputs": [
             {"name": "x", "datatype": "INT64", "shape": [2, 1]},
@@ -214,7 +214,6 @@ fn a_cache_that_grows_is_still_shown_as_the_program_lays_it_out() {
         server.infer("m", json!({"inputs": inputs, "outputs": outputs, "parameters": parameters}))
     };
     assert_eq!([1, 2].map(|token| total(send(token, json!([])))), [11, 33]);
-    send(9, json!([{"name": "present (as carried)"}])).assert_refused(400, "invalid_request", &["no output"]);
     let shown = send(3, json!([{"name": "present"}])).json(200)["outputs"][0].take();
     assert_eq!((&shown["shape"], &shown["data"]), (&json!([2, 3]), &json!([1, 2, 3, 10, 20, 30])));
 }

@@ -15,7 +15,7 @@ fn two_outputs(shape: Value) -> String {
     .to_string()
 }
 
-/// Gives all that a sequence has been sent, after what it started with. It is a cache that could grow in place.
+/// Gives all that a sequence has been sent, after what it started with.
 fn history() -> String {
     json!({
         "inputs": [

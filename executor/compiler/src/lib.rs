@@ -2,7 +2,6 @@
 
 #![forbid(unsafe_code)]
 
-mod caches;
 mod constants;
 mod editor;
 mod explain;
@@ -71,11 +70,6 @@ pub fn compile_unoptimised(program: &Program, options: &Options, target: &dyn Ta
 
 fn compile_with(program: &Program, options: &Options, target: &dyn Target, optimise: bool) -> Result<Plan> {
     let policy = Policy { target, cpu_ops: &options.cpu_ops };
-    // State on a GPU or on other ranks travels with each request, so it gains nothing from staying in place.
-    let stays = optimise && options.ranks == 1 && target.name() == "cpu";
-    let written_outputs = program.outputs.len();
-    let program = &*caches::make_growable(program, if stays { &options.state } else { &[] });
-    let carriers = program.outputs[written_outputs..].iter().map(|output| output.name.clone()).collect();
     reserve_tables(&program.graph);
     let needs = signature::needs(&program.graph)?;
     let Options { rank, ranks, order, .. } = *options;
@@ -131,7 +125,7 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     lower::schedule(&mut root, &named, options);
     let target = target.name().to_owned();
     let inputs = program.inputs.clone();
-    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, carriers, needs, resident, constants, root })
+    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, needs, resident, constants, root })
 }
 
 /// Charges, before a stage starts, the tables that it makes of the whole graph.

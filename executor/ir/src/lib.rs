@@ -5,7 +5,6 @@ mod dtype;
 mod error;
 mod fact;
 mod graph;
-mod growing;
 pub mod heap;
 mod op;
 mod plan;

@@ -29,8 +29,6 @@ pub struct Plan {
     pub inputs: Vec<TensorSpec>,
     #[serde(deserialize_with = "heap::deserialize_list")]
     pub outputs: Vec<TensorSpec>,
-    /// The outputs that the compiler added to carry state. They are not for clients.
-    pub carriers: Vec<String>,
     /// For each output, the positions of the inputs that the program as written needs for it.
     #[serde(deserialize_with = "heap::deserialize_list")]
     pub needs: Vec<Vec<u32>>,
@@ -219,17 +217,6 @@ impl Block {
 }
 
 impl Plan {
-    /// Names the output that the compiler adds for a state which it stores in another order.
-    pub fn carrier_name(output: &str) -> String {
-        format!("{output} (as carried)")
-    }
-
-    /// The output to feed back, for the state that the program gives as `output`.
-    pub fn carrier(&self, output: &str) -> String {
-        let added = Self::carrier_name(output);
-        if self.carriers.contains(&added) { added } else { output.to_owned() }
-    }
-
     /// The memory of one page of all resident values, in whole 4 KiB. `None` if the plan has none.
     pub fn page_bytes(&self) -> Option<usize> {
         let elements = self.resident.iter().map(|value| value.page_elements).reduce(|a, b| a + b)?;
@@ -244,7 +231,6 @@ impl Plan {
             unsharded: self.unsharded.clone(),
             inputs: self.inputs.iter().cloned().collect_reserved(),
             outputs: self.outputs.iter().cloned().collect_reserved(),
-            carriers: self.carriers.clone(),
             needs: self.needs.iter().cloned().collect_reserved(),
             resident: heap::copied(&self.resident),
             constants: Vec::new(),

@@ -8,7 +8,6 @@ use bytes::Bytes;
 use half::{bf16, f16};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::growing::Room;
 use crate::heap::Collect;
 use crate::{DType, Error, MAX_RANK, Result, ensure, heap};
 
@@ -215,9 +214,6 @@ pub struct Tensor {
 enum Storage {
     Bytes(Bytes),
     Texts(Arc<[Text]>),
-    /// The start of a room. No plan holds one.
-    #[serde(skip)]
-    Growing(Bytes, Arc<Room>),
 }
 
 impl Storage {
@@ -287,7 +283,7 @@ impl Tensor {
 
     pub fn view(&self) -> View<'_> {
         let raw = match &self.storage {
-            Storage::Bytes(bytes) | Storage::Growing(bytes, _) => Data::Bytes(bytes),
+            Storage::Bytes(bytes) => Data::Bytes(bytes),
             Storage::Texts(texts) => Data::Texts(texts),
         };
         View { dtype: self.dtype, shape: &self.shape, raw }
@@ -300,27 +296,17 @@ impl Tensor {
     /// The elements' bytes, or `None` for a `BYTES` tensor.
     pub fn bytes(&self) -> Option<&Bytes> {
         match &self.storage {
-            Storage::Bytes(bytes) | Storage::Growing(bytes, _) => Some(bytes),
+            Storage::Bytes(bytes) => Some(bytes),
             Storage::Texts(_) => None,
         }
     }
 
-    /// Bytes held, with the characters of a `BYTES` tensor and the space that an appended one has to grow in.
+    /// Bytes held, with the characters of a `BYTES` tensor.
     pub fn size_bytes(&self) -> usize {
         match &self.storage {
             Storage::Bytes(bytes) => bytes.len(),
-            Storage::Growing(_, room) => room.capacity(),
             Storage::Texts(texts) => texts.iter().map(|text| text.len() + size_of::<Text>()).sum(),
         }
-    }
-
-    /// These elements and then more, under a new shape. Appending to the result rarely copies it.
-    pub fn appended(&self, more: View<'_>, shape: Vec<usize>) -> Result<Self> {
-        let fits = element_count(&shape)? == self.view().len() + more.len();
-        ensure!(fits && more.dtype == self.dtype && self.dtype != DType::Text, "cannot append to {:?}", self.shape);
-        let room = if let Storage::Growing(_, room) = &self.storage { Some(room) } else { None };
-        let (bytes, room) = Room::append(room, self.view().bytes(), more.bytes());
-        Ok(Self { dtype: self.dtype, shape, storage: Storage::Growing(bytes, room) })
     }
 
     pub fn reshaped(self, shape: Vec<usize>) -> Result<Self> {
@@ -377,7 +363,7 @@ impl Serialize for Tensor {
 impl<'de> Deserialize<'de> for Tensor {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let tensor = match Deserialize::deserialize(deserializer)? {
-            (dtype, shape, Storage::Bytes(bytes) | Storage::Growing(bytes, _)) => Self::from_bytes(dtype, shape, bytes),
+            (dtype, shape, Storage::Bytes(bytes)) => Self::from_bytes(dtype, shape, bytes),
             (_, shape, Storage::Texts(texts)) => Self::from_texts(shape, heap::copied(&texts)),
         };
         tensor.map_err(serde::de::Error::custom)

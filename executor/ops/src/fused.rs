@@ -6,7 +6,6 @@
 //! Apart from weights, the operands are all FP32 or all FP16. Either way the work is done in FP32, and the result is
 //! rounded once.
 
-mod append;
 mod attention;
 mod channels_last;
 mod dims;
@@ -42,7 +41,6 @@ pub use self::transfer::Transfer;
 use crate::{Definition, Inputs, NoBlocks, Output, Types, evaluate};
 
 pub(crate) const TABLE: &[Definition] = &[
-    Definition::new("Append", (2, 2), append::Append::build),
     Definition::new("Attention", (3, 6), |attributes| Ok(Box::new(Attention::read(attributes)?))),
     Definition::new("ChannelsLast", (1, 4), |attributes| Ok(Box::new(ChannelsLast::read(attributes)?))),
     Definition::new("Dims", (0, Definition::MANY), |attributes| Ok(Box::new(Dims::read(attributes)?))),

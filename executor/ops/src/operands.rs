@@ -221,11 +221,6 @@ pub trait RunContext {
     /// Fails once the request has passed its deadline or been cancelled. Long evaluations ask now and then.
     fn check_wanted(&self) -> Result<()>;
 
-    /// An operand as the tensor that the request brought, if it is one.
-    fn fed_tensor(&self, _operand: usize) -> Option<&Tensor> {
-        None
-    }
-
     /// The request's other ranks, if it has any.
     fn group(&self) -> Option<&dyn Group> {
         None

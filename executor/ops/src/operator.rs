@@ -81,11 +81,6 @@ pub trait Operator: Send + Sync {
         Role::Compute
     }
 
-    /// Whether its results need no place in the arena, since it gives them as whole tensors.
-    fn makes_own_memory(&self) -> bool {
-        false
-    }
-
     /// The graph of other operators that this one stands for, if it is composite and enough is known to draw it.
     /// FP16 is computed in FP32 unless the target `keeps_fp16`.
     fn expand(&self, _operands: &Facts<'_>, _keeps_fp16: bool) -> Option<Expansion> {
@@ -113,10 +108,6 @@ impl Instance {
 
     pub fn role(&self) -> Role {
         if self.is_joint { Role::Collective } else { self.operator.role() }
-    }
-
-    pub fn makes_own_memory(&self) -> bool {
-        self.operator.makes_own_memory()
     }
 
     /// Constants have no rows of any request, so a step that reads nothing else is never merged.

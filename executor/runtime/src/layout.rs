@@ -16,14 +16,10 @@ pub(crate) struct Layout {
 impl Layout {
     /// `None` on overflow.
     pub fn new(site: Site<'_>, scopes: &[Scope<'_>]) -> Option<Self> {
-        let is_placed = |value: ValueId| !site.prepared.unplaced[value.index()];
-        let size = |value| {
-            let placed = scopes.iter().filter(|_| is_placed(value));
-            placed.map(|it| it.binding.size_bytes(site.block, value)).fold(0, usize::saturating_add)
-        };
+        let size =
+            |value| scopes.iter().map(|it| it.binding.size_bytes(site.block, value)).fold(0, usize::saturating_add);
         let (offsets, [mut host_len, device_len]) = site.block.lay_out(size)?;
         let mut starts: Vec<_> = site.block.buffers.iter().map(|buffer| buffer.value).zip(offsets).collect();
-        starts.retain(|&(value, _)| is_placed(value));
         for &input in site.prepared.staged.iter().filter(|_| scopes.len() > 1) {
             starts.push((input, host_len));
             host_len = host_len.checked_add(size(input).checked_next_multiple_of(ALIGNMENT)?)?;

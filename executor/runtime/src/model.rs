@@ -63,7 +63,6 @@ impl Model {
         let calls = requests.iter().enumerate().map(|(position, request)| Call {
             position,
             feeds: request.feeds.iter().map(|feed| feed.as_ref().map(Tensor::view)).collect(),
-            tensors: &request.feeds,
             fetches: &request.fetches,
             control: &request.control,
             resident: request.resident.as_deref(),

@@ -30,8 +30,6 @@ pub(crate) struct PreparedBlock {
     pub bases: Vec<ValueId>,
     /// Inputs that a merged step reads. A batch copies them side by side into its arena.
     pub staged: Vec<ValueId>,
-    /// By value, whether its operator makes its memory.
-    pub unplaced: Vec<bool>,
     pub bindings: BindingCache,
     /// What each request's tables of values and buffers take.
     pub scope_bytes: usize,
@@ -174,14 +172,10 @@ impl Preparer<'_, '_> {
                 steps[last].ends.push(value);
             }
         }
-        let mut unplaced = vec![false; block.values.len()];
-        for (step, _) in block.steps.iter().zip(&steps).filter(|(_, step)| step.operator.makes_own_memory()) {
-            step.outputs.iter().for_each(|output| unplaced[output.index()] = true);
-        }
         let stageable = |input: &ValueId| read_merged[input.index()] && block.fact(*input).dtype != DType::Text;
         let staged = block.inputs.iter().copied().filter(stageable).collect();
         let scope_bytes = block.values.len() * size_of::<Slot<'_>>() + block.buffers.len() * 4 * size_of::<usize>();
-        Ok(PreparedBlock { steps, phases, bases, staged, unplaced, bindings: BindingCache::new(block), scope_bytes })
+        Ok(PreparedBlock { steps, phases, bases, staged, bindings: BindingCache::new(block), scope_bytes })
     }
 
     fn step(&mut self, block: &Block, step: &Step) -> Result<PreparedStep> {

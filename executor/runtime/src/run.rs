@@ -32,8 +32,6 @@ pub(crate) type Answer<'a> = dyn FnMut(usize, Result<Vec<Tensor>>) + 'a;
 pub(crate) struct Call<'a> {
     pub position: usize,
     pub feeds: Vec<Option<View<'a>>>,
-    /// The same feeds, if they are whole tensors.
-    pub tensors: &'a [Option<Tensor>],
     pub fetches: &'a [usize],
     pub control: &'a Control,
     pub resident: Option<&'a Resident>,
@@ -56,7 +54,6 @@ pub(crate) fn run_block(
         match wanted.and_then(|()| heap::within(&tables, open)?) {
             Ok(mut scope) => {
                 scope.resident = call.resident;
-                scope.tensors = call.tensors;
                 for (input, feed) in site.block.inputs.iter().zip(&call.feeds) {
                     scope.slots[input.index()] = feed.map_or(Slot::Empty, |feed| Slot::Fed(feed.raw));
                 }
@@ -312,8 +309,8 @@ impl Run<'_, '_> {
         // The other ranks wait for a merged collective, so no request's deadline may stop it.
         let joint = merged.and_then(|merged| merged.control.as_ref());
         let (control, others) = joint.map_or((scope.control, others), |joint| (joint, &[]));
-        let (tensors, unwanted_since) = (scope.tensors, Cell::new(None));
-        let blocks = Nested { run: self, index, control, resident: scope.resident, others, unwanted_since, tensors };
+        let unwanted_since = Cell::new(None);
+        let blocks = Nested { run: self, index, control, resident: scope.resident, others, unwanted_since };
         let inputs = Inputs::new(&operands, &blocks);
         let launch = |results: &mut [Output<'_>]| match &prepared.kernel {
             Some(kernel) if !results.iter().all(Output::is_known_empty) => kernel.launch(&inputs, results),
@@ -354,7 +351,6 @@ struct Nested<'a, 'w> {
     /// The other requests of a merged launch.
     others: &'a [Scope<'a>],
     unwanted_since: Cell<Option<Instant>>,
-    tensors: &'a [Option<Tensor>],
 }
 
 impl Nested<'_, '_> {
@@ -380,7 +376,6 @@ impl RunContext for Nested<'_, '_> {
         let call = Call {
             position: 0,
             feeds: inputs.iter().copied().map(Some).collect(),
-            tensors: &[],
             fetches: &fetches,
             control: self.control,
             resident: None,
@@ -399,12 +394,6 @@ impl RunContext for Nested<'_, '_> {
 
     fn compiled(&self, block: usize) -> Option<(&millrace_ir::Block, &[Option<Tensor>])> {
         Some((self.site(block).block, &self.run.site.model.constants))
-    }
-
-    fn fed_tensor(&self, operand: usize) -> Option<&Tensor> {
-        let Site { block, .. } = self.run.site;
-        let base = self.run.site.base(block.steps[self.index].inputs[operand]?);
-        self.tensors.get(block.inputs.iter().position(|&input| input == base)?)?.as_ref()
     }
 
     fn check_wanted(&self) -> Result<()> {

@@ -29,8 +29,6 @@ pub(crate) struct Scope<'a> {
     pub control: &'a Control,
     pub resident: Option<&'a Resident>,
     pub fetches: &'a [usize],
-    /// By the block's inputs, where a request owns them.
-    pub tensors: &'a [Option<Tensor>],
     pub binding: Arc<Binding>,
     /// By value.
     pub slots: Vec<Slot<'a>>,
@@ -44,7 +42,7 @@ impl<'a> Scope<'a> {
     pub fn new(position: usize, control: &'a Control, fetches: &'a [usize], binding: Arc<Binding>) -> Self {
         let slots = binding.shapes.iter().map(|_| Slot::Empty).collect();
         let (resident, late_shapes) = (None, Vec::new());
-        Self { position, control, resident, fetches, tensors: &[], binding, slots, late_shapes, answered: false }
+        Self { position, control, resident, fetches, binding, slots, late_shapes, answered: false }
     }
 
     /// Whether a step has anything to do for this request.

@@ -149,7 +149,7 @@ impl Dispatcher {
             let zeros = feed_state(version, &loaded.plan, state, &mut inputs, &self.ledger).await?;
             params.input_bytes += zeros.bytes();
             memory.absorb(zeros);
-            shown = fetch_state_too(version, &loaded.plan, &mut outputs, ends)?;
+            shown = fetch_state_too(version, &mut outputs, ends);
         }
 
         if let bytes @ 1.. = default_bytes(&loaded.plan.inputs, &inputs) {
@@ -165,7 +165,7 @@ impl Dispatcher {
             self.run(version, &loaded, slot, (request, memory), params).await?;
         let mut outputs: Vec<_> = names.into_iter().zip(outputs).collect();
         let sequence = turn.take().map(|turn| {
-            let tensors = if ends { Vec::new() } else { next_state(version, &loaded.plan, &outputs) };
+            let tensors = if ends { Vec::new() } else { next_state(version, &outputs) };
             (turn, NextState { tensors, model_bytes: loaded.model_bytes() })
         });
         outputs.truncate(shown);

@@ -1,7 +1,6 @@
 //! Whole programs through the importer, the compiler, the runtime and the CPU back end.
 
 mod attention;
-mod caches;
 mod collectives;
 mod composites;
 mod edges;

@@ -19,10 +19,8 @@ pub fn state_tensor<'a>(specs: &'a [TensorSpec], name: &str, side: &str) -> Resu
 pub fn check_state(pairs: &[StatePair], plan: &Plan) -> Result<()> {
     let mut inputs = HashSet::new();
     for pair in pairs {
-        let (input, output) = (
-            state_tensor(&plan.inputs, &pair.input, "input")?,
-            state_tensor(&plan.outputs, &plan.carrier(&pair.output), "output")?,
-        );
+        let (input, output) =
+            (state_tensor(&plan.inputs, &pair.input, "input")?, state_tensor(&plan.outputs, &pair.output, "output")?);
         let fault = match (&input.shape, &output.shape) {
             _ if !inputs.insert(&pair.input) => "is named twice".into(),
             _ if input.dtype != output.dtype => {

@@ -244,15 +244,14 @@ impl Settings {
     }
 
     pub fn compile_options(&self) -> Options {
-        // The compiler may reorder the axes of a state that it is told of, and an initial value has the program's order.
-        let is_preset = |output: &str| self.state.iter().any(|pair| pair.output == output && pair.initial.is_some());
-        let state = self.state.iter().filter(|pair| !is_preset(&pair.output));
         Options {
             order: self.order.into(),
             priorities: self.priorities.clone(),
             typical_dims: self.typical_dims.clone(),
             cpu_ops: self.cpu_ops.iter().cloned().collect(),
-            state: state.map(|pair| (pair.input.clone(), pair.output.clone())).collect(),
+            state: self.state.iter().map(|pair| (pair.input.clone(), pair.output.clone())).collect(),
+            quantize: self.quantize,
+            paged: false,
             rank: 0,
             ranks: self.ranks,
         }

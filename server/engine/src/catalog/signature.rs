@@ -108,7 +108,6 @@ impl Signature {
         let (mut inputs, mut outputs): (Vec<TensorInfo>, Vec<TensorInfo>) =
             (describe(&plan.inputs), describe(&plan.outputs));
         inputs.retain(|input| settings.state.iter().all(|pair| pair.input != input.name));
-        outputs.retain(|output| !plan.carriers.contains(&output.name));
         for name in &settings.outputs {
             named(&mut outputs, name, "outputs")?;
         }

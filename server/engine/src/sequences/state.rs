@@ -34,26 +34,22 @@ pub(crate) async fn feed_state(
 
 /// Adds the state's outputs after those that the client is to see, unless the sequence `ends`. Says how many
 /// the client is to see.
-pub(crate) fn fetch_state_too(version: &Version, plan: &Plan, outputs: &mut Vec<String>, ends: bool) -> Result<usize> {
-    if let Some(name) = outputs.iter().find(|name| plan.carriers.contains(name)) {
-        return Err(Error::invalid(format!("the model has no output {name:?}")));
-    }
+pub(crate) fn fetch_state_too(version: &Version, outputs: &mut Vec<String>, ends: bool) -> usize {
     if outputs.is_empty() {
         outputs.extend(version.signature.outputs.iter().map(|output| output.name.clone()));
     }
     let shown = outputs.len();
-    for carrier in version.settings.state.iter().map(|pair| plan.carrier(&pair.output)) {
-        if !ends && !outputs.contains(&carrier) {
-            outputs.push(carrier);
+    for pair in &version.settings.state {
+        if !ends && !outputs.contains(&pair.output) {
+            outputs.push(pair.output.clone());
         }
     }
-    Ok(shown)
+    shown
 }
 
 /// The state among a run's outputs, in the order of the version's `state` setting.
-pub(crate) fn next_state(version: &Version, plan: &Plan, outputs: &[(String, Tensor)]) -> Vec<Tensor> {
-    let carriers = version.settings.state.iter().map(|pair| plan.carrier(&pair.output));
-    let state = carriers.filter_map(|carrier| outputs.iter().find(|(name, _)| *name == carrier));
+pub(crate) fn next_state(version: &Version, outputs: &[(String, Tensor)]) -> Vec<Tensor> {
+    let state = version.settings.state.iter().filter_map(|pair| outputs.iter().find(|(name, _)| *name == pair.output));
     state.map(|(_, tensor)| tensor.clone()).collect()
 }
 

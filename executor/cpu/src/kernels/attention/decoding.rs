@@ -16,7 +16,7 @@ use crate::simd::{
 };
 
 pub const MOST_QUERIES: usize = 3;
-/// A cache that is stored token by token has a head's rows too far apart for the processor to foresee.
+/// Keys that are stored token by token have a head's rows too far apart for the processor to foresee.
 const ROWS_AHEAD: usize = 16;
 /// Keys whose products are summed side by side, in four chains that do not wait for each other.
 const KEYS_IN_STEP: usize = 16;
