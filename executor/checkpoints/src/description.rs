@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use millrace_ir::{Axis, Result, TensorSpec, bail, ensure};
 
 use crate::config::Config;
+use crate::generation::{BUILDER_FILE, GenerationConfig};
 use crate::modules::{MODEL_FILE, Modules, TRANSFORMER_FILE};
 use crate::pooling::EMBEDDING;
 use crate::task::{Choices, Task};
@@ -56,6 +57,9 @@ pub struct Description {
     pub is_lowercased: bool,
     /// How many of an embedding's numbers are kept.
     pub kept_dimensions: Option<usize>,
+    /// For a model that generates: how many logits it gives for a token, and how it generates.
+    pub logits: usize,
+    pub generation: GenerationConfig,
 }
 
 impl Description {
@@ -79,12 +83,12 @@ impl Description {
             }
         }
 
-        let positions = positions(&config)?;
+        let (positions, built) = (positions(&config)?, Config::of_file(files, BUILDER_FILE)?.section("model")?);
         let stated = Config::of_file(files, "tokenizer_config.json")?.get::<f64>("model_max_length", "a number")?;
         // A tokeniser with no limit states a vast one.
         let stated = stated.filter(|length| (1.0..1e9).contains(length)).map(|length| length as usize);
         let max_tokens = match task {
-            Task::Generate => positions.or(stated),
+            Task::Generate => positions.or(built.optional_size("context_length")?).or(stated),
             _ => network.optional_size("max_seq_length")?.or(stated.into_iter().chain(positions).min()),
         };
         let positions = positions.filter(|_| !ROTARY_KEYS.iter().any(|key| config.has(key)));
@@ -110,6 +114,15 @@ impl Description {
             pools_prompt: Modules::read(files)?.pools_prompt,
             is_lowercased: is_sentence_model && network.flag("do_lower_case", false)?,
             kept_dimensions: model.optional_size("truncate_dim")?,
+            logits: last_size(read[0])
+                .or(config.optional_size("vocab_size")?)
+                .or(built.optional_size("vocab_size")?)
+                .unwrap_or(0),
+            generation: if task == Task::Generate {
+                GenerationConfig::read(&config, files)?
+            } else {
+                GenerationConfig::default()
+            },
         }))
     }
 }

@@ -11,6 +11,7 @@
 mod config;
 mod description;
 mod families;
+mod generation;
 mod heads;
 mod layers;
 mod modules;
@@ -30,6 +31,8 @@ use crate::config::Config;
 pub use crate::config::{MAX_FILE_BYTES, is_config};
 pub use crate::description::{Description, Scoring};
 use crate::families::Family;
+pub use crate::generation::GenerationConfig;
+use crate::generation::{BUILDER_FILE, GENERATION_FILE};
 use crate::heads::Head;
 use crate::layers::Network;
 use crate::modules::{MODEL_FILE, TRANSFORMER_FILE};
@@ -46,11 +49,13 @@ pub type Files = BTreeMap<String, Bytes>;
 /// A checkpoint's program, or the file that describes the checkpoint which an ONNX file was exported from.
 pub const CONFIG_FILE: &str = "config.json";
 /// The other files that say how a model is used, beside its vocabulary and its modules' own.
-pub const DESCRIPTIONS: [&str; 7] = [
+pub const DESCRIPTIONS: [&str; 9] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "generation_config.json",
+    "additional_chat_templates/tool_use.jinja",
+    GENERATION_FILE,
+    BUILDER_FILE,
     MODULES_FILE,
     TRANSFORMER_FILE,
     MODEL_FILE,

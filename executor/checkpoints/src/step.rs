@@ -7,18 +7,17 @@ use millrace_ops::Inferred;
 use millrace_ops::composite::{Trace, Wire, draw_program};
 use millrace_ops::fused::PagedAttention;
 
-use crate::Files;
 use crate::config::Config;
 use crate::families::{Family, Kind};
-use crate::heads::Head;
 use crate::layers::{Attention, Network, without_wrapping};
 use crate::weights::Weights;
+use crate::{CONFIG_FILE, Files};
 
-/// As [`crate::import`], but attention keeps its keys and values in pages. The checkpoint must be a language model.
+/// As [`crate::import`], but attention keeps its keys and values in pages. The checkpoint must be a decoder.
 pub fn import_step(config: &[u8], files: &Files) -> Result<Program> {
-    let config = Config::parse("config.json", config)?;
+    let config = Config::parse(CONFIG_FILE, config)?;
     let family = Family::of(&config)?;
-    let (Head::CausalLm, Kind::Decoder { logits }) = (Head::of(&config, family, files)?, &family.kind) else {
+    let Kind::Decoder { logits } = &family.kind else {
         return Err(Error::unsupported("the checkpoint has no language-model head, so it cannot generate"));
     };
     let weights = Weights::read(files, family.prefix)?;

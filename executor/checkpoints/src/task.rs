@@ -37,6 +37,9 @@ impl Task {
         if has(EMBEDDING) || (pooled_output(outputs).is_some() && (modules.is_pooled() || !has("logits"))) {
             return Ok(Some(if modules.is_cross_encoder { Self::Rerank } else { Self::Embed }));
         }
+        if has("logits") && outputs.iter().any(|name| name.starts_with("present")) {
+            return Ok(Some(Self::Generate));
+        }
         let architecture = config.architecture()?.filter(|_| has("logits")).unwrap_or_default();
         let is = |ending| architecture.ends_with(ending);
         Ok(match () {

@@ -46,6 +46,9 @@ pub struct Options {
     pub state: Vec<(String, String)>,
     /// A target with no integer products, as a GPU is, keeps its weights as they are.
     pub quantize: Quantize,
+    /// Makes a [step plan](millrace_ir::step) of a [decoder](is_decoder), and refuses any other program as unsupported,
+    /// unless it is a step already.
+    pub paged: bool,
     /// The plan is for this one of the `ranks` devices that run each request together.
     pub rank: u32,
     pub ranks: u32,
@@ -54,7 +57,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let (order, priorities, typical_dims, cpu_ops, state, quantize) = Default::default();
-        Self { order, priorities, typical_dims, cpu_ops, state, quantize, rank: 0, ranks: 1 }
+        Self { order, priorities, typical_dims, cpu_ops, state, quantize, paged: false, rank: 0, ranks: 1 }
     }
 }
 

@@ -442,6 +442,7 @@ impl<M: PageMemory> Batcher<M> {
         let mut step = Step { serial: self.clock, pages_shape: [members.len(), width], ..Step::default() };
         for (index, (id, sequence)) in members.into_iter().enumerate() {
             step.pages.extend(sequence.pages[..pages_read(sequence)].iter().map(|&page| i64::from(page)));
+            step.members.push(id);
             step.pages.resize((index + 1) * width, 0);
             for position in sequence.computed..sequence.computed + sequence.scheduled {
                 if position >= sequence.next_row {

@@ -51,6 +51,13 @@ pub struct Output {
     pub deltas: Vec<Delta>,
 }
 
+impl Output {
+    /// If the sequence ends here.
+    pub fn finish_reason(&self) -> Option<FinishReason> {
+        if let Next::Finished(reason) = self.next { Some(reason) } else { None }
+    }
+}
+
 /// What a request's choices share.
 pub(crate) struct Rules {
     pub vocabulary: Arc<Vocabulary>,

@@ -42,5 +42,7 @@ pub struct Step {
     pub rows: Vec<i64>,
     /// `[R]`: whose each row of logits is. Over its completed steps, a sequence gets each of its rows once, in order.
     pub row_sequences: Vec<SequenceId>,
+    /// `[S]`: whose each row of `pages` is.
+    pub members: Vec<SequenceId>,
     pub(crate) serial: u64,
 }

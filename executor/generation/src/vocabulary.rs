@@ -83,6 +83,12 @@ impl Vocabulary {
         }
     }
 
+    /// How many characters of a text start in a token.
+    pub fn characters(&self, token: u32) -> usize {
+        let is_shown = self.kind(token) != TokenKind::Special;
+        self.bytes(token).iter().filter(|&&byte| is_shown && byte & 0xC0 != 0x80).count()
+    }
+
     /// A whole text, as the `tokenizers` library decodes it.
     pub fn decode(&self, tokens: &[u32], skip_special: bool) -> String {
         let mut decoder = Decoder::new(self, true, if skip_special { Vec::new() } else { self.specials.clone() });

@@ -124,6 +124,7 @@ pub struct Tokenizer {
     has_types: bool,
     unknown: Option<u32>,
     pad: u32,
+    end: Option<u32>,
 }
 
 /// The tokens of as much of a text as was read.
@@ -150,10 +151,11 @@ impl Tokenizer {
             |named: Option<&str>, usual: [&str; 2]| named.into_iter().chain(usual).find_map(|it| inner.token_to_id(it));
         let (unknown, pad) =
             (id(config.unknown_token(), ["[UNK]", "<unk>"]), id(config.pad_token(), ["[PAD]", "<pad>"]));
+        let end = config.end_token().and_then(|token| inner.token_to_id(token));
         let processor = inner.get_post_processor().cloned();
         inner.with_post_processor(None::<PostProcessorWrapper>);
         let (side, has_types) = (config.truncation_side.unwrap_or_default(), config.gives_types());
-        let tokenizer = Self { inner, processor, side, has_types, unknown, pad: pad.unwrap_or(0) };
+        let tokenizer = Self { inner, processor, side, has_types, unknown, pad: pad.unwrap_or(0), end };
         // A template that names a token which it lacks fails only when it is used.
         let trial = tokenizer.encode(Text { first: "a", second: None }, Length { most: 64, ..Length::default() });
         trial.map_err(|error| damaged(TOKENIZER_FILE, error)).map(|_| tokenizer)
@@ -276,6 +278,11 @@ impl Tokenizer {
 
     pub fn is_special(&self, id: u32) -> bool {
         self.inner.get_added_vocabulary().is_special_token(&self.spelling(id))
+    }
+
+    /// The token that ends a text.
+    pub fn end(&self) -> Option<u32> {
+        self.end
     }
 
     pub fn pad(&self) -> u32 {

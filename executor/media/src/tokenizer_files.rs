@@ -39,6 +39,7 @@ pub(crate) struct TokenizerConfig {
     added_tokens_decoder: Option<BTreeMap<u32, AddedToken>>,
     pub truncation_side: Option<Side>,
     model_input_names: Option<Vec<String>>,
+    eos_token: Option<Token>,
     unk_token: Option<Token>,
     cls_token: Option<Token>,
     sep_token: Option<Token>,
@@ -89,6 +90,10 @@ impl TokenizerConfig {
 
     pub fn unknown_token(&self) -> Option<&str> {
         self.unk_token.as_ref().map(Token::text)
+    }
+
+    pub fn end_token(&self) -> Option<&str> {
+        self.eos_token.as_ref().map(Token::text)
     }
 
     pub fn pad_token(&self) -> Option<&str> {

@@ -33,6 +33,8 @@ mod rollout;
 
 pub mod admitted;
 
+pub mod generator;
+
 pub mod deploy;
 pub mod readiness;
 

@@ -110,6 +110,32 @@ impl Runner {
         }
     }
 
+    /// Runs a request that has its model, and leaves it to the caller to make room if it is handed back.
+    pub async fn run_once(
+        &self,
+        version: &Version,
+        loaded: &Loaded,
+        model: Arc<Runnable>,
+        request: Request,
+        RunParams { priority, arrived, deadline, input_bytes, overdraft }: RunParams,
+    ) -> Result<Outcome> {
+        let (slot, weights_bytes, reserved, group) = (version.queue.uncounted(), loaded.model_bytes(), None, None);
+        let task = Task {
+            slot,
+            model,
+            weights_bytes,
+            input_bytes,
+            overdraft,
+            request,
+            priority,
+            arrived,
+            deadline,
+            reserved,
+            group,
+        };
+        self.scheduler.choose(loaded.on_gpus.as_deref(), None)?.run(task).await
+    }
+
     /// Makes the model resident, and reserves what a request that was handed back needs.
     async fn make_room(
         &self,

@@ -75,6 +75,8 @@ fn routes() -> OpenApiRouter<Arc<Engine>> {
         .routes(Kind::Plain.of(routes!(repository::version_statistics)))
         .routes(Kind::Run.of(routes!(infer::infer)))
         .routes(Kind::Run.of(routes!(infer::infer_version)))
+        .routes(Kind::Text.of(routes!(text::chat::create_chat_completion)))
+        .routes(Kind::Text.of(routes!(text::completions::create_completion)))
         .routes(Kind::Text.of(routes!(text::embeddings::create_embeddings)))
         .routes(Kind::Text.of(routes!(text::rerank::rerank_documents)))
         .routes(Kind::Text.of(routes!(text::rerank::rerank_documents_v2)))

@@ -125,7 +125,7 @@ pub async fn get_plan(
     let dims = parse_dims(&query.dims.unwrap_or_default())?;
     let order = query.order.unwrap_or(version.settings.order);
     let options = version.settings.compile_options();
-    let loaded = version.load(&engine.loader).await?;
+    let loaded = version.load_main(&engine.loader).await?;
     let served = if loaded.plan.target == CudaTarget.name() { Device::Cuda } else { Device::Cpu };
     let target = query.target.unwrap_or(served);
     let explained = engine.loader.inspect(loaded, (target != served).then(|| target.target()), move |plan| {

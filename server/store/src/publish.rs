@@ -22,7 +22,7 @@ pub struct NewVersion {
     pub settings: String,
     pub signature: String,
     /// Stored with the version, so that no replica sees the version and has to compile it.
-    pub plan: Option<StoredPlan>,
+    pub plans: Vec<StoredPlan>,
     pub duplicates: Duplicates,
 }
 
@@ -72,7 +72,7 @@ impl Store {
             Some(existing) => existing,
             None => insert_version(&mut transaction, new, revision).await?,
         };
-        if let Some(plan) = &new.plan {
+        for plan in &new.plans {
             plans::upsert(&mut transaction, plan).await?;
         }
         // The version now guards the blobs, which may go as soon as it does.

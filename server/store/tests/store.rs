@@ -97,7 +97,7 @@ fn version(model: &str, program: &[u8], files: &[(&str, &[u8])]) -> NewVersion {
         bytes: all.map(|bytes| (Digest::of(bytes), Bytes::copy_from_slice(bytes))).collect(),
         settings: "{}".into(),
         signature: "{}".into(),
-        plan: None,
+        plans: Vec::new(),
         duplicates: Duplicates::Newest,
     }
 }
@@ -364,7 +364,7 @@ async fn plans_last_while_they_can_be_used(database: Database) {
         compiler_build: build.into(),
         data: data.into(),
     };
-    new.plan = Some(plan("ours", BUILD, b"first"));
+    new.plans = vec![plan("ours", BUILD, b"first")];
     publish(&store, new).await;
     assert_eq!(store.plan("ours").await.unwrap().unwrap(), b"first");
     store.put_plan(&plan("ours", BUILD, b"second")).await.unwrap();

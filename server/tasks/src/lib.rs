@@ -6,6 +6,7 @@
 pub mod answer;
 pub mod classify;
 pub mod embed;
+pub mod generate;
 mod inputs;
 mod offsets;
 mod outputs;

@@ -28,6 +28,10 @@ pub enum Quantize {
     Int4,
 }
 
+impl Quantize {
+    pub const ALL: [Self; 3] = [Self::None, Self::Int8, Self::Int4];
+}
+
 /// Runs on a graph and on every block inside it.
 pub fn apply(graph: &mut Graph, context: &mut Context<'_, '_>, quantize: Quantize) {
     graph.nodes.iter_mut().flat_map(|node| &mut node.blocks).for_each(|block| apply(block, context, quantize));

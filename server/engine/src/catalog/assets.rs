@@ -1,11 +1,14 @@
 //! What a version needs to take text: its tokeniser, and what its files and settings say of its task.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use millrace_checkpoints::{CONFIG_FILE, DESCRIPTIONS, Description, MAX_FILE_BYTES, POOLING_MASK, Task, is_config};
+use millrace_generation::Vocabulary;
 use millrace_ir::{Plan, heap};
-use millrace_media::{Feeds, TOKENIZER_FILE, Tokenizer, VOCABULARY_FILES, has_tokenizer};
+use millrace_media::{ChatTemplate, Feeds, TOKENIZER_FILE, Tokenizer, VOCABULARY_FILES, has_tokenizer, tokenizer_json};
 use millrace_store::{Content, Store};
 use parking_lot::Mutex;
 
@@ -33,6 +36,14 @@ impl Assets {
     pub fn size_bytes(&self) -> usize {
         self.memory.lock().bytes()
     }
+
+    /// A vocabulary grows once, for the first request that has a grammar.
+    pub fn charge_growth(&self, ledger: &Arc<Ledger>) {
+        if let Ok(TextTask { generating: Some(Generating { vocabulary, charged, .. }), .. }) = &self.task {
+            let bytes = vocabulary.memory_bytes();
+            self.memory.lock().absorb(ledger.record(bytes.saturating_sub(charged.fetch_max(bytes, Relaxed))));
+        }
+    }
 }
 
 pub struct TextTask {
@@ -41,6 +52,15 @@ pub struct TextTask {
     pub max_tokens: usize,
     /// A model that generates is fed by the generator instead.
     pub feeds: Option<Feeds>,
+    pub generating: Option<Generating>,
+}
+
+pub struct Generating {
+    pub vocabulary: Arc<Vocabulary>,
+    /// Or else why the model takes no chat.
+    pub template: Result<ChatTemplate>,
+    /// How much of the vocabulary is charged.
+    charged: AtomicUsize,
 }
 
 /// All that assets are made from.
@@ -97,8 +117,12 @@ async fn read(store: Store, ledger: Arc<Ledger>, sources: Sources) -> Result<Ass
     let parse = move || {
         let (parsed, kept) = heap::measure(|| {
             let task = text_task(config.as_deref(), &files, &settings, &plan);
-            let is_lowercased = task.as_ref().is_ok_and(|task| task.description.is_lowercased);
-            Tokenizer::read(&files, is_lowercased).map(|tokenizer| (tokenizer, task))
+            let tokenizer = Tokenizer::read(&files, task.as_ref().is_ok_and(|task| task.description.is_lowercased))?;
+            let task = task.and_then(|task| {
+                let generating = generating(&task.description, &tokenizer, &files, &settings)?;
+                Ok(TextTask { generating, ..task })
+            });
+            Ok::<_, Error>((tokenizer, task))
         });
         Ok((parsed?, kept))
     };
@@ -142,7 +166,31 @@ fn text_task(
             "settings: max_input_tokens is {max_tokens}, but the model takes {longest}"
         )));
     }
-    Ok(TextTask { description, max_tokens, feeds })
+    Ok(TextTask { description, max_tokens, feeds, generating: None })
+}
+
+fn generating(
+    description: &Description,
+    tokenizer: &Tokenizer,
+    files: &millrace_media::Files,
+    settings: &Settings,
+) -> Result<Option<Generating>> {
+    let (task, chosen) = (description.task, settings.chat_template.as_deref());
+    if task != Task::Generate {
+        let misplaced =
+            || Error::invalid(format!("settings: chat_template is for the task generate, and the model's is {task}"));
+        return chosen.map_or(Ok(None), |_| Err(misplaced()));
+    }
+    let template = match ChatTemplate::from_files(files, chosen) {
+        Err(error) if chosen.is_some() => return Err(Error::from(error).within("settings")),
+        read => read.map_err(Error::from).and_then(|template| {
+            let advice = "send its text to /v1/completions, or give it the setting chat_template";
+            template.ok_or_else(|| Error::invalid(format!("the model has no chat template; {advice}")))
+        }),
+    };
+    let end_tokens = Vec::from_iter(description.generation.end_tokens.iter().copied().chain(tokenizer.end()));
+    let vocabulary = Arc::new(Vocabulary::new(&tokenizer_json(files, false)?, description.logits, &end_tokens)?);
+    Ok(Some(Generating { charged: vocabulary.memory_bytes().into(), vocabulary, template }))
 }
 
 /// A version's hold on its assets, which it gives up when they are idle and room is short.

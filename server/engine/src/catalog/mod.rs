@@ -15,7 +15,7 @@ mod signature;
 mod version;
 
 pub(crate) use assets::Sources;
-pub use assets::{Assets, TextTask};
+pub use assets::{Assets, Generating, TextTask};
 pub(crate) use files::Files;
 pub(crate) use initial_state::{InitialValues, check_state, state_tensor};
 pub use labels::Labels;

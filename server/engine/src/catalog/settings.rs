@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use millrace_checkpoints::{Choices, Pooling, Task};
-use millrace_compiler::Options;
+use millrace_compiler::{Options, Quantize};
 use millrace_ir::Order;
 use millrace_store::Content;
 use serde::de::value::MapDeserializer;
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 #[cfg(feature = "schema")]
-use super::schema::{PoolingName, TaskName};
+use super::schema::{PoolingName, QuantizeName, TaskName};
 use super::{Reshape, Signature, TensorInfo};
 use crate::devices::Precision;
 use crate::error::{Error, Result};
@@ -131,6 +131,10 @@ pub struct Settings {
     pub max_input_tokens: Option<u32>,
     /// Whether longer inputs are cut, in place of being refused, when a request does not say.
     pub truncate: bool,
+    /// A Jinja template that turns messages into a prompt. With null, the files' own.
+    pub chat_template: Option<String>,
+    #[cfg_attr(feature = "schema", schema(value_type = QuantizeName))]
+    pub quantize: Quantize,
 }
 
 // Stored settings leave out what is default, so changing a default here would change existing versions.
@@ -158,6 +162,8 @@ impl Default for Settings {
             normalize: None,
             max_input_tokens: None,
             truncate: false,
+            chat_template: None,
+            quantize: Quantize::None,
         }
     }
 }
@@ -231,7 +237,10 @@ impl Settings {
 
     /// Whether any setting is about text, so that a version which cannot take text is refused.
     pub fn asks_for_text(&self) -> bool {
-        self.choices() != Choices::default() || self.max_input_tokens.is_some() || self.truncate
+        self.choices() != Choices::default()
+            || self.max_input_tokens.is_some()
+            || self.truncate
+            || self.chat_template.is_some()
     }
 
     pub fn choices(&self) -> Choices {
@@ -240,7 +249,12 @@ impl Settings {
 
     /// Of rank 0.
     pub fn recipe(&self, content: &Content) -> Recipe {
-        Recipe { content: content.clone(), choices: self.choices(), options: self.compile_options() }
+        Recipe {
+            content: content.clone(),
+            choices: self.choices(),
+            options: self.compile_options(),
+            defers_weights: false,
+        }
     }
 
     pub fn compile_options(&self) -> Options {

@@ -1,11 +1,13 @@
 //! A stored version, as this server holds it.
 
+use std::any::Any;
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
+use millrace_checkpoints::Task;
 use millrace_ir::Plan;
 use millrace_store::{Content, Store, VersionRecord};
 use parking_lot::Mutex;
@@ -67,6 +69,10 @@ pub struct Version {
     is_left_out: AtomicBool,
     is_stalled: AtomicBool,
     ranks: Vec<Rank>,
+    /// The plan that generates, which is loaded with rank 0's.
+    steps: OnceLock<Arc<Loaded>>,
+    /// Whatever the generator keeps for this version.
+    pub(crate) generator: Mutex<Option<Box<dyn Any + Send + Sync>>>,
 }
 
 impl Version {
@@ -96,6 +102,8 @@ impl Version {
             labels: OnceCell::new(),
             initial_state: OnceCell::new(),
             assets: Arc::default(),
+            steps: OnceLock::new(),
+            generator: Mutex::default(),
             is_unloaded: AtomicBool::new(false),
             is_deleted: AtomicBool::new(false),
             is_left_out: AtomicBool::new(false),
@@ -108,6 +116,17 @@ impl Version {
         self.ranks[0].loaded.get()
     }
 
+    /// The plan that generates, once the version is loaded.
+    pub fn steps(&self) -> Option<&Arc<Loaded>> {
+        self.steps.get()
+    }
+
+    /// As [`Self::load`], but gives the plan that generates if there is one. That is the one which is kept ready.
+    pub async fn load_main(self: &Arc<Self>, loader: &Arc<Loader>) -> Result<Arc<Loaded>> {
+        let loaded = self.load(loader).await?;
+        Ok(self.steps().cloned().unwrap_or(loaded))
+    }
+
     /// Why this server cannot run it, if its last load failed for a reason that is likely to last.
     pub fn refusal(&self) -> Option<Error> {
         self.ranks[0].refusal.lock().as_ref().filter(|_| self.loaded().is_none()).map(|it| it.error.clone())
@@ -118,14 +137,14 @@ impl Version {
         self.ranks.iter().for_each(|rank| *rank.refusal.lock() = None);
     }
 
-    /// Of every rank that this server has loaded.
+    /// Of every plan that this server has loaded.
     pub fn loads(&self) -> impl Iterator<Item = &Arc<Loaded>> {
-        self.ranks.iter().filter_map(|rank| rank.loaded.get())
+        self.ranks.iter().filter_map(|rank| rank.loaded.get()).chain(self.steps())
     }
 
     /// Whether a request would run with no load first.
     pub fn is_resident(&self) -> bool {
-        self.loaded().is_some_and(|loaded| loaded.is_resident())
+        self.steps().or(self.loaded()).is_some_and(|loaded| loaded.is_resident())
     }
 
     /// Whether it is loaded with its labels, and so can do without the store.
@@ -138,6 +157,7 @@ impl Version {
         self.is_unloaded.store(true, Relaxed);
         self.loads().for_each(|loaded| loaded.release());
         self.assets.evict();
+        self.generator.lock().take();
     }
 
     /// Whether it has left the store. Only the requests that it has already taken still hold it.
@@ -256,7 +276,12 @@ impl Version {
     async fn load_with_files(&self, loader: &Arc<Loader>, rank: usize) -> Result<Arc<Loaded>> {
         let mut recipe = self.recipe();
         recipe.options.rank = rank as u32;
-        let loaded = loader.load(recipe, LocalBlobs::new()).await?;
+        recipe.defers_weights = self.signature.task == Some(Task::Generate);
+        let loaded = loader.load(recipe.clone(), LocalBlobs::new()).await?;
+        if recipe.defers_weights {
+            let steps = loader.load(recipe.for_steps(), LocalBlobs::new()).await?;
+            self.steps.get_or_init(|| steps);
+        }
         if rank == 0 {
             self.initial_state(&loaded.plan).await?;
             // A server with too little memory for the tokeniser still takes tensors.

@@ -92,7 +92,7 @@ impl Cluster {
 
     /// Loads a version wherever its requests will run, so that the first of them need not wait.
     pub async fn make_resident(&self, version: &Arc<Version>) -> Result<()> {
-        let loaded = version.load(&self.loader).await?;
+        let loaded = version.load_main(&self.loader).await?;
         match version.settings.ranks {
             1 => self.loader.reload(&loaded).await.map(drop),
             _ => self.group(version).await?.prepare().await.map_err(|error| cannot_run(version, error)),

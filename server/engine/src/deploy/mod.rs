@@ -6,7 +6,7 @@ mod spool;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use millrace_checkpoints::is_weights;
+use millrace_checkpoints::{Task, is_weights};
 use millrace_ir::Plan;
 use millrace_media::has_tokenizer;
 use millrace_store::{Content, Duplicates, NewVersion, Store, TrafficShares, VersionRecord};
@@ -21,7 +21,7 @@ use crate::cluster::Cluster;
 use crate::error::{Code, Error, Result};
 use crate::feed::Feed;
 use crate::host;
-use crate::loading::{Loader, LocalBlobs};
+use crate::loading::{Loaded, Loader, LocalBlobs, Recipe};
 use crate::memory::Ledger;
 use crate::rollout::Rollout;
 
@@ -69,13 +69,15 @@ impl Deployer {
         Upload { content, bytes, settings }: Upload,
         duplicates: Duplicates,
     ) -> Result<(Arc<Version>, bool)> {
-        let recipe = settings.recipe(&content);
+        // It is not known yet which plan will be the one that is used.
+        let may_generate = has_tokenizer(|name| content.files.contains_key(name));
+        let recipe = Recipe { defers_weights: may_generate, ..settings.recipe(&content) };
         let _claim = self.loader.claim_weights(&recipe);
         // Held until the catalog's version has taken it from the loader.
         let loaded = match self.loader.load(recipe.clone(), bytes.clone()).await {
             // It may have shared a load from the store, whose bytes are damaged or gone.
             Err(Error { code: Code::Unavailable | Code::NotFound, .. }) if !bytes.is_empty() => {
-                self.loader.load(recipe, bytes.clone()).await
+                self.loader.load(recipe.clone(), bytes.clone()).await
             }
             loaded => loaded,
         }?;
@@ -91,12 +93,21 @@ impl Deployer {
         };
         // Held, like the plan, until the catalog's version has taken them.
         let _assets = self.find_task(sources, &mut signature).await?;
+        let steps = self.load_steps(&recipe, &settings, &bytes, &mut signature).await?;
+        if may_generate && steps.is_none() && settings.ranks == 1 {
+            self.loader.reload_from(&loaded, bytes.clone()).await?;
+        }
         let signature = serde_json::json!(signature).to_string();
-        let (plan, plan_memory) = self.loader.plan_record(&loaded, bytes.clone()).await?;
-        let plan = Some(plan);
-        let mut new = NewVersion { model, content, bytes, settings: settings.to_stored(), signature, plan, duplicates };
+        let (mut plans, mut plan_memory) = (Vec::new(), self.ledger.nothing());
+        for loaded in [&loaded].into_iter().chain(&steps) {
+            let (plan, memory) = self.loader.plan_record(loaded, bytes.clone()).await?;
+            plans.push(plan);
+            plan_memory.absorb(memory);
+        }
+        let mut new =
+            NewVersion { model, content, bytes, settings: settings.to_stored(), signature, plans, duplicates };
         let published = host::unloading_mapped_files(self.store.publish(&new)).await?;
-        new.plan = None;
+        new.plans.clear();
         drop(plan_memory);
         if published.is_new {
             tracing::info!(model = new.model, version = published.version, "stored");
@@ -155,6 +166,30 @@ impl Deployer {
             Err(error) => signature.task_fault = Some(error.message.clone()),
         }
         Ok(assets.ok())
+    }
+
+    /// Loads the plan that generates. A model that cannot have one takes only tensors, unless its settings ask for text.
+    async fn load_steps(
+        &self,
+        recipe: &Recipe,
+        settings: &Settings,
+        bytes: &LocalBlobs,
+        signature: &mut Signature,
+    ) -> Result<Option<Arc<Loaded>>> {
+        if signature.task != Some(Task::Generate) {
+            return Ok(None);
+        }
+        let loaded = match settings.state.is_empty() || settings.task.is_some() {
+            true => self.loader.load(recipe.for_steps(), bytes.clone()).await,
+            false => Err(Code::UnsupportedOperator.error("it has the setting state; to generate too, choose the task")),
+        };
+        match loaded {
+            Err(error) if error.code.status() == 400 && !settings.asks_for_text() => {
+                (signature.task, signature.task_fault) = (None, Some(error.within("it cannot generate").message));
+                Ok(None)
+            }
+            loaded => loaded.map(Some),
+        }
     }
 
     /// Deletes one version, or with None the whole model. Requests that are already queued still get their answers.

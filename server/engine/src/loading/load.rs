@@ -75,7 +75,8 @@ impl Load<'_> {
         let (outline, outline_bytes) = heap::measure(|| Arc::new(built.prepared.plan().outline()));
         // Every node needs the first of several ranks' plans, and only the node that is that rank needs its weights.
         let Options { rank, ranks, .. } = self.recipe.options;
-        let model = (ranks == 1 || rank > 0).then(|| self.model(built, on_gpus.clone())).transpose()?;
+        let is_wanted = (ranks == 1 || rank > 0) && !self.recipe.defers_weights;
+        let model = is_wanted.then(|| self.model(built, on_gpus.clone())).transpose()?;
         drop(self.account.hand_over(outline_bytes)?);
         let outline_memory = self.loader.ledger.fix(outline_bytes);
         let program = &self.recipe.content.program.digest;
@@ -113,7 +114,7 @@ impl Load<'_> {
     }
 
     pub fn compile(&mut self, target: &dyn Target) -> Result<Plan> {
-        let Recipe { content, choices, options } = self.recipe;
+        let Recipe { content, choices, options, .. } = self.recipe;
         let program = self.program()?;
         let has_pooling = program.outputs.last().is_some_and(|output| output.name == EMBEDDING);
         let was_asked_for = *choices != Choices::default() || content.files.keys().any(|name| is_weights(name));
@@ -255,6 +256,9 @@ impl Load<'_> {
         let bytes = |blob| heap::uncounted(|| self.bytes(blob));
         let files = files.iter().map(|(name, file)| Ok((name.clone(), bytes(file)?)));
         let (program, files) = (bytes(program)?, files.collect::<Result<BTreeMap<_, _>>>()?);
+        if self.recipe.options.paged && millrace_checkpoints::is_config(&program, &files) {
+            return Ok(millrace_checkpoints::import_step(&program, &files)?);
+        }
         Ok(millrace_checkpoints::import_version(program, &files, self.recipe.choices, has_tokenizer)?)
     }
 

@@ -44,21 +44,41 @@ pub struct Recipe {
     pub content: Content,
     pub choices: Choices,
     pub options: Options,
+    /// Whether the weights wait for a request that needs them, as they do if another plan is the one that is used.
+    pub defers_weights: bool,
 }
 
 impl Recipe {
+    /// Of the plan that generates.
+    #[must_use]
+    pub fn for_steps(&self) -> Self {
+        Self { options: Options { paged: true, ..self.options.clone() }, defers_weights: false, ..self.clone() }
+    }
+
     fn key(&self, target: &str, build: &str) -> String {
-        self.digest(self.options.rank, &[target, build]).to_string()
+        self.digest(self.options.rank, self.options.paged, &[target, build]).to_string()
     }
 
-    /// Stands for the versions that have this recipe, on any rank, target and build.
+    /// Stands for the versions that have this recipe, for any of their plans, targets and builds.
     fn owner(&self) -> String {
-        self.digest(0, &[]).as_str().trim_start_matches("sha256:").into()
+        self.digest(0, false, &[]).as_str().trim_start_matches("sha256:").into()
     }
 
-    fn digest(&self, rank: u32, more: &[&str]) -> Digest {
-        let Options { order, priorities, typical_dims, cpu_ops, state, rank: _, ranks } = &self.options;
-        let options = serde_json::json!([order, priorities, typical_dims, cpu_ops, state, rank, ranks, self.choices]);
+    fn digest(&self, rank: u32, paged: bool, more: &[&str]) -> Digest {
+        let Options { order, priorities, typical_dims, cpu_ops, state, quantize, paged: _, rank: _, ranks } =
+            &self.options;
+        let options = serde_json::json!([
+            order,
+            priorities,
+            typical_dims,
+            cpu_ops,
+            state,
+            quantize,
+            paged,
+            rank,
+            ranks,
+            self.choices
+        ]);
         let options = options.to_string();
         let mut digester = Digester::default();
         for field in [self.content.digest().as_str(), &options].iter().chain(more) {
@@ -134,6 +154,11 @@ impl Loader {
 
     /// The model, loaded again if it has been evicted.
     pub async fn reload(self: &Arc<Self>, loaded: &Arc<Loaded>) -> Result<Arc<Runnable>> {
+        self.reload_from(loaded, LocalBlobs::new()).await
+    }
+
+    /// `upload` holds the content if the store does not have it yet.
+    pub async fn reload_from(self: &Arc<Self>, loaded: &Arc<Loaded>, upload: LocalBlobs) -> Result<Arc<Runnable>> {
         if let Some(model) = loaded.resident() {
             return Ok(model);
         }
@@ -141,7 +166,7 @@ impl Loader {
         // A task of its own, so that a load which outlasts its callers' patience still ends in the right place.
         tokio::spawn(async move {
             let (recipe, on_gpus) = (loaded.recipe.clone(), loaded.on_gpus.clone());
-            let model = Load::run(loader.clone(), recipe, LocalBlobs::new(), move |load| load.again(on_gpus.clone()));
+            let model = Load::run(loader.clone(), recipe, upload, move |load| load.again(on_gpus.clone()));
             let model = loader.reloads.get_or_make(loader.key(&loaded.recipe), model).await?;
             *loaded.resident.lock() = Some(Resident::new(model.clone()));
             Ok(model)
@@ -206,7 +231,7 @@ mod tests {
 
     #[test]
     fn everything_that_changes_a_plan_changes_its_key() {
-        let changes: [fn(&mut Recipe); 13] = [
+        let changes: [fn(&mut Recipe); 15] = [
             |_| {},
             |recipe| recipe.content.program = Blob::of(b"other"),
             |recipe| recipe.content.files = [("w".into(), Blob::of(b"1"))].into(),
@@ -218,12 +243,15 @@ mod tests {
             |recipe| recipe.options.cpu_ops = ["Erf".into()].into(),
             |recipe| recipe.options.state = [("x".into(), "y".into())].into(),
             |recipe| recipe.choices.normalize = Some(true),
+            |recipe| recipe.options.quantize = millrace_compiler::Quantize::Int8,
+            |recipe| recipe.options.paged = true,
             |recipe| recipe.options.rank = 1,
             |recipe| recipe.options.ranks = 2,
         ];
         let keys = changes.map(|change| {
             let content = Content { program: Blob::of(b"program"), files: BTreeMap::new() };
-            let mut recipe = Recipe { content, choices: Choices::default(), options: Options::default() };
+            let mut recipe =
+                Recipe { content, choices: Choices::default(), options: Options::default(), defers_weights: false };
             change(&mut recipe);
             [("cpu", "a"), ("cuda", "a"), ("cpu", "b")].map(|(target, build)| recipe.key(target, build))
         });

@@ -82,6 +82,15 @@ impl Charge {
         self.ledger.used().saturating_add(bytes) <= self.ledger.limit() && self.try_grow(bytes)
     }
 
+    /// Takes only room that is free, and only if `spare` more would still be. It evicts nothing.
+    pub fn grow_leaving(&mut self, bytes: usize, spare: usize) -> bool {
+        let is_taken = self.ledger.take_within(bytes, self.ledger.whole_limit().saturating_sub(spare));
+        if is_taken {
+            self.add(bytes);
+        }
+        is_taken
+    }
+
     /// Waits for room. `what` names the need in a refusal.
     pub async fn grow(&mut self, bytes: usize, what: &str) -> Result<()> {
         self.ledger.check_could_fit(self.bytes.saturating_add(bytes).saturating_sub(self.overdraft), what)?;

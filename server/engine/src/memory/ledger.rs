@@ -26,6 +26,8 @@ const FALL_BYTES: usize = 4 << 20;
 /// In the order of eviction.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Idle {
+    /// Of a cache of keys and values, kept for their prefixes.
+    Pages,
     Arenas,
     Model {
         last_used: Instant,
@@ -59,6 +61,8 @@ pub struct Ledger {
     evictables: Mutex<HashMap<usize, Weak<dyn Evictable>>>,
     /// Those who wait for room do so in order of arrival.
     turn: tokio::sync::Mutex<()>,
+    /// What the first of them waits for.
+    awaited: AtomicUsize,
     freed: Notify,
     is_holding_back: AtomicBool,
 }
@@ -78,6 +82,7 @@ impl Ledger {
             fixed: AtomicUsize::new(0),
             evictables: Mutex::default(),
             turn: tokio::sync::Mutex::default(),
+            awaited: AtomicUsize::new(0),
             freed: Notify::new(),
             is_holding_back: AtomicBool::new(false),
         })
@@ -86,6 +91,17 @@ impl Ledger {
     /// The most that could ever be free.
     pub fn limit(&self) -> usize {
         self.limit.saturating_sub(self.fixed.load(Relaxed))
+    }
+
+    /// With what is fixed.
+    pub fn whole_limit(&self) -> usize {
+        self.limit
+    }
+
+    /// How much must be freed for the first who waits.
+    pub fn lacking(&self) -> usize {
+        let is_awaited = self.turn.try_lock().is_err();
+        if is_awaited { self.awaited.load(SeqCst).saturating_add(self.used()).saturating_sub(self.limit) } else { 0 }
     }
 
     pub fn used(&self) -> usize {
@@ -200,19 +216,21 @@ impl Ledger {
     }
 
     pub(super) fn try_take(&self, bytes: usize, overdraft: usize) -> bool {
-        let take_within = |limit: usize| {
-            self.used.fetch_update(SeqCst, SeqCst, |used| used.checked_add(bytes).filter(|&sum| sum <= limit)).is_ok()
-        };
-        while bytes > 0 && !take_within(self.limit) {
+        while bytes > 0 && !self.take_within(bytes, self.limit) {
             if !self.evict_one() {
-                if take_within(self.limit.saturating_add(overdraft)) {
-                    break;
-                }
-                return false;
+                return self.take_within(bytes, self.limit.saturating_add(overdraft));
             }
         }
-        self.resident_bytes.inc_by(bytes as i64);
         true
+    }
+
+    pub(super) fn take_within(&self, bytes: usize, limit: usize) -> bool {
+        let is_taken =
+            self.used.fetch_update(SeqCst, SeqCst, |used| used.checked_add(bytes).filter(|&sum| sum <= limit)).is_ok();
+        if is_taken {
+            self.resident_bytes.inc_by(bytes as i64);
+        }
+        is_taken
     }
 
     pub(super) fn give_back(&self, bytes: usize) {
@@ -223,8 +241,15 @@ impl Ledger {
 
     /// False if nothing is idle.
     pub fn evict_one(&self) -> bool {
+        self.evict_one_of(|_| true)
+    }
+
+    pub fn evict_one_of(&self, may_go: impl Fn(&Idle) -> bool) -> bool {
         let candidates: Vec<_> = self.evictables.lock().values().filter_map(Weak::upgrade).collect();
-        let idlest = candidates.iter().filter_map(|each| Some((each.idle()?, each))).min_by_key(|(idle, _)| *idle);
+        let idlest = candidates
+            .iter()
+            .filter_map(|each| Some((each.idle().filter(&may_go)?, each)))
+            .min_by_key(|(idle, _)| *idle);
         idlest.map(|(_, idlest)| idlest.evict()).is_some()
     }
 
@@ -234,6 +259,7 @@ impl Ledger {
     pub async fn wait_for<T>(&self, bytes: usize, what: &str, mut attempt: impl FnMut() -> Option<T>) -> Result<T> {
         let in_turn = async {
             let _turn = self.turn.lock().await;
+            self.awaited.store(bytes, SeqCst);
             let started = Instant::now();
             let taken = loop {
                 let taken = attempt();

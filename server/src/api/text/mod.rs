@@ -1,8 +1,12 @@
 //! The routes that take text, in OpenAI's, Cohere's and Hugging Face's forms. They only parse and format.
 
 mod body;
+pub mod chat;
+pub mod completions;
 pub mod embeddings;
+mod generation;
 pub mod openai;
+mod options;
 pub mod predict;
 pub mod rerank;
 pub mod tokenize;
@@ -104,6 +108,10 @@ impl<'a> Call<'a> {
         work: impl Fn(Admitted) -> F,
     ) -> ApiResult<Response> {
         let answered = self.admit(tasks, work).await;
+        self.reply(answered).await
+    }
+
+    async fn reply<T: Serialize + Send + 'static>(self, answered: Result<Answered<T>>) -> ApiResult<Response> {
         let Timing { queued, ran } = answered.as_ref().map(|answered| answered.timing).unwrap_or_default();
         let json = async { body::write(answered?).await }.await;
         let parts = json.map(|(json, mut charge)| Parts::new(vec![charged(json, &mut charge)]));

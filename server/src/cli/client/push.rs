@@ -28,6 +28,7 @@ const CHUNK_BYTES: usize = 256 << 10;
 /// They say what clients see of a program. Tuning it must not show an output that was hidden, or change its pooling.
 const KEPT_SETTINGS: &[&str] = &[
     "batch_axis",
+    "chat_template",
     "classes",
     "labels",
     "max_input_tokens",

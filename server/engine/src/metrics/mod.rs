@@ -1,5 +1,7 @@
 //! Owns what `/metrics` reports. Labels come only from stored models, never from a request.
 
+mod generation;
+
 use std::collections::HashMap;
 use std::fmt;
 use std::hash::Hash;
@@ -14,6 +16,9 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::metrics::{MetricType, TypedMetric};
 use prometheus_client::registry::Registry;
+
+use self::generation::GenerationFamilies;
+pub use self::generation::GenerationMetrics;
 
 #[derive(Clone, Debug, Hash, PartialEq, Eq, EncodeLabelSet)]
 struct ModelLabels {
@@ -79,6 +84,7 @@ pub struct Metrics {
     request_duration: Histograms,
     queue_duration: Histograms,
     batch_size: Histograms,
+    generation: GenerationFamilies,
     pub plan_compilations: Counter,
     pub plan_cache_hits: Counter,
     pub open_connections: Gauge,
@@ -99,6 +105,7 @@ impl Metrics {
             request_duration: durations(),
             queue_duration: durations(),
             batch_size: Histograms::new(|| Histogram::new(exponential_buckets(1.0, 2.0, 9))),
+            generation: GenerationFamilies::new(durations),
             plan_compilations: Counter::default(),
             plan_cache_hits: Counter::default(),
             open_connections: Gauge::default(),
@@ -130,6 +137,7 @@ impl Metrics {
         );
         registry.register("queue_duration_seconds", "Time that a request waited", self.queue_duration.select(is_shown));
         registry.register("batch_size", "Requests in a run", self.batch_size.select(is_shown));
+        self.generation.register(&mut registry, &is_shown);
         registry.register("open_connections", "Clients' connections", self.open_connections.clone());
         registry.register("store_up", "1 if the last poll of the store succeeded", self.store_up.clone());
         registry.register("plan_compilations", "Plans compiled", self.plan_compilations.clone());
@@ -152,12 +160,14 @@ impl Metrics {
             batch_size: self.batch_size.get_or_create(&labels),
             requests: self.requests.clone(),
             by_status: Mutex::default(),
+            generation: self.generation.clone(),
             model: labels.model,
             version,
         }
     }
 
     pub fn forget_model(&self, model: &str) {
+        self.generation.remove(&ModelLabels { model: model.into() });
         for histograms in [&self.request_duration, &self.queue_duration, &self.batch_size] {
             histograms.remove(&ModelLabels { model: model.into() });
         }
@@ -170,6 +180,7 @@ pub struct VersionMetrics {
     version: u64,
     requests: ModelFamily<RequestLabels, Counter>,
     by_status: Mutex<Vec<(u16, Counter)>>,
+    generation: GenerationFamilies,
     request_duration: Histogram,
     pub queue_duration: Histogram,
     pub batch_size: Histogram,
@@ -184,6 +195,11 @@ impl VersionMetrics {
             by_status.len() - 1
         });
         by_status[index].1.inc();
+    }
+
+    /// Only a model that generates has these series.
+    pub fn generation(&self) -> GenerationMetrics {
+        self.generation.for_model(&ModelLabels { model: self.model.clone() })
     }
 
     fn labels(&self, status: u16) -> RequestLabels {

@@ -1,0 +1,371 @@
+//! One version's loop: take in jobs, run a step, sample its rows, and send out what they give.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use millrace_generation::{Batcher, Generator, Next, Output, Request, Schedule, SequenceId, Step};
+use millrace_ir::{Axis, Tensor, step};
+use tokio::sync::{Notify, mpsc};
+
+use super::budget::Budget;
+use super::cache::Cache;
+use super::stream::{Event, Outlet};
+use crate::catalog::{Assets, Settings, Version};
+use crate::devices::Runnable;
+use crate::error::{Code, Error, Result};
+use crate::loading::Loaded;
+use crate::memory::{Charge, Idle};
+use crate::runner::{RunParams, Runner};
+use crate::scheduler::{Finished, Outcome, QueueSlot};
+
+/// How long prefixes are kept after the last request.
+const IDLE_LIFE: Duration = Duration::from_secs(5 * 60);
+/// While all clients are behind, how often it looks whether others want their pages.
+const HELD_RECHECK: Duration = Duration::from_millis(100);
+/// A step of no more tokens than this is not made smaller while a sequence could give up its pages instead.
+const SMALL_STEP_TOKENS: usize = 16;
+/// So many rows are worth a lane of their own.
+const ROWS_A_LANE: usize = 8;
+
+/// A request's sequences.
+pub(super) struct Job {
+    pub version: Arc<Version>,
+    pub steps: Arc<Loaded>,
+    /// Prefixes are shared only among one owner's requests.
+    pub owner: Arc<str>,
+    pub prompts: Vec<Request>,
+    pub choices: u32,
+    pub arrived: Instant,
+    /// Held until the first token.
+    pub slot: Option<QueueSlot>,
+    pub outlet: Outlet,
+    pub _held: (Arc<Assets>, Charge),
+}
+
+struct Running {
+    job: Job,
+    /// Those that have not finished.
+    sequences: Vec<SequenceId>,
+    is_held: bool,
+}
+
+struct Sequence {
+    job: u64,
+    number: usize,
+    prompt_tokens: usize,
+    /// It is away while it samples.
+    generator: Option<Generator>,
+    last_token: Option<Instant>,
+}
+
+/// One sequence's rows of a step.
+struct Rows {
+    id: SequenceId,
+    range: Range<usize>,
+    generator: Generator,
+}
+
+pub(super) struct Driver {
+    runner: Arc<Runner>,
+    cache: Arc<Cache>,
+    step_timeout: Duration,
+    budget: Budget,
+    jobs: BTreeMap<u64, Running>,
+    sequences: HashMap<SequenceId, Sequence>,
+    arrivals: u64,
+    /// Held while there are jobs, so that they need no store even if their version is deleted.
+    model: Option<Arc<Runnable>>,
+    clients: Arc<Notify>,
+}
+
+impl Driver {
+    pub fn new(runner: Arc<Runner>, cache: Arc<Cache>, step_timeout: Duration) -> Self {
+        let (jobs, sequences, arrivals, model, clients) = Default::default();
+        Self { runner, cache, step_timeout, budget: Budget::new(), jobs, sequences, arrivals, model, clients }
+    }
+
+    pub async fn run(mut self, mut intake: mpsc::UnboundedReceiver<Job>) {
+        let mut is_open = true;
+        while is_open || !self.jobs.is_empty() {
+            while let Ok(job) = intake.try_recv() {
+                self.add(job);
+            }
+            self.follow_clients();
+            if self.advance().await {
+                continue;
+            }
+            if self.jobs.is_empty() && self.model.take().is_some() {
+                self.cache.ledger.wake();
+            }
+            tokio::select! {
+                job = intake.recv(), if is_open => match job {
+                    Some(job) => self.add(job),
+                    None => is_open = false,
+                },
+                () = self.clients.notified(), if !self.jobs.is_empty() => {}
+                () = tokio::time::sleep(HELD_RECHECK), if !self.jobs.is_empty() => {}
+                () = tokio::time::sleep(IDLE_LIFE), if is_open => {
+                    self.cache.change(|batcher| batcher.evict_idle(usize::MAX));
+                }
+                else => return,
+            }
+        }
+    }
+
+    fn add(&mut self, mut job: Job) {
+        self.arrivals += 1;
+        job.outlet.connect(&self.clients);
+        let (prompts, mut sequences, mut outcome) = (std::mem::take(&mut job.prompts), Vec::new(), Ok(()));
+        for (prompt, choice) in prompts.iter().flat_map(|prompt| (0..job.choices).map(move |choice| (prompt, choice))) {
+            let new = prompt.sequence(job.owner.as_bytes(), 0);
+            match self.cache.change(|batcher| batcher.add(new)) {
+                Ok(id) => {
+                    let (number, generator) = (sequences.len(), Some(prompt.choice(choice)));
+                    self.sequences.insert(
+                        id,
+                        Sequence {
+                            job: self.arrivals,
+                            number,
+                            prompt_tokens: new.prompt.len(),
+                            generator,
+                            last_token: None,
+                        },
+                    );
+                    sequences.push(id);
+                }
+                Err(error) => outcome = Err(error),
+            }
+        }
+        self.jobs.insert(self.arrivals, Running { job, sequences, is_held: false });
+        outcome.unwrap_or_else(|error| self.end(self.arrivals, Some(error.into())));
+    }
+
+    /// Ends the jobs whose clients have left, and holds those whose clients are behind.
+    fn follow_clients(&mut self) {
+        let left =
+            Vec::from_iter(self.jobs.iter().filter(|(_, it)| it.job.outlet.is_closed()).map(|(&number, _)| number));
+        left.into_iter().for_each(|number| self.end(number, None));
+        for Running { job, sequences, is_held } in self.jobs.values_mut() {
+            if std::mem::replace(is_held, job.outlet.is_full()) != *is_held {
+                self.cache.change(|batcher| sequences.iter().for_each(|&id| batcher.set_held(id, *is_held)));
+            }
+        }
+    }
+
+    fn end(&mut self, job: u64, error: Option<Error>) {
+        let Some(Running { job, sequences, .. }) = self.jobs.remove(&job) else { return };
+        self.cache.change(|batcher| sequences.iter().for_each(|&id| batcher.remove(id)));
+        sequences.iter().for_each(|id| _ = self.sequences.remove(id));
+        error.into_iter().for_each(|error| job.outlet.send(Err(error)));
+    }
+
+    fn fail(&mut self, sequence: SequenceId, error: Error) {
+        if let Some(job) = self.sequences.get(&sequence).map(|sequence| sequence.job) {
+            self.end(job, Some(error));
+        }
+    }
+
+    /// Says whether there was anything to do.
+    async fn advance(&mut self) -> bool {
+        let Some(Running { job, .. }) = self.jobs.values().next() else { return false };
+        let (version, steps) = (job.version.clone(), job.steps.clone());
+        let model = match self.model.clone() {
+            Some(model) => model,
+            None => match self.runner.loader.reload(&steps).await {
+                Ok(model) => self.model.insert(model).clone(),
+                Err(error) => {
+                    Vec::from_iter(self.jobs.keys().copied())
+                        .into_iter()
+                        .for_each(|job| self.end(job, Some(error.clone())));
+                    return true;
+                }
+            },
+        };
+        match self.schedule(&version.settings, &steps) {
+            Schedule::Idle => self.cache.make_way(),
+            Schedule::Starved { sequence, pages } => {
+                let bytes = pages * self.cache.page_bytes;
+                match self.waiting(&steps, self.cache.ledger.take(bytes, "the cache of keys and values")).await {
+                    Ok(room) => self.cache.change(|batcher| batcher.memory().granted.absorb(room)),
+                    Err(error) => self.fail(sequence, error),
+                }
+                true
+            }
+            Schedule::Step(step) => {
+                match self.run_step(&version, &steps, model, &step).await {
+                    Ok(Some(finished)) => {
+                        self.cache.change(|batcher| batcher.complete(&step));
+                        self.budget.ran(step.tokens.len(), finished.ran);
+                        self.sample(&version, &step, finished).await;
+                    }
+                    Ok(None) => {}
+                    Err(error) => {
+                        self.cache.change(Batcher::abandon);
+                        step.members.iter().for_each(|&id| self.fail(id, error.clone()));
+                    }
+                }
+                self.cache.make_way();
+                true
+            }
+        }
+    }
+
+    /// Idle models are evicted before any sequence waits or is computed again.
+    fn schedule(&mut self, settings: &Settings, steps: &Loaded) -> Schedule {
+        let streams =
+            self.sequences.values().filter(|it| it.last_token.is_some() && !self.jobs[&it.job].is_held).count();
+        let row_bytes = match steps.plan.outputs[0].shape.as_deref() {
+            Some([_, Axis::Fixed(logits)]) => logits * size_of::<f32>(),
+            _ => 0,
+        };
+        // The default is for whole requests, and would keep streams from starting for as long as others last.
+        let is_limited = settings.max_batch_requests != Settings::default().max_batch_requests;
+        let budget = self.budget.next(
+            streams,
+            row_bytes,
+            if is_limited { settings.max_batch_requests as usize } else { usize::MAX },
+        );
+        loop {
+            let (schedule, is_short) = self.cache.change(|batcher| {
+                let schedule = batcher.schedule(budget);
+                if !matches!(schedule, Schedule::Starved { .. }) {
+                    batcher.memory().granted.shrink_to(0);
+                }
+                (schedule, std::mem::take(&mut batcher.memory().has_refused) && batcher.idle_pages() == 0)
+            });
+            // The arenas are this version's own, as likely as not.
+            if !is_short || !self.cache.ledger.evict_one_of(|idle| matches!(idle, Idle::Pages | Idle::Model { .. })) {
+                return schedule;
+            }
+        }
+    }
+
+    /// Awaits room. Meanwhile nobody waits for what this version holds.
+    async fn waiting<T>(&self, steps: &Loaded, wait: impl Future<Output = T>) -> T {
+        let _model = self.cache.ledger.stall(steps.model_bytes());
+        let _pages = self.cache.ledger.stall(self.cache.change(|batcher| batcher.used_pages()) * self.cache.page_bytes);
+        wait.await
+    }
+
+    /// `None` if there was no room for the step, and the next will need less.
+    async fn run_step(
+        &mut self,
+        version: &Version,
+        steps: &Arc<Loaded>,
+        model: Arc<Runnable>,
+        step: &Step,
+    ) -> Result<Option<Finished>> {
+        let vector = |name: &str, elements: &Vec<i64>| (name.to_owned(), Tensor::vector(elements.clone()));
+        let inputs = vec![
+            vector(step::TOKENS, &step.tokens),
+            vector(step::POSITIONS, &step.positions),
+            vector(step::SEQUENCES, &step.sequences),
+            (step::PAGES.to_owned(), Tensor::from_vec(step.pages_shape.into(), step.pages.clone())),
+            vector(step::ROWS, &step.rows),
+        ];
+        let request =
+            millrace_runtime::Request::new(&steps.plan, inputs, &[])?.with_resident(self.cache.resident.clone())?;
+        let (params, tokens) = (RunParams::new(0, self.step_timeout), step.tokens.len());
+        let lacked = match self.runner.run_once(version, steps, model, request, params).await {
+            Ok(Outcome::Finished(finished)) => return Ok(Some(finished)),
+            Ok(Outcome::HandedBack { need, .. }) => need.host,
+            Err(error) if error.code == Code::TooLarge && tokens > 1 => 0,
+            Err(error) => return Err(error),
+        };
+        self.cache.change(Batcher::abandon);
+        if lacked > 0 && tokens <= SMALL_STEP_TOKENS && self.cache.change(Batcher::preempt_newest) {
+            return Ok(None);
+        }
+        if tokens == 1 {
+            // Only others can make room now.
+            drop(self.waiting(steps, self.cache.ledger.take(lacked, "a step's working memory")).await?);
+        }
+        self.budget.halve(tokens);
+        Ok(None)
+    }
+
+    /// Gives each sequence its rows of logits, on lanes, and sends out what comes of them.
+    async fn sample(&mut self, version: &Version, step: &Step, Finished { mut outputs, charge, .. }: Finished) {
+        let (logits, mut first, mut all) = (outputs.remove(0), 0, Vec::new());
+        for rows in step.row_sequences.chunk_by(|one, other| one == other) {
+            let generator = self.sequences.get_mut(&rows[0]).and_then(|sequence| sequence.generator.take());
+            all.extend(generator.map(|generator| Rows { id: rows[0], range: first..first + rows.len(), generator }));
+            first += rows.len();
+        }
+        let cpu = self.runner.scheduler.cpu().clone();
+        let (each, mut parts) = (all.len().div_ceil(cpu.lanes()).max(ROWS_A_LANE), Vec::new());
+        while !all.is_empty() {
+            let (part, logits) = (Vec::from_iter(all.drain(..each.min(all.len()))), logits.clone());
+            let ids = Vec::from_iter(part.iter().map(|rows| rows.id));
+            let work = move || Vec::from_iter(part.into_iter().map(|rows| rows.read(&logits)));
+            // It goes before the model's other work, since every stream waits for it.
+            parts.push(cpu.compute(&version.queue, 0, work).map(|sampled| (ids, sampled)));
+        }
+        for (ids, sampled) in join_all(parts).await {
+            match sampled {
+                Ok(sampled) => sampled.into_iter().for_each(|(rows, outputs)| self.send(rows, outputs)),
+                Err(error) => ids.into_iter().for_each(|id| self.fail(id, error.clone())),
+            }
+        }
+        drop(charge);
+    }
+
+    fn send(&mut self, Rows { id, generator, .. }: Rows, outputs: millrace_ir::Result<Vec<Output>>) {
+        let outputs = match outputs {
+            Ok(outputs) => outputs,
+            Err(error) => return self.fail(id, error.into()),
+        };
+        let Some(sequence) = self.sequences.get_mut(&id) else { return };
+        let (number, generated, now) = (sequence.job, generator.completion_tokens(), Instant::now());
+        let Running { job, sequences, .. } = self.jobs.get_mut(&number).expect("a sequence ends with its job");
+        let (metrics, next) = (&self.cache.metrics, outputs.last().map_or(Next::Prompt, |output| output.next));
+        let cached = self.cache.change(|batcher| batcher.cached_tokens(id));
+        if next != Next::Prompt {
+            metrics.generated_tokens.inc_by(u64::from(generated > 0));
+            match sequence.last_token.replace(now) {
+                Some(last) => metrics.between_tokens.observe((now - last).as_secs_f64()),
+                // A prompt's other choices reuse the work of its first.
+                None if sequence.number.is_multiple_of(job.choices as usize) => {
+                    metrics.first_token.observe((now - job.arrived).as_secs_f64());
+                    metrics.prompt_tokens.inc_by(sequence.prompt_tokens as u64);
+                    metrics.cached_tokens.inc_by(cached as u64);
+                }
+                None => {}
+            }
+        }
+        job.slot = None;
+        for output in outputs {
+            job.outlet.send(Ok(Event { sequence: sequence.number, output, generated, cached }));
+        }
+        sequence.generator = Some(generator);
+        match next {
+            Next::Prompt => {}
+            Next::Token(token) => {
+                self.cache
+                    .change(|batcher| batcher.push(id, token))
+                    .unwrap_or_else(|error| self.fail(id, error.into()));
+            }
+            Next::Finished(_) => {
+                sequences.retain(|&other| other != id);
+                let is_last = sequences.is_empty();
+                self.sequences.remove(&id);
+                self.cache.change(|batcher| batcher.remove(id));
+                if is_last {
+                    self.end(number, None);
+                }
+            }
+        }
+    }
+}
+
+impl Rows {
+    fn read(mut self, logits: &Tensor) -> (Self, millrace_ir::Result<Vec<Output>>) {
+        let rows = logits.data::<f32>().chunks(logits.shape()[1].max(1)).skip(self.range.start).take(self.range.len());
+        let outputs = rows.map(|row| self.generator.advance(row)).collect();
+        (self, outputs)
+    }
+}
