@@ -18,6 +18,7 @@ use crate::scheduler::{Finished, QueueSlot};
 use crate::sequences::{
     ENDING_OVERDRAFT, NextState, SequenceStep, Sequences, Turn, feed_state, fetch_state_too, next_state,
 };
+use crate::step_profile;
 
 #[derive(Default)]
 pub struct Inference {
@@ -140,6 +141,15 @@ impl Dispatcher {
         let rows = if version.has_batch_axis { version.signature.fit_batch(&mut inputs)? } else { 1 };
         self.ledger.give_way().await;
         let loaded = memory.while_waiting(version.load(&self.loader)).await?;
+
+        if let Some(steps) = version.steps().filter(|_| profile.is_some() && step_profile::is_step(&inputs)) {
+            let cache = Box::pin(step_profile::cache_for(steps, &inputs, memory)).await?;
+            let mut request = Request::new(&steps.plan, inputs, &[])?.with_resident(cache)?;
+            request.control.profile = profile;
+            let Finished { charge, queued, ran, .. } =
+                Box::pin(self.run(version, steps, slot, (request, memory), params)).await?;
+            return Ok((Answer { version: version.clone(), outputs: Vec::new(), charge, queued, ran }, rows, None));
+        }
 
         reshape_all(&version.settings.reshape_inputs, &mut inputs, "input", Code::InvalidRequest)?;
         keep_to_listed_outputs(version, &loaded.plan, &mut outputs)?;

@@ -22,6 +22,7 @@ pub mod catalog;
 
 mod runner;
 pub mod sequences;
+mod step_profile;
 
 pub mod cluster;
 mod sweep;

@@ -22,13 +22,13 @@ use clap_complete::Shell;
 
 use self::logging::LogFormat;
 
-/// Serves tensor programs: upload an ONNX file, and it is stored, compiled and run.
+/// Serves models: upload a Hugging Face checkpoint or an ONNX file, and it is stored, compiled and run.
 #[derive(Parser)]
 #[command(name = "millrace", version)]
 #[command(after_help = "Examples:
   millrace serve model.onnx
-  millrace push embed=hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
-  millrace bench embed --dims sequence_length:16
+  millrace push embed=hf://sentence-transformers/all-MiniLM-L6-v2
+  millrace bench embed --texts 32
 
 Each command has more examples in its --help. The exit status is 0 for success, 1 for failure and 2 for wrong usage.")]
 struct Cli {
@@ -48,6 +48,8 @@ enum Command {
     Models(client::models::Arguments),
     /// Run a model on the inputs in a file
     Infer(client::infer::Arguments),
+    /// Talk to a model that generates
+    Chat(client::chat::Arguments),
     /// Show the steps that a model was compiled to, and its memory
     Plan(client::plan::Arguments),
     /// Measure a model's throughput and latency, and where its time goes
@@ -85,6 +87,7 @@ pub fn run() -> ExitCode {
         Command::Push(arguments) => on_this_thread(arguments.run()),
         Command::Models(arguments) => on_this_thread(arguments.run()),
         Command::Infer(arguments) => on_this_thread(arguments.run()),
+        Command::Chat(arguments) => on_this_thread(arguments.run()),
         Command::Plan(arguments) => on_this_thread(arguments.run()),
         Command::Bench(arguments) => on_this_thread(arguments.run()),
         Command::Ready(arguments) => on_this_thread(arguments.run()),

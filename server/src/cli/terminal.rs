@@ -30,6 +30,12 @@ pub fn printable(text: impl Display) -> String {
     shown
 }
 
+/// As [`printable`], for text that has lines and tabs of its own.
+pub fn prose(text: &str) -> String {
+    let lines = text.split('\n').map(|line| Vec::from_iter(line.split('\t').map(printable)).join("\t"));
+    Vec::from_iter(lines).join("\n")
+}
+
 /// A reader that leaves early, as `head` does, is no failure.
 pub fn print(text: &str) -> Result<()> {
     let mut output = std::io::stdout().lock();

@@ -34,6 +34,7 @@ const FILES: &[(&str, &str)] = files![
     "styles/layout.css",
     "styles/theme.css",
     "views/activity.js",
+    "views/chat.js",
     "views/keys.js",
     "views/model.js",
     "views/models.js",
@@ -42,6 +43,7 @@ const FILES: &[(&str, &str)] = files![
     "views/plan.js",
     "views/request.js",
     "views/sign-in.js",
+    "views/text.js",
     "views/traffic.js",
     "views/upload.js",
 ];

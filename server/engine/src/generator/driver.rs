@@ -188,7 +188,7 @@ impl Driver {
         match self.schedule(&version.settings, &steps) {
             Schedule::Idle => self.cache.make_way(),
             Schedule::Starved { sequence, pages } => {
-                let bytes = pages * self.cache.page_bytes;
+                let bytes = pages.max(1) * self.cache.page_bytes;
                 match self.waiting(&steps, self.cache.ledger.take(bytes, "the cache of keys and values")).await {
                     Ok(room) => self.cache.change(|batcher| batcher.memory().granted.absorb(room)),
                     Err(error) => self.fail(sequence, error),

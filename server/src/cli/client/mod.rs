@@ -1,6 +1,8 @@
 //! The commands that talk to a server.
 
 pub mod bench;
+pub mod chat;
+mod events;
 pub mod http;
 pub mod infer;
 mod made_up;
@@ -22,7 +24,7 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use millrace_engine::catalog::{Which, check_model_name};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{RequestBuilder, StatusCode, Url};
+use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -102,6 +104,11 @@ impl Target {
         Ok(Self { name: name.into(), version: version.map(String::from) })
     }
 
+    /// As OpenAI's routes take it.
+    fn in_a_body(&self) -> String {
+        self.version.as_ref().map_or_else(|| self.name.clone(), |version| format!("{}:{version}", self.name))
+    }
+
     /// A route of the version, or of the newest.
     fn stored<'a>(&'a self, rest: &[&'a str]) -> Vec<&'a str> {
         [&["v1", "models", &self.name, "versions", self.version.as_deref().unwrap_or("latest")], rest].concat()
@@ -128,14 +135,19 @@ impl fmt::Display for Target {
 }
 
 /// A server's error reply.
-#[derive(Debug, Deserialize)]
+#[derive(Debug)]
 struct Refusal {
     error: String,
-    #[serde(default)]
     code: String,
 }
 
 impl Refusal {
+    /// In Millrace's own form, or OpenAI's.
+    fn of(json: &Value) -> Option<Self> {
+        let (detail, message) = if json["error"].is_object() { (&json["error"], "message") } else { (json, "error") };
+        Some(Self { error: detail[message].as_str()?.into(), code: detail["code"].as_str().unwrap_or_default().into() })
+    }
+
     fn is(error: &anyhow::Error, code: &str) -> bool {
         error.downcast_ref::<Self>().is_some_and(|refusal| refusal.code == code)
     }
@@ -189,21 +201,31 @@ impl Client {
 
     /// A reply that is not a success is an error.
     async fn send(&self, request: RequestBuilder) -> Result<Reply> {
-        let lost = |error: reqwest::Error| match error.is_connect() {
-            true => {
-                anyhow!("cannot reach {self}: {}; start `millrace serve`, or name a server with --url", cause(&error))
-            }
-            false => anyhow!("the request to {self} failed: {}", cause(&error)),
-        };
-        let mut response = request.send().await.map_err(lost)?;
+        let mut response = self.begin(request).await?;
         let (status, headers) = (response.status(), std::mem::take(response.headers_mut()));
-        let reply = Reply { status, headers, body: response.bytes().await.map_err(lost)? };
-        match status.is_success() {
-            true => Ok(reply),
-            false => match reply.json::<Refusal>() {
-                Ok(refusal) => Err(refusal.into()),
-                Err(_) => bail!("{self} answered {status}, and {NOT_OURS}"),
-            },
+        Ok(Reply { status, headers, body: response.bytes().await.map_err(|error| self.lost(&error))? })
+    }
+
+    /// As [`Self::send`], but leaves the body of a success unread.
+    async fn begin(&self, request: RequestBuilder) -> Result<Response> {
+        let response = request.send().await.map_err(|error| self.lost(&error))?;
+        let status = response.status();
+        if status.is_success() {
+            return Ok(response);
+        }
+        let body = response.bytes().await.map_err(|error| self.lost(&error))?;
+        match Refusal::of(&serde_json::from_slice(&body).unwrap_or_default()) {
+            Some(refusal) => Err(refusal.into()),
+            None => bail!("{self} answered {status}, and {NOT_OURS}"),
+        }
+    }
+
+    fn lost(&self, error: &reqwest::Error) -> anyhow::Error {
+        match error.is_connect() {
+            true => {
+                anyhow!("cannot reach {self}: {}; start `millrace serve`, or name a server with --url", cause(error))
+            }
+            false => anyhow!("the request to {self} failed: {}", cause(error)),
         }
     }
 }

@@ -6,7 +6,7 @@ use millrace_engine::catalog::{Dimension, Settings, TensorInfo};
 use serde_json::{Value, json};
 
 use super::{Client, NOT_OURS, Remote, Target, typed};
-use crate::api::{Model, VersionInfo};
+use crate::api::{Model, VersionInfo, route_of};
 use crate::cli::terminal::{line, list, size, table};
 
 #[derive(Args)]
@@ -65,6 +65,9 @@ pub fn describe(info: &VersionInfo) -> String {
     let VersionInfo { name, version, created_at, digest, .. } = info;
     let bytes = info.size_bytes + info.files.iter().map(|file| file.size_bytes).sum::<u64>();
     let mut text = line(format!("{name} version {version}: {}, stored {created_at}, {digest}", size(bytes)));
+    if let Some(task) = info.task {
+        text += &line(format!("Task: {task}, at POST {}", route_of(task, name)));
+    }
     let defaults = json!(Settings::default());
     let chosen: Vec<_> = info.settings.iter().filter(|(name, value)| defaults[name] != **value).collect();
     if !chosen.is_empty() {
@@ -75,7 +78,14 @@ pub fn describe(info: &VersionInfo) -> String {
     }
     let sides = [("input", &info.inputs), ("output", &info.outputs)];
     let rows = sides.into_iter().flat_map(|(side, tensors)| {
-        tensors.iter().map(move |it| [side.into(), it.name.clone(), it.datatype.clone(), shape(it)])
+        tensors.iter().map(move |it| {
+            [
+                if it.optional { format!("optional {side}") } else { side.into() },
+                it.name.clone(),
+                it.datatype.clone(),
+                shape(it),
+            ]
+        })
     });
     text + "\n" + &table(["TENSOR", "NAME", "DATATYPE", "SHAPE"], rows)
 }

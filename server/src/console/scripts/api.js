@@ -2,6 +2,7 @@
 
 const ROLES = ["infer", "deploy", "admin"];
 const STORED_KEY = "millrace-key";
+const LONGEST_COMMAND = 4000;
 const UNREACHABLE = "The server did not answer. Check that it is running, and that you are online.";
 
 export class ApiError extends Error {
@@ -16,7 +17,9 @@ export class ApiError extends Error {
 
 function messageIn(body) {
   try {
-    return JSON.parse(body).error;
+    const { error } = JSON.parse(body);
+    // OpenAI's routes give an object.
+    return error.message ?? error;
   } catch {
     return null;
   }
@@ -93,6 +96,27 @@ export function upload(name, form, signal, onProgress) {
     request.send(form);
   });
 }
+
+/** The chunks of a generated reply, as they come. */
+export async function* chunks(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let unread = ""; ; ) {
+    const { value, done } = await reader.read();
+    if (done) throw new Error("The reply broke off.");
+    const events = (unread + value).split("\n\n");
+    unread = events.pop();
+    for (const data of events.map((event) => event.replace("data: ", ""))) {
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+}
+
+/** curl's flag for a body of JSON. */
+export const jsonFlag = (body) =>
+  body.length > LONGEST_COMMAND ? "-d @request.json" : `-d '${body.replaceAll("'", "'\\''")}'`;
 
 /** A curl command for a POST to this server. It never holds the key itself. */
 export function curl(path, data) {

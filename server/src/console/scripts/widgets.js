@@ -78,6 +78,18 @@ export function form(submit, content, ...actions) {
   return element;
 }
 
+/** A form with boxes of several lines, in which Enter alone cannot send. */
+export function sendingForm(submit, content, ...actions) {
+  const element = form(submit, content, h("button.primary", "Send"), actions, h("span.quiet", "or Ctrl+Enter"));
+  element.addEventListener(
+    "keydown",
+    (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && element.requestSubmit(),
+  );
+  return element;
+}
+
+export const curlDetails = (command) => h("details", h("summary", "The same with curl"), h("pre", command));
+
 /** Opens a form in a dialog, which closes once `submit` has succeeded. `submit` gets a signal of its closing. */
 export function dialog(title, content, action, submit) {
   const closed = new AbortController();

@@ -3,18 +3,26 @@
 import { call, get, modelPath, session } from "../scripts/api.js";
 import { go, h } from "../scripts/dom.js";
 import { badge, button, modelLink, problem, select, shares } from "../scripts/widgets.js";
+import { chatTab } from "./chat.js";
 import { overviewTab } from "./overview.js";
 import { planTab } from "./plan.js";
 import { requestTab } from "./request.js";
+import { textTab } from "./text.js";
 import { trafficTab } from "./traffic.js";
 import { openUpload } from "./upload.js";
 
 const TABS = [
   { id: "overview", title: "Overview", draw: overviewTab },
-  { id: "try", title: "Try it", draw: requestTab },
+  { id: "try", title: "Try it", draw: tryTab },
+  { id: "tensors", title: "Tensors", draw: requestTab, isFor: ({ task }) => task },
   { id: "plan", title: "Plan", draw: planTab },
   { id: "versions", title: "Versions and traffic", draw: trafficTab },
 ];
+
+function tryTab(page) {
+  if (!page.version.task) return requestTab(page);
+  return page.version.task === "generate" ? chatTab(page) : textTab(page);
+}
 
 export async function modelPage(signal, name, tabId, chosen) {
   const model = await get(modelPath(name));
@@ -44,7 +52,7 @@ export async function modelPage(signal, name, tabId, chosen) {
         session.may("deploy") && button("Upload a version", () => openUpload({ model: name })),
       ),
     ),
-    h("nav.tabs", { "aria-label": "This model" }, TABS.map(link)),
+    h("nav.tabs", { "aria-label": "This model" }, TABS.filter(({ isFor }) => !isFor || isFor(version)).map(link)),
     trouble && problem(trouble),
     await tab.draw({ signal, model, version }),
   ];

@@ -14,6 +14,7 @@ function tensors(title, list) {
 export function overviewTab({ signal, version }) {
   const setting = ([key, value]) => [key, name(typeof value === "string" ? value : JSON.stringify(value))];
   const stored = [
+    ...(version.task ? [["Task", badge(version.task)]] : []),
     ["Uploaded", format.date(version.created_at)],
     ["Size", format.bytes(version.size_bytes)],
     ["Digest", name(version.digest)],

@@ -1,6 +1,6 @@
 // Sends a request that is made from the signature, and shows the reply.
 
-import { call, curl, modelPath } from "../scripts/api.js";
+import { call, curl, jsonFlag, modelPath } from "../scripts/api.js";
 import { h, show } from "../scripts/dom.js";
 import * as format from "../scripts/format.js";
 import {
@@ -12,9 +12,7 @@ import {
   parseShape,
   sampleValues,
 } from "../scripts/tensors.js";
-import { badge, card, field, form, name } from "../scripts/widgets.js";
-
-const LONGEST_COMMAND = 4000;
+import { badge, card, curlDetails, field, name, sendingForm } from "../scripts/widgets.js";
 
 /** One input's shape and values. The values follow the shape until they are edited. */
 function editor(input, sizes) {
@@ -90,16 +88,9 @@ export function requestTab({ signal, version }) {
     const began = performance.now();
     const response = await call(path, { method: "POST", body, signal });
     const text = await response.text();
-    const data = body.length > LONGEST_COMMAND ? "-d @request.json" : `-d '${body.replaceAll("'", "'\\''")}'`;
-    const command = h("details", h("summary", "The same with curl"), h("pre", curl(path, data)));
-    show(reply, describeReply(response, text, (performance.now() - began) / 1000), command);
+    show(reply, describeReply(response, text, (performance.now() - began) / 1000), curlDetails(curl(path, jsonFlag(body))));
   }
 
   const content = [sizes.size > 0 && h("div.row", [...sizes].map(sizeField)), editors.map(({ element }) => element)];
-  const request = form(submit, content, h("button.primary", "Send"), h("span.quiet", "or Ctrl+Enter"));
-  request.addEventListener(
-    "keydown",
-    (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && request.requestSubmit(),
-  );
-  return h("div.columns", card("Request", request), card("Reply", reply));
+  return h("div.columns", card("Request", sendingForm(submit, content)), card("Reply", reply));
 }
