@@ -16,9 +16,9 @@ use crate::simd::{Simd, SimdBase, SimdFloat, load, prefetch, read, splat, store,
 use crate::streams::{self, STREAMS};
 
 /// With more rows, it is quicker to widen a panel once for all its tiles.
-const MOST_ROWS: Threshold = Threshold::new(32, 5);
+const MOST_ROWS: Threshold = Threshold::new(16, 5);
 /// How far a turn goes down a panel, for each tile of rows.
-const TURN_DEPTH: Threshold = Threshold::new(32, 5);
+const TURN_DEPTH: Threshold = Threshold::new(48, 5);
 
 impl Product<'_> {
     pub(super) fn has_few_rows(&self) -> bool {
@@ -33,11 +33,12 @@ impl Product<'_> {
         let (rows, depth) = (left.len(), self.panels.depth);
         let tiles: Vec<_> = parts(rows, tile_rows::<S>(tile_vectors::<S>())).collect();
         let (turn_depth, most_width) = (TURN_DEPTH.get() * tiles.len(), tile_vectors::<S>() * S::f32s::LEN);
-        let ahead_step = (2 * most_width).div_ceil(tiles.len());
+        let (ahead_step, is_f16) = ((2 * most_width).div_ceil(tiles.len()), self.packed.encoding == Encoding::F16);
         with_scratch(STREAMS * rows * MAX_WIDTH, |sums| {
             let sums = sums.as_chunks_mut::<MAX_WIDTH>().0;
             for round in streams::rounds(panels, STREAMS) {
                 let panels: [_; STREAMS] = std::array::from_fn(|at| self.panels.panel(round[at % round.len()]));
+                let starts = panels.map(|panel| self.packed.start(self.panels, panel, 0));
                 let panels = &panels[..round.len()];
                 if interrupt::stops_after(panels.len() * rows.max(MAX_ROWS) * depth * panels[0].width) {
                     return;
@@ -51,7 +52,8 @@ impl Product<'_> {
                 }
                 for from in (0..depth).step_by(turn_depth) {
                     for (stream, &panel) in panels.iter().enumerate() {
-                        let (halves, len) = (self.packed.start(self.panels, panel, from), turn_depth.min(depth - from));
+                        let (halves, len) =
+                            (starts[stream].wrapping_add(2 * panel.width * from), turn_depth.min(depth - from));
                         // The tiles share out asking for this stream's next turn.
                         let next = halves.wrapping_add(2 * panel.width * turn_depth);
                         for (index, own) in tiles.iter().enumerate() {
@@ -60,7 +62,7 @@ impl Product<'_> {
                                 from,
                                 len,
                                 halves: halves.cast(),
-                                is_f16: self.packed.encoding == Encoding::F16,
+                                is_f16,
                                 ahead: Streams {
                                     start: next.wrapping_add(index * len * ahead_step),
                                     gap: 0,

@@ -29,7 +29,7 @@ fn blocks(rng: &mut Rng, rows: usize, depth: usize) -> (Blocks, Tensor) {
 
 /// One size at a time crosses its block's edge. Two passes over a depth of 789 part within a word.
 fn sizes(rng: &mut Rng) -> [usize; 3] {
-    let mut sizes = [pick(rng, [1, 1, 2, 7, 13, 33]), pick(rng, [1, 5, 32, 80]), pick(rng, [1, 7, 24, 53])];
+    let mut sizes = [pick(rng, [1, 1, 2, 7, 13, 17]), pick(rng, [1, 5, 32, 80]), pick(rng, [1, 7, 24, 53])];
     let axis = rng.usize(..3);
     sizes[axis] = pick(rng, [sizes[axis], [157, 789, 300][axis]]);
     sizes

@@ -75,26 +75,29 @@ pub fn multiply<const BITS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {
         2 => rows::<BITS, 2, true>(tile, sums),
         3 => rows::<BITS, 3, true>(tile, sums),
         4 => rows::<BITS, 4, true>(tile, sums),
-        _ if tile.ahead.step > size_of::<Line>() => rows::<BITS, TILE_ROWS, true>(tile, sums),
+        _ if tile.panels.len() > 1 || tile.ahead.step > size_of::<Line>() => rows::<BITS, TILE_ROWS, true>(tile, sums),
         _ => rows::<BITS, TILE_ROWS, false>(tile, sums),
     }
 }
 
-/// An `EAGER` tile asks for as many lines as it reads, and any other for one with each block.
+/// An `EAGER` tile asks for as many lines as it reads, and any other has one panel and asks for a line a block.
 #[target_feature(enable = "avx2,fma")]
 #[inline(never)]
 #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
 fn rows<const BITS: usize, const ROWS: usize, const EAGER: bool>(tile: Tile<'_>, sums: &mut [Sums]) {
     let (Tile { blocks, panels, ahead, .. }, span_lines) = (tile, 1 + 2 * BITS);
     let (count, gap) = (blocks.len() / ROWS, ahead.step / (BITS + 1));
-    assert!(panels.iter().all(|spans| count.div_ceil(2) * span_lines <= spans.len()));
+    let (panels, sums) = (if EAGER { panels } else { &panels[..1] }, sums.as_chunks_mut::<ROWS>().0);
+    assert!(panels.len() <= sums.len() && panels.iter().all(|spans| count.div_ceil(2) * span_lines <= spans.len()));
     for index in 0..count {
         // SAFETY: each row has `count` blocks.
-        let block = |row: usize| unsafe { blocks.get_unchecked(row * count + index) };
-        for (spans, sums) in panels.iter().zip(sums.as_chunks_mut::<ROWS>().0) {
-            // SAFETY: the spans were counted above, and only this one's lines are asked for.
-            let line =
-                |at: usize| cast::<_, [__m256i; 2]>(unsafe { *spans.get_unchecked(index / 2 * span_lines + at) });
+        let block = |row: usize| unsafe { &*blocks.as_ptr().add(index).add(row * count) };
+        for (spans, sums) in panels.iter().zip(&mut *sums) {
+            // SAFETY: the spans were counted above, and each has a line of multipliers and two blocks' lines.
+            let (multipliers, levels) = unsafe {
+                let span = spans.as_ptr().add(index / 2 * span_lines);
+                (&*span, &*span.add(1 + index % 2 * BITS).cast::<[Line; BITS]>())
+            };
             let mut wanted = spans.as_ptr().wrapping_byte_add(ahead.start + index * ahead.step);
             prefetch(wanted);
             let mut lanes = [[_mm256_setzero_si256(); 2]; ROWS];
@@ -103,7 +106,7 @@ fn rows<const BITS: usize, const ROWS: usize, const EAGER: bool>(tile: Tile<'_>,
             }
             macro_rules! quads {
                 ($($quad:literal)*) => {$(
-                    let mut weights = line(1 + index % 2 * BITS + $quad * BITS / 8);
+                    let mut weights = cast::<_, [__m256i; 2]>(levels[$quad * BITS / 8]);
                     let is_low = const { BITS == 8 || [true, false][$quad % 2] };
                     if BITS == 4 {
                         for weights in &mut weights {
@@ -121,7 +124,7 @@ fn rows<const BITS: usize, const ROWS: usize, const EAGER: bool>(tile: Tile<'_>,
                 )*};
             }
             quads!(0 1 2 3 4 5 6 7);
-            let mut multipliers = line(0);
+            let mut multipliers = cast::<_, [__m256i; 2]>(*multipliers);
             for both in &mut multipliers {
                 *both = _mm256_srai_epi16::<8>(if index % 2 == 0 { _mm256_slli_epi16::<8>(*both) } else { *both });
             }

@@ -26,7 +26,7 @@ const BAND_ROWS: usize = 120;
 /// Up to this many rows, the weights are read as several streams.
 const FEW_ROWS: Threshold = Threshold::new(20, 6);
 /// How far ahead of itself a lone tile asks for weights.
-const NEAR_BYTES: usize = 1024;
+const NEAR_BYTES: usize = 512;
 /// The multiply-adds in FP32 that take as long as quantising one activation.
 const QUANTIZING_WORK: usize = 16;
 
