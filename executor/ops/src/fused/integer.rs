@@ -208,9 +208,9 @@ mod tests {
 
     const GROUPS: Groups = Groups { bits: 4, depth: 2 };
 
-    /// One row, whose first group has the levels 7 and −3.
+    /// One row, whose first group has the levels −7 and 3.
     fn words(scale: f32, multipliers: u32) -> Tensor {
-        let mut words = vec![scale.to_bits(), multipliers, 0x8888_885F];
+        let mut words = vec![scale.to_bits(), multipliers, 0x8888_88B1];
         words.resize(GROUPS.row_words(), 0x8888_8888);
         Tensor::from_vec(vec![1, words.len()], words)
     }
@@ -220,8 +220,8 @@ mod tests {
         let quantize = |transposed, shape: &[usize], dtype| {
             case(QuantizeWeights { groups: GROUPS, transposed }.op(), [cast(&floats(shape, &[7.0, -3.0]), dtype)])
         };
-        // The groups of padding have the least multiplier.
-        let expected = || [words(1.0 / 7.0 / 127.0 * 7.0, 0xFFFF_FF7F)];
+        // The multiplier is −127, and those of the padding are −1.
+        let expected = || [words(1.0 / 7.0 / 127.0 * 7.0, 0xFFFF_FF81)];
         check([
             quantize(true, &[1, 2, 1], DType::F32).gives(expected()),
             quantize(false, &[2, 1], DType::BF16).gives(expected()),
@@ -234,7 +234,7 @@ mod tests {
     fn activations_are_rounded_to_their_levels() {
         let op = IntegerLinear { groups: GROUPS, activation: Some(Formula::unary(Op::new("Neg"))) }.op();
         let addends = [floats(&[1], &[0.5]), floats(&[1, 1], &[100.0])];
-        let product = |x| case(op.clone(), [[x, words(0.5, 4)], addends.clone()].concat());
+        let product = |x| case(op.clone(), [[x, words(0.5, 0xFC)], addends.clone()].concat());
         check([
             product(floats(&[1, 2], &[127.0, 9.7])).gives([floats(&[1, 1], &[-1818.5])]),
             product(floats(&[1, 1], &[1.0])).fails("cannot multiply"),
@@ -245,7 +245,7 @@ mod tests {
     fn rows_are_widened() {
         let rows = |indices| case(IntegerLookup(GROUPS).op(), [words(0.5, 0xFC), list(indices)]);
         check([
-            rows(&[-1]).gives([floats(&[1, 2], &[-14.0, 6.0])]),
+            rows(&[-1]).gives([floats(&[1, 2], &[14.0, -6.0])]),
             rows(&[1]).fails("index 1 is out of range for axis 0 of size 1"),
         ]);
     }
