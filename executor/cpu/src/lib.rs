@@ -1,7 +1,7 @@
 //! Tuned CPU kernels and their thread pool.
 //!
-//! Work is split over outputs and never along a sum, and vector tails are padded rather than computed another way.
-//! So neither the batch nor the number of threads changes a bit of a result.
+//! Work is split over outputs, or at fixed places in a sum, and vector tails are padded rather than computed another
+//! way. So neither the batch nor the number of threads changes a bit of a result.
 
 mod formula;
 mod gemm;

@@ -7,7 +7,8 @@ use fastrand::Rng;
 use millrace_checkpoints::import_step;
 use millrace_compiler::{Options, compile};
 use millrace_cpu::{Cpu, CpuTarget};
-use millrace_ir::{Program, Result, Tensor, ensure};
+use millrace_cuda::CudaTarget;
+use millrace_ir::{Device, Program, Result, Tensor, ensure};
 use millrace_runtime::step::{self, PAGE_TOKENS};
 use millrace_runtime::{Model, Prepared, Request, Resident};
 use millrace_testing::mock_device::MockDevice;
@@ -68,13 +69,13 @@ fn check_interleaved(rng: &mut Rng, model: &Model, texts: &[Vec<i64>], logits: &
         let (mut step, mut expected, wants_logits) = (Step::default(), Vec::new(), rng.u8(..4) > 0);
         for (index, (text, done)) in texts.iter().zip(&mut done).enumerate() {
             let count = if *done + 5 < text.len() { rng.usize(..20).min(text.len() - 5 - *done) } else { 1 };
-            for position in *done..text.len().min(*done + count) {
+            for (position, &token) in text.iter().enumerate().skip(*done).take(count) {
                 if wants_logits && rng.u8(..4) > 0 {
                     step.rows.push(step.tokens.len() as i64);
                     let width = logits[index].shape()[1];
                     expected.extend_from_slice(&logits[index].data::<f32>()[position * width..][..width]);
                 }
-                step.tokens.push(text[position]);
+                step.tokens.push(token);
                 step.positions.push(position as i64);
                 step.sequences.push(index as i64);
                 *done += 1;
@@ -117,8 +118,14 @@ fn check(folder: &Path) -> Result<()> {
     );
     ensure!(explained(&model).steps.iter().any(|step| step.op == "PagedAttention"), "the plan is not explained");
 
+    let for_gpu = compile(&program, &Options::default(), &CudaTarget)?.root;
+    let on_host = for_gpu.steps.iter().filter(|step| step.op.writes_resident() && for_gpu.device(step) == Device::Cpu);
+    ensure!(on_host.count() == count("PagedAttention"), "a cache is not on the host");
     let device = MockDevice::load_program(&program, &Cpu::new(1));
-    let placed = device.run(&[Step::whole(&text).request(&device.model, &cache(&device.model))?]).remove(0)?;
+    let beside = cache(&device.model);
+    let run = |step: Step| device.run(&[step.request(&device.model, &beside)?]).remove(0);
+    ensure!(run(Step { rows: Vec::new(), ..Step::whole(&text) })?[0].view().is_empty(), "there are logits for no row");
+    let placed = run(Step::whole(&text))?;
     ensure!(!device.launches.borrow().is_empty(), "the device did nothing");
     ensure!(difference(&placed, &logits[..1]).is_none(), "the logits differ beside a device");
     Ok(())

@@ -286,3 +286,36 @@ impl Operator for PagedAttention {
         operations::multiply_adds(tokens, &[self.heads, keys, self.depth + self.value_depth])
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{case, check, counting, ints, list};
+
+    const SHARED: PagedAttention =
+        PagedAttention { resident: 3, heads: 4, key_heads: 2, depth: 3, value_depth: 17, scale: 0.5, reach: Some(7) };
+
+    #[test]
+    fn the_struct_survives_its_attributes() {
+        for attention in [SHARED, PagedAttention { reach: None, ..SHARED }] {
+            assert_eq!(PagedAttention::of(&attention.op()), Some(attention));
+        }
+    }
+
+    #[test]
+    fn operands_must_agree_on_the_tokens_and_the_heads() {
+        let step = |attention: PagedAttention, keys: &[usize], sequences: &[i64], pages: &[usize]| {
+            let [q, k, v] = [&[1, 2, 12], keys, &[2, 34]].map(counting);
+            case(attention.op(), [q, k, v, list(&[0, 1]), list(sequences), ints(pages, &[0])])
+        };
+        check([
+            step(SHARED, &[2, 6], &[0, 0], &[1, 1]).fails("no cache"),
+            step(SHARED, &[3, 6], &[0, 0], &[1, 1]).fails("must hold 2 tokens of 6 elements"),
+            step(SHARED, &[2, 7], &[0, 0], &[1, 1]).fails("must hold 2 tokens of 6 elements"),
+            step(SHARED, &[2, 6], &[0], &[1, 1]).fails("lists of one length"),
+            step(SHARED, &[2, 6], &[0, 0], &[1]).fails("must have 2 axes"),
+            step(PagedAttention { key_heads: 3, ..SHARED }, &[2, 6], &[0, 0], &[1, 1]).fails("cannot share"),
+            step(PagedAttention { depth: 1 << 30, ..SHARED }, &[2, 6], &[0, 0], &[1, 1]).fails("heads have over"),
+        ]);
+    }
+}
