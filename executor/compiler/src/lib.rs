@@ -8,6 +8,7 @@ mod explain;
 mod halves;
 mod infer;
 mod lower;
+mod paging;
 mod passes;
 mod place;
 mod resident;
@@ -25,6 +26,7 @@ use millrace_ops::collective::is_rank;
 
 use crate::constants::Constants;
 pub use crate::explain::{ExplainedStep, ExplainedTransfer, Explanation, explain, explain_step};
+pub use crate::paging::is_decoder;
 pub use crate::passes::quantize::Quantize;
 use crate::passes::{Context, FUSION, Pass, RECOGNITION};
 use crate::place::Policy;
@@ -74,12 +76,15 @@ pub fn compile_unoptimised(program: &Program, options: &Options, target: &dyn Ta
 fn compile_with(program: &Program, options: &Options, target: &dyn Target, optimise: bool) -> Result<Plan> {
     let policy = Policy { target, cpu_ops: &options.cpu_ops };
     reserve_tables(&program.graph);
+    let widens = optimise && target.device() == Device::Cpu;
+    let paged = if options.paged { paging::page(program, widens)? } else { None };
+    let (program, max_context) = paged.as_ref().map_or((program, None), |it| (&it.program, Some(it.max_context)));
     let needs = signature::needs(&program.graph)?;
     let Options { rank, ranks, order, .. } = *options;
     ensure!(rank < ranks, "there is no rank {rank} among {ranks}");
     let infer = |mut graph, lenient| {
         let (mut constants, inputs) = (Constants::new(&program.literals)?, signature::input_facts(&program.inputs));
-        if optimise && target.device() == Device::Cpu {
+        if widens {
             reserve_tables(&graph);
             halves::widen(&mut graph, program, &options.state, &mut constants);
         }
@@ -128,7 +133,7 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     lower::schedule(&mut root, &named, options);
     let target = target.name().to_owned();
     let inputs = program.inputs.clone();
-    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, needs, resident, constants, root })
+    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, needs, resident, max_context, constants, root })
 }
 
 /// Charges, before a stage starts, the tables that it makes of the whole graph.

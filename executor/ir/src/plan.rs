@@ -35,6 +35,8 @@ pub struct Plan {
     /// What stays from one run to the next. An ordinary plan has none.
     #[serde(deserialize_with = "heap::deserialize_list")]
     pub resident: Vec<ResidentValue>,
+    /// For a step plan that the compiler made of a decoder, the most tokens that a sequence may have.
+    pub max_context: Option<usize>,
     /// By `ConstId`, each after those that it is derived from.
     #[serde(deserialize_with = "heap::deserialize_list")]
     pub constants: Vec<Constant>,

@@ -179,6 +179,16 @@ impl Constants<'_> {
         Some((0..).zip(results).map(|(output, tensor)| self.keep(tensor, recipe(output), is_small)).collect())
     }
 
+    /// A constant's value, if making it is within the budget.
+    pub fn tensor(&mut self, id: ConstId) -> Option<Tensor> {
+        self.tensors(&[Some(id)])?.remove(&id)
+    }
+
+    /// Evaluates an operator at the cost of the budget for arithmetic. A result above `limit` bytes is an error.
+    pub fn evaluate(&self, operator: &Instance, operands: &[Option<View<'_>>], limit: usize) -> Result<Vec<Tensor>> {
+        self.folding.operations.evaluate(operator, operands, limit)
+    }
+
     fn is_deferrable(&self, op: &Op, operator: &Instance, inputs: &[Option<ConstId>], results: &[Predicted]) -> bool {
         let integer_division = matches!(op.standard_name(), "Div" | "Mod" | "Pow") && !results[0].0.is_float();
         let simple = matches!(operator.role(), Role::Pointwise | Role::View)

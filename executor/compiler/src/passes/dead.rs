@@ -5,6 +5,10 @@ use millrace_ir::Graph;
 use super::Context;
 
 pub fn remove(graph: &mut Graph, _: &mut Context<'_, '_>) {
+    prune(graph);
+}
+
+pub fn prune(graph: &mut Graph) {
     let mut needed = vec![false; graph.values.len()];
     graph.outputs.iter().for_each(|output| needed[output.index()] = true);
     let mut kept = Vec::with_capacity(graph.nodes.len());

@@ -7,6 +7,7 @@ mod edges;
 mod encodings;
 mod halves;
 mod limits;
+mod paging;
 mod patterns;
 mod quantize;
 mod rewritten;
