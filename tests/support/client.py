@@ -103,7 +103,9 @@ class Server:
         self.folder = Path(tempfile.mkdtemp(prefix="millrace-"))
         self.launcher = launcher
         self.command = [os.environ["MILLRACE_BIN"], "serve", "--listen", "127.0.0.1:0", *flags]
-        self.command += ["--data-dir", str(self.folder / "data"), "--request-timeout", f"{PATIENCE}s"]
+        self.command += ["--data-dir", str(self.folder / "data")]
+        if "--request-timeout" not in flags:
+            self.command += ["--request-timeout", f"{PATIENCE}s"]
         # Every flag is also a variable, and a developer's own database must not reach a test.
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("MILLRACE_")}
         self.env |= env or {}

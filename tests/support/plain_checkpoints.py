@@ -1,0 +1,101 @@
+"""Writes tiny random checkpoints that take text, with only the standard library. They are the same on every run."""
+
+import json
+import math
+import random
+import string
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+WIDTH, INNER, POSITIONS = 16, 32, 256
+SIZES = {
+    "hidden_size": WIDTH,
+    "intermediate_size": INNER,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "max_position_embeddings": POSITIONS,
+}
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+Shapes = dict[str, tuple[int, ...]]
+
+
+def write_bert(folder: Path, labels: Sequence[str] = ()) -> Path:
+    """It embeds; with one label it reranks, and with more it classifies. Each character is a token."""
+    characters = string.ascii_lowercase + string.digits + string.punctuation
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *characters, *(f"##{each}" for each in characters)]
+    rows = {"word": len(tokens), "position": POSITIONS, "token_type": 2}
+    shapes: Shapes = {f"bert.embeddings.{kind}_embeddings.weight": (count, WIDTH) for kind, count in rows.items()}
+    layer = "bert.encoder.layer.0"
+    with_bias: Shapes = {
+        "bert.embeddings.LayerNorm": (WIDTH,),
+        **{f"{layer}.attention.self.{part}": (WIDTH, WIDTH) for part in ("query", "key", "value")},
+        f"{layer}.attention.output.dense": (WIDTH, WIDTH),
+        f"{layer}.attention.output.LayerNorm": (WIDTH,),
+        f"{layer}.intermediate.dense": (INNER, WIDTH),
+        f"{layer}.output.dense": (WIDTH, INNER),
+        f"{layer}.output.LayerNorm": (WIDTH,),
+        "bert.pooler.dense": (WIDTH, WIDTH),
+    }
+    config = SIZES | {"model_type": "bert", "architectures": ["BertModel"], "vocab_size": len(tokens)}
+    if labels:
+        with_bias["classifier"] = (len(labels), WIDTH)
+        config |= {"architectures": ["BertForSequenceClassification"], "id2label": dict(enumerate(labels))}
+    for name, shape in with_bias.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    write_network(folder, config, shapes)
+    (folder / "vocab.txt").write_text("\n".join(tokens) + "\n")
+    return folder
+
+
+def write_llama(folder: Path) -> Path:
+    """It generates, and has a chat template. Each byte is a token, whose id is its value."""
+    # Byte-level BPE spells the bytes that do not print with the characters from 256 on.
+    unprintable = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    spellings = [chr(256 + unprintable.index(byte) if byte in unprintable else byte) for byte in range(256)]
+    special, layer = {"<|im_start|>": 256, "<|im_end|>": 257}, "model.layers.0"
+    shapes: Shapes = {
+        "model.embed_tokens": (258, WIDTH),
+        f"{layer}.input_layernorm": (WIDTH,),
+        **{f"{layer}.self_attn.{part}_proj": (WIDTH, WIDTH) for part in "qkvo"},
+        f"{layer}.post_attention_layernorm": (WIDTH,),
+        **{f"{layer}.mlp.{part}_proj": (INNER, WIDTH) for part in ("gate", "up")},
+        f"{layer}.mlp.down_proj": (WIDTH, INNER),
+        "model.norm": (WIDTH,),
+        "lm_head": (258, WIDTH),
+    }
+    config = SIZES | {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 258}
+    config |= {"bos_token_id": 256, "eos_token_id": 257}
+    write_network(folder, config, {f"{name}.weight": shape for name, shape in shapes.items()})
+
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
+    tokenizer = {
+        "version": "1.0",
+        "added_tokens": [{"id": number, "content": token, **flags} for token, number in special.items()],
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": {token: byte for byte, token in enumerate(spellings)}, "merges": []},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    options = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(options))
+    return folder
+
+
+def write_network(folder: Path, config: dict[str, Any], shapes: Shapes) -> None:
+    numbers, header, data = random.Random(0), {}, b""
+    for name, shape in shapes.items():
+        count, mean = math.prod(shape), float(name.lower().endswith("norm.weight"))
+        values = struct.pack(f"<{count}f", *(numbers.gauss(mean, 0.25) for _ in range(count)))
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [len(data), len(data) + len(values)]}
+        data += values
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(text)) + text + data)
+    (folder / "config.json").write_text(json.dumps(config))
