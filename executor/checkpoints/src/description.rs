@@ -63,14 +63,9 @@ pub struct Description {
 }
 
 impl Description {
-    /// `None` if nothing says what the model is for. `config` is a checkpoint's program, and `outputs` are its plan's.
-    pub fn read(
-        config: Option<&[u8]>,
-        files: &Files,
-        choices: Choices,
-        outputs: &[TensorSpec],
-    ) -> Result<Option<Self>> {
-        let config = config.map_or_else(|| Config::of_file(files, CONFIG_FILE), |it| Config::parse(CONFIG_FILE, it))?;
+    /// `None` if nothing says what the model is for. `files` has a checkpoint's program too, and `outputs` are its plan's.
+    pub fn read(files: &Files, choices: Choices, outputs: &[TensorSpec]) -> Result<Option<Self>> {
+        let config = Config::of_file(files, CONFIG_FILE)?;
         let names: Vec<_> = outputs.iter().map(|output| output.name.as_str()).collect();
         let Some(task) = Task::of(&config, files, choices, &names)? else { return Ok(None) };
         let read = outputs_of(task, outputs)?;
@@ -96,7 +91,10 @@ impl Description {
         let prompts = model.get::<BTreeMap<String, Option<String>>>("prompts", "an object of strings")?;
         let prompts: BTreeMap<_, _> =
             prompts.into_iter().flatten().map(|(name, text)| (name, text.unwrap_or_default())).collect();
-        let default_prompt = model.text("default_prompt_name")?.and_then(|name| prompts.get(&name).cloned());
+        let named = |name: String| prompts.get(&name).cloned();
+        let unknown = || model.invalid("default_prompt_name", "the name of one of the prompts");
+        let default_prompt =
+            model.text("default_prompt_name")?.map(|name| named(name).ok_or_else(unknown)).transpose()?;
         let labels = if matches!(task, Task::Classify | Task::Tag) { labels(&config, read[0])? } else { Vec::new() };
         Ok(Some(Self {
             task,

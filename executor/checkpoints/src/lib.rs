@@ -36,7 +36,7 @@ use crate::generation::{BUILDER_FILE, GENERATION_FILE};
 use crate::heads::Head;
 use crate::layers::Network;
 use crate::modules::{MODEL_FILE, TRANSFORMER_FILE};
-pub use crate::modules::{MODULES_FILE, module_folders};
+pub use crate::modules::{MODULES_FILE, check_module_weights, module_folders};
 pub use crate::pooling::{EMBEDDING, POOLING_MASK};
 pub use crate::step::import_step;
 pub use crate::task::{Choices, Pooling, Task};

@@ -6,6 +6,7 @@ use serde::Deserialize;
 use crate::Files;
 use crate::config::{Config, parse_file};
 use crate::task::Pooling;
+use crate::weights::{WEIGHTS_FILE, missing_module_weights};
 
 pub const MODULES_FILE: &str = "modules.json";
 /// The options of the network's own module.
@@ -88,6 +89,17 @@ fn entries(file: &[u8]) -> Result<Vec<Entry>> {
 /// The folders in which the modules that a [`MODULES_FILE`] lists have their own files.
 pub fn module_folders(file: &[u8]) -> Result<Vec<String>> {
     Ok(entries(file)?.into_iter().map(|entry| entry.path).filter(|path| !path.is_empty()).collect())
+}
+
+/// Names a module whose weights a version does not have.
+pub fn check_module_weights(files: &Files, has: impl Fn(&str) -> bool) -> Result<()> {
+    for layer in Modules::read(files)?.layers {
+        if let Layer::Dense { folder, .. } | Layer::LayerNorm { folder, .. } = layer {
+            let file = format!("{folder}/{WEIGHTS_FILE}");
+            has(&file).then_some(()).ok_or_else(|| missing_module_weights(&file))?;
+        }
+    }
+    Ok(())
 }
 
 impl Modules {

@@ -59,6 +59,12 @@ pub(crate) fn add_embedding(program: &mut Program, config: &Config, files: &File
         layers.extend(normalize.then_some(Layer::Normalize));
     }
 
+    if let Some(Layer::Dense { folder, inputs, .. }) = layers.iter().find(|layer| !matches!(layer, Layer::Normalize))
+        && let Some(width) = config.optional_size(config.either("hidden_size", "dim"))?.map(|it| it * modes.len())
+    {
+        ensure!(*inputs == width, "{folder} takes vectors of {inputs} numbers, and the pooling gives {width}");
+    }
+
     let spec = |name: &str, dtype, axes: &[&str]| {
         let shape = Some(axes.iter().map(|&axis| Axis::Named(axis.into())).collect());
         TensorSpec { name: name.into(), dtype, shape, default: None }

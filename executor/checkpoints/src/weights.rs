@@ -67,9 +67,7 @@ impl Weights {
 
     /// Those of one file, such as a module has in its own folder.
     pub fn of_file(files: &Files, name: &str) -> Result<Self> {
-        let Some(file) = files.get(name) else {
-            bail!("there is no file '{name:.200}'; a pytorch_model.bin in its place is {PICKLE_ADVICE}");
-        };
+        let file = files.get(name).ok_or_else(|| missing_module_weights(name))?;
         let mut weights = Self { tensors: BTreeMap::new(), prefix: "module" };
         weights.add(file).map_err(|error| error.within(name)).map(|()| weights)
     }
@@ -168,4 +166,8 @@ fn header(file: &[u8]) -> Result<&[u8]> {
             bail!("it is no safetensors file, or its header of {len} bytes is over the limit of {MAX_HEADER_BYTES}")
         }
     }
+}
+
+pub(crate) fn missing_module_weights(name: &str) -> Error {
+    Error::invalid(format!("there is no file '{name:.200}'; a pytorch_model.bin in its place is {PICKLE_ADVICE}"))
 }

@@ -154,7 +154,7 @@ impl Tokenizer {
         let end = config.end_token().and_then(|token| inner.token_to_id(token));
         let processor = inner.get_post_processor().cloned();
         inner.with_post_processor(None::<PostProcessorWrapper>);
-        let (side, has_types) = (config.truncation_side.unwrap_or_default(), config.gives_types());
+        let (side, has_types) = (config.side(files)?, config.gives_types());
         let tokenizer = Self { inner, processor, side, has_types, unknown, pad: pad.unwrap_or(0), end };
         // A template that names a token which it lacks fails only when it is used.
         let trial = tokenizer.encode(Text { first: "a", second: None }, Length { most: 64, ..Length::default() });

@@ -37,7 +37,7 @@ pub(crate) struct TokenizerConfig {
     tokenize_chinese_chars: Option<bool>,
     add_prefix_space: Option<bool>,
     added_tokens_decoder: Option<BTreeMap<u32, AddedToken>>,
-    pub truncation_side: Option<Side>,
+    truncation_side: Option<Side>,
     model_input_names: Option<Vec<String>>,
     eos_token: Option<Token>,
     unk_token: Option<Token>,
@@ -68,17 +68,45 @@ struct AddedToken {
 
 impl TokenizerConfig {
     pub fn read(files: &Files) -> Result<Self> {
-        Ok(parse(files, TOKENIZER_CONFIG_FILE)?.unwrap_or_default())
+        let own: Self = parse(files, TOKENIZER_CONFIG_FILE)?.unwrap_or_default();
+        let older: Self = parse(files, "special_tokens_map.json")?.unwrap_or_default();
+        Ok(Self {
+            eos_token: own.eos_token.or(older.eos_token),
+            unk_token: own.unk_token.or(older.unk_token),
+            cls_token: own.cls_token.or(older.cls_token),
+            sep_token: own.sep_token.or(older.sep_token),
+            pad_token: own.pad_token.or(older.pad_token),
+            mask_token: own.mask_token.or(older.mask_token),
+            ..own
+        })
     }
 
-    /// The class without its ending, if it is one of those `known`.
-    fn class(&self, known: &[&'static str], file: &str) -> Result<Option<&'static str>> {
-        let Some(class) = &self.tokenizer_class else { return Ok(None) };
-        let stem = class.trim_end_matches("Fast").trim_end_matches("Tokenizer");
-        match known.iter().find(|known| **known == stem) {
+    fn class_stem(&self) -> Option<&str> {
+        Some(self.tokenizer_class.as_ref()?.trim_end_matches("Fast").trim_end_matches("Tokenizer"))
+    }
+
+    /// The class without its ending, if it is one of those `known`. If none is named, it is the model's own.
+    fn class(&self, files: &Files, known: &[&'static str], file: &str) -> Result<Option<&'static str>> {
+        let Some(class) = &self.tokenizer_class else {
+            let model: Value = parse(files, "config.json")?.unwrap_or_default();
+            let family = model["model_type"].as_str().unwrap_or_default();
+            return Ok(known.iter().copied().find(|known| known.eq_ignore_ascii_case(family)));
+        };
+        match known.iter().find(|known| Some(**known) == self.class_stem()) {
             Some(known) => Ok(Some(known)),
             None => Err(Error::unsupported(format!("a {class:.100} needs {TOKENIZER_FILE}, not {file}; {ADVICE}"))),
         }
+    }
+
+    /// The end of a text that is cut, unless a request says.
+    pub fn side(&self, files: &Files) -> Result<Side> {
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Truncation {
+            direction: Side,
+        }
+        let parts: Parts = parse(files, TOKENIZER_FILE)?.unwrap_or_default();
+        Ok(self.truncation_side.unwrap_or(part::<Truncation>(&parts, "truncation")?.direction))
     }
 
     /// Whether a model is told which text of a pair each token is of. The general classes do not tell it.
@@ -122,8 +150,9 @@ pub fn tokenizer_json(files: &Files, lowercase: bool) -> Result<String> {
     let mut normalizer: Value = part(&parts, "normalizer")?;
     if normalizer["type"] == "BertNormalizer" {
         let TokenizerConfig { do_lower_case, strip_accents, tokenize_chinese_chars, .. } = config;
+        let is_word_piece = config.class_stem().is_some_and(|class| WORD_PIECE_CLASSES.contains(&class));
         let options = [
-            ("lowercase", do_lower_case),
+            ("lowercase", do_lower_case.or(is_word_piece.then_some(true))),
             ("strip_accents", strip_accents),
             ("handle_chinese_chars", tokenize_chinese_chars),
         ];
@@ -157,7 +186,7 @@ pub fn tokenizer_json(files: &Files, lowercase: bool) -> Result<String> {
 }
 
 fn word_piece(files: &Files, config: &TokenizerConfig) -> Result<Parts> {
-    let class = config.class(&WORD_PIECE_CLASSES, "vocab.txt")?;
+    let class = config.class(files, &WORD_PIECE_CLASSES, "vocab.txt")?;
     let text = text(files, "vocab.txt")?.unwrap_or_default();
     let vocabulary: BTreeMap<&str, u32> = text.lines().zip(0..).collect();
     let is_mpnet = class.map_or(!vocabulary.contains_key("[CLS]"), |class| class == "MPNet");
@@ -193,7 +222,7 @@ fn word_piece(files: &Files, config: &TokenizerConfig) -> Result<Parts> {
 }
 
 fn byte_level(files: &Files, config: &TokenizerConfig) -> Result<Parts> {
-    let class = config.class(&BYTE_LEVEL_CLASSES, "vocab.json")?;
+    let class = config.class(files, &BYTE_LEVEL_CLASSES, "vocab.json")?;
     let vocabulary: BTreeMap<String, u32> = parse(files, "vocab.json")?.unwrap_or_default();
     let Some(merges) = text(files, "merges.txt")? else {
         bail!("vocab.json needs merges.txt, or else {TOKENIZER_FILE}")

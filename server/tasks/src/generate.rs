@@ -86,7 +86,7 @@ pub async fn start(request: &Admitted, caller: &Caller, prompts: &[Prompt], aske
         return Err(Error::invalid(message).in_field("prompt"));
     }
     let limits = Limits {
-        context: task_of(&request.assets)?.max_tokens,
+        context: request.context_tokens()?,
         cache: request.cache_tokens()?,
         is_cut: asked.truncation.is_wanted.unwrap_or(request.version.settings.truncate),
     };

@@ -45,6 +45,7 @@ pub struct Truncation {
 pub struct Inputs {
     /// What the request calls them.
     field: &'static str,
+    place: Option<fn(usize) -> String>,
     pub items: Arc<[Input]>,
     truncation: Truncation,
 }
@@ -56,7 +57,12 @@ pub(crate) struct Tokenized {
 
 impl Inputs {
     pub fn new(field: &'static str, items: Vec<Input>, truncation: Truncation) -> Result<Self> {
-        Self::check_count(field, items.len()).map(|()| Self { field, items: items.into(), truncation })
+        Self::check_count(field, items.len()).map(|()| Self { field, place: None, items: items.into(), truncation })
+    }
+
+    /// For inputs that the request does not have in one list.
+    pub fn name_places(&mut self, place: fn(usize) -> String) {
+        self.place = Some(place);
     }
 
     pub fn check_count(field: &str, count: usize) -> Result<()> {
@@ -140,7 +146,8 @@ impl Inputs {
         let encoded = encode(assets, text, length, remedy);
         let encoded =
             encoded.and_then(|it| if it.ids.is_empty() { Err(Error::invalid("it has no tokens")) } else { Ok(it) });
-        encoded.map_err(|error| error.in_field(format_args!("{}[{index}]", self.field)))
+        let place = || self.place.map_or_else(|| format!("{}[{index}]", self.field), |place| place(index));
+        encoded.map_err(|error| error.in_field(place()))
     }
 }
 

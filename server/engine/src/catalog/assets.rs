@@ -5,7 +5,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use millrace_checkpoints::{CONFIG_FILE, DESCRIPTIONS, Description, MAX_FILE_BYTES, POOLING_MASK, Task, is_config};
+use millrace_checkpoints::{
+    CONFIG_FILE, DESCRIPTIONS, Description, MAX_FILE_BYTES, POOLING_MASK, Task, check_module_weights, is_config,
+};
 use millrace_generation::Vocabulary;
 use millrace_ir::{Plan, heap};
 use millrace_media::{ChatTemplate, Feeds, TOKENIZER_FILE, Tokenizer, VOCABULARY_FILES, has_tokenizer, tokenizer_json};
@@ -109,14 +111,16 @@ async fn read(store: Store, ledger: Arc<Ledger>, sources: Sources) -> Result<Ass
     for (name, blob) in wanted {
         files.insert(name.clone(), stored.read(blob).await?);
     }
-    let config = match program {
-        Some(program) => Some(stored.read(program).await?).filter(|program| is_config(program, &files)),
-        None => None,
-    };
+    if let Some(program) = program {
+        let program = stored.read(program).await?;
+        files.extend(is_config(&program, &files).then_some((CONFIG_FILE.into(), program)));
+    }
 
     let parse = move || {
         let (parsed, kept) = heap::measure(|| {
-            let task = text_task(config.as_deref(), &files, &settings, &plan);
+            let weights = || check_module_weights(&files, |name| content.files.contains_key(name));
+            let task = text_task(&files, &settings, &plan)
+                .or_else(|error| weights().map_or_else(|cause| Err(cause.into()), |()| Err(error)));
             let tokenizer = Tokenizer::read(&files, task.as_ref().is_ok_and(|task| task.description.is_lowercased))?;
             let task = task.and_then(|task| {
                 let generating = generating(&task.description, &tokenizer, &files, &settings)?;
@@ -140,13 +144,8 @@ fn is_vocabulary(name: &str) -> bool {
     name == TOKENIZER_FILE || VOCABULARY_FILES.contains(&name)
 }
 
-fn text_task(
-    config: Option<&[u8]>,
-    files: &millrace_media::Files,
-    settings: &Settings,
-    plan: &Plan,
-) -> Result<TextTask> {
-    let description = Description::read(config, files, settings.choices(), &plan.outputs)?;
+fn text_task(files: &millrace_media::Files, settings: &Settings, plan: &Plan) -> Result<TextTask> {
+    let description = Description::read(files, settings.choices(), &plan.outputs)?;
     let unknown = || Error::invalid("its files do not say what it does with text; choose with the setting task");
     let description = description.ok_or_else(unknown)?;
     // What a task gives away of an output must not get round the setting that hides it.

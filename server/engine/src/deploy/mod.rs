@@ -181,11 +181,13 @@ impl Deployer {
         }
         let loaded = match settings.state.is_empty() || settings.task.is_some() {
             true => self.loader.load(recipe.for_steps(), bytes.clone()).await,
-            false => Err(Code::UnsupportedOperator.error("it has the setting state; to generate too, choose the task")),
+            false => {
+                Err(Code::UnsupportedOperator.error("with the setting state it generates only if the task is chosen"))
+            }
         };
         match loaded {
             Err(error) if error.code.status() == 400 && !settings.asks_for_text() => {
-                (signature.task, signature.task_fault) = (None, Some(error.within("it cannot generate").message));
+                (signature.task, signature.task_fault) = (None, Some(error.message));
                 Ok(None)
             }
             loaded => loaded.map(Some),

@@ -30,6 +30,12 @@ impl Admitted {
         self.version.steps().ok_or_else(|| Error::invalid(format!("{} does not generate", self.version)))
     }
 
+    /// The most tokens of a prompt and its reply. An export may have fewer positions than its files say.
+    pub fn context_tokens(&self) -> Result<usize> {
+        let stated = self.assets.task.as_ref().map_err(Error::clone)?.max_tokens;
+        Ok(stated.min(self.steps()?.plan.max_context.unwrap_or(usize::MAX)))
+    }
+
     /// The most tokens that one sequence could have within the memory limit.
     pub fn cache_tokens(&self) -> Result<usize> {
         Ok(max_pages(&self.dispatcher.ledger, self.steps()?, self.assets.size_bytes()) * PAGE_TOKENS)

@@ -29,8 +29,16 @@ const PARAMETERS: [(Task, &[&str]); 4] = [
     (Task::Answer, &["align_to_words", "handle_impossible_answer", "max_answer_len", "top_k"]),
 ];
 /// What Hugging Face's and TEI's servers take, and no task here does.
-const UNSUPPORTED: [&str; 7] =
-    ["candidate_labels", "doc_stride", "max_length", "max_question_len", "max_seq_len", "raw_scores", "stride"];
+const UNSUPPORTED: [&str; 8] = [
+    "candidate_labels",
+    "doc_stride",
+    "max_length",
+    "max_question_len",
+    "max_seq_len",
+    "prompt",
+    "raw_scores",
+    "stride",
+];
 const LONGEST_ANSWER_TOKENS: usize = 15;
 const MAX_ANSWERS: usize = 1024;
 
@@ -187,6 +195,7 @@ impl PredictRequest {
             |name: &&str| PARAMETERS.iter().any(|(_, names)| names.contains(name)) || UNSUPPORTED.contains(name);
         let beside = self.others.iter().filter(|(name, _)| own.contains(&name.as_str()) || is_known(&name.as_str()));
         let given = beside.chain(&self.parameters).filter(|(_, value)| !value.is_null());
+        let given = given.filter(|(name, value)| !(*name == "raw_scores" && **value == false));
         if let Some((name, _)) = given.clone().find(|(name, _)| !own.contains(&name.as_str())) {
             return Err(
                 Error::invalid(format!("this model does not take it; it takes {}", own.join(", "))).in_field(name)
@@ -217,7 +226,13 @@ async fn vectors(request: &Admitted, inputs: &Value, parameters: Parameters) -> 
         }
         None => texts(FIELD, inputs)?,
     };
-    let inputs = parameters.inputs(texts)?;
+    let mut inputs = parameters.inputs(texts)?;
+    if source.is_some() {
+        inputs.name_places(|index| match index {
+            0 => "inputs.source_sentence".into(),
+            _ => format!("inputs.sentences[{}]", index - 1),
+        });
+    }
     let Parameters { prompt_name, dimensions, normalize, .. } = parameters;
     let answered = embed::embed(request, &inputs, &embed::Options { prompt_name, dimensions, normalize }).await?;
     Ok(answered.map(|vectors| match source {

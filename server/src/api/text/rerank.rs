@@ -55,10 +55,13 @@ pub struct RerankRequest {
 pub enum Candidate {
     #[schema(value_type = String)]
     Text(Arc<str>),
-    Document(Document),
+    Document {
+        #[schema(value_type = String)]
+        text: Arc<str>,
+    },
 }
 
-#[derive(Clone, Serialize, Deserialize, ToSchema)]
+#[derive(Serialize, ToSchema)]
 pub struct Document {
     #[schema(value_type = String)]
     text: Arc<str>,
@@ -66,7 +69,7 @@ pub struct Document {
 
 impl Candidate {
     fn text(&self) -> Arc<str> {
-        let (Self::Text(text) | Self::Document(Document { text })) = self;
+        let (Self::Text(text) | Self::Document { text }) = self;
         text.clone()
     }
 }

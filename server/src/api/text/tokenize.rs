@@ -12,11 +12,14 @@ use serde::{Deserialize, Serialize};
 use serde_json::Map;
 use utoipa::ToSchema;
 
+use super::body::Unsupported;
 use super::chat::Conversation;
 use super::{Call, body};
 use crate::api::error::ApiResult;
 use crate::api::extract::{InPath, ModelPath};
 use crate::api::{Calling, State};
+
+const UNSUPPORTED: &[Unsupported] = &[Unsupported::new("prompt_name")];
 
 #[derive(Deserialize, ToSchema)]
 #[schema(examples(json!({"text": "hello world"})))]
@@ -59,7 +62,7 @@ pub async fn tokenize(
         }
         _ => Err(Error::invalid("the body needs either text or messages")),
     };
-    let body = body::read_with(&engine, request, &[], parse).await?;
+    let body = body::read_with(&engine, request, UNSUPPORTED, parse).await?;
     let (prompt, adds_special) = &body.fields;
     let work = |request: Admitted| async move {
         let answered = match prompt {
