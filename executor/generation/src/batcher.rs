@@ -41,6 +41,8 @@ struct Sequence {
     priority: u64,
     arrival: u64,
     cached_tokens: Option<usize>,
+    /// The last step that it was in.
+    last_step: u64,
     /// Its tokens in the step that is being built or is in flight.
     scheduled: usize,
     is_held: bool,
@@ -147,6 +149,7 @@ impl<M: PageMemory> Batcher<M> {
             priority: new.priority,
             arrival: self.clock,
             cached_tokens: None,
+            last_step: 0,
             scheduled: 0,
             is_held: false,
             is_removed: false,
@@ -205,14 +208,20 @@ impl<M: PageMemory> Batcher<M> {
         let left = StepBudget { tokens: budget.tokens.max(1), rows: budget.rows.max(1) };
         let mut round = Round { oldest, left, may_admit: self.paused_steps == 0, upcoming: HashSet::new() };
         let lacking = self.find_pages(oldest, &mut round);
-        let (decoding, prompts): (Vec<_>, Vec<_>) = ready.iter().partition(|id| self.sequences[id].is_decoding());
+        let (mut decoding, prompts): (Vec<_>, Vec<_>) = ready.iter().partition(|id| self.sequences[id].is_decoding());
+        // If there are more of them than rows, they take turns.
+        decoding.sort_by_key(|id| (self.sequences[id].priority, self.sequences[id].last_step));
 
-        // Newer sequences that decode must not keep an older prompt out for ever.
+        // Sequences that decode leave a row to a prompt, but not the only row unless it is older.
         let rank = |id: &SequenceId| self.sequences[id].rank();
-        let older_prompt = prompts.first().map(rank).filter(|_| lacking == 0);
+        let prompt = prompts.first().map(rank).filter(|_| lacking == 0);
+        let has_several_rows = left.rows > 1 && left.tokens > 1;
         for id in decoding {
             let sequence = &self.sequences[&id];
-            let kept = usize::from(older_prompt.is_some_and(|prompt| prompt < sequence.rank()));
+            let kept =
+                usize::from(prompt.is_some_and(|prompt| {
+                    prompt < sequence.rank() || (has_several_rows && prompt.0 == sequence.priority)
+                }));
             let fits = round.left.tokens > kept && round.left.rows > kept;
             if fits && sequence.is_admitted() && self.find_pages(id, &mut round) == 0 {
                 self.sequence(id).schedule(round.left, &mut round.left);
@@ -223,7 +232,12 @@ impl<M: PageMemory> Batcher<M> {
 
         let step = self.build_step(&ready);
         if step.tokens.is_empty() {
-            return Schedule::Starved { sequence: oldest, pages: lacking };
+            // It has given back those that it could get, so it needs room for them too.
+            let Sequence { tokens, pages, .. } = &self.sequences[&oldest];
+            return Schedule::Starved {
+                sequence: oldest,
+                pages: tokens.len().div_ceil(self.page_tokens) - pages.len(),
+            };
         }
         self.in_flight = Some(step.serial);
         Schedule::Step(step)
@@ -236,6 +250,9 @@ impl<M: PageMemory> Batcher<M> {
             let end = sequence.computed + sequence.scheduled;
             for index in sequence.computed / self.page_tokens..end / self.page_tokens {
                 sequence.pages[index] = self.pages.publish(sequence.pages[index], sequence.names[index]);
+            }
+            if sequence.scheduled > 0 {
+                sequence.last_step = step.serial;
             }
             sequence.computed = end;
             sequence.next_row = sequence.next_row.max(end);
@@ -265,6 +282,13 @@ impl<M: PageMemory> Batcher<M> {
         self.pages.release_blank();
         self.paused_steps = PAUSED_STEPS;
         true
+    }
+
+    /// Makes every sequence give up its pages, as another model's need them. No step may be running.
+    pub fn preempt_all(&mut self) {
+        self.abandon();
+        self.victims(|_| true).into_iter().for_each(|id| self.preempt(id));
+        self.pages.release_blank();
     }
 
     /// Releases up to `count` idle pages, least recently used first, and says how many.

@@ -18,7 +18,7 @@ pub enum Schedule {
     Step(Step),
     /// There is nothing to do until a sequence is added, resumed or given its next token.
     Idle,
-    /// Nothing can run, because the oldest sequence lacks memory for so many pages.
+    /// Nothing can run, because the oldest sequence lacks memory. Room for so many more pages lets it run.
     Starved {
         sequence: SequenceId,
         pages: usize,

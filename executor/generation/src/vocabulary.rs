@@ -83,10 +83,13 @@ impl Vocabulary {
         }
     }
 
-    /// How many characters of a text start in a token.
+    /// How many characters start in a token.
     pub fn characters(&self, token: u32) -> usize {
-        let is_shown = self.kind(token) != TokenKind::Special;
-        self.bytes(token).iter().filter(|&&byte| is_shown && byte & 0xC0 != 0x80).count()
+        self.bytes(token).iter().filter(|&&byte| byte & 0xC0 != 0x80).count()
+    }
+
+    pub fn is_special(&self, token: u32) -> bool {
+        self.kind(token) == TokenKind::Special
     }
 
     /// A whole text, as the `tokenizers` library decodes it.

@@ -16,6 +16,7 @@ use crate::devices::Devices;
 use crate::error::Result;
 use crate::failover::Failover;
 use crate::feed::Feed;
+use crate::generator::Sharing;
 use crate::inference::{Answer, Dispatcher, Inference};
 use crate::keys::{Caller, Keys};
 use crate::loading::Loader;
@@ -121,6 +122,7 @@ impl Engine {
             sequences,
             runner,
             cluster: cluster.clone(),
+            generators: Sharing::new(ledger.whole_limit()),
             request_timeout: limits.request_timeout,
         });
         Ok(Arc::new(Self {

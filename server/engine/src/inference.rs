@@ -10,6 +10,7 @@ use crate::catalog::{Version, Which, is_shown, reshape_all};
 use crate::cluster::Cluster;
 use crate::error::{Code, Error, Result};
 use crate::failover::{Failover, MAX_TRIES};
+use crate::generator::Sharing;
 use crate::keys::Caller;
 use crate::loading::{Loaded, Loader};
 use crate::memory::{Charge, Kind, Ledger};
@@ -65,6 +66,7 @@ pub(crate) struct Dispatcher {
     pub sequences: Arc<Sequences>,
     pub runner: Arc<Runner>,
     pub cluster: Arc<Cluster>,
+    pub generators: Arc<Sharing>,
     /// For a request that names none.
     pub request_timeout: Duration,
 }

@@ -10,6 +10,7 @@ use millrace_cuda::CudaTarget;
 use millrace_engine::catalog::StepOrder;
 use millrace_engine::error::{Error, Result};
 use millrace_ir::Target;
+use millrace_ir::step;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -53,7 +54,8 @@ pub struct PlanQuery {
     /// By default the version's own.
     #[param(inline)]
     order: Option<StepOrder>,
-    /// Sizes for the memory figures, over the version's `typical_dims`: `NAME:SIZE`, with commas between.
+    /// Sizes for the memory figures, over the version's `typical_dims`: `NAME:SIZE`, with commas between. A
+    /// version that generates gives the plan of a step, unless these name the dimensions of its own inputs.
     #[param(example = "batch:8")]
     dims: Option<String>,
 }
@@ -125,7 +127,10 @@ pub async fn get_plan(
     let dims = parse_dims(&query.dims.unwrap_or_default())?;
     let order = query.order.unwrap_or(version.settings.order);
     let options = version.settings.compile_options();
-    let loaded = version.load_main(&engine.loader).await?;
+    let (loaded, step_dims) =
+        (version.load(&engine.loader).await?, [step::TOKENS, step::SEQUENCES, step::PAGES, step::ROWS]);
+    let is_of_step = dims.keys().all(|name| step_dims.contains(&name.as_str()));
+    let loaded = version.steps().filter(|_| is_of_step).cloned().unwrap_or(loaded);
     let served = if loaded.plan.target == CudaTarget.name() { Device::Cuda } else { Device::Cpu };
     let target = query.target.unwrap_or(served);
     let explained = engine.loader.inspect(loaded, (target != served).then(|| target.target()), move |plan| {

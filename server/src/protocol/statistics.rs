@@ -34,7 +34,7 @@ fn report(version: &Arc<Version>) -> VersionStatistics {
         compute_infer: Some(runs),
         compute_output: instant(runs),
     };
-    let resident = version.loaded().filter(|loaded| loaded.is_resident());
+    let resident = version.steps().or(version.loaded()).filter(|loaded| loaded.is_resident());
     let weights =
         resident.map(|loaded| MemoryUsage { r#type: "CPU".into(), id: 0, byte_size: loaded.weights_bytes as u64 });
     VersionStatistics {

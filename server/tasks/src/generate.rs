@@ -22,6 +22,9 @@ const SEQUENCE_BYTES: usize = 4 << 10;
 /// About what a grammar's parser takes for each sequence, and what a template takes beyond its text.
 const GRAMMAR_BYTES: usize = 256 << 10;
 const TEMPLATE_BYTES: usize = 1 << 20;
+/// A prompt that is cut leaves one part in so many of the context to a reply of no stated length.
+const REPLY_PARTS: usize = 4;
+const BYTES_A_TOKEN: usize = 3;
 
 /// A conversation, as OpenAI's clients send it.
 pub struct Messages {
@@ -90,7 +93,17 @@ pub async fn start(request: &Admitted, caller: &Caller, prompts: &[Prompt], aske
         cache: request.cache_tokens()?,
         is_cut: asked.truncation.is_wanted.unwrap_or(request.version.settings.truncate),
     };
-    let (asked, mut memory) = (Arc::new(asked), request.memory());
+    if let Some(reply) = asked.max_tokens.filter(|&reply| reply >= limits.context) {
+        let remedy = "that is max_tokens and one token of the prompt, so lower it";
+        return Err(too_long(reply.saturating_add(1), true, limits.context, remedy).in_field("max_tokens"));
+    }
+    let asked = Arc::new(asked);
+    let held = |prompt: &Prompt, tokens: usize| {
+        let grammar = if prompt.has_grammar(&asked.options) { GRAMMAR_BYTES } else { 0 };
+        options_bytes(&asked.options) + (SEQUENCE_BYTES + TOKEN_BYTES * tokens + grammar) * asked.choices as usize
+    };
+    let likely = prompts.iter().map(|prompt| held(prompt, prompt.likely_tokens().min(limits.context)));
+    let (share, mut memory) = (request.prompt_share(likely.sum()).await, request.memory());
     let (mut requests, mut tokens) = (Vec::new(), Vec::new());
     for (index, prompt) in prompts.iter().enumerate() {
         let field = match prompt {
@@ -98,7 +111,6 @@ pub async fn start(request: &Admitted, caller: &Caller, prompts: &[Prompt], aske
             _ if prompts.len() == 1 => "prompt".into(),
             _ => format!("prompt[{index}]"),
         };
-        let has_grammar = prompt.has_grammar(&asked.options);
         let rendered = match prompt {
             Prompt::Chat(chat) => Some(render(request, chat).await?),
             _ => None,
@@ -106,10 +118,10 @@ pub async fn start(request: &Admitted, caller: &Caller, prompts: &[Prompt], aske
         let text = if let Prompt::Text(text) = prompt { Some(text.clone()) } else { rendered };
         let length = limits.length(&asked, matches!(prompt, Prompt::Chat(_)));
         let bytes = text.as_ref().map_or(0, |text| text.len() + request.assets.tokenizer.working_bytes(text, length));
-        let (assets, prompt, shared) = (request.assets.clone(), prompt.clone(), asked.clone());
+        let (assets, own, shared) = (request.assets.clone(), prompt.clone(), asked.clone());
         let work = move || {
             let text = text.as_deref().unwrap_or_default();
-            let ids = match &prompt {
+            let ids = match &own {
                 Prompt::Tokens(ids) => Ok(assets.tokenizer.cut(ids, length).to_vec()),
                 _ => {
                     encode(&assets, Text { first: text, second: None }, length, "shorten it").map(|encoded| encoded.ids)
@@ -118,16 +130,15 @@ pub async fn start(request: &Admitted, caller: &Caller, prompts: &[Prompt], aske
             let fitted = ids.and_then(|ids| Ok((limits.max_tokens(&assets, ids.len(), &shared)?, ids)));
             let (max_tokens, ids) = fitted.map_err(|error| error.in_field(field))?;
             let options = Options { max_tokens, ..shared.options.clone() };
-            prepare(&assets, &prompt, text, ids.clone(), options).map(|prepared| (prepared, ids))
+            prepare(&assets, &own, text, ids.clone(), options).map(|prepared| (prepared, ids))
         };
         let (prepared, ids) = request.compute((bytes, "preparing the prompt"), work).await?;
-        let each = SEQUENCE_BYTES + TOKEN_BYTES * ids.len() + if has_grammar { GRAMMAR_BYTES } else { 0 };
-        memory.grow(each * asked.choices as usize, "the prompts").await?;
+        memory.grow(held(prompt, ids.len()), "the prompts").await?;
         requests.push(prepared);
         tokens.push(ids);
     }
     let vocabulary = generating(&request.assets)?.vocabulary.clone();
-    let mut stream = request.generate(caller, requests, asked.choices, memory)?;
+    let mut stream = request.generate(caller, requests, asked.choices, (memory, share))?;
     let first = stream.next().await.unwrap_or_else(|| Err(Error::panicked("generating")))?;
     Ok(Started { first, stream, prompts: tokens, vocabulary })
 }
@@ -143,8 +154,9 @@ struct Limits {
 impl Limits {
     /// A rendered chat has its own special tokens.
     fn length(self, asked: &Asked, is_chat: bool) -> Length {
+        let reply = asked.max_tokens.unwrap_or(asked.default_max_tokens.min(self.context.div_ceil(REPLY_PARTS)));
         Length {
-            most: self.context.saturating_sub(if self.is_cut { asked.max_tokens.unwrap_or(1) } else { 0 }),
+            most: self.context.saturating_sub(if self.is_cut { reply } else { 0 }),
             cut: if self.is_cut { Cut::Longer } else { Cut::Nothing },
             side: asked.truncation.side,
             omits_special_tokens: is_chat,
@@ -171,7 +183,21 @@ impl Limits {
     }
 }
 
+/// Each prompt has its own copy.
+fn options_bytes(options: &Options) -> usize {
+    let entries = options.sampling.logit_bias.len() + options.stop_token_ids.len() + options.stop.len();
+    entries * size_of::<String>() + options.stop.iter().map(String::len).sum::<usize>()
+}
+
 impl Prompt {
+    fn likely_tokens(&self) -> usize {
+        match self {
+            Self::Text(text) => text.len() / BYTES_A_TOKEN,
+            Self::Tokens(ids) => ids.len(),
+            Self::Chat(chat) => chat.messages.iter().chain(&chat.tools).map(size_bytes).sum::<usize>() / BYTES_A_TOKEN,
+        }
+    }
+
     fn has_grammar(&self, options: &Options) -> bool {
         let forces_call =
             matches!(self, Self::Chat(chat) if matches!(chat.tool_choice, ToolChoice::Required | ToolChoice::Named(_)));

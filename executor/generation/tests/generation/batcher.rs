@@ -326,7 +326,7 @@ fn the_engine_hears_of_starvation_and_can_take_pages_back() {
     let mut world = World::new(4, 2, 64, 64);
     let oldest = world.add(Job::new(0..18, 30));
     let starved = world.batcher.schedule(world.budget);
-    assert!(matches!(starved, Schedule::Starved { sequence, pages: 3 } if sequence == oldest));
+    assert!(matches!(starved, Schedule::Starved { sequence, pages: 5 } if sequence == oldest));
     assert!(world.ledger.borrow().pages.is_empty());
 
     world.ledger.borrow_mut().limit = 100;
@@ -334,6 +334,19 @@ fn the_engine_hears_of_starvation_and_can_take_pages_back() {
     assert_eq!(world.step().unwrap().pages_shape, [2, 8]);
     assert_eq!([world.batcher.preempt_newest(), world.batcher.preempt_newest()], [true, false]);
     assert_eq!(world.step().unwrap().row_sequences, [oldest], "the newest is not admitted again at once");
+    world.drain();
+}
+
+#[test]
+fn more_streams_than_rows_take_turns_and_let_a_newcomer_in() {
+    let mut world = World::new(4, 1000, 64, 3);
+    let streams = Vec::from_iter((0..6).map(|first| world.add(Job::new([first], 40))));
+    (0..10).for_each(|_| _ = world.step());
+    let newcomer = world.add(Job::new([9], 1));
+    let rows = Vec::from_iter((0..3).flat_map(|_| world.step().unwrap().row_sequences));
+    assert!(streams.iter().chain([&newcomer]).all(|id| rows.contains(id)), "{rows:?}");
+    world.batcher.preempt_all();
+    assert_eq!(world.batcher.used_pages(), 0);
     world.drain();
 }
 

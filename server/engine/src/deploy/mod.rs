@@ -186,7 +186,7 @@ impl Deployer {
             }
         };
         match loaded {
-            Err(error) if error.code.status() == 400 && !settings.asks_for_text() => {
+            Err(error) if matches!(error.code.status(), 400 | 413 | 500) && !settings.asks_for_text() => {
                 (signature.task, signature.task_fault) = (None, Some(error.message));
                 Ok(None)
             }

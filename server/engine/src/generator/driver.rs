@@ -13,10 +13,12 @@ use tokio::sync::{Notify, mpsc};
 
 use super::budget::Budget;
 use super::cache::Cache;
+use super::sharing::{Active, PromptShare, Sharing};
 use super::stream::{Event, Outlet};
 use crate::catalog::{Assets, Settings, Version};
 use crate::devices::Runnable;
 use crate::error::{Code, Error, Result};
+use crate::inference::Dispatcher;
 use crate::loading::Loaded;
 use crate::memory::{Charge, Idle};
 use crate::runner::{RunParams, Runner};
@@ -43,7 +45,7 @@ pub(super) struct Job {
     /// Held until the first token.
     pub slot: Option<QueueSlot>,
     pub outlet: Outlet,
-    pub _held: (Arc<Assets>, Charge),
+    pub _held: (Arc<Assets>, (Charge, PromptShare)),
 }
 
 struct Running {
@@ -79,13 +81,17 @@ pub(super) struct Driver {
     arrivals: u64,
     /// Held while there are jobs, so that they need no store even if their version is deleted.
     model: Option<Arc<Runnable>>,
+    generators: Arc<Sharing>,
+    active: Option<Active>,
     clients: Arc<Notify>,
 }
 
 impl Driver {
-    pub fn new(runner: Arc<Runner>, cache: Arc<Cache>, step_timeout: Duration) -> Self {
-        let (jobs, sequences, arrivals, model, clients) = Default::default();
-        Self { runner, cache, step_timeout, budget: Budget::new(), jobs, sequences, arrivals, model, clients }
+    pub fn new(dispatcher: &Dispatcher, cache: Arc<Cache>) -> Self {
+        let (jobs, sequences, arrivals, model, active, clients) = Default::default();
+        let (runner, generators) = (dispatcher.runner.clone(), dispatcher.generators.clone());
+        let (step_timeout, budget) = (dispatcher.request_timeout, Budget::new());
+        Self { runner, cache, step_timeout, budget, jobs, sequences, arrivals, model, generators, active, clients }
     }
 
     pub async fn run(mut self, mut intake: mpsc::UnboundedReceiver<Job>) {
@@ -98,8 +104,8 @@ impl Driver {
             if self.advance().await {
                 continue;
             }
-            if self.jobs.is_empty() && self.model.take().is_some() {
-                self.cache.ledger.wake();
+            if self.jobs.is_empty() {
+                self.release_model();
             }
             tokio::select! {
                 job = intake.recv(), if is_open => match job {
@@ -161,6 +167,34 @@ impl Driver {
         self.cache.change(|batcher| sequences.iter().for_each(|&id| batcher.remove(id)));
         sequences.iter().for_each(|id| _ = self.sequences.remove(id));
         error.into_iter().for_each(|error| job.outlet.send(Err(error)));
+        self.generators.note_end();
+    }
+
+    /// Lets the weights be evicted, unless there are jobs that could not load them again.
+    fn release_model(&mut self) {
+        self.active = None;
+        if !self.jobs.values().any(|it| it.job.version.is_deleted()) && self.model.take().is_some() {
+            self.cache.ledger.wake();
+        }
+    }
+
+    /// After a refusal for want of room that another generator holds, gives up all that this one does, and waits.
+    /// Any other error is given back.
+    async fn yield_to_others(&mut self, error: Error) -> Result<()> {
+        if error.code != Code::Overloaded || self.generators.active() <= usize::from(self.active.is_some()) {
+            return Err(error);
+        }
+        self.cache.change(|batcher| {
+            batcher.preempt_all();
+            batcher.memory().granted.shrink_to(0);
+        });
+        self.release_model();
+        self.cache.ledger.wake();
+        tokio::select! {
+            () = self.generators.await_end() => {}
+            () = self.clients.notified() => {}
+        }
+        Ok(())
     }
 
     fn fail(&mut self, sequence: SequenceId, error: Error) {
@@ -173,24 +207,36 @@ impl Driver {
     async fn advance(&mut self) -> bool {
         let Some(Running { job, .. }) = self.jobs.values().next() else { return false };
         let (version, steps) = (job.version.clone(), job.steps.clone());
+        if self.jobs.values().all(|it| it.is_held) {
+            if self.cache.ledger.lacking() > 0 {
+                self.release_model();
+            }
+            return self.cache.make_way();
+        }
         let model = match self.model.clone() {
             Some(model) => model,
             None => match self.runner.loader.reload(&steps).await {
                 Ok(model) => self.model.insert(model).clone(),
                 Err(error) => {
-                    Vec::from_iter(self.jobs.keys().copied())
-                        .into_iter()
-                        .for_each(|job| self.end(job, Some(error.clone())));
+                    if let Err(error) = self.yield_to_others(error).await {
+                        let jobs = Vec::from_iter(self.jobs.keys().copied());
+                        jobs.into_iter().for_each(|job| self.end(job, Some(error.clone())));
+                    }
                     return true;
                 }
             },
         };
+        self.active.get_or_insert_with(|| self.generators.activate());
         match self.schedule(&version.settings, &steps) {
             Schedule::Idle => self.cache.make_way(),
             Schedule::Starved { sequence, pages } => {
-                let bytes = pages.max(1) * self.cache.page_bytes;
-                match self.waiting(&steps, self.cache.ledger.take(bytes, "the cache of keys and values")).await {
-                    Ok(room) => self.cache.change(|batcher| batcher.memory().granted.absorb(room)),
+                drop(model);
+                match self
+                    .await_room(&steps, pages.max(1) * self.cache.page_bytes, "the cache of keys and values")
+                    .await
+                {
+                    Ok(Some(room)) => self.cache.change(|batcher| batcher.memory().granted.absorb(room)),
+                    Ok(None) => {}
                     Err(error) => self.fail(sequence, error),
                 }
                 true
@@ -199,6 +245,7 @@ impl Driver {
                 match self.run_step(&version, &steps, model, &step).await {
                     Ok(Some(finished)) => {
                         self.cache.change(|batcher| batcher.complete(&step));
+                        self.generators.count_step();
                         self.budget.ran(step.tokens.len(), finished.ran);
                         self.sample(&version, &step, finished).await;
                     }
@@ -244,11 +291,21 @@ impl Driver {
         }
     }
 
-    /// Awaits room. Meanwhile nobody waits for what this version holds.
-    async fn waiting<T>(&self, steps: &Loaded, wait: impl Future<Output = T>) -> T {
-        let _model = self.cache.ledger.stall(steps.model_bytes());
-        let _pages = self.cache.ledger.stall(self.cache.change(|batcher| batcher.used_pages()) * self.cache.page_bytes);
-        wait.await
+    /// `None` if it is time to look at the jobs again. Meanwhile nobody waits for what this version holds.
+    async fn await_room(&mut self, steps: &Loaded, bytes: usize, what: &str) -> Result<Option<Charge>> {
+        let ledger = &self.cache.ledger;
+        let pages = self.cache.change(|batcher| batcher.used_pages()) * self.cache.page_bytes;
+        let stalled = ledger.stall(steps.model_bytes() + pages);
+        let taken = tokio::select! {
+            biased;
+            taken = ledger.take(bytes, what) => taken,
+            () = self.clients.notified() => return Ok(None),
+        };
+        drop(stalled);
+        match taken {
+            Ok(room) => Ok(Some(room)),
+            Err(error) => self.yield_to_others(error).await.map(|()| None),
+        }
     }
 
     /// `None` if there was no room for the step, and the next will need less.
@@ -281,8 +338,11 @@ impl Driver {
             return Ok(None);
         }
         if tokens == 1 {
-            // Only others can make room now.
-            drop(self.waiting(steps, self.cache.ledger.take(lacked, "a step's working memory")).await?);
+            // Only others can make room now, on the host or on a GPU.
+            match lacked {
+                0 => tokio::time::sleep(HELD_RECHECK).await,
+                _ => drop(self.await_room(steps, lacked, "a step's working memory").await?),
+            }
         }
         self.budget.halve(tokens);
         Ok(None)

@@ -5,6 +5,7 @@
 mod budget;
 mod cache;
 mod driver;
+mod sharing;
 mod stream;
 
 use std::sync::Arc;
@@ -15,6 +16,8 @@ use tokio::sync::mpsc;
 
 use self::cache::{Cache, max_pages};
 use self::driver::{Driver, Job};
+pub use self::sharing::PromptShare;
+pub(crate) use self::sharing::Sharing;
 pub use self::stream::{Event, Stream};
 use crate::admitted::Admitted;
 use crate::error::{Error, Result};
@@ -41,10 +44,21 @@ impl Admitted {
         Ok(max_pages(&self.dispatcher.ledger, self.steps()?, self.assets.size_bytes()) * PAGE_TOKENS)
     }
 
+    /// Waits until the requests that are generating leave room for prompts of about this size.
+    pub async fn prompt_share(&self, bytes: usize) -> PromptShare {
+        self.dispatcher.generators.share(bytes).await
+    }
+
     /// Starts `choices` sequences for each prompt. They are numbered through, prompt after prompt.
     ///
     /// `memory` is held until the last has ended. Dropping the stream ends them all.
-    pub fn generate(&self, caller: &Caller, prompts: Vec<Request>, choices: u32, memory: Charge) -> Result<Stream> {
+    pub fn generate(
+        &self,
+        caller: &Caller,
+        prompts: Vec<Request>,
+        choices: u32,
+        memory: (Charge, PromptShare),
+    ) -> Result<Stream> {
         let (steps, dispatcher) = (self.steps()?, &self.dispatcher);
         self.assets.charge_growth(&dispatcher.ledger);
         let mut kept = self.version.generator.lock();
@@ -55,12 +69,12 @@ impl Admitted {
             None => {
                 let cache = Cache::new(&dispatcher.ledger, steps, self.version.metrics.generation())?;
                 let (intake, jobs) = mpsc::unbounded_channel();
-                tokio::spawn(Driver::new(dispatcher.runner.clone(), cache, dispatcher.request_timeout).run(jobs));
+                tokio::spawn(Driver::new(dispatcher, cache).run(jobs));
                 *kept = Some(Box::new(intake.clone()));
                 intake
             }
         };
-        let (outlet, stream) = stream::channel(prompts.len() * choices as usize, dispatcher.request_timeout);
+        let (outlet, stream) = stream::channel(prompts.len() * choices as usize, dispatcher);
         let job = Job {
             version: self.version.clone(),
             steps: steps.clone(),

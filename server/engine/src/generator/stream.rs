@@ -9,7 +9,9 @@ use std::time::Duration;
 use millrace_generation::Output;
 use tokio::sync::{Notify, mpsc};
 
+use super::sharing::Sharing;
 use crate::error::{Code, Error, Result};
+use crate::inference::Dispatcher;
 
 /// With this many events unread, a request's sequences are held until half have been read.
 const MAX_UNREAD: usize = 256;
@@ -48,14 +50,16 @@ pub struct Stream {
     events: mpsc::UnboundedReceiver<Result<Event>>,
     shared: Arc<Shared>,
     unfinished: usize,
+    /// Bounds the wait for each event.
     patience: Duration,
+    generators: Arc<Sharing>,
 }
 
-/// `patience` bounds the wait for each event.
-pub(super) fn channel(sequences: usize, patience: Duration) -> (Outlet, Stream) {
+pub(super) fn channel(sequences: usize, dispatcher: &Dispatcher) -> (Outlet, Stream) {
     let ((sender, events), shared) = (mpsc::unbounded_channel(), Arc::<Shared>::default());
     let outlet = Outlet { events: sender, shared: shared.clone(), is_full: false };
-    (outlet, Stream { events, shared, unfinished: sequences, patience })
+    let (patience, generators) = (dispatcher.request_timeout, dispatcher.generators.clone());
+    (outlet, Stream { events, shared, unfinished: sequences, patience, generators })
 }
 
 impl Outlet {
@@ -86,7 +90,14 @@ impl Stream {
         if self.unfinished == 0 {
             return None;
         }
-        let received = tokio::time::timeout(self.patience, self.events.recv()).await;
+        // A reply that is paused while older ones run has not stalled. The request's own deadline bounds its first event.
+        let received = loop {
+            let steps = self.generators.steps();
+            let received = tokio::time::timeout(self.patience, self.events.recv()).await;
+            if received.is_ok() || self.generators.steps() == steps {
+                break received;
+            }
+        };
         let event = match received {
             Ok(event) => event.unwrap_or_else(|| Err(Error::panicked("generating"))),
             Err(_) => {

@@ -118,6 +118,8 @@ impl Device {
             bytes: task.request.size_bytes(),
             rows: task.request.inputs().map(|(_, input)| rows(input)).max().unwrap_or(0),
         };
+        // A generator's step is a batch already, and of another plan than the version's other requests.
+        let key = if task.model.plan().resident.is_empty() { key } else { BatchKey::ALONE };
         let (reply, answer) = oneshot::channel();
         let job = Work::Request(Box::new(Job { task, reply }));
         let position = self.rearrange(|state| state.queues.push(&queue.model, priority, key, job));

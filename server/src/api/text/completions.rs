@@ -1,5 +1,7 @@
 //! OpenAI's plain completions.
 
+use std::ops::Range;
+
 use axum::Extension;
 use axum::extract::Request;
 use axum::response::Response;
@@ -116,11 +118,11 @@ pub async fn create_completion(
         default_max_tokens: DEFAULT_MAX_TOKENS,
     });
     let form = |prompts: &[Vec<u32>], vocabulary: &Vocabulary| {
-        let echoed = |tokens: &Vec<u32>| echo.then(|| (vocabulary.decode(tokens, true), tokens[0]));
+        let echoed = |(tokens, given): (&Vec<u32>, &Value)| echo.then(|| Echo::of(tokens, given.as_str(), vocabulary));
         Completions {
-            echoes: prompts.iter().map(echoed).collect(),
+            echoes: prompts.iter().zip(items(prompt)).map(echoed).collect(),
             has_logprobs: logprobs.is_some(),
-            characters: vec![None; prompts.len() * options.choices()],
+            written: vec![None; prompts.len() * options.choices()],
             choices: Vec::new(),
         }
     };
@@ -137,34 +139,60 @@ fn prompts(given: &Value) -> Result<Vec<Prompt>> {
     each.iter().map(prompt).collect::<Option<_>>().ok_or_else(invalid)
 }
 
+struct Echo {
+    text: String,
+    first: u32,
+    /// The places of the tokens that are in the text even if they are special.
+    spelt: Range<usize>,
+}
+
+impl Echo {
+    /// A text gets back the special tokens that it had, but not one that the tokeniser put before it.
+    fn of(tokens: &[u32], given: Option<&str>, vocabulary: &Vocabulary) -> Self {
+        let first = tokens[0];
+        let Some(given) = given else { return Self { text: vocabulary.decode(tokens, true), first, spelt: 0..0 } };
+        let is_repeated = tokens.get(1) == Some(&first);
+        let is_added =
+            vocabulary.is_special(first) && (is_repeated || !given.as_bytes().starts_with(vocabulary.bytes(first)));
+        let spelt = usize::from(is_added)..tokens.len();
+        Self { text: vocabulary.decode(&tokens[spelt.clone()], false), first, spelt }
+    }
+}
+
 struct Completions {
-    /// By prompt, if it is echoed: its text and its first token.
-    echoes: Vec<Option<(String, u32)>>,
+    /// By prompt.
+    echoes: Vec<Option<Echo>>,
     has_logprobs: bool,
-    /// By choice, once it has begun: how many its tokens have had.
-    characters: Vec<Option<usize>>,
+    /// By choice, once it has begun: how many tokens have been scored, and how many characters they have.
+    written: Vec<Option<(usize, usize)>>,
     /// For a whole reply.
     choices: Vec<Option<CompletionChoice>>,
 }
 
 impl Completions {
     fn piece(&mut self, Event { sequence: index, output, .. }: Event, vocabulary: &Vocabulary) -> CompletionChoice {
-        let choices = self.characters.len() / self.echoes.len();
-        let echo = self.echoes[index / choices].as_ref().filter(|_| self.characters[index].is_none());
+        let choices = self.written.len() / self.echoes.len();
+        let echo = self.echoes[index / choices].as_ref();
+        let spelt = echo.map_or(0..0, |echo| echo.spelt.clone());
+        let echo = echo.filter(|_| self.written[index].is_none());
         let finish_reason = output.finish_reason().map(|reason| reason.as_str());
-        let mut text = echo.map_or_else(String::new, |(prompt, _)| prompt.clone());
+        let mut text = echo.map_or_else(String::new, |echo| echo.text.clone());
         text.extend(
             output.deltas.into_iter().filter_map(|it| if let Delta::Content(text) = it { Some(text) } else { None }),
         );
 
-        let (characters, mut all) = (self.characters[index].get_or_insert(0), CompletionLogprobs::default());
+        let ((place, characters), mut all) =
+            (self.written[index].get_or_insert_default(), CompletionLogprobs::default());
         let scored = output.logprobs.map(|scored| (scored.token, Some(scored)));
-        for (token, scored) in echo.map(|&(_, first)| (first, None)).into_iter().chain(scored) {
+        for (token, scored) in echo.map(|echo| (echo.first, None)).into_iter().chain(scored) {
             all.tokens.push(spelling(vocabulary, token));
             all.token_logprobs.push(scored.as_ref().map(|scored| finite(scored.logprob)));
             all.top_logprobs.push(scored.map(|scored| Likeliest::of(scored, vocabulary)));
             all.text_offset.push(*characters);
-            *characters += vocabulary.characters(token);
+            if spelt.contains(place) || !vocabulary.is_special(token) {
+                *characters += vocabulary.characters(token);
+            }
+            *place += 1;
         }
         CompletionChoice { index, text, logprobs: self.has_logprobs.then_some(all), finish_reason }
     }
@@ -195,7 +223,7 @@ impl Form for Completions {
 
     fn add(&mut self, event: Event, vocabulary: &Vocabulary) {
         let piece = self.piece(event, vocabulary);
-        self.choices.resize(self.characters.len(), None);
+        self.choices.resize(self.written.len(), None);
         let Some(choice) = &mut self.choices[piece.index] else {
             let index = piece.index;
             return self.choices[index] = Some(piece);

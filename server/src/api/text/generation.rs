@@ -14,6 +14,7 @@ use millrace_engine::catalog::Version;
 use millrace_engine::error::{Error, Result};
 use millrace_engine::generator::{Event, Stream};
 use millrace_engine::keys::Caller;
+use millrace_engine::memory::Kind;
 use millrace_generation::{Delta, Vocabulary};
 use millrace_tasks::Answered;
 use millrace_tasks::generate::{self, Started};
@@ -176,6 +177,8 @@ async fn whole<F: Form>(
     connection: &StreamHandle,
 ) -> Result<Answered<Reply<F::Choice>>> {
     let mut charge = call.engine.ledger.nothing();
+    // The generator must not wait for this room, which only its own progress frees.
+    charge.set_kind(Kind::Waiting);
     while let Some(event) = writer.next().await.transpose()? {
         connection.check_not_overdue()?;
         let text = |delta: &Delta| match delta {

@@ -110,6 +110,9 @@ pub enum Stop {
 pub struct Format {
     r#type: FormatType,
     json_schema: Option<JsonSchema>,
+    /// The same as `json_schema.schema`, as llama.cpp's clients send it.
+    #[schema(value_type = Option<Object>)]
+    schema: Option<Value>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -161,7 +164,9 @@ impl GenerationOptions {
         };
         let response_format = match &self.response_format {
             None | Some(Format { r#type: FormatType::Text, .. }) => ResponseFormat::Text,
-            Some(Format { json_schema: Some(JsonSchema { schema }), .. }) => ResponseFormat::JsonSchema(schema.clone()),
+            Some(Format { json_schema: Some(JsonSchema { schema }), .. } | Format { schema: Some(schema), .. }) => {
+                ResponseFormat::JsonSchema(schema.clone())
+            }
             Some(Format { r#type: FormatType::JsonObject, .. }) => ResponseFormat::JsonObject,
             Some(_) => return Err(invalid("response_format", "the type json_schema needs json_schema.schema")),
         };
