@@ -50,7 +50,8 @@ fn a_checkpoint_is_stored_and_served() {
     shell.fails("push net", "pickle");
     shell.write("net/model.safetensors", read("bert/model.safetensors"));
     shell.write("net/modules.json", modules);
-    for name in ["1_Pooling/config.json", "vocab.txt", "modeling.py"] {
+    shell.write("net/vocab.txt", "[PAD]\n[UNK]\n[CLS]\n[SEP]\n");
+    for name in ["1_Pooling/config.json", "modeling.py"] {
         shell.write(&format!("net/{name}"), "{}");
     }
     let files = shell.json("push net")["files"].take();

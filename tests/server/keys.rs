@@ -38,6 +38,8 @@ impl Key {
     }
 }
 
+const TEXT_ROUTES: [&str; 5] = ["/embeddings", "/rerank", "/completions", "/predict", "/tokenize"];
+
 /// The least role that each route should need, written down apart from the server's own table.
 fn least_role(method: &str, path: &str) -> Option<&'static str> {
     match (method, path) {
@@ -46,6 +48,7 @@ fn least_role(method: &str, path: &str) -> Option<&'static str> {
         _ if path.ends_with("/program") || path.contains("/files/") => Some("deploy"),
         ("GET", _) => Some("infer"),
         _ if path.ends_with("/infer") || path.ends_with("/profile") || path == "/v2/repository/index" => Some("infer"),
+        _ if TEXT_ROUTES.iter().any(|route| path.ends_with(route)) => Some("infer"),
         _ => Some("deploy"),
     }
 }

@@ -85,6 +85,11 @@ fn external_data_is_part_of_a_version(database: Database) {
     assert_eq!([&version["version"], &version["settings"]["order"]], [&json!(3), &json!("memory")]);
     assert_eq!(server.post_form("outside", again).json(200), version);
     first.assert_served(&server, "outside", 1);
+
+    let more = Form::default().part("from", "1").file("notes.txt", "kept beside the weights");
+    let files = server.post_form("outside", more).json(201)["files"].take();
+    assert_eq!([&files[0]["name"], &files[1]["name"]], ["data/w é.bin", "notes.txt"]);
+    first.assert_served(&server, "outside", 1);
 }
 
 fn deleting_frees_the_store_and_the_cache_but_spares_a_twin(database: Database) {
