@@ -101,7 +101,7 @@ export function upload(name, form, signal, onProgress) {
 export async function* chunks(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let unread = ""; ; ) {
-    const { value, done } = await reader.read();
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) throw new Error("The reply broke off.");
     const events = (unread + value).split("\n\n");
     unread = events.pop();

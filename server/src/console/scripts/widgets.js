@@ -80,7 +80,7 @@ export function form(submit, content, ...actions) {
 
 /** A form with boxes of several lines, in which Enter alone cannot send. */
 export function sendingForm(submit, content, ...actions) {
-  const element = form(submit, content, h("button.primary", "Send"), actions, h("span.quiet", "or Ctrl+Enter"));
+  const element = form(submit, content, h("button.primary", "Send"), h("span.quiet", "or Ctrl+Enter"), actions);
   element.addEventListener(
     "keydown",
     (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && element.requestSubmit(),

@@ -88,7 +88,8 @@ export function requestTab({ signal, version }) {
     const began = performance.now();
     const response = await call(path, { method: "POST", body, signal });
     const text = await response.text();
-    show(reply, describeReply(response, text, (performance.now() - began) / 1000), curlDetails(curl(path, jsonFlag(body))));
+    const described = describeReply(response, text, (performance.now() - began) / 1000);
+    show(reply, described, curlDetails(curl(path, jsonFlag(body))));
   }
 
   const content = [sizes.size > 0 && h("div.row", [...sizes].map(sizeField)), editors.map(({ element }) => element)];

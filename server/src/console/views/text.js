@@ -1,6 +1,6 @@
 // Sends text to a model that embeds, reranks, classifies, tags or answers, and shows what it makes of it.
 
-import { call, curl, jsonFlag } from "../scripts/api.js";
+import { call, curl, jsonFlag, modelPath } from "../scripts/api.js";
 import { h, show } from "../scripts/dom.js";
 import * as format from "../scripts/format.js";
 import { badge, card, curlDetails, field, sendingForm, table } from "../scripts/widgets.js";
@@ -9,8 +9,8 @@ const SHOWN_NUMBERS = 4;
 
 const lines = (text) => text.split("\n").filter((line) => line.trim());
 const score = (number) => number.toFixed(4);
-const isolated = (text) => h("bdi", text);
-const predict = (model, inputs) => [`v1/models/${encodeURIComponent(model)}/predict`, { inputs }];
+const isolated = (text) => h("bdi.prose", text);
+const predict = (model, inputs, parameters) => [`${modelPath(model)}/predict`, { inputs, parameters }];
 
 function cosine(one, other) {
   const dot = (a, b) => a.reduce((sum, number, index) => sum + number * b[index], 0);
@@ -22,12 +22,14 @@ const TASKS = {
   embed: {
     boxes: { "Texts, one on each line": "Water turns the wheel.\nA river drives the mill.\nThe cat is asleep." },
     request: (model, texts) => ["v1/embeddings", { model, input: lines(texts) }],
-    draw: ({ data }, texts) =>
-      table("Embeddings", ["Text", ">Likeness to the first", "Vector"], data, ({ index, embedding }) => [
+    draw: ({ data }, texts) => [
+      table("Embeddings", ["Text", ">Similarity", "Vector"], data, ({ index, embedding }) => [
         isolated(lines(texts)[index]),
         score(cosine(data[0].embedding, embedding)),
         h("span.name", `${embedding.slice(0, SHOWN_NUMBERS).map(score).join(", ")}, … (${embedding.length})`),
       ]),
+      h("p.quiet", "Similarity is the cosine with the first text."),
+    ],
   },
   rerank: {
     boxes: { Query: "What turns a mill?", "Documents, one on each line": "Flour is sold by the sack.\nA water wheel." },
@@ -57,7 +59,7 @@ const TASKS = {
   },
   answer: {
     boxes: { Question: "What turns the mill?", Context: "Water from the river turns the mill." },
-    request: (model, question, context) => predict(model, { question, context }),
+    request: (model, question, context) => predict(model, { question, context }, { align_to_words: true }),
     draw: (answer) => table("Answer", ["Answer", ">Score"], [answer], (it) => [isolated(it.answer), score(it.score)]),
   },
 };

@@ -7,13 +7,15 @@ import { dialog, field, modelLink, toast } from "../scripts/widgets.js";
 
 const NAME = "[A-Za-z0-9][A-Za-z0-9_.\\-]{0,127}";
 
-/** The rest go with it, as external data. */
+/** The rest go with it: external data, or a checkpoint's weights and tokeniser. */
 function programAmong(files) {
   const ending = (pattern) => files.find((file) => pattern.test(file.name));
-  return ending(/\.onnx$/i) ?? ending(/\.json$/i) ?? files[0];
+  return ending(/\.onnx$/i) ?? ending(/^config\.json$/) ?? ending(/\.json$/i) ?? files[0];
 }
 
 function nameFor(file) {
+  // Every checkpoint has one, so it says nothing of the model.
+  if (file.name === "config.json") return "";
   return file.name
     .replace(/\.[^.]*$/, "")
     .replace(/[^\w.-]+/g, "-")
@@ -41,7 +43,7 @@ export function openUpload({ files = [], model = "" } = {}) {
 
   function describeFiles() {
     const chosen = [...picker.files];
-    if (!chosen.length) return show(status, "An ONNX file with any external data, or a JSON program.");
+    if (!chosen.length) return show(status, "A checkpoint's files, an ONNX file and its data, or a JSON program.");
     const program = programAmong(chosen);
     if (name.value === suggested) name.value = suggested = nameFor(program);
     const others = chosen.length > 1 ? ` and ${format.count(chosen.length - 1, "more file")}` : "";
