@@ -91,7 +91,9 @@ impl Description {
         let prompts = model.get::<BTreeMap<String, Option<String>>>("prompts", "an object of strings")?;
         let prompts: BTreeMap<_, _> =
             prompts.into_iter().flatten().map(|(name, text)| (name, text.unwrap_or_default())).collect();
-        let named = |name: String| prompts.get(&name).cloned();
+        // sentence-transformers has these two even if they are not listed.
+        let named =
+            |name: String| prompts.get(&name).cloned().or(["query", "document"].contains(&&*name).then(String::new));
         let unknown = || model.invalid("default_prompt_name", "the name of one of the prompts");
         let default_prompt =
             model.text("default_prompt_name")?.map(|name| named(name).ok_or_else(unknown)).transpose()?;

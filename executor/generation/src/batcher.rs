@@ -232,6 +232,8 @@ impl<M: PageMemory> Batcher<M> {
 
         let step = self.build_step(&ready);
         if step.tokens.is_empty() {
+            self.victims(|it| it.is_held).into_iter().for_each(|id| self.preempt(id));
+            self.pages.release_blank();
             // It has given back those that it could get, so it needs room for them too.
             let Sequence { tokens, pages, .. } = &self.sequences[&oldest];
             return Schedule::Starved {

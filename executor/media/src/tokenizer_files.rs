@@ -69,14 +69,18 @@ struct AddedToken {
 impl TokenizerConfig {
     pub fn read(files: &Files) -> Result<Self> {
         let own: Self = parse(files, TOKENIZER_CONFIG_FILE)?.unwrap_or_default();
+        // As in transformers, the older file wins, but is read only beside a configuration of its own age.
+        if own.added_tokens_decoder.is_some() {
+            return Ok(own);
+        }
         let older: Self = parse(files, "special_tokens_map.json")?.unwrap_or_default();
         Ok(Self {
-            eos_token: own.eos_token.or(older.eos_token),
-            unk_token: own.unk_token.or(older.unk_token),
-            cls_token: own.cls_token.or(older.cls_token),
-            sep_token: own.sep_token.or(older.sep_token),
-            pad_token: own.pad_token.or(older.pad_token),
-            mask_token: own.mask_token.or(older.mask_token),
+            eos_token: older.eos_token.or(own.eos_token),
+            unk_token: older.unk_token.or(own.unk_token),
+            cls_token: older.cls_token.or(own.cls_token),
+            sep_token: older.sep_token.or(own.sep_token),
+            pad_token: older.pad_token.or(own.pad_token),
+            mask_token: older.mask_token.or(own.mask_token),
             ..own
         })
     }

@@ -15,6 +15,10 @@ const MAX_BODY_BYTES: usize = 400;
 /// Asks a model for its task. One that has none is run on ones if they fit on a line, or else asked what it takes.
 pub fn curl_line(address: SocketAddr, version: &Version) -> String {
     if let Some(task) = version.signature.task {
+        if version.signature.lacks_template {
+            let body = json!({"model": version.model, "prompt": "Once upon a time", "max_tokens": 32});
+            return format!("curl http://{address}/v1/completions -d '{body}'");
+        }
         let body = text_request(task, &version.model);
         return format!("curl http://{address}{} -d '{body}'", route_of(task, &version.model));
     }

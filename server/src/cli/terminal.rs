@@ -3,6 +3,8 @@
 use std::error::Error as _;
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -10,6 +12,8 @@ use bytesize::ByteSize;
 use clap::builder::StyledStr;
 use clap::error::ContextValue;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+static READER_HAS_LEFT: AtomicBool = AtomicBool::new(false);
 
 /// Control characters, and those that break or reorder a line.
 fn steers(character: char) -> bool {
@@ -40,9 +44,16 @@ pub fn prose(text: &str) -> String {
 pub fn print(text: &str) -> Result<()> {
     let mut output = std::io::stdout().lock();
     match output.write_all(text.as_bytes()).and_then(|()| output.flush()) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => Ok(()),
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {
+            READER_HAS_LEFT.store(true, Relaxed);
+            Ok(())
+        }
         outcome => outcome.context("cannot write the output"),
     }
+}
+
+pub fn reader_has_left() -> bool {
+    READER_HAS_LEFT.load(Relaxed)
 }
 
 pub fn line(text: impl Display) -> String {

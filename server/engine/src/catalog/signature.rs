@@ -98,6 +98,9 @@ pub struct Signature {
     /// Why a version that has a tokeniser has no task.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub task_fault: Option<String>,
+    /// Whether it generates, but takes no chat.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_template: bool,
 }
 
 impl Signature {

@@ -161,7 +161,10 @@ impl Deployer {
         let is_needed = sources.settings.asks_for_text() || (is_checkpoint && sources.settings.outputs.is_empty());
         let assets = self.catalog.read_assets(sources).await;
         match assets.as_ref().and_then(|assets| assets.task.as_ref()) {
-            Ok(task) => signature.task = Some(task.description.task),
+            Ok(task) => {
+                signature.task = Some(task.description.task);
+                signature.lacks_template = task.generating.as_ref().is_some_and(|it| it.template.is_err());
+            }
             Err(error) if is_needed || !matches!(error.code.status(), 400 | 413) => return Err(error.clone()),
             Err(error) => signature.task_fault = Some(error.message.clone()),
         }

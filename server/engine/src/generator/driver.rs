@@ -13,7 +13,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::budget::Budget;
 use super::cache::Cache;
-use super::sharing::{Active, PromptShare, Sharing};
+use super::sharing::{PromptShare, Sharing, Wait};
 use super::stream::{Event, Outlet};
 use crate::catalog::{Assets, Settings, Version};
 use crate::devices::Runnable;
@@ -82,16 +82,15 @@ pub(super) struct Driver {
     /// Held while there are jobs, so that they need no store even if their version is deleted.
     model: Option<Arc<Runnable>>,
     generators: Arc<Sharing>,
-    active: Option<Active>,
     clients: Arc<Notify>,
 }
 
 impl Driver {
     pub fn new(dispatcher: &Dispatcher, cache: Arc<Cache>) -> Self {
-        let (jobs, sequences, arrivals, model, active, clients) = Default::default();
+        let (jobs, sequences, arrivals, model, clients) = Default::default();
         let (runner, generators) = (dispatcher.runner.clone(), dispatcher.generators.clone());
         let (step_timeout, budget) = (dispatcher.request_timeout, Budget::new());
-        Self { runner, cache, step_timeout, budget, jobs, sequences, arrivals, model, generators, active, clients }
+        Self { runner, cache, step_timeout, budget, jobs, sequences, arrivals, model, generators, clients }
     }
 
     pub async fn run(mut self, mut intake: mpsc::UnboundedReceiver<Job>) {
@@ -172,7 +171,6 @@ impl Driver {
 
     /// Lets the weights be evicted, unless there are jobs that could not load them again.
     fn release_model(&mut self) {
-        self.active = None;
         if !self.jobs.values().any(|it| it.job.version.is_deleted()) && self.model.take().is_some() {
             self.cache.ledger.wake();
         }
@@ -180,8 +178,8 @@ impl Driver {
 
     /// After a refusal for want of room that another generator holds, gives up all that this one does, and waits.
     /// Any other error is given back.
-    async fn yield_to_others(&mut self, error: Error) -> Result<()> {
-        if error.code != Code::Overloaded || self.generators.active() <= usize::from(self.active.is_some()) {
+    async fn yield_to_others(&mut self, wait: Wait, error: Error) -> Result<()> {
+        if !wait.was_contested(self.cache.ledger.patience()) || error.code != Code::Overloaded {
             return Err(error);
         }
         self.cache.change(|batcher| {
@@ -203,6 +201,17 @@ impl Driver {
         }
     }
 
+    async fn load_model(&mut self, steps: &Arc<Loaded>) {
+        let wait = self.generators.wait();
+        let outcome = match self.runner.loader.reload(steps).await {
+            Ok(model) => return self.model = Some(model),
+            Err(error) => self.yield_to_others(wait, error).await,
+        };
+        if let Err(error) = outcome {
+            Vec::from_iter(self.jobs.keys().copied()).into_iter().for_each(|job| self.end(job, Some(error.clone())));
+        }
+    }
+
     /// Says whether there was anything to do.
     async fn advance(&mut self) -> bool {
         let Some(Running { job, .. }) = self.jobs.values().next() else { return false };
@@ -213,20 +222,10 @@ impl Driver {
             }
             return self.cache.make_way();
         }
-        let model = match self.model.clone() {
-            Some(model) => model,
-            None => match self.runner.loader.reload(&steps).await {
-                Ok(model) => self.model.insert(model).clone(),
-                Err(error) => {
-                    if let Err(error) = self.yield_to_others(error).await {
-                        let jobs = Vec::from_iter(self.jobs.keys().copied());
-                        jobs.into_iter().for_each(|job| self.end(job, Some(error.clone())));
-                    }
-                    return true;
-                }
-            },
+        let Some(model) = self.model.clone() else {
+            self.load_model(&steps).await;
+            return true;
         };
-        self.active.get_or_insert_with(|| self.generators.activate());
         match self.schedule(&version.settings, &steps) {
             Schedule::Idle => self.cache.make_way(),
             Schedule::Starved { sequence, pages } => {
@@ -295,7 +294,7 @@ impl Driver {
     async fn await_room(&mut self, steps: &Loaded, bytes: usize, what: &str) -> Result<Option<Charge>> {
         let ledger = &self.cache.ledger;
         let pages = self.cache.change(|batcher| batcher.used_pages()) * self.cache.page_bytes;
-        let stalled = ledger.stall(steps.model_bytes() + pages);
+        let (wait, stalled) = (self.generators.wait(), ledger.stall(steps.model_bytes() + pages));
         let taken = tokio::select! {
             biased;
             taken = ledger.take(bytes, what) => taken,
@@ -304,7 +303,7 @@ impl Driver {
         drop(stalled);
         match taken {
             Ok(room) => Ok(Some(room)),
-            Err(error) => self.yield_to_others(error).await.map(|()| None),
+            Err(error) => self.yield_to_others(wait, error).await.map(|()| None),
         }
     }
 

@@ -1,22 +1,28 @@
 //! What the generators of a server know of each other, so that they take turns when the memory cannot hold them all.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
-/// Prompts take no more than one part in so many of the limit, since only generating frees them and that needs room.
+/// Small prompts take no more than one part in so many of the limit, and large ones another, since only generating frees
+/// them and that needs room. Kept apart, a large one holds up no small one.
 const PROMPT_PARTS: usize = 16;
+/// A request is small if so many like it fit in its part.
+const SMALL_PARTS: usize = 8;
 const PERMIT_BYTES: usize = 1 << 10;
 /// Room may also come from requests that are not generating.
 const RECHECK: Duration = Duration::from_secs(2);
 
 pub(crate) struct Sharing {
-    prompts: Arc<Semaphore>,
-    permits: u32,
-    active: AtomicUsize,
+    small_prompts: Arc<Semaphore>,
+    large_prompts: Arc<Semaphore>,
+    /// Of each.
+    permits: usize,
+    waits_begun: AtomicU64,
+    waits_ended: AtomicU64,
     steps: AtomicU64,
     ended: Notify,
 }
@@ -26,29 +32,32 @@ pub struct PromptShare {
     _permit: OwnedSemaphorePermit,
 }
 
-/// Counts a generator as one that holds memory which it will give back.
-pub(super) struct Active(Arc<Sharing>);
+/// A generator's wait for room.
+pub(super) struct Wait {
+    sharing: Arc<Sharing>,
+    ended_before: u64,
+    began: Instant,
+}
 
 impl Sharing {
     pub fn new(limit: usize) -> Arc<Self> {
-        let permits = (limit / PROMPT_PARTS / PERMIT_BYTES).clamp(1, 1 << 28) as u32;
-        let (active, steps, ended) = Default::default();
-        Arc::new(Self { prompts: Semaphore::new(permits as usize).into(), permits, active, steps, ended })
+        let permits = (limit / PROMPT_PARTS / PERMIT_BYTES).clamp(1, 1 << 28);
+        let [small_prompts, large_prompts] = [permits; 2].map(|permits| Semaphore::new(permits).into());
+        let (waits_begun, waits_ended, steps, ended) = Default::default();
+        Arc::new(Self { small_prompts, large_prompts, permits, waits_begun, waits_ended, steps, ended })
     }
 
-    /// Waits in order of arrival. A request that is larger than the whole share has it alone.
+    /// Waits in order of arrival. A request that is larger than the whole part has it alone.
     pub(super) async fn share(&self, bytes: usize) -> PromptShare {
-        let permits = bytes.div_ceil(PERMIT_BYTES).min(self.permits as usize) as u32;
-        PromptShare { _permit: self.prompts.clone().acquire_many_owned(permits).await.expect("it is never closed") }
+        let permits = bytes.div_ceil(PERMIT_BYTES).min(self.permits);
+        let part = if permits <= self.permits / SMALL_PARTS { &self.small_prompts } else { &self.large_prompts };
+        PromptShare { _permit: part.clone().acquire_many_owned(permits as u32).await.expect("it is never closed") }
     }
 
-    pub(super) fn activate(self: &Arc<Self>) -> Active {
-        self.active.fetch_add(1, SeqCst);
-        Active(self.clone())
-    }
-
-    pub(super) fn active(&self) -> usize {
-        self.active.load(SeqCst)
+    pub(super) fn wait(self: &Arc<Self>) -> Wait {
+        let ended_before = self.waits_ended.load(SeqCst);
+        self.waits_begun.fetch_add(1, SeqCst);
+        Wait { sharing: self.clone(), ended_before, began: Instant::now() }
     }
 
     pub(super) fn count_step(&self) {
@@ -70,8 +79,40 @@ impl Sharing {
     }
 }
 
-impl Drop for Active {
+impl Wait {
+    /// Whether a refusal may be others' doing: another generator waited too, or what was in flight outlasted `patience`.
+    pub fn was_contested(self, patience: Duration) -> bool {
+        self.sharing.waits_begun.load(SeqCst) > self.ended_before + 1 || self.began.elapsed() >= patience
+    }
+}
+
+impl Drop for Wait {
     fn drop(&mut self) {
-        self.0.active.fetch_sub(1, SeqCst);
+        self.sharing.waits_ended.fetch_add(1, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_wait_is_contested_only_by_one_that_overlaps_it() {
+        let (sharing, patience) = (Sharing::new(0), Duration::MAX);
+        assert!(!sharing.wait().was_contested(patience));
+        let (first, second) = (sharing.wait(), sharing.wait());
+        assert!(first.was_contested(patience) && second.was_contested(patience));
+        assert!(!sharing.wait().was_contested(patience) && sharing.wait().was_contested(Duration::ZERO));
+    }
+
+    #[test]
+    fn a_large_prompt_holds_up_only_large_ones() {
+        let sharing = Sharing::new(16 << 20);
+        let large = sharing.share(usize::MAX).now_or_never().unwrap();
+        assert!(sharing.share(1 << 19).now_or_never().is_none() && sharing.share(1 << 12).now_or_never().is_some());
+        drop(large);
+        assert!(sharing.share(1 << 19).now_or_never().is_some());
     }
 }

@@ -151,9 +151,8 @@ impl Echo {
     fn of(tokens: &[u32], given: Option<&str>, vocabulary: &Vocabulary) -> Self {
         let first = tokens[0];
         let Some(given) = given else { return Self { text: vocabulary.decode(tokens, true), first, spelt: 0..0 } };
-        let is_repeated = tokens.get(1) == Some(&first);
-        let is_added =
-            vocabulary.is_special(first) && (is_repeated || !given.as_bytes().starts_with(vocabulary.bytes(first)));
+        let (spelling, repeats) = (vocabulary.bytes(first), tokens.iter().take_while(|&&token| token == first).count());
+        let is_added = vocabulary.is_special(first) && !given.as_bytes().starts_with(&spelling.repeat(repeats));
         let spelt = usize::from(is_added)..tokens.len();
         Self { text: vocabulary.decode(&tokens[spelt.clone()], false), first, spelt }
     }

@@ -2,7 +2,7 @@
 
 use std::io::{IsTerminal, stdin};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde_json::{Value, json};
 
@@ -47,15 +47,20 @@ pub struct Arguments {
 
 impl Arguments {
     pub async fn run(self) -> Result<()> {
+        // JSON would turn it into null.
+        ensure!(self.temperature.is_none_or(f32::is_finite), "--temperature must be from 0 to 2");
         let client = self.remote.connect()?;
         let mut messages = Vec::from_iter(self.system.iter().map(|text| message("system", text)));
         if self.message.is_some() || !stdin().is_terminal() {
             let piped = || anyhow::Ok(decode_text(&read_file("-".as_ref())?)?.trim_end().to_owned());
-            messages.push(message("user", &self.message.clone().map_or_else(piped, Ok).context("standard input")?));
+            let text = self.message.clone().map_or_else(piped, Ok).context("standard input")?;
+            ensure!(self.message.is_some() || !text.is_empty(), "standard input is empty; give a message");
+            messages.push(message("user", &text));
             return self.reply(&client, &messages).await.map(drop);
         }
-        // An absent model shows before anything is typed.
-        client.get(&self.model.stored(&[])).await?;
+        // A wrong model shows before anything is typed.
+        let version = client.get(&self.model.stored(&[])).await?;
+        ensure!(version["task"] == "generate", "{} does not generate", self.model);
         loop {
             terminal::print("> ")?;
             let Some(line) = stdin().lines().next().transpose().context("standard input")? else {
@@ -94,6 +99,9 @@ impl Arguments {
             reply += text;
             is_cut |= choice["finish_reason"] == "length";
             self.remote.show(&chunk, || Ok(prose(text)))?;
+            if terminal::reader_has_left() {
+                return Ok(reply);
+            }
         }
         if !self.remote.json {
             terminal::print("\n")?;

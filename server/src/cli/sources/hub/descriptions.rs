@@ -35,40 +35,44 @@ impl HubFile {
         (!error.is::<Outage>()).then(Vec::new)
     }
 
+    /// Nothing enters the snapshot until all is downloaded, since a start with no network takes that as it is.
     async fn search(&self, cache: &HubCache, commit: &str, refreshes: bool) -> Result<()> {
-        let (mut search, folder) = (Search::for_descriptions(), self.folder());
+        let (mut search, folder, mut received) = (Search::for_descriptions(), self.folder(), Vec::new());
         while let Some(name) = search.next_name() {
             let mut found = None;
             for file in [format!("{folder}{name}")].into_iter().chain((!folder.is_empty()).then(|| name.clone())) {
+                let mut path = Some(cache.snapshot(commit, &file));
                 if refreshes || !(cache.snapshot(commit, &file).exists() || cache.is_absent(commit, &file)) {
-                    self.fetch_description(cache, commit, &file).await?;
+                    let blob = self.fetch_description(cache, commit, &file).await?;
+                    path = blob.as_ref().map(|blob| cache.blob(blob));
+                    received.push((file, blob));
                 }
-                found = map(&cache.snapshot(commit, &file)).ok();
+                found = path.and_then(|path| map(&path).ok());
                 if found.is_some() {
                     break;
                 }
             }
             search.note(&name, found.as_deref())?;
         }
-        Ok(())
+        let noted = received.iter().rev().try_for_each(|(file, blob)| match blob {
+            Some(blob) => cache.link(commit, file, blob),
+            None => cache.unlink(commit, file).and_then(|()| cache.note_absent(commit, file)),
+        });
+        noted.with_context(|| cache.unwritable())
     }
 
-    async fn fetch_description(&self, cache: &HubCache, commit: &str, file: &str) -> Result<()> {
+    /// Gives the file's blob, or `None` if the commit has no such file.
+    async fn fetch_description(&self, cache: &HubCache, commit: &str, file: &str) -> Result<Option<String>> {
         let (endpoint, named) =
             (&Endpoint::new(self)?, Some(commit).filter(|&commit| commit != self.nameless_commit()));
-        let noted =
-            match (Transfer { endpoint, cache, file, is_program: false, patience: PATIENCE_WITH_A_COPY }).run().await {
-                Ok(received) => {
-                    received.check_commit(file, named)?;
-                    cache.link(commit, file, &received.blob)
-                }
-                Err(error) => {
-                    let Some(absent) = error.downcast_ref::<NoSuchFile>() else { return Err(error) };
-                    let is_same = absent.commit.is_none() || named.is_none() || absent.commit.as_deref() == named;
-                    ensure!(is_same, "the repository changed during the download; try again");
-                    cache.unlink(commit, file).and_then(|()| cache.note_absent(commit, file))
-                }
-            };
-        noted.with_context(|| cache.unwritable())
+        match (Transfer { endpoint, cache, file, is_program: false, patience: PATIENCE_WITH_A_COPY }).run().await {
+            Ok(received) => received.check_commit(file, named).map(|()| Some(received.blob)),
+            Err(error) => {
+                let Some(absent) = error.downcast_ref::<NoSuchFile>() else { return Err(error) };
+                let is_same = absent.commit.is_none() || named.is_none() || absent.commit.as_deref() == named;
+                ensure!(is_same, "the repository changed during the download; try again");
+                Ok(None)
+            }
+        }
     }
 }
