@@ -420,7 +420,10 @@ fn a_repository_gives_its_checkpoint_and_only_the_files_that_it_needs() {
         hub.put(&format!("main/{name}"), std::fs::read(entry.path()).unwrap());
         expected.extend((name != "config.json").then_some(name));
     }
-    for name in ["tokenizer.json", "vocab.json", "pytorch_model.bin", "onnx/model.onnx"] {
+    let model = r#"{"type": "BPE", "vocab": {"a": 0}, "merges": []}"#;
+    let bytes = r#"{"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false}"#;
+    hub.put("main/tokenizer.json", format!(r#"{{"model": {model}, "decoder": {bytes}}}"#));
+    for name in ["vocab.json", "pytorch_model.bin", "onnx/model.onnx"] {
         hub.put(&format!("main/{name}"), name);
     }
     expected.sort();

@@ -24,7 +24,12 @@ fn versions_rise_and_are_never_reused(database: Database) {
     assert_eq!(server.get("/v1/models/scale/versions/latest").json(200), first);
 
     assert_eq!(server.upload("scale", times(3)), 2);
-    assert_eq!(server.get("/v1/models/scale").json(200), json!({"name": "scale", "versions": [1, 2], "weights": {}}));
+    let model = server.get("/v1/models/scale").json(200);
+    let expected = json!({
+        "name": "scale", "versions": [1, 2], "weights": {},
+        "id": "scale", "object": "model", "created": model["created"].as_u64().unwrap(), "owned_by": "millrace",
+    });
+    assert_eq!(model, expected);
     assert_eq!([server.factor("scale"), server.factor("scale/versions/1")], [3.0, 2.0]);
     assert_eq!(server.get("/v1/models/scale/versions/1/program").text(), times(2));
 

@@ -3,7 +3,9 @@
 use serde_json::json;
 
 use crate::harness::programs::times;
-use crate::harness::{Database, Node, Postgres, Server, eventually, millrace, refusal, store_check, together};
+use crate::harness::{
+    Database, Node, Postgres, Server, eventually, millrace, own_fields, refusal, store_check, together,
+};
 
 const ADMIN: [&str; 2] = ["--admin-key", "the-admin-key-of-this-test"];
 
@@ -52,7 +54,7 @@ fn replicas_race(database: &Database) {
     });
     let all = json!([{"name": "shared", "versions": (1..=12).collect::<Vec<_>>(), "weights": {}}]);
     for replica in &replicas {
-        eventually("every change spreads", || replica.get("/v1/models").json(200)["models"] == all);
+        eventually("every change spreads", || own_fields(&replica.get("/v1/models").json(200)["models"]) == all);
         let mut factors: Vec<_> =
             (1..=12).map(|it| replica.factor(&format!("shared/versions/{it}")) as usize).collect();
         factors.sort();

@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::harness::programs::{Dense, times};
-use crate::harness::{Database, Form, Server, Shell, on_both_databases};
+use crate::harness::{Database, Form, Server, Shell, on_both_databases, own_fields};
 
 const CONFIG: &str = r#"
 name: "scale"  # as its folder
@@ -45,7 +45,10 @@ fn write_repository(shell: &Shell, dense: &Dense) {
 fn assert_served(server: &Server, dense: &Dense, said: &str) {
     let listed = &server.get("/v1/models").json(200)["models"];
     let expected = [("scale", vec![1, 3, 10]), ("wide", vec![2])];
-    assert_eq!(*listed, json!(expected.map(|(name, all)| json!({"name": name, "versions": all, "weights": {}}))));
+    assert_eq!(
+        own_fields(listed),
+        json!(expected.map(|(name, all)| json!({"name": name, "versions": all, "weights": {}})))
+    );
     assert_eq!([server.factor("scale/versions/3"), server.factor("scale")], [5.0, 7.0]);
     assert_eq!(server.get("/v1/models/scale/versions/3").json(200)["settings"]["max_queue"], 9);
     dense.assert_served(server, "wide", 1);

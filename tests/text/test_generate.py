@@ -64,6 +64,17 @@ class Completions(GenerationCase):
             self.assertEqual(scored(reply)[len(ids) :], scored(plain)[:count])
             self.assertEqual(reply.usage.completion_tokens, count)
 
+    def test_echo_keeps_the_special_tokens_that_were_sent(self) -> None:
+        model = self.push(usual().folder)
+        for prompt in "<|im_start|>a<|im_end|>b", "<s><s>a":
+            (choice,) = self.complete(model, prompt, 0, echo=True).choices
+            self.assertEqual((choice.text, choice.logprobs.text_offset[-1]), (prompt, len(prompt) - 1))
+
+    def test_a_schema_may_stand_beside_json_object(self) -> None:
+        form = {"type": "json_object", "schema": {"const": {"a": 7}}}
+        reply = self.complete(self.push(usual().folder), count=60, response_format=form)
+        self.assertEqual("".join(reply.choices[0].text.split()), '{"a":7}')
+
     def test_offsets_point_into_the_echoed_text(self) -> None:
         (choice,) = self.complete(self.push(usual().folder), count=0, echo=True).choices
         # The first token is special, and is not in the text.
@@ -106,6 +117,7 @@ class Completions(GenerationCase):
         self.assert_bad(too_long, r"context_length_exceeded", "prompt", "context_length_exceeded")
         cut = self.complete(model, LONG, 10, truncate=True, truncation_direction="right")
         self.assertEqual(scored(cut), scored(want))
+        self.assertEqual(scored(self.complete(model, LONG, None, truncate=True)), scored(want))
 
 
 class Sampling(GenerationCase):

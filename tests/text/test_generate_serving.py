@@ -31,6 +31,19 @@ class SameWords(GenerationCase):
         self.use_own_server("--threads", "1", f"same={usual().folder}")
         self.assertEqual(self.together(bodies * 2), want * 2)
 
+    def test_tensors_are_answered_between_steps(self) -> None:
+        model, ids = self.push(usual().folder), {"input_ids": np.array([[5, 6, 7]])}
+        want, logits = scored(self.complete(model, count=200)), self.server.infer(model, ids)["logits"]
+        chunks = []
+        for chunk in self.complete(model, count=200, stream=True):
+            chunks.append(chunk)
+            np.testing.assert_array_equal(self.server.infer(model, ids)["logits"], logits)
+        self.assertEqual(scored(*chunks), want)
+        self.assertNotIn("panicked", self.server.log())
+        for dims, op in ("tokens:4", "PagedAttention"), ("batch:1,sequence:4", "Attention"):
+            plan = self.call("GET", f"/v1/models/{model}/versions/1/plan?dims={dims}").json()
+            self.assertIn(op, [step["op"] for step in plan["steps"]])
+
     def test_quantised_weights_are_near_and_the_same_in_a_crowd(self) -> None:
         # Narrower matrices would be left exact.
         folder = decoder(hidden_size=64, intermediate_size=96)
@@ -67,6 +80,22 @@ class ShortMemory(GenerationCase):
 
     def test_chats_do_too(self) -> None:
         self.check(is_chat=True)
+
+    def test_versions_that_do_not_fit_together_take_turns(self) -> None:
+        self.use_own_server("--threads", "2", "--memory-limit", "6MiB")
+        wide = partial(decoder, head_dim=512, num_key_value_heads=2, max_position_embeddings=CONTEXT)
+        model = self.push(wide(seed=1), self.push(wide()))
+        # A token has 8 KiB of keys and values.
+        bodies = [crowd(f"{model}:{number}", 1, 440)[0] for number in (1, 2)]
+        self.assertTrue(self.together(bodies) == self.alone(bodies), "the words differ")
+        self.assertGreater(self.metric("preemptions_total", model), 0)
+
+    def test_a_whole_reply_that_outgrows_the_memory_ends(self) -> None:
+        self.use_own_server("--memory-limit", "6MiB")
+        model = self.push(decoder(head_dim=512, num_key_value_heads=2, max_position_embeddings=2 * CONTEXT))
+        (reply,) = self.send_together([crowd(model, 1, 560)[0] | {"stream": False, "logprobs": 20}])
+        self.assert_refused(reply, "--memory-limit", 429, "overloaded")
+        self.assertEqual(self.complete(model).usage.completion_tokens, 12)
 
     def test_a_reply_that_could_never_fit_is_refused(self) -> None:
         self.use_own_server("--memory-limit", "8MiB")

@@ -72,3 +72,9 @@ macro_rules! on_both_databases {
     )*};
 }
 pub(crate) use on_both_databases;
+
+/// A list of models, without the fields that are there for OpenAI's clients.
+pub fn own_fields(models: &serde_json::Value) -> serde_json::Value {
+    let own = |it: &serde_json::Value| serde_json::json!({"name": it["name"], "versions": it["versions"], "weights": it["weights"]});
+    models.as_array().unwrap().iter().map(own).collect()
+}
