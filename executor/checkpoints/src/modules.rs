@@ -57,7 +57,7 @@ const MODE_FLAGS: [(&str, Mode); 6] = [
 /// A module that follows the pooling. Its weights are in its folder.
 pub(crate) enum Layer {
     Dense { folder: String, inputs: usize, outputs: usize, has_bias: bool, activation: Option<Op>, is_residual: bool },
-    LayerNorm { folder: String, width: usize },
+    Norm { folder: String, width: usize },
     Normalize,
 }
 
@@ -94,7 +94,7 @@ pub fn module_folders(file: &[u8]) -> Result<Vec<String>> {
 /// Names a module whose weights a version does not have.
 pub fn check_module_weights(files: &Files, has: impl Fn(&str) -> bool) -> Result<()> {
     for layer in Modules::read(files)?.layers {
-        if let Layer::Dense { folder, .. } | Layer::LayerNorm { folder, .. } = layer {
+        if let Layer::Dense { folder, .. } | Layer::Norm { folder, .. } = layer {
             let file = format!("{folder}/{WEIGHTS_FILE}");
             has(&file).then_some(()).ok_or_else(|| missing_module_weights(&file))?;
         }
@@ -118,7 +118,7 @@ impl Modules {
                 (Some("Dense"), true) => modules.layers.push(dense(&module_config(files, &path)?, path)?),
                 (Some("LayerNorm"), true) => {
                     let width = module_config(files, &path)?.required_size("dimension")?;
-                    modules.layers.push(Layer::LayerNorm { folder: path, width });
+                    modules.layers.push(Layer::Norm { folder: path, width });
                 }
                 (Some("Normalize"), true) => modules.layers.push(Layer::Normalize),
                 _ => {

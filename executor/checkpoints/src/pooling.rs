@@ -123,7 +123,7 @@ fn apply<'t>(layer: &Layer, x: Wire<'t>, files: &Files) -> Inferred<Wire<'t>> {
             let residual = || if inputs == outputs { Ok(x) } else { product("residual.weight") };
             result.plus(is_residual.then(residual).transpose()?)
         }
-        Layer::LayerNorm { ref folder, width } => {
+        Layer::Norm { ref folder, width } => {
             let [scale, bias] = ["norm.weight", "norm.bias"].map(|name| parameter(folder, name, &[width]));
             x.trace.apply(Op::new("LayerNormalization"), [x, scale?, bias?])
         }
