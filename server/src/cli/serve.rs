@@ -106,7 +106,7 @@ pub struct Arguments {
     #[arg(long, env = "MILLRACE_MAX_PROGRAM_BYTES", value_name = "SIZE", default_value = "32GiB")]
     max_program_bytes: ByteSize,
 
-    /// Queue and run time of a request that names no timeout
+    /// Queue and run time of a request that names no timeout; in generation, the wait for each token
     #[arg(long, env = "MILLRACE_REQUEST_TIMEOUT", value_name = "TIME", default_value = "60s", value_parser = timeout)]
     request_timeout: Duration,
 

@@ -9,7 +9,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 /// Small prompts take no more than one part in so many of the limit, and large ones another, since only generating frees
 /// them and that needs room. Kept apart, a large one holds up no small one.
-const PROMPT_PARTS: usize = 16;
+const PROMPT_PARTS: usize = 32;
 /// A request is small if so many like it fit in its part.
 const SMALL_PARTS: usize = 8;
 const PERMIT_BYTES: usize = 1 << 10;
@@ -109,7 +109,7 @@ mod tests {
 
     #[test]
     fn a_large_prompt_holds_up_only_large_ones() {
-        let sharing = Sharing::new(16 << 20);
+        let sharing = Sharing::new(32 << 20);
         let large = sharing.share(usize::MAX).now_or_never().unwrap();
         assert!(sharing.share(1 << 19).now_or_never().is_none() && sharing.share(1 << 12).now_or_never().is_some());
         drop(large);

@@ -16,11 +16,15 @@ use super::body::Unsupported;
 pub const UNSUPPORTED: &[Unsupported] = &[
     Unsupported::unless("best_of", "1"),
     Unsupported::unless("continue_final_message", "false"),
+    Unsupported::unless("dry_multiplier", "0"),
     Unsupported::unless("include_stop_str_in_output", "false"),
     Unsupported::unless("length_penalty", "1"),
     Unsupported::unless("min_tokens", "0"),
     Unsupported::unless("mirostat", "0"),
     Unsupported::unless("modalities", "[\"text\"]"),
+    Unsupported::unless("n_predict", "-1"),
+    Unsupported::unless("no_repeat_ngram_size", "0"),
+    Unsupported::unless("num_beams", "1"),
     Unsupported::unless("repeat_penalty", "1"),
     Unsupported::unless("skip_special_tokens", "true"),
     Unsupported::unless("suffix", "\"\""),
@@ -52,7 +56,7 @@ pub const UNSUPPORTED: &[Unsupported] = &[
 pub struct GenerationOptions {
     /// `NAME` or `NAME:VERSION`.
     pub model: String,
-    /// By default 16 for a completion, and for a chat as many as the context has room for.
+    /// By default the checkpoint's; else 16 for a completion, and for a chat as many as the context has room for.
     max_tokens: Option<usize>,
     /// The same as `max_tokens`, which it overrides.
     max_completion_tokens: Option<usize>,

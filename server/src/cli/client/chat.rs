@@ -60,7 +60,8 @@ impl Arguments {
         }
         // A wrong model shows before anything is typed.
         let version = client.get(&self.model.stored(&[])).await?;
-        ensure!(version["task"] == "generate", "{} does not generate", self.model);
+        // With no task, it may be a version that the traffic does not reach.
+        ensure!(version["task"] == "generate" || version["task"].is_null(), "{} does not generate", self.model);
         loop {
             terminal::print("> ")?;
             let Some(line) = stdin().lines().next().transpose().context("standard input")? else {
