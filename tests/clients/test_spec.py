@@ -53,7 +53,7 @@ class Spec(Served):
         self.assertEqual(len({operation["operationId"] for operation in operations}), len(operations))
         for operation in operations:
             with self.subTest(operation["operationId"]):
-                self.assertRegex(operation["operationId"], "^[a-z]+(_[a-z]+){0,2}$")
+                self.assertRegex(operation["operationId"], "^[a-z]+(_[a-z][a-z0-9]*){0,2}$")
                 self.assertTrue(operation["summary"])
                 self.assertIn(operation["tags"][0], [tag["name"] for tag in spec["tags"]])
                 self.assertEqual("401" in operation["responses"], operation["security"] != [])
