@@ -347,8 +347,8 @@ impl<M: PageMemory> Batcher<M> {
         }
         prompts.sort_by_cached_key(|id| {
             let sequence = &self.sequences[id];
-            let done = sequence.computed.max(self.cached_pages(sequence) * self.page_tokens);
-            (sequence.priority, sequence.tokens.len() - done - sequence.scheduled, sequence.arrival)
+            let done = (sequence.computed + sequence.scheduled).max(self.cached_pages(sequence) * self.page_tokens);
+            (sequence.priority, sequence.tokens.len() - done, sequence.arrival)
         });
         for id in prompts {
             if self.admit(id, round) {

@@ -16,7 +16,6 @@ use crate::devices::Devices;
 use crate::error::Result;
 use crate::failover::Failover;
 use crate::feed::Feed;
-use crate::generator::Sharing;
 use crate::inference::{Answer, Dispatcher, Inference};
 use crate::keys::{Caller, Keys};
 use crate::loading::Loader;
@@ -27,6 +26,7 @@ use crate::rollout::Rollout;
 use crate::runner::Runner;
 use crate::scheduler::Scheduler;
 use crate::sequences::Sequences;
+use crate::sharing::Sharing;
 use crate::sweep::sweep;
 
 #[derive(Clone, Copy, Debug)]

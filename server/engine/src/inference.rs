@@ -10,7 +10,6 @@ use crate::catalog::{Version, Which, is_shown, reshape_all};
 use crate::cluster::Cluster;
 use crate::error::{Code, Error, Result};
 use crate::failover::{Failover, MAX_TRIES};
-use crate::generator::Sharing;
 use crate::keys::Caller;
 use crate::loading::{Loaded, Loader};
 use crate::memory::{Charge, Kind, Ledger};
@@ -19,6 +18,7 @@ use crate::scheduler::{Finished, QueueSlot};
 use crate::sequences::{
     ENDING_OVERDRAFT, NextState, SequenceStep, Sequences, Turn, feed_state, fetch_state_too, next_state,
 };
+use crate::sharing::Sharing;
 use crate::step_profile;
 
 #[derive(Default)]

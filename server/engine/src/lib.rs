@@ -28,6 +28,7 @@ pub mod cluster;
 mod sweep;
 
 mod failover;
+mod sharing;
 
 pub mod inference;
 mod rollout;

@@ -155,8 +155,9 @@ fn names_shards_and_spare_files_change_no_answer() {
 fn a_pooling_module_takes_the_place_of_the_head() {
     let llama = Tiny::llama();
     for (module, output) in [("models.Pooling", "last_hidden_state"), ("models.Transformer", "logits")] {
-        let modules = json!([{"path": "", "type": format!("sentence_transformers.{module}")}]).to_string();
-        let program = llama.import_with(&[(WEIGHTS_FILE, llama.file(|_| true)), ("modules.json", modules.into())]);
+        let modules = json!([{"path": "first", "type": format!("sentence_transformers.{module}")}]).to_string();
+        let (weights, config) = ((WEIGHTS_FILE, llama.file(|_| true)), ("first/config.json", "{}".into()));
+        let program = llama.import_with(&[weights, ("modules.json", modules.into()), config]);
         assert_eq!(program.unwrap().outputs[0].name, output);
     }
 }

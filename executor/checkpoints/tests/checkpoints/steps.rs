@@ -151,8 +151,8 @@ fn what_cannot_step_is_refused() {
         let message = outcome.unwrap_err().message;
         assert!(message.contains(words), "{message}");
     };
-    for (config, files) in ["bert", "llama"].map(read) {
-        refuses(import_step(&config, &files).map(drop), "no language-model head");
+    for ((config, files), words) in [(read("bert"), "no language-model head"), (read("llama"), "lm_head.weight")] {
+        refuses(import_step(&config, &files).map(drop), words);
     }
     let (config, files) = read("gemma3-capped");
     let mut config: serde_json::Value = serde_json::from_slice(&config).unwrap();

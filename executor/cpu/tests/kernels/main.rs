@@ -12,7 +12,7 @@ mod paged;
 use fastrand::Rng;
 use millrace_ir::{DType, Formula, Op, Tensor, Term};
 use millrace_ops::build;
-use millrace_ops::fused::{ChannelsLast, Pointwise, Product, QuantizedLinear};
+use millrace_ops::fused::{ChannelsLast, IntegerLinear, Pointwise, Product, QuantizedLinear};
 
 use crate::harness::{check, noise, pick, sprinkled};
 
@@ -21,7 +21,11 @@ fn with_epilogue(rng: &mut Rng, mut op: Op, input: Tensor, weights: Tensor) -> (
     let shape = build(&op, 2, 1).and_then(|operator| operator.sizes(&[Some(input.view()), Some(weights.view())]));
     let shape = shape.ok().and_then(|mut shapes| shapes.remove(0)).unwrap_or(vec![1]);
     if let Some(name) = rng.choice([None, Some("Relu"), Some("Gelu")]).flatten() {
-        op = Product::of(&op).unwrap().activated(Formula::unary(Op::new(name)));
+        let formula = Formula::unary(Op::new(name));
+        op = match IntegerLinear::of(&op) {
+            Some(step) => IntegerLinear { activation: Some(formula), ..step }.op(),
+            None => Product::of(&op).unwrap().activated(formula),
+        };
     }
     let [bias, residual] = [&shape[shape.len() - 1..], &shape].map(|shape| rng.bool().then(|| noise(rng, shape)));
     (op, vec![Some(input), Some(weights), bias, residual])

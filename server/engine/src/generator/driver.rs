@@ -13,7 +13,6 @@ use tokio::sync::{Notify, mpsc};
 
 use super::budget::Budget;
 use super::cache::Cache;
-use super::sharing::{PromptShare, Sharing, Wait};
 use super::stream::{Event, Outlet};
 use crate::catalog::{Assets, Settings, Version};
 use crate::devices::Runnable;
@@ -23,6 +22,7 @@ use crate::loading::Loaded;
 use crate::memory::{Charge, Idle};
 use crate::runner::{RunParams, Runner};
 use crate::scheduler::{Finished, Outcome, QueueSlot};
+use crate::sharing::{PromptShare, Sharing, Wait};
 
 /// How long prefixes are kept after the last request.
 const IDLE_LIFE: Duration = Duration::from_secs(5 * 60);

@@ -5,7 +5,6 @@
 mod budget;
 mod cache;
 mod driver;
-mod sharing;
 mod stream;
 
 use std::sync::Arc;
@@ -16,14 +15,13 @@ use tokio::sync::mpsc;
 
 use self::cache::{Cache, max_pages};
 use self::driver::{Driver, Job};
-pub use self::sharing::PromptShare;
-pub(crate) use self::sharing::Sharing;
 pub use self::stream::{Event, Stream};
 use crate::admitted::Admitted;
 use crate::error::{Error, Result};
 use crate::keys::Caller;
 use crate::loading::Loaded;
 use crate::memory::Charge;
+pub use crate::sharing::PromptShare;
 
 /// Takes jobs to a version's driver, which ends once this is dropped and its jobs are done.
 type Intake = mpsc::UnboundedSender<Job>;

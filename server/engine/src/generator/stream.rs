@@ -9,9 +9,9 @@ use std::time::Duration;
 use millrace_generation::Output;
 use tokio::sync::{Notify, mpsc};
 
-use super::sharing::Sharing;
 use crate::error::{Code, Error, Result};
 use crate::inference::Dispatcher;
+use crate::sharing::Sharing;
 
 /// With this many events unread, a request's sequences are held until half have been read.
 const MAX_UNREAD: usize = 256;

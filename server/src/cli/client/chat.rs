@@ -15,8 +15,8 @@ use crate::wire::decode_text;
 #[derive(Args)]
 #[command(after_help = "Examples:
   millrace chat assistant                   # a line for each turn; Ctrl+D ends it
-  millrace chat assistant 'Name a river.' --temperature 0
-  millrace chat assistant:2 --system 'Summarise this.' < notes.txt")]
+  millrace chat assistant Hello --temperature 0
+  millrace chat assistant:2 --system Summarise   # with a file on standard input")]
 pub struct Arguments {
     /// A model that generates
     #[arg(value_name = "NAME[:VERSION]", value_parser = Target::parse)]

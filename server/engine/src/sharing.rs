@@ -33,7 +33,7 @@ pub struct PromptShare {
 }
 
 /// A generator's wait for room.
-pub(super) struct Wait {
+pub(crate) struct Wait {
     sharing: Arc<Sharing>,
     ended_before: u64,
     began: Instant,
@@ -48,33 +48,33 @@ impl Sharing {
     }
 
     /// Waits in order of arrival. A request that is larger than the whole part has it alone.
-    pub(super) async fn share(&self, bytes: usize) -> PromptShare {
+    pub(crate) async fn share(&self, bytes: usize) -> PromptShare {
         let permits = bytes.div_ceil(PERMIT_BYTES).min(self.permits);
         let part = if permits <= self.permits / SMALL_PARTS { &self.small_prompts } else { &self.large_prompts };
         PromptShare { _permit: part.clone().acquire_many_owned(permits as u32).await.expect("it is never closed") }
     }
 
-    pub(super) fn wait(self: &Arc<Self>) -> Wait {
+    pub(crate) fn wait(self: &Arc<Self>) -> Wait {
         let ended_before = self.waits_ended.load(SeqCst);
         self.waits_begun.fetch_add(1, SeqCst);
         Wait { sharing: self.clone(), ended_before, began: Instant::now() }
     }
 
-    pub(super) fn count_step(&self) {
+    pub(crate) fn count_step(&self) {
         self.steps.fetch_add(1, SeqCst);
     }
 
     /// How many steps have run, of any model.
-    pub(super) fn steps(&self) -> u64 {
+    pub(crate) fn steps(&self) -> u64 {
         self.steps.load(SeqCst)
     }
 
-    pub(super) fn note_end(&self) {
+    pub(crate) fn note_end(&self) {
         self.ended.notify_waiters();
     }
 
     /// Waits until some request has ended, or for a while.
-    pub(super) async fn await_end(&self) {
+    pub(crate) async fn await_end(&self) {
         let _ = tokio::time::timeout(RECHECK, self.ended.notified()).await;
     }
 }
