@@ -124,12 +124,13 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     }
 
     reserve_tables(&graph);
-    let (size, resident) = (graph.size(), resident::declare(&graph, ranks)?);
+    let (size, mut resident) = (graph.size(), resident::declare(&graph, ranks)?);
     let mut root = lower::lower(graph, &constants)?;
     let constants = constants.finish(&mut root);
     heap::reserve(size * TABLE_BYTES);
     let named = sizes::named_symbols(&root, &program.inputs, &options.typical_dims);
     place::place(&mut root, &named, policy);
+    resident::follow_steps(&mut resident, &root);
     lower::schedule(&mut root, &named, options);
     let target = target.name().to_owned();
     let inputs = program.inputs.clone();

@@ -1,6 +1,6 @@
 //! Finds the resident values that a graph's nodes keep their caches in.
 
-use millrace_ir::{Error, Graph, ResidentValue, Result, ensure};
+use millrace_ir::{Block, Device, Error, Graph, ResidentValue, Result, ensure};
 use millrace_ops::fused::PagedAttention;
 
 /// By number. Each belongs to one node of the root block, so no order of steps can change what a step reads.
@@ -16,6 +16,16 @@ pub fn declare(graph: &Graph, ranks: u32) -> Result<Vec<ResidentValue>> {
     let is_numbered = layers.iter().map(|layer| layer.resident).eq(0..layers.len());
     ensure!(is_numbered, "each node of paged attention needs a resident value of its own, numbered from 0");
     Ok(layers.iter().map(PagedAttention::resident_value).collect())
+}
+
+/// Moves the values to the device that placement has given their steps, where they keep those steps' type.
+pub fn follow_steps(values: &mut [ResidentValue], root: &Block) {
+    for step in root.steps.iter().filter(|step| root.device(step) != Device::Cpu) {
+        if let Some(layer) = PagedAttention::of(&step.op) {
+            let value = &mut values[layer.resident];
+            (value.device, value.dtype) = (root.device(step), root.fact(step.outputs[0]).dtype);
+        }
+    }
 }
 
 fn writes(graph: &Graph) -> bool {

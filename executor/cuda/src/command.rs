@@ -1,5 +1,6 @@
 //! Work for a stream, as plain data. It depends only on shapes, addresses and host operands, so it can be replayed.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use millrace_ir::DType;
@@ -7,24 +8,46 @@ use millrace_ir::DType;
 /// An address in device memory. A kernel takes 0 for a tensor that is left out.
 pub type Address = u64;
 
-/// No command has an empty grid, or a size of zero.
-#[derive(Clone, Debug, PartialEq)]
+/// No command has a size of zero. Its hash leaves out what a table can hold, so lists with equal hashes share a graph.
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub enum Command {
     Launch(Launch),
     Product(Product),
     Convolution(Convolution),
-    Copy { from: Address, to: Address, bytes: usize },
-    Fill { to: Address, byte: u8, bytes: usize },
 }
 
-/// Shared memory is all static, so a launch asks for none.
+impl Command {
+    /// Visits its launches, also those that run only if a library refuses.
+    pub fn each_launch(&mut self, visit: &mut dyn FnMut(&mut Launch)) {
+        match self {
+            Self::Launch(launch) => visit(launch),
+            Self::Product(_) => {}
+            Self::Convolution(Convolution { then, instead, .. }) => {
+                then.iter_mut().chain(instead).for_each(|command| command.each_launch(visit));
+            }
+        }
+    }
+}
+
+/// One kernel, for one call or several. Shared memory is all static, so a launch asks for none.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Launch {
     /// The name of one of the step's [`crate::Source`]s.
     pub kernel: Arc<str>,
-    pub grid: [u32; 3],
-    pub block: [u32; 3],
-    pub arguments: Vec<Argument>,
+    pub threads: u32,
+    /// The most that one call can keep busy.
+    pub blocks: u32,
+    pub calls: usize,
+    /// Each call's arguments in turn.
+    pub words: Vec<u64>,
+    /// Its place in a table, once one holds its arguments.
+    pub entry: Option<u32>,
+}
+
+impl Hash for Launch {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.kernel.hash(state);
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,14 +55,35 @@ pub enum Argument {
     Pointer(Address),
     Int(i64),
     Float(f32),
-    /// A struct of 64-bit integers, passed by value. It holds no addresses.
+    /// A struct of 64-bit integers. A kernel reads an address in one with `pointer_at`.
     Words(Vec<i64>),
+}
+
+impl Argument {
+    pub(crate) fn append_to(self, words: &mut Vec<u64>) {
+        match self {
+            Self::Pointer(address) => words.push(address),
+            Self::Int(number) => words.push(number as u64),
+            Self::Float(number) => words.push(number.to_bits().into()),
+            Self::Words(more) => words.extend(more.into_iter().map(|word| word as u64)),
+        }
+    }
+}
+
+/// A scale, which hashes as its bits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Factor(pub f32);
+
+impl Hash for Factor {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.0.to_bits().hash(state);
+    }
 }
 
 /// `result = alpha * a * b + beta * addend + bias` for each of `batch` row-major matrices, summed in FP32.
 ///
 /// Addresses and strides are aligned only to an element.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Product {
     /// Of every matrix and of the bias: FP32 or FP16.
     pub dtype: DType,
@@ -53,15 +97,15 @@ pub struct Product {
     pub b: Matrix,
     /// `[batch, rows, columns]`, with no gaps.
     pub result: Address,
-    pub alpha: f32,
+    pub alpha: Factor,
     /// `beta`, and a tensor that is laid out as the result and may be the result.
-    pub addend: Option<(f32, Address)>,
+    pub addend: Option<(Factor, Address)>,
     /// `[columns]`. Only with a batch of one.
     pub bias: Option<Address>,
 }
 
 /// Matrices with no gaps between their rows.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub struct Matrix {
     pub address: Address,
     /// Whether memory holds the transpose.
@@ -71,7 +115,7 @@ pub struct Matrix {
 }
 
 /// A two-dimensional cross-correlation, summed in FP32.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Convolution {
     pub shape: ConvolutionShape,
     pub input: Address,

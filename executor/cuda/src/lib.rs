@@ -7,7 +7,9 @@ pub mod driver;
 mod fault;
 mod kernels;
 mod lowered;
+mod paging;
 mod source;
+mod table;
 mod target;
 
 pub use command::Command;

@@ -8,6 +8,7 @@ use millrace_ops::number::{Number, converted};
 use millrace_runtime::Packing;
 
 use crate::command::{Address, Argument, Launch};
+use crate::source::BYTES;
 use crate::{Command, Source};
 
 /// Row-major, and aligned at least to an element. A packed operand has its own shape and the packed bytes.
@@ -54,6 +55,10 @@ pub struct Call<'a> {
     pub results: Vec<DeviceTensor>,
     /// The request's [`crate::Fault`] record. A merged step never writes it.
     pub fault: Address,
+    /// As [`millrace_runtime::DeviceCall::padded_rows`].
+    pub padded_rows: Option<usize>,
+    /// For a step that writes a resident value.
+    pub cache: Option<Address>,
 }
 
 impl<'a> Call<'a> {
@@ -83,42 +88,34 @@ impl<'a> Call<'a> {
     }
 }
 
-type Emit = dyn Fn(&[&Call<'_>], &mut Stream) -> Result<()> + Send + Sync;
+type Emit = dyn Fn(&Call<'_>, &mut Stream) -> Result<()> + Send + Sync;
 
 pub struct Lowered {
     sources: Vec<Source>,
     pub(crate) packing: Option<Arc<dyn Packing>>,
+    pub(crate) pads_rows: bool,
     /// For a step that launches nothing, and whose tensors its group exchanges.
     pub(crate) collective: Option<Collective>,
     emit: Box<Emit>,
 }
 
 impl Lowered {
-    /// For a step whose calls share their launches.
-    pub(crate) fn batched(
-        sources: Vec<Source>,
-        emit: impl Fn(&[&Call<'_>], &mut Stream) -> Result<()> + Send + Sync + 'static,
-    ) -> Self {
-        Self { sources, packing: None, collective: None, emit: Box::new(emit) }
-    }
-
-    pub(crate) fn exchanging(collective: Collective) -> Self {
-        let alone =
-            |_: &[&Call<'_>], _: &mut Stream| Err(Error::internal("a collective was launched without its group"));
-        Self { collective: Some(collective), ..Self::batched(Vec::new(), alone) }
-    }
-
-    /// For a step whose calls run one after another, and so can use the same scratch memory.
+    /// `emit` gives the commands of one call.
     pub(crate) fn new(
         sources: Vec<Source>,
         emit: impl Fn(&Call<'_>, &mut Stream) -> Result<()> + Send + Sync + 'static,
     ) -> Self {
-        Self::batched(sources, move |calls, stream| {
-            calls.iter().try_for_each(|call| {
-                stream.scratch_used = 0;
-                emit(call, stream)
-            })
-        })
+        Self { sources, packing: None, pads_rows: false, collective: None, emit: Box::new(emit) }
+    }
+
+    pub(crate) fn exchanging(collective: Collective) -> Self {
+        let alone = |_: &Call<'_>, _: &mut Stream| Err(Error::internal("a collective was launched without its group"));
+        Self { collective: Some(collective), ..Self::new(Vec::new(), alone) }
+    }
+
+    /// For a step that gives a library [`Call::padded_rows`], so that batches of other shapes make the same call.
+    pub(crate) fn padding_rows(self) -> Self {
+        Self { pads_rows: true, ..self }
     }
 
     /// Every kernel that [`Self::commands`] may launch, for [`crate::program`].
@@ -131,32 +128,45 @@ impl Lowered {
         self.packing.clone()
     }
 
-    /// The scratch memory that these calls need. It does not depend on their addresses.
-    pub fn scratch_bytes(&self, calls: &[Call<'_>]) -> Result<usize> {
-        Ok(self.run(calls, 0, 0)?.scratch_peak)
-    }
-
-    /// The work of these calls, to be run in order on one stream. Calls whose results are all empty have none.
+    /// The work of these calls, to be run in order on one stream, and the bytes of scratch memory that it needs.
+    /// Calls share a launch wherever they have the same kernel at the same stage.
     ///
     /// `step` is what a fault will name. `scratch` is aligned to 256 bytes, and is free again after the last command.
-    /// A launch may serve several calls, and then reaches each operand of all of them from one pointer.
-    pub fn commands(&self, calls: &[Call<'_>], step: u32, scratch: Address) -> Result<Vec<Command>> {
-        Ok(self.run(calls, step, scratch)?.commands)
-    }
-
-    fn run(&self, calls: &[Call<'_>], step: u32, scratch: Address) -> Result<Stream> {
-        let mut stream = Stream { commands: Vec::new(), step, scratch, scratch_used: 0, scratch_peak: 0 };
-        let calls: Vec<_> = calls.iter().filter(|call| call.results.iter().any(|result| result.len() > 0)).collect();
-        (self.emit)(&calls, &mut stream)?;
-        Ok(stream)
+    pub fn commands(&self, calls: &[Call<'_>], step: u32, scratch: Address) -> Result<(Vec<Command>, usize)> {
+        let mut stream = Stream { commands: Vec::new(), step, scratch, scratch_used: 0 };
+        let (mut stages, mut scratch_bytes) = (Vec::<Vec<Command>>::new(), 0);
+        let mut apart = Vec::new();
+        for call in calls.iter().filter(|call| call.results.iter().any(|result| result.len() > 0)) {
+            let start = stream.scratch_used;
+            (self.emit)(call, &mut stream)?;
+            scratch_bytes = scratch_bytes.max(stream.scratch_used);
+            if stream.commands.iter().any(|command| !matches!(command, Command::Launch(_))) {
+                // A library takes one call at a time, so these run whole, before the others, and can reuse scratch.
+                apart.append(&mut stream.commands);
+                stream.scratch_used = start;
+            }
+            stages.resize_with(stages.len().max(stream.commands.len()), Vec::new);
+            stages.iter_mut().zip(stream.commands.drain(..)).for_each(|(stage, command)| join(stage, command));
+        }
+        apart.extend(stages.into_iter().flatten());
+        Ok((apart, scratch_bytes))
     }
 }
 
-/// Threads in every block. `THREADS` in the prelude is the same.
-pub(crate) const THREADS: usize = 256;
+fn join(stage: &mut Vec<Command>, command: Command) {
+    for known in stage.iter_mut() {
+        if let (Command::Launch(known), Command::Launch(launch)) = (known, &command)
+            && known.kernel == launch.kernel
+        {
+            (known.calls, known.blocks) = (known.calls + launch.calls, known.blocks.max(launch.blocks));
+            return known.words.extend(&launch.words);
+        }
+    }
+    stage.push(command);
+}
 
 /// Enough to fill any device many times over. Kernels stride over the work that is left.
-const MAX_BLOCKS: usize = 1 << 20;
+pub(crate) const MAX_BLOCKS: usize = 1 << 20;
 
 /// Collects a step's commands.
 pub(crate) struct Stream {
@@ -164,42 +174,43 @@ pub(crate) struct Stream {
     pub step: u32,
     scratch: Address,
     scratch_used: usize,
-    scratch_peak: usize,
 }
 
 impl Stream {
     pub fn scratch(&mut self, dtype: DType, shape: Vec<usize>) -> Result<DeviceTensor> {
         let start = self.scratch_used.next_multiple_of(256);
         self.scratch_used = start + millrace_ir::byte_size(dtype, &shape)?;
-        self.scratch_peak = self.scratch_peak.max(self.scratch_used);
         Ok(DeviceTensor { dtype, shape, address: self.scratch + start as Address })
     }
 
     /// Launches a kernel in which a block takes one of `items` at a time.
     pub fn launch_blocks(&mut self, kernel: &Source, items: usize, arguments: Vec<Argument>) {
         if items > 0 {
-            let (grid, block) = ([items.min(MAX_BLOCKS) as u32, 1, 1], [THREADS as u32, 1, 1]);
-            self.commands.push(Command::Launch(Launch { kernel: kernel.name.clone(), grid, block, arguments }));
+            let mut words = Vec::with_capacity(arguments.len());
+            arguments.into_iter().for_each(|argument| argument.append_to(&mut words));
+            let (threads, blocks) = (kernel.threads as u32, items.min(MAX_BLOCKS) as u32);
+            let launch = Launch { kernel: kernel.name.clone(), threads, blocks, calls: 1, words, entry: None };
+            self.commands.push(Command::Launch(launch));
         }
     }
 
     /// Launches a kernel in which a thread takes one of `items` at a time.
     pub fn launch(&mut self, kernel: &Source, items: usize, arguments: Vec<Argument>) {
-        self.launch_blocks(kernel, items.div_ceil(THREADS), arguments);
+        self.launch_blocks(kernel, items.div_ceil(kernel.threads), arguments);
     }
 
     /// Launches a kernel in which a team of threads takes one of `rows` at a time.
     pub fn launch_teams(&mut self, kernel: &Source, rows: usize, team: usize, arguments: Vec<Argument>) {
-        self.launch_blocks(kernel, rows.div_ceil(THREADS / team), arguments);
+        self.launch_blocks(kernel, rows.div_ceil(kernel.threads / team), arguments);
     }
 
     pub fn copy(&mut self, from: Address, to: Address, bytes: usize) {
-        self.commands.extend((bytes > 0).then_some(Command::Copy { from, to, bytes }));
+        let arguments = vec![Argument::Pointer(to), Argument::Pointer(from), Argument::Int(bytes as i64)];
+        self.launch(&BYTES, bytes.div_ceil(16), arguments);
     }
 
     pub fn zero(&mut self, tensor: &DeviceTensor) {
-        let bytes = tensor.size_bytes();
-        self.commands.extend((bytes > 0).then_some(Command::Fill { to: tensor.address, byte: 0, bytes }));
+        self.copy(0, tensor.address, tensor.size_bytes());
     }
 
     /// The commands that `emit` gives, kept out of this stream.

@@ -1,6 +1,7 @@
 //! The GPU as the compiler sees it.
 
 use millrace_ir::{Device, Op, Target, Value};
+use millrace_ops::fused::PagedAttention;
 
 use crate::lower;
 
@@ -22,6 +23,7 @@ impl Target for CudaTarget {
 
     fn host_operands(&self, op: &Op) -> &[usize] {
         match op.standard_name() {
+            _ if op.writes_resident() => &[PagedAttention::POSITIONS, PagedAttention::SEQUENCES, PagedAttention::PAGES],
             "ConstantOfShape" => &[0],
             "Range" => &[0, 1, 2],
             "Slice" => &[1, 2, 3, 4],

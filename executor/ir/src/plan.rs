@@ -43,12 +43,22 @@ pub struct Plan {
     pub root: Block,
 }
 
-/// A buffer of FP32 that one step of a plan reads and writes, and that outlives the run.
+/// A buffer that one step of a plan reads and writes, and that outlives the run.
 ///
 /// It is cut into pages, whose number is not the plan's to say. Page `n` of all resident values lies together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResidentValue {
     pub page_elements: usize,
+    /// FP32 on the host.
+    pub dtype: DType,
+    /// The same for all of a plan's.
+    pub device: Device,
+}
+
+impl ResidentValue {
+    pub fn page_bytes(&self) -> usize {
+        self.page_elements * self.dtype.size()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -221,8 +231,12 @@ impl Block {
 impl Plan {
     /// The memory of one page of all resident values, in whole 4 KiB. `None` if the plan has none.
     pub fn page_bytes(&self) -> Option<usize> {
-        let elements = self.resident.iter().map(|value| value.page_elements).reduce(|a, b| a + b)?;
-        Some((elements * size_of::<f32>()).next_multiple_of(4 << 10))
+        Some(self.resident.iter().map(ResidentValue::page_bytes).reduce(|a, b| a + b)?.next_multiple_of(4 << 10))
+    }
+
+    /// Where its resident values live. `None` if it has none.
+    pub fn resident_device(&self) -> Option<Device> {
+        self.resident.first().map(|value| value.device)
     }
 
     /// All but the steps and constants: enough to describe the program, and to check requests for it.

@@ -3,7 +3,7 @@
 //! Each is defined as the standard operators that it stands for, which makes its evaluation the oracle for its kernel.
 //! Each has a file and a struct: `op` writes its attributes, and passes and back ends read them with `of`.
 //!
-//! Apart from weights, the operands are all FP32 or all FP16. Either way the work is done in FP32, and the result is
+//! Apart from weights, the operands are all FP32, all FP16 or all BF16. The work is done in FP32, and the result is
 //! rounded once.
 
 mod attention;
@@ -58,15 +58,17 @@ pub(crate) const TABLE: &[Definition] = &[
 
 /// Whether the arithmetic of fused operators is defined for this type.
 pub fn takes(dtype: DType) -> bool {
-    matches!(dtype, DType::F32 | DType::F16)
+    matches!(dtype, DType::F32 | DType::F16 | DType::BF16)
 }
+
+const TAKEN: &str = "FP32, FP16 or BF16";
 
 pub fn cast(tensor: View<'_>, to: DType) -> Result<Tensor> {
     apply(Op::new("Cast").with("to", to.onnx_code()), [tensor])
 }
 
 fn all_alike(operands: &Types<'_>) -> Result<Vec<DType>> {
-    let dtype = operands.expect(0, "FP32 or FP16", takes)?;
+    let dtype = operands.expect(0, TAKEN, takes)?;
     (1..operands.count()).try_for_each(|index| operands.optional_exactly(index, dtype))?;
     Ok(vec![dtype])
 }
@@ -80,10 +82,10 @@ fn in_fp32(
     if dtype == DType::F32 {
         return result.set(compute(operands)?);
     }
-    let widened = operands.all().iter().map(|operand| operand.map(|it| cast(it, DType::F32)).transpose());
-    let widened = widened.collect::<Result<Vec<_>>>()?;
-    let views: Vec<_> = widened.iter().map(|operand| operand.as_ref().map(Tensor::view)).collect();
-    result.set(cast(compute(&Inputs::new(&views, &NoBlocks))?.view(), dtype)?)
+    let widen = |operand: &Option<View<'_>>| operand.filter(|it| it.dtype == dtype).map(|it| cast(it, DType::F32));
+    let widened = operands.all().iter().map(|operand| widen(operand).transpose()).collect::<Result<Vec<_>>>()?;
+    let views = widened.iter().zip(operands.all()).map(|(wide, &given)| wide.as_ref().map(Tensor::view).or(given));
+    result.set(cast(compute(&Inputs::new(&views.collect::<Vec<_>>(), &NoBlocks))?.view(), dtype)?)
 }
 
 fn apply<const N: usize>(op: Op, operands: [View<'_>; N]) -> Result<Tensor> {

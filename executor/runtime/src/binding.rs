@@ -1,7 +1,6 @@
 //! Binds a block to one request's shapes, in one pass.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use millrace_ir::{
@@ -29,8 +28,8 @@ pub(crate) enum Timing {
 }
 
 pub(crate) struct Binding {
-    /// No other binding in the process has it.
-    pub serial: u64,
+    /// A hash of the shapes fed and the outputs fetched, which within one block decide all the rest.
+    pub digest: [u8; 32],
     /// By step.
     pub timings: Vec<Timing>,
     /// By value.
@@ -40,12 +39,13 @@ pub(crate) struct Binding {
 }
 
 impl Binding {
-    fn new(site: Site<'_>, feeds: &[Option<View<'_>>], fetches: &[usize]) -> Result<Self> {
+    fn new(site: Site<'_>, feeds: &[Option<View<'_>>], fetches: &[usize], key: &[usize]) -> Result<Self> {
         let block = site.block;
         let constant_shape = |value: &millrace_ir::Value| value.constant.and_then(|_| value.fact.sizes());
-        static SERIALS: AtomicU64 = AtomicU64::new(0);
+        let mut hasher = blake3::Hasher::new();
+        key.iter().for_each(|word| _ = hasher.update(&word.to_le_bytes()));
         let mut binding = Self {
-            serial: SERIALS.fetch_add(1, Ordering::Relaxed),
+            digest: hasher.finalize().into(),
             timings: needed_steps(block, fetches),
             shapes: block.values.iter().map(constant_shape).collect(),
             numbers: vec![None; block.values.len()],
@@ -177,7 +177,7 @@ impl BindingCache {
             return Ok(binding.clone());
         }
         heap::reserve(self.own_bytes);
-        let (binding, bytes) = heap::measure(|| Binding::new(site, feeds, fetches).map(Arc::new));
+        let (binding, bytes) = heap::measure(|| Binding::new(site, feeds, fetches, &key).map(Arc::new));
         let (binding, bytes) = (binding?, bytes + key.capacity() * size_of::<usize>() + ENTRY_BYTES);
         heap::uncounted(|| self.keep(key, binding.clone(), bytes));
         Ok(binding)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use millrace_ir::{DType, Error, Op, Result, Value, View};
 use millrace_ops::collective::Group;
 
-use crate::Packing;
+use crate::{Packing, Resident};
 
 /// A place in a device's memory.
 pub type Address = u64;
@@ -19,6 +19,8 @@ pub struct DeviceKernel {
     /// The back end's own number, which [`Queue::launch`] is given.
     pub id: usize,
     pub packing: Option<Arc<dyn Packing>>,
+    /// Whether its launches repeat only if its rows and addresses do. It is then offered [`DeviceCall::padded_rows`].
+    pub pads_rows: bool,
 }
 
 /// A packed operand has its own shape and the packed bytes.
@@ -42,7 +44,15 @@ pub struct DeviceCall<'a> {
     pub results: Vec<DeviceView<'a>>,
     /// The record in which a kernel fails this request.
     pub fault: Address,
+    /// For a kernel that pads: how many rows its results, and its operands that are not constant, have room for. The
+    /// rows beyond their own hold anything, and may be overwritten.
+    pub padded_rows: Option<usize>,
+    /// For a step that writes a resident value, what [`Queue::open_cache`] gave.
+    pub cache: Option<Address>,
 }
+
+/// Names a stretch of launches. With one model, equal keys mean equal calls.
+pub type StretchKey = [u8; 32];
 
 /// Work for a device that holds one model's weights and kernels. It runs in order, while the host goes on.
 pub trait Queue {
@@ -63,9 +73,15 @@ pub trait Queue {
     /// The bytes arrive with the next [`Self::wait`].
     fn download(&self, from: Address, bytes: usize) -> Result<()>;
 
-    /// Offers to skip a stretch of launches: with one model, equal keys mean equal calls. `true` if the queue has
-    /// enqueued them all from memory. Otherwise they follow, and then [`Self::submit`].
-    fn replay(&self, key: Vec<u64>) -> Result<bool>;
+    /// Readies a cache for this run, given the host operands that all the steps which write it share. Those steps must
+    /// take nothing else from them but their shapes. It gives an address that describes the cache to the kernels.
+    fn open_cache(&self, _resident: &Resident, _operands: &[View<'_>]) -> Result<Address> {
+        Err(Error::internal("the device keeps no resident values"))
+    }
+
+    /// Offers to skip a stretch of launches. `true` if the queue has enqueued them all from memory. Otherwise they
+    /// follow, and then [`Self::submit`].
+    fn replay(&self, key: StretchKey) -> Result<bool>;
 
     /// `step` is what a fault will name. After an error the calls may be launched again, apart.
     fn launch(&self, kernel: usize, step: usize, calls: &[DeviceCall<'_>]) -> Result<()>;

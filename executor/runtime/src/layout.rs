@@ -5,12 +5,14 @@ use millrace_ir::{ALIGNMENT, Data, Device, ValueId};
 use crate::Address;
 use crate::arena::{Arena, Extent};
 use crate::model::Site;
+use crate::padding::Padding;
 use crate::scope::{Scope, Slot};
 
 pub(crate) struct Layout {
     starts: Vec<(ValueId, usize)>,
     pub host_len: usize,
     pub device_len: usize,
+    pub padding: Padding,
 }
 
 impl Layout {
@@ -18,13 +20,24 @@ impl Layout {
     pub fn new(site: Site<'_>, scopes: &[Scope<'_>]) -> Option<Self> {
         let size =
             |value| scopes.iter().map(|it| it.binding.size_bytes(site.block, value)).fold(0, usize::saturating_add);
-        let (offsets, [mut host_len, device_len]) = site.block.lay_out(size)?;
+        let padding = Padding::new(site, scopes, size)?;
+        let unpadded = |value| if padding.bytes(value).is_some() { 0 } else { size(value) };
+        let (offsets, [mut host_len, mut device_len]) = site.block.lay_out(unpadded)?;
         let mut starts: Vec<_> = site.block.buffers.iter().map(|buffer| buffer.value).zip(offsets).collect();
+        if !padding.is_empty() {
+            let (offsets, [_, padded_len]) = site.block.lay_out(|value| padding.bytes(value).unwrap_or(0))?;
+            device_len = device_len.checked_add(padded_len)?;
+            for ((value, start), offset) in starts.iter_mut().zip(offsets) {
+                if site.block.value(*value).device != Device::Cpu {
+                    *start = if padding.bytes(*value).is_some() { offset } else { padded_len + *start };
+                }
+            }
+        }
         for &input in site.prepared.staged.iter().filter(|_| scopes.len() > 1) {
             starts.push((input, host_len));
             host_len = host_len.checked_add(size(input).checked_next_multiple_of(ALIGNMENT)?)?;
         }
-        Some(Self { starts, host_len, device_len })
+        Some(Self { starts, host_len, device_len, padding })
     }
 
     pub fn place(&self, site: Site<'_>, arena: &Arena, device_arena: Address, scopes: &mut [Scope<'_>]) {

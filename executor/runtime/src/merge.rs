@@ -37,7 +37,7 @@ impl Merged {
         (merged.requests > 1).then_some(merged)
     }
 
-    fn alone(site: Site<'_>, index: usize, scope: &Scope<'_>) -> Option<Self> {
+    pub fn alone(site: Site<'_>, index: usize, scope: &Scope<'_>) -> Option<Self> {
         if scope.answered || scope.binding.timings[index] != Timing::Bound {
             return None;
         }

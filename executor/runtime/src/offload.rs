@@ -13,10 +13,11 @@ use crate::arena::Extent;
 use crate::binding::Timing;
 use crate::merge::Merged;
 use crate::model::Site;
+use crate::padding::Padding;
 use crate::phases::Phase;
 use crate::run::{Answer, Run};
 use crate::scope::{Scope, Slot};
-use crate::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, poison};
+use crate::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, Resident, poison};
 
 /// What one run of a block holds on the device. Dropping it frees that.
 pub(crate) struct Holdings<'a> {
@@ -43,9 +44,15 @@ impl Drop for Holdings<'_> {
     }
 }
 
-pub(crate) fn all_phases(run: &Run<'_, '_>, held: Holdings<'_>, scopes: &mut [Scope<'_>], answer: &mut Answer<'_>) {
-    let (site, queue) = (run.site, held.queue);
-    let mut offload = Offload { run, site, queue, held, scopes, answer, awaited: Vec::new(), is_busy: false };
+pub(crate) fn all_phases(
+    run: &Run<'_, '_>,
+    held: Holdings<'_>,
+    padding: &Padding,
+    scopes: &mut [Scope<'_>],
+    answer: &mut Answer<'_>,
+) {
+    let (site, queue, caches, awaited) = (run.site, held.queue, Vec::new(), Vec::new());
+    let mut offload = Offload { run, site, queue, held, padding, scopes, answer, caches, awaited, is_busy: false };
     let outcome = offload.phases();
     // Even when every request has its answer, the queue is left empty for the next run.
     if let Err(error) = outcome.and(offload.wait()) {
@@ -58,8 +65,11 @@ struct Offload<'a, 'w, 's> {
     site: Site<'a>,
     queue: &'a dyn Queue,
     held: Holdings<'a>,
+    padding: &'a Padding,
     scopes: &'a mut [Scope<'s>],
     answer: &'a mut Answer<'a>,
+    /// By scope, what describes its cache to the kernels. Empty if no step on the device writes one.
+    caches: Vec<Option<Address>>,
     /// The scope and the host's value for each download that has not arrived.
     awaited: Vec<(usize, ValueId)>,
     is_busy: bool,
@@ -70,6 +80,7 @@ impl Offload<'_, '_, '_> {
     fn phases(&mut self) -> Result<()> {
         self.is_busy = true;
         self.queue.zero(self.held.faults, self.scopes.len() * self.queue.fault_bytes())?;
+        self.open_caches();
         for phase in &self.site.prepared.phases {
             if self.scopes.iter().all(|scope| scope.answered) {
                 break;
@@ -81,6 +92,25 @@ impl Offload<'_, '_, '_> {
             }
         }
         Ok(())
+    }
+
+    fn open_caches(&mut self) {
+        let block = self.site.block;
+        let Some(index) = block.steps.iter().position(|it| it.op.writes_resident() && block.device(it) != Device::Cpu)
+        else {
+            return;
+        };
+        for position in 0..self.scopes.len() {
+            let scope = &self.scopes[position];
+            let operands = self.host_operands(&block.steps[index]).map(|operand| self.run.view(scope, operand));
+            let opened = match (scope.resident, operands.collect::<Option<Vec<_>>>()) {
+                (Some(resident), Some(operands)) => self.queue.open_cache(resident, &operands),
+                (None, _) => Err(Resident::missing()),
+                (_, None) => Err(missing()),
+            };
+            let cache = opened.map_err(|error| self.fail(position, Some(index), error)).ok();
+            self.caches.push(cache);
+        }
     }
 
     fn enqueue(&mut self, mut steps: Range<usize>) -> Result<()> {
@@ -125,7 +155,7 @@ impl Offload<'_, '_, '_> {
             step.kind == StepKind::Compute
                 && !step.op.is_joint()
                 && scope.binding.timings[index] == Timing::Bound
-                && self.host_operands(step).all(is_in_binding)
+                && (step.op.writes_resident() || self.host_operands(step).all(is_in_binding))
         })
     }
 
@@ -133,10 +163,16 @@ impl Offload<'_, '_, '_> {
         if steps.clone().all(|index| self.takers(index).next().is_none()) {
             return Ok(());
         }
-        // A binding belongs to one block, and the list of them decides every offset.
-        let bindings = self.scopes.iter().map(|scope| scope.binding.serial << 1 | u64::from(scope.answered));
-        let key = [self.held.arena, steps.start as u64, steps.end as u64].into_iter().chain(bindings).collect();
-        if self.queue.replay(key)? {
+        // The list of bindings decides every offset.
+        let mut key = blake3::Hasher::new();
+        let place = [self.site.prepared.number, self.held.arena, steps.start as u64, steps.end as u64];
+        for word in place.into_iter().chain(self.caches.iter().map(|cache| cache.unwrap_or(0))) {
+            key.update(&word.to_le_bytes());
+        }
+        for scope in self.scopes.iter() {
+            key.update(&scope.binding.digest).update(&[scope.answered.into()]);
+        }
+        if self.queue.replay(key.finalize().into())? {
             return Ok(());
         }
         let answered = |scopes: &[Scope<'_>]| scopes.iter().filter(|scope| scope.answered).count();
@@ -267,7 +303,14 @@ impl Offload<'_, '_, '_> {
                 Some(Some(DeviceOperand::Device(view(value, packed_at)?)))
             }
         };
+        // Only the last rows of a buffer have room after them.
+        let has_all_rows = || match merged {
+            Some(merged) => merged.requests == self.scopes.len(),
+            None => self.scopes.len() == 1 && Merged::alone(site, index, scope).is_some(),
+        };
         Some(DeviceCall {
+            padded_rows: self.padding.rows(index).filter(|_| has_all_rows()),
+            cache: self.caches.get(first).copied().flatten().filter(|_| step.op.writes_resident()),
             operands: step.inputs.iter().enumerate().map(operand).collect::<Option<_>>()?,
             results: step.outputs.iter().map(|&output| view(output, None)).collect::<Option<_>>()?,
             fault: self.held.faults + (first * self.queue.fault_bytes()) as Address,

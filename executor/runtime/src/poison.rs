@@ -15,7 +15,7 @@ pub const IS_ON: bool = cfg!(debug_assertions);
 pub const BYTE: u8 = 0xFE;
 
 /// Makes a NaN of any width, which survives arithmetic. It also makes -1, so it is no proof by itself.
-pub(crate) const NAN_BYTE: u8 = 0xFF;
+pub const NAN_BYTE: u8 = 0xFF;
 
 /// Refuses elements that were left as [`BYTE`], as far as one look can tell.
 pub(crate) fn check(dtype: DType, bytes: &[u8]) -> Result<()> {

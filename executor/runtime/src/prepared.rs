@@ -24,12 +24,16 @@ pub struct Prepared {
 }
 
 pub(crate) struct PreparedBlock {
+    /// Tells the plan's blocks apart, alike each time that it is prepared.
+    pub number: u64,
     pub steps: Vec<PreparedStep>,
     pub phases: Vec<Phase>,
     /// By value, the one whose memory it is.
     pub bases: Vec<ValueId>,
     /// Inputs that a merged step reads. A batch copies them side by side into its arena.
     pub staged: Vec<ValueId>,
+    /// The steps whose rows are [padded](crate::padding).
+    pub padded: Vec<usize>,
     pub bindings: BindingCache,
     /// What each request's tables of values and buffers take.
     pub scope_bytes: usize,
@@ -46,6 +50,7 @@ pub(crate) struct PreparedStep {
     pub operator: Instance,
     pub kernel: Option<Box<dyn Kernel>>,
     pub device_kernel: Option<usize>,
+    pub pads_rows: bool,
     /// The operand that the kernel reads packed, and where that is in its device's weights.
     pub packed: Option<(usize, Range<usize>)>,
     pub blocks: Vec<PreparedBlock>,
@@ -61,7 +66,7 @@ impl Prepared {
     /// For a plan that may have regions on a device. Its model is run with [`Model::run_on`].
     pub fn with_device(plan: Arc<Plan>, backend: &dyn Backend, device: Option<&mut dyn DeviceBackend>) -> Result<Self> {
         let layout = WeightLayout::new(&plan, Device::Cpu);
-        let mut preparer = Preparer { plan: &plan, backend, device, layout, device_layout: None };
+        let mut preparer = Preparer { plan: &plan, backend, device, layout, device_layout: None, blocks: 0 };
         let root = preparer.block(&plan.root)?;
         let Preparer { layout, device_layout, .. } = preparer;
         let key = match &device_layout {
@@ -137,6 +142,7 @@ struct Preparer<'a, 'd> {
     device: Option<&'d mut dyn DeviceBackend>,
     layout: WeightLayout,
     device_layout: Option<WeightLayout>,
+    blocks: u64,
 }
 
 impl Preparer<'_, '_> {
@@ -175,13 +181,16 @@ impl Preparer<'_, '_> {
         let stageable = |input: &ValueId| read_merged[input.index()] && block.fact(*input).dtype != DType::Text;
         let staged = block.inputs.iter().copied().filter(stageable).collect();
         let scope_bytes = block.values.len() * size_of::<Slot<'_>>() + block.buffers.len() * 4 * size_of::<usize>();
-        Ok(PreparedBlock { steps, phases, bases, staged, bindings: BindingCache::new(block), scope_bytes })
+        let padded = (0..steps.len()).filter(|&index| steps[index].pads_rows).collect();
+        self.blocks += 1;
+        let (number, bindings) = (self.blocks, BindingCache::new(block));
+        Ok(PreparedBlock { number, steps, phases, bases, staged, padded, bindings, scope_bytes })
     }
 
     fn step(&mut self, block: &Block, step: &Step) -> Result<PreparedStep> {
         let operator = millrace_ops::build(&step.op, step.inputs.len(), step.outputs.len())?;
         let operands: Vec<_> = step.inputs.iter().map(|input| input.map(|id| block.value(id))).collect();
-        let (mut kernel, mut device_kernel, mut packing) = (None, None, None);
+        let (mut kernel, mut device_kernel, mut packing, mut pads_rows) = (None, None, None, false);
         if step.kind == StepKind::Compute && block.device(step) == Device::Cpu {
             kernel = self.backend.prepare(&step.op, &operands)?;
             packing = kernel.as_ref().and_then(|kernel| kernel.packing());
@@ -190,6 +199,8 @@ impl Preparer<'_, '_> {
                 self.device.as_mut().ok_or_else(|| Error::internal("the plan needs a device, and has none"))?;
             let prepared = device.prepare(&step.op, &operands)?;
             (device_kernel, packing) = (Some(prepared.id), prepared.packing);
+            let rank = block.fact(step.outputs[0]).rank();
+            pads_rows = prepared.pads_rows && step.row_axes > 0 && rank == Some(step.row_axes as usize + 1);
         }
         let (plan, mut packed) = (self.plan, None);
         for (index, operand) in operands.iter().enumerate() {
@@ -203,6 +214,6 @@ impl Preparer<'_, '_> {
             return Err(Error::internal("a kernel wants to pack an operand that is not constant"));
         }
         let blocks = step.blocks.iter().map(|nested| self.block(nested)).collect::<Result<_>>()?;
-        Ok(PreparedStep { operator, kernel, device_kernel, packed, blocks, ends: Vec::new() })
+        Ok(PreparedStep { operator, kernel, device_kernel, pads_rows, packed, blocks, ends: Vec::new() })
     }
 }

@@ -1,24 +1,34 @@
 //! The memory of a plan's resident values, which stay from one run to the next (E14).
 //!
-//! It is a list of pages, each with its part of every value. Addresses never change, and a page takes memory only from
-//! its first write to its release.
+//! It is a list of pages, each with its part of every value. A page takes memory only from its first write to its
+//! release. On the host its address never changes, and on a device the back end keeps it.
 
+use std::any::Any;
 use std::fmt;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
-use millrace_ir::{DataMut, Element, Error, ErrorKind, Plan, ResidentValue, Result, ensure};
+use millrace_ir::{DataMut, Device, Element, Error, ErrorKind, Plan, ResidentValue, Result, ensure};
 use millrace_ops::Pages;
 
 use crate::poison;
 
-/// Whoever owns it decides what each page holds, and charges [`Plan::page_bytes`] for each that is in use.
+/// A device's pages for one [`Resident`].
+pub trait DevicePages: Any + Send + Sync {
+    /// As [`Resident::release`].
+    fn release(&self, page: usize);
+}
+
+/// Whoever owns it decides what each page holds. On the host, the owner also charges [`Plan::page_bytes`] for each that
+/// is in use. A device charges for a page itself, in the run that first uses it, which fails if there is no room.
 pub struct Resident {
     values: Vec<ResidentValue>,
     /// By value, its first element in a page.
     starts: Vec<usize>,
     pages: usize,
     state: Mutex<State>,
+    /// From the first run, which ties the cache to that run's device.
+    on_device: OnceLock<Arc<dyn DevicePages>>,
 }
 
 /// A step takes the memory out and holds no lock, since it may pause, or make its own thread release pages.
@@ -41,16 +51,20 @@ impl Resident {
     pub fn new(plan: &Plan, max_pages: usize) -> Result<Self> {
         let page_bytes = plan.page_bytes().ok_or_else(|| Error::invalid("the plan has no resident values"))?;
         ensure!(max_pages > 0, "a cache needs at least one page");
-        let stride = page_bytes.next_multiple_of(system_page_bytes());
-        let refuse = |error| Error::too_large(format!("cannot reserve {max_pages} pages of {stride} bytes: {error}"));
-        let mapping = MmapOptions::new().len(stride.saturating_mul(max_pages)).no_reserve_swap().map_anon();
-        let mapping = mapping.map_err(refuse)?;
-        // A huge page would commit its neighbours, which nobody has charged. Systems that have none refuse the advice.
-        #[cfg(target_os = "linux")]
-        mapping.advise(memmap2::Advice::NoHugePage).ok();
+        let on_host = plan.resident_device() == Some(Device::Cpu);
+        let memory = on_host.then(|| Memory::reserve(page_bytes, max_pages)).transpose()?;
         let starts = plan.resident.iter().scan(0, |end, it| Some(std::mem::replace(end, *end + it.page_elements)));
-        let state = State { memory: Some(Memory { mapping, stride, is_written: Vec::new() }), released: Vec::new() };
-        Ok(Self { values: plan.resident.clone(), starts: starts.collect(), pages: max_pages, state: Mutex::new(state) })
+        let (values, state) = (plan.resident.clone(), Mutex::new(State { memory, released: Vec::new() }));
+        Ok(Self { values, starts: starts.collect(), pages: max_pages, state, on_device: OnceLock::new() })
+    }
+
+    pub(crate) fn missing() -> Error {
+        Error::new(ErrorKind::InvalidRequest, "the request has no cache")
+    }
+
+    /// For a back end: its pages, which are made on the first call. `None` if another back end has made them.
+    pub fn on_device<P: DevicePages>(&self, make: impl FnOnce() -> Arc<P>) -> Option<Arc<P>> {
+        (self.on_device.get_or_init(|| make()).clone() as Arc<dyn Any + Send + Sync>).downcast().ok()
     }
 
     pub fn max_pages(&self) -> usize {
@@ -61,22 +75,14 @@ impl Resident {
     ///
     /// It never waits for a run. If an operator is using the pages, this takes effect when that operator returns.
     pub fn release(&self, page: usize) {
+        if self.values[0].device != Device::Cpu {
+            return self.on_device.get().into_iter().for_each(|pages| pages.release(page));
+        }
         let state = &mut *self.state();
         match &mut state.memory {
             Some(memory) => memory.release(page),
             None => state.released.push(page),
         }
-    }
-
-    /// For between runs.
-    pub fn copy_page(&self, from: usize, to: usize) -> Result<()> {
-        self.check(from.max(to))?;
-        self.lend(|memory| {
-            memory.commit(to);
-            let stride = memory.stride;
-            memory.mapping.copy_within(from * stride..(from + 1) * stride, to * stride);
-            Ok(())
-        })
     }
 
     pub(crate) fn suits(&self, plan: &Plan) -> bool {
@@ -133,6 +139,17 @@ impl fmt::Debug for Resident {
 }
 
 impl Memory {
+    fn reserve(page_bytes: usize, pages: usize) -> Result<Self> {
+        let stride = page_bytes.next_multiple_of(system_page_bytes());
+        let refuse = |error| Error::too_large(format!("cannot reserve {pages} pages of {stride} bytes: {error}"));
+        let mapping = MmapOptions::new().len(stride.saturating_mul(pages)).no_reserve_swap().map_anon();
+        let mapping = mapping.map_err(refuse)?;
+        // A huge page would commit its neighbours, which nobody has charged. Systems that have none refuse the advice.
+        #[cfg(target_os = "linux")]
+        mapping.advise(memmap2::Advice::NoHugePage).ok();
+        Ok(Self { mapping, stride, is_written: Vec::new() })
+    }
+
     fn commit(&mut self, page: usize) {
         if page >= self.is_written.len() {
             self.is_written.resize(page + 1, false);

@@ -80,7 +80,7 @@ fn run_scopes(site: Site<'_>, workspace: &RefCell<&mut Workspace>, scopes: &mut 
             layout.place(site, &arena, held.as_ref().map_or(0, |held| held.arena), scopes);
             let run = Run { site, workspace, arena: &arena };
             match held {
-                Some(held) => offload::all_phases(&run, held, scopes, answer),
+                Some(held) => offload::all_phases(&run, held, &layout.padding, scopes, answer),
                 None => run.steps(0..site.block.steps.len(), scopes, answer),
             }
             run.fetch_all(scopes, answer);
@@ -355,7 +355,7 @@ struct Nested<'a, 'w> {
 
 impl Nested<'_, '_> {
     fn resident(&self) -> Result<&Resident> {
-        self.resident.ok_or_else(|| Error::new(ErrorKind::InvalidRequest, "the request has no cache"))
+        self.resident.ok_or_else(Resident::missing)
     }
 
     fn site(&self, block: usize) -> Site<'_> {

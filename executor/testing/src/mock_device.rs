@@ -9,7 +9,7 @@ use millrace_compiler::{Options, compile};
 use millrace_ir::{Device, Error, Op, Program, Result, Speeds, Target, Tensor, Value, byte_size};
 use millrace_runtime::{
     Address, Backend, DeviceBackend, DeviceCall, DeviceKernel, DeviceOperand, DeviceView, Model, Prepared, Queue,
-    Request, Workspace, poison,
+    Request, StretchKey, Workspace, poison,
 };
 
 use crate::{MEMORY_LIMIT, Source};
@@ -45,7 +45,7 @@ struct Ops(Vec<Op>);
 impl DeviceBackend for Ops {
     fn prepare(&mut self, op: &Op, _: &[Option<&Value>]) -> Result<DeviceKernel> {
         self.0.push(op.clone());
-        Ok(DeviceKernel { id: self.0.len() - 1, packing: None })
+        Ok(DeviceKernel { id: self.0.len() - 1, packing: None, pads_rows: op.is("MatMul") })
     }
 }
 
@@ -78,8 +78,8 @@ pub struct MockDevice {
     ops: Vec<Op>,
     jobs: Sender<Job>,
     allocated: RefCell<BTreeSet<Address>>,
-    recording: RefCell<Option<(Vec<u64>, Vec<Job>)>>,
-    recorded: RefCell<HashMap<Vec<u64>, Vec<Job>>>,
+    recording: RefCell<Option<(StretchKey, Vec<Job>)>>,
+    recorded: RefCell<HashMap<StretchKey, Vec<Job>>>,
 }
 
 impl MockDevice {
@@ -176,7 +176,7 @@ impl Queue for MockDevice {
         Ok(())
     }
 
-    fn replay(&self, key: Vec<u64>) -> Result<bool> {
+    fn replay(&self, key: StretchKey) -> Result<bool> {
         let Some(jobs) = self.recorded.borrow().get(&key).cloned() else {
             self.recording.replace(Some((key, Vec::new())));
             return Ok(false);
@@ -192,6 +192,8 @@ impl Queue for MockDevice {
             let operator = millrace_ops::build(&self.ops[kernel], call.operands.len(), call.results.len())?;
             let readers: Vec<_> = call.operands.iter().map(|operand| operand.as_ref().map(reader)).collect();
             let (result, fault, before) = (call.results[0].address, call.fault, self.before_kernel.clone());
+            let DeviceView { dtype, shape, .. } = call.results[0];
+            let padded_bytes = call.padded_rows.map_or(0, |rows| rows * shape[shape.len() - 1] * dtype.size());
             self.enqueue(move |memory| {
                 before();
                 let operands: Vec<_> = readers.iter().map(|read| read.as_ref().map(|read| read(memory))).collect();
@@ -201,6 +203,8 @@ impl Queue for MockDevice {
                     Err(_) if memory.at(fault, 1) != [0] => return,
                     Err(error) => (fault, [&[step as u8 + 1], error.message.as_bytes()].concat()),
                 };
+                // A kernel that pads overwrites the spare rows.
+                memory.at(result, padded_bytes).fill(poison::NAN_BYTE);
                 memory.at(to, bytes.len()).copy_from_slice(&bytes);
             });
         }

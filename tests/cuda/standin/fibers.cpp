@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <mutex>
 
+#include "memory.h"
+
 uint3 threadIdx, blockIdx, blockDim, gridDim;
 
 extern "C" __attribute__((visibility("hidden"))) void standin_switch(void** save, void* resume);
@@ -46,6 +48,7 @@ struct Warp {
 };
 
 struct Block {
+  const Device* device;
   const Kernel* kernel;
   void* const* arguments;
   bool reversed;
@@ -56,6 +59,12 @@ struct Block {
   Thread threads[MAX_THREADS];
   void* launcher;
 } block;
+
+// Every thread of a launch asks for the same few addresses.
+struct Translation {
+  Address address;
+  void* host;
+} translations[256];
 
 char* stacks;
 sigjmp_buf escape;
@@ -187,6 +196,18 @@ void run_blocks() {
 
 unsigned lane() { return block.current % WARP; }
 
+void* translate(unsigned long long address) {
+  Translation& known = translations[address * 0x9e3779b97f4a7c15 >> 56];
+  if (!address || known.address == address) return address ? known.host : nullptr;
+  void* host = find_on(*block.device, address);
+  expect(host, "was given an address that is in no live allocation of its device");
+  return (known = {address, host}).host;
+}
+
+void expect(bool holds, const char* otherwise) {
+  if (!holds) fail(otherwise);
+}
+
 unsigned long long exchange(unsigned mask, unsigned long long bits, unsigned source) {
   return meet(mask, bits, source).received;
 }
@@ -201,10 +222,12 @@ int barrier(int line, bool vote) {
   return block.last_votes;
 }
 
-std::string run_grid(const Kernel& kernel, uint3 grid, uint3 threads, void* const* arguments, bool reversed) {
+std::string run_grid(const Device& device, const Kernel& kernel, uint3 grid, uint3 threads, void* const* arguments,
+                     bool reversed) {
   static std::once_flag prepared;
   std::call_once(prepared, prepare);
-  block.kernel = &kernel, block.arguments = arguments, block.reversed = reversed;
+  for (Translation& known : translations) known = {};
+  block.device = &device, block.kernel = &kernel, block.arguments = arguments, block.reversed = reversed;
   gridDim = grid, blockDim = threads;
   failure = nullptr;
   in_kernel = true;

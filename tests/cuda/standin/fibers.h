@@ -2,11 +2,13 @@
 #pragma once
 #include <string>
 
+#include "devices.h"
 #include "kernel.h"
 
 namespace standin {
 
 // Gives what went wrong, or nothing. One grid runs at a time.
-std::string run_grid(const Kernel& kernel, uint3 grid, uint3 block, void* const* arguments, bool reversed);
+std::string run_grid(const Device& device, const Kernel& kernel, uint3 grid, uint3 block, void* const* arguments,
+                     bool reversed);
 
 }  // namespace standin

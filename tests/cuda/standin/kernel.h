@@ -37,4 +37,10 @@ unsigned ballot(unsigned mask, bool vote);
 
 unsigned lane();
 
+// Where the host finds a device address that a kernel has read from memory.
+void* translate(unsigned long long address);
+
+// Fails the launch unless it holds.
+void expect(bool holds, const char* otherwise);
+
 }  // namespace standin

@@ -114,6 +114,12 @@ char* resolve(const Device& device, Address address, size_t bytes) {
   return allocation.data + (address - start);
 }
 
+char* find_on(const Device& device, Address address) {
+  auto found = find(address);
+  if (found == allocations.end() || found->second.device != &device) return nullptr;
+  return found->second.data + (address - found->first);
+}
+
 API Status cuMemAlloc_v2(Address* address, size_t bytes) {
   return call(__func__, [&] { *address = allocate(current_device(), bytes, false); });
 }
@@ -147,14 +153,6 @@ API Status cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, void* hand
     note("pageable", 1);
     stream.forbid_in_capture("a copy to pageable memory is captured");
     stream.enqueue([=, &device = stream.device] { memcpy(to, resolve(device, from, bytes), bytes); });
-  });
-}
-
-API Status cuMemcpyDtoDAsync_v2(Address to, Address from, size_t bytes, void* handle) {
-  return call(__func__, [&] {
-    Stream& stream = stream_of(handle);
-    check_on_device(stream.device, to, bytes), check_on_device(stream.device, from, bytes);
-    copy_later(stream, to, from, bytes);
   });
 }
 

@@ -10,6 +10,9 @@ using Address = unsigned long long;
 // Where the host finds these bytes. They must lie within one live allocation that the device can reach.
 char* resolve(const Device& device, Address address, size_t bytes);
 
+// The same for a kernel, which may name the end of an allocation. Null if the device has no such address.
+char* find_on(const Device& device, Address address);
+
 inline char* resolve(const Device& device, const void* address, size_t bytes) {
   return resolve(device, reinterpret_cast<Address>(address), bytes);
 }

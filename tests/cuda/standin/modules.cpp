@@ -48,7 +48,7 @@ struct Launch {
     } catch (const Refusal& refusal) {
       throw Refusal{ILLEGAL_ADDRESS, kernel.name + (": " + refusal.broken_rule)};
     }
-    std::string failure = run_grid(kernel, grid, block, arguments.data(), reversed);
+    std::string failure = run_grid(modules[function.module].device, kernel, grid, block, arguments.data(), reversed);
     require(failure.empty(), failure.c_str());
   }
 };

@@ -1,4 +1,4 @@
-//! Fuses pointwise FP32 or FP16 operators into formulas, which read and write memory once.
+//! Fuses pointwise FP32 or 16-bit operators into formulas, which read and write memory once.
 
 use millrace_ir::{Formula, Graph, Node, Term, Threshold, ValueId};
 use millrace_ops::fused::Pointwise;

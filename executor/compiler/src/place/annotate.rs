@@ -15,6 +15,7 @@ struct Island {
     /// The time that it would take on the CPU, less that on the device with its copies.
     saved_ns: f64,
     has_large_weights: bool,
+    has_cache: bool,
     /// Whether it exchanges data with work on the host, and not only with the caller.
     borders_host: bool,
 }
@@ -22,7 +23,7 @@ struct Island {
 impl Island {
     /// An island that only the caller feeds and reads is not weighed: the sizes are guesses, and the device was asked for.
     fn goes_to_device(&self) -> bool {
-        self.has_large_weights || !self.borders_host || self.saved_ns > 0.0
+        self.has_large_weights || self.has_cache || !self.borders_host || self.saved_ns > 0.0
     }
 }
 
@@ -39,9 +40,26 @@ pub fn annotate(block: &mut Block, shapes: &[Vec<u64>], policy: Policy<'_>, is_n
     }
 }
 
+/// A page holds all resident values, so they share a device. There, one description of the step serves them all.
+fn keep_cache_together(block: &Block, policy: Policy<'_>, willing: &mut [bool]) {
+    let writers = Vec::from_iter((0..block.steps.len()).filter(|&index| block.steps[index].op.writes_resident()));
+    let host_operands = |index: usize| {
+        let step = &block.steps[index];
+        policy.target.host_operands(&step.op).iter().map(|&position| step.inputs[position])
+    };
+    let is_fed = |operand: Option<ValueId>| operand.is_some_and(|operand| block.inputs.contains(&operand));
+    let fits = |&index: &usize| {
+        willing[index] && host_operands(index).all(is_fed) && host_operands(index).eq(host_operands(writers[0]))
+    };
+    if !writers.iter().all(fits) {
+        writers.into_iter().for_each(|index| willing[index] = false);
+    }
+}
+
 /// By step, whether it goes to the target's device.
 fn choose(block: &Block, shapes: &[Vec<u64>], policy: Policy<'_>, is_nested: bool) -> Vec<bool> {
-    let willing: Vec<_> = block.steps.iter().map(|step| policy.is_willing(block, step)).collect();
+    let mut willing: Vec<_> = block.steps.iter().map(|step| policy.is_willing(block, step)).collect();
+    keep_cache_together(block, policy, &mut willing);
     let (bases, makers) = (block.bases(), makers(block));
     let willing_maker = |value: ValueId| makers[value.index()].filter(|&maker| willing[maker]);
     let mut sets = Sets::new(block.steps.len());
@@ -73,6 +91,7 @@ fn choose(block: &Block, shapes: &[Vec<u64>], policy: Policy<'_>, is_nested: boo
         let (island, work) = (&mut islands[sets.find(index)], Work::of(step, &sizes));
         island.saved_ns += work.time_ns(host) - work.time_ns(device);
         island.has_large_weights |= work.has_large_weights;
+        island.has_cache |= step.op.writes_resident();
     }
     let mut counted = HashSet::new();
     for (step, value, borders_host) in copies {

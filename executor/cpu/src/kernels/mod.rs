@@ -57,7 +57,8 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
         return forest::choose(cpu.clone(), op);
     }
     if let Some(settings) = PagedAttention::of(op) {
-        return Some(Box::new(attention::Paged(cpu.clone(), settings)));
+        let is_fp32 = operands[0].is_some_and(|queries| queries.fact.dtype == DType::F32);
+        return is_fp32.then(|| Box::new(attention::Paged(cpu.clone(), settings)) as _);
     }
     if let Some(settings) = Attention::of(op) {
         return attention::choose(cpu.clone(), settings, operands);

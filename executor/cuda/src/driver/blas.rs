@@ -18,7 +18,7 @@ use super::Precision;
 use super::foreign::Owned;
 use super::memory::DeviceMemory;
 use super::stream::Stream;
-use crate::command::{Address, Matrix, Product};
+use crate::command::{Address, Factor, Matrix, Product};
 
 const CACHED_SHAPES: usize = 2048;
 
@@ -115,14 +115,14 @@ impl Blas {
                 }
             };
         set_bias(operation.raw(), product.bias)?;
-        let (beta, addend) = product.addend.unwrap_or((0.0, product.result));
+        let (Factor(beta), addend) = product.addend.unwrap_or((Factor(0.0), product.result));
         // SAFETY: the descriptors are alive, the scales are the FP32 that they declare and are read before the call
         // returns, and all other pointers are to device memory.
         let status = unsafe {
             sys::cublasLtMatmul(
                 self.handle.raw(),
                 operation.raw(),
-                from_ref(&product.alpha).cast(),
+                from_ref(&product.alpha.0).cast(),
                 product.b.address as _,
                 b.raw(),
                 product.a.address as _,

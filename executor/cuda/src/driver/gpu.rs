@@ -9,6 +9,7 @@ use millrace_ir::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
 use super::budget::Budget;
+use super::cache::Cache;
 use super::context::Context;
 use super::lane::Lane;
 use super::memory::{DeviceMemory, PinnedMemory};
@@ -20,6 +21,7 @@ pub struct Gpu {
     /// A stack, so that light traffic stays on the lane with the warmest graphs.
     idle: Mutex<Vec<Lane>>,
     weights: Mutex<HashMap<String, Weak<Weights>>>,
+    caches: Mutex<Vec<Weak<Cache>>>,
 }
 
 /// A place for one set of weights, which all the models that have them share (E4). It is filled by their first run.
@@ -69,6 +71,7 @@ impl Gpu {
             budget: OnceLock::new(),
             idle: Mutex::default(),
             weights: Mutex::default(),
+            caches: Mutex::default(),
         }
     }
 
@@ -113,6 +116,18 @@ impl Gpu {
         let weights = all.get(key).and_then(Weak::upgrade).unwrap_or_default();
         all.insert(key.into(), Arc::downgrade(&weights));
         weights
+    }
+
+    /// Lists a cache, so that its empty slabs can be evicted.
+    pub(super) fn keep_cache(&self, cache: Cache) -> Arc<Cache> {
+        let (cache, mut all) = (Arc::new(cache), self.caches.lock());
+        all.retain(|cache| cache.strong_count() > 0);
+        all.push(Arc::downgrade(&cache));
+        cache
+    }
+
+    fn caches(&self) -> Vec<Arc<Cache>> {
+        self.caches.lock().iter().filter_map(Weak::upgrade).collect()
     }
 
     /// Binds the context to this thread too.
@@ -164,8 +179,9 @@ impl Gpu {
         }
     }
 
-    pub fn has_idle_lane(&self) -> bool {
-        !self.idle.lock().is_empty()
+    /// Whether it holds memory that has nothing of value in it.
+    pub fn has_spare_memory(&self) -> bool {
+        self.caches().iter().any(|cache| cache.has_idle_slab()) || !self.idle.lock().is_empty()
     }
 
     /// When the weights that have been idle longest were last used.
@@ -173,8 +189,11 @@ impl Gpu {
         self.idlest_weights().map(|(used, _)| used)
     }
 
-    /// Frees the coldest idle lane, or else the weights that have been idle longest.
+    /// Frees a cache's empty slab, or else the coldest idle lane, or else the weights that have been idle longest.
     pub fn evict(&self) {
+        if self.caches().iter().any(|cache| cache.take_idle_slab().is_some()) {
+            return;
+        }
         let mut idle = self.idle.lock();
         let lane = (!idle.is_empty()).then(|| idle.remove(0));
         drop(idle);

@@ -1,6 +1,6 @@
 //! Turns commands into calls on one stream.
 
-use millrace_ir::{Error, Result};
+use millrace_ir::Result;
 
 use super::Precision;
 use super::blas::Blas;
@@ -10,6 +10,7 @@ use super::memory::DeviceMemory;
 use super::module::Module;
 use super::stream::Stream;
 use crate::Command;
+use crate::command::Address;
 
 /// More than cuBLASLt asks for on any GPU, and enough for cuDNN's quick algorithms at usual sizes.
 const LARGEST_WORKSPACE: usize = 128 << 20;
@@ -17,8 +18,19 @@ const LARGEST_WORKSPACE: usize = 128 << 20;
 /// What commands need from the plan that they belong to.
 #[derive(Clone, Copy)]
 pub struct Code<'a> {
-    pub module: Option<&'a Module>,
+    pub module: &'a Module,
     pub precision: Precision,
+    /// Of the program and of its weights' upload.
+    pub serials: [u64; 2],
+}
+
+impl Code<'_> {
+    /// The start of every key of a graph, so that none outlives what it names.
+    pub fn hasher(&self) -> blake3::Hasher {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(bytemuck::bytes_of(&self.serials)).update(&[self.precision as u8]);
+        hasher
+    }
 }
 
 /// The libraries' handles for one stream, and the memory that they work in.
@@ -37,13 +49,10 @@ impl Issuer {
     }
 
     /// `stream` is the same every time.
-    pub fn issue(&mut self, stream: &Stream, code: Code<'_>, commands: &[Command]) -> Result<()> {
+    pub fn issue(&mut self, stream: &Stream, code: Code<'_>, table: Address, commands: &[Command]) -> Result<()> {
         commands.iter().try_for_each(|command| match command {
-            Command::Launch(launch) => {
-                let module = code.module.ok_or_else(|| Error::internal("a kernel was not compiled"))?;
-                // SAFETY: lowering writes a launch together with its kernel, from memory that the run holds.
-                unsafe { module.launch(stream, launch) }
-            }
+            // SAFETY: lowering writes a launch together with its kernel, from memory that the run holds.
+            Command::Launch(launch) => unsafe { code.module.launch(stream, launch, table) },
             Command::Product(product) => self.blas.multiply(stream, product, code.precision, &self.workspace),
             Command::Convolution(convolution) => {
                 if std::mem::take(&mut self.may_start_dnn) {
@@ -53,10 +62,8 @@ impl Issuer {
                 }
                 let taken =
                     self.dnn.as_mut().is_some_and(|dnn| dnn.convolve(convolution, code.precision, &self.workspace));
-                self.issue(stream, code, if taken { &convolution.then } else { &convolution.instead })
+                self.issue(stream, code, table, if taken { &convolution.then } else { &convolution.instead })
             }
-            &Command::Copy { from, to, bytes } => stream.copy(from, to, bytes),
-            &Command::Fill { to, byte, bytes } => stream.fill(to, byte, bytes),
         })
     }
 }

@@ -1,32 +1,42 @@
 //! One stream with all that it keeps between runs: arenas, scratch memory, staging and graphs.
 
+use std::sync::Arc;
+
 use millrace_ir::{Error, ErrorKind, Result};
-use millrace_runtime::poison;
+use millrace_runtime::{StretchKey, poison};
 
 use super::gpu::Gpu;
-use super::graphs::{Advice, Graphs};
+use super::graphs::{Advice, Graphs, Recalled};
 use super::issuer::{Code, Issuer};
 use super::memory::DeviceMemory;
+use super::mirror::Mirror;
 use super::staging::Staging;
 use super::stream::{Graph, Stream};
-use crate::Command;
 use crate::command::Address;
+use crate::{Call, Command, Lowered, table};
 
 const SMALLEST_BLOCK: usize = 64 << 10;
 
 /// Fewer commands than this are launched as quickly as a graph of them.
 const SMALLEST_GRAPH: usize = 2;
 
-/// Launches that may be replayed.
+/// Launches that are held back, to be replayed or captured together.
 struct Stretch {
-    key: Vec<u64>,
-    /// The commands so far, if they are held back to be captured.
-    held: Option<Vec<Command>>,
+    /// `None` once some have gone ahead of the others.
+    key: Option<StretchKey>,
+    is_frequent: bool,
+    commands: Vec<Command>,
+}
+
+struct Captured {
+    graph: Graph,
+    /// For the graph of one set of shapes, the arguments of its launches that serve several calls.
+    table: Arc<[u64]>,
 }
 
 /// One thread uses it at a time, with its context bound.
 pub struct Lane {
-    graphs: Graphs<Graph>,
+    graphs: Graphs<Captured>,
     stretch: Option<Stretch>,
     /// Set when work that had been accepted was lost. The next wait reports it, in place of any result.
     spoiled: Option<Error>,
@@ -34,6 +44,8 @@ pub struct Lane {
     /// Only this stream has used these, so they can be lent again without waiting for it.
     spare: Vec<DeviceMemory>,
     scratch: Option<DeviceMemory>,
+    /// The arguments of the launches that were enqueued last.
+    table: Mirror,
     pub staging: Staging,
     issuer: Issuer,
     stream: Stream,
@@ -48,6 +60,7 @@ impl Lane {
             lent: Vec::new(),
             spare: Vec::new(),
             scratch: None,
+            table: Mirror::default(),
             staging: Staging::default(),
             issuer: Issuer::new(gpu)?,
             stream: Stream::new(&gpu.context)?,
@@ -99,25 +112,28 @@ impl Lane {
         self.spare.extend(self.lent.extract_if(.., |block| block.address == address));
     }
 
-    /// Memory that is free again after the next commands.
-    pub fn scratch(&mut self, gpu: &Gpu, code: Code<'_>, bytes: usize) -> Result<Address> {
-        if bytes > self.scratch.as_ref().map_or(0, |scratch| scratch.len) {
-            if let Some(held) = self.stretch.as_mut().and_then(|stretch| stretch.held.take()) {
-                let issued = self.issue(code, &held);
+    fn scratch(&self) -> (Address, usize) {
+        self.scratch.as_ref().map_or((0, 0), |scratch| (scratch.address, scratch.len))
+    }
+
+    fn grow_scratch(&mut self, gpu: &Gpu, code: Code<'_>, bytes: usize) -> Result<()> {
+        if self.scratch.is_some() {
+            if let Some(stretch) = &mut self.stretch {
+                stretch.key = None;
+                let commands = std::mem::take(&mut stretch.commands);
+                let issued = self.issue(gpu, code, commands);
                 self.vital(issued)?;
             }
-            if self.scratch.is_some() {
-                self.forget_addresses()?;
-                self.scratch = None;
-            }
-            self.scratch = Some(self.obtain_with_headroom(gpu, bytes)?);
+            self.forget_addresses()?;
+            self.scratch = None;
         }
-        Ok(self.scratch.as_ref().map_or(0, |scratch| scratch.address))
+        self.scratch = Some(self.obtain_with_headroom(gpu, bytes)?);
+        Ok(())
     }
 
     /// While memory is plentiful, slowly growing requests are spared an allocation each, and keep their graphs.
     fn obtain_with_headroom(&mut self, gpu: &Gpu, bytes: usize) -> Result<DeviceMemory> {
-        let roomy = bytes.saturating_add(bytes / 4).max(SMALLEST_BLOCK);
+        let roomy = bytes.saturating_add(bytes / 2).max(SMALLEST_BLOCK);
         let is_plentiful = gpu.context.used().saturating_add(roomy) <= gpu.context.limit / 2;
         self.obtain(gpu, if is_plentiful { roomy } else { bytes })
     }
@@ -146,9 +162,15 @@ impl Lane {
         Ok(())
     }
 
-    pub fn zero(&mut self, address: Address, bytes: usize) -> Result<()> {
+    pub fn fill(&mut self, address: Address, byte: u8, bytes: usize) -> Result<()> {
         self.flush()?;
-        self.stream.fill(address, 0, bytes)
+        self.stream.fill(address, byte, bytes)
+    }
+
+    /// For a mirror that no work in flight reads.
+    pub fn write_mirror(&mut self, gpu: &Gpu, mirror: &mut Mirror, words: &[u64]) -> Result<()> {
+        self.flush()?;
+        mirror.write(gpu, &mut self.staging, &self.stream, words)
     }
 
     pub fn upload(&mut self, gpu: &Gpu, from: &[u8], to: Address) -> Result<()> {
@@ -164,63 +186,100 @@ impl Lane {
     }
 
     /// `key` must tell apart all stretches with different commands, for as long as this lane frees no memory.
-    pub fn replay(&mut self, key: Vec<u64>) -> Result<bool> {
+    pub fn replay(&mut self, gpu: &Gpu, key: StretchKey) -> Result<bool> {
         self.flush()?;
-        let held = match self.graphs.advise(&key) {
-            // SAFETY: the key names the module and the weights, and graphs go before any of this lane's memory does.
-            Advice::Replay(graph) => return unsafe { self.stream.replay(graph) }.map(|()| true),
-            Advice::Capture => Some(Vec::new()),
-            Advice::Launch => None,
+        let recalled = self.graphs.recall(&key);
+        let (graph, table) = match &recalled {
+            Recalled::Own(own) => (&own.graph, &own.table),
+            Recalled::Shared(shared, table) => (&shared.graph, table),
+            Recalled::Frequent | Recalled::Unknown => {
+                let is_frequent = matches!(recalled, Recalled::Frequent);
+                self.stretch = Some(Stretch { key: Some(key), is_frequent, commands: Vec::new() });
+                return Ok(false);
+            }
         };
-        self.stretch = Some(Stretch { key, held });
-        Ok(false)
+        // The table has been written before, so it fits.
+        self.table.write(gpu, &mut self.staging, &self.stream, table)?;
+        // SAFETY: the key names the module and the weights, and graphs go before any of this lane's memory does.
+        unsafe { self.stream.replay(graph) }.map(|()| true)
     }
 
-    pub fn enqueue(&mut self, code: Code<'_>, commands: Vec<Command>) -> Result<()> {
+    pub fn launch(&mut self, gpu: &Gpu, code: Code<'_>, kernel: &Lowered, step: u32, calls: &[Call<'_>]) -> Result<()> {
+        let (mut commands, scratch_bytes) = kernel.commands(calls, step, self.scratch().0)?;
+        if scratch_bytes > self.scratch().1 {
+            self.grow_scratch(gpu, code, scratch_bytes)?;
+            commands = kernel.commands(calls, step, self.scratch().0)?.0;
+        }
         match &mut self.stretch {
-            Some(Stretch { held: Some(held), .. }) => held.extend(commands),
-            _ => self.issue(code, &commands)?,
+            Some(stretch) => stretch.commands.extend(commands),
+            None => self.issue(gpu, code, commands)?,
         }
         Ok(())
     }
 
-    pub fn submit(&mut self, code: Code<'_>, is_whole: bool) -> Result<()> {
+    pub fn submit(&mut self, gpu: &Gpu, code: Code<'_>, is_whole: bool) -> Result<()> {
         let stretch = self.stretch.take();
         self.flush()?;
-        match stretch {
-            Some(Stretch { key, held: Some(held) }) if is_whole => return self.capture(code, key, &held),
-            Some(Stretch { held: Some(held), .. }) => return self.issue(code, &held),
-            Some(Stretch { key, held: None }) if is_whole => self.graphs.note_launch(key),
-            _ => {}
+        let Some(Stretch { key, is_frequent, mut commands }) = stretch else { return Ok(()) };
+        let Some(key) = key.filter(|_| is_whole && commands.len() >= SMALLEST_GRAPH) else {
+            return self.issue(gpu, code, commands);
+        };
+        let table = table::tabulate(&mut commands, !is_frequent);
+        self.write_table(gpu, &table)?;
+        if is_frequent {
+            return self.capture(code, key, &commands, table.into());
         }
-        Ok(())
+        let outline = table::outline(&mut commands, code.hasher());
+        match self.graphs.advise(key, outline, table.into()) {
+            // SAFETY: the outline names the module and all that libraries touch, and the table has the rest.
+            Advice::Replay(graph) => unsafe { self.stream.replay(&graph.graph) },
+            Advice::Launch => self.issue_listed(code, &commands),
+            Advice::Capture => {
+                table::leave_room(&mut commands);
+                self.capture(code, outline, &commands, Arc::default())
+            }
+        }
     }
 
     /// Runs the commands: as a graph if one can be made, which is kept.
-    fn capture(&mut self, code: Code<'_>, key: Vec<u64>, commands: &[Command]) -> Result<()> {
-        let Self { stream, issuer, .. } = self;
-        let graph = (commands.len() >= SMALLEST_GRAPH).then(|| stream.capture(|| issuer.issue(stream, code, commands)));
+    fn capture(&mut self, code: Code<'_>, key: StretchKey, commands: &[Command], table: Arc<[u64]>) -> Result<()> {
+        let (address, Self { stream, issuer, .. }) = (self.table.address(), &mut *self);
+        let graph = stream.capture(|| issuer.issue(stream, code, address, commands));
         let warn = |error: &Error| tracing::warn!(%error, "launching kernels one by one in place of a CUDA graph");
-        let graph = graph.and_then(|graph| graph.inspect_err(warn).ok());
+        let graph = graph.inspect_err(warn).ok();
         let outcome = match &graph {
             // SAFETY: it was captured just now.
             Some(graph) => unsafe { self.stream.replay(graph) },
-            None => self.issue(code, commands),
+            None => self.issue_listed(code, commands),
         };
-        self.graphs.note_capture(key, graph);
+        self.graphs.note_capture(key, graph.map(|graph| Captured { graph, table }), commands.len());
         outcome
     }
 
-    fn issue(&mut self, code: Code<'_>, commands: &[Command]) -> Result<()> {
+    fn write_table(&mut self, gpu: &Gpu, table: &[u64]) -> Result<()> {
+        if self.table.must_grow(table.len()) && self.table.address() != 0 {
+            self.forget_addresses()?;
+        }
         self.flush()?;
+        self.table.write(gpu, &mut self.staging, &self.stream, table)
+    }
+
+    fn issue(&mut self, gpu: &Gpu, code: Code<'_>, mut commands: Vec<Command>) -> Result<()> {
+        self.write_table(gpu, &table::tabulate(&mut commands, false))?;
+        self.issue_listed(code, &commands)
+    }
+
+    /// For commands whose table has been written.
+    fn issue_listed(&mut self, code: Code<'_>, commands: &[Command]) -> Result<()> {
+        let issued = self.issuer.issue(&self.stream, code, self.table.address(), commands);
         // A library does not say whether it failed because the GPU has, but the stream does.
-        self.issuer.issue(&self.stream, code, commands).or_else(|error| self.stream.wait().and(Err(error)))
+        issued.or_else(|error| self.stream.wait().and(Err(error)))
     }
 
     pub fn wait(&mut self, deliver: &mut dyn FnMut(&[u8])) -> Result<()> {
         let so_far = self.spoiled.take().map_or(Ok(()), Err);
         let outcome = self.staging.finish(&self.stream, so_far, deliver);
-        self.graphs.prune();
+        self.graphs.end_run();
         outcome
     }
 

@@ -22,7 +22,7 @@ pub const DRIVER: Wanted = Wanted {
     symbols: "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString cuDeviceGetCount cuDeviceGet cuDeviceGetName
         cuDeviceGetAttribute cuDeviceTotalMem_v2 cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent
         cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
-        cuMemcpyDtoDAsync_v2 cuMemsetD8Async cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel
+        cuMemsetD8Async cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel
         cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamBeginCapture_v2 cuStreamEndCapture
         cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy cuStreamQuery",
     companions: &[],

@@ -2,17 +2,20 @@
 
 mod blas;
 mod budget;
+mod cache;
 mod communicator;
 mod context;
 mod dnn;
 mod exchange;
 mod foreign;
+mod frames;
 mod gpu;
 mod graphs;
 mod issuer;
 mod lane;
 mod libraries;
 mod memory;
+mod mirror;
 mod module;
 mod nccl;
 mod nvrtc;

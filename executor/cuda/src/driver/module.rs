@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
-use std::ptr::null_mut;
+use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
 
 use cudarc::driver::sys;
@@ -10,7 +10,11 @@ use millrace_ir::{Error, Result};
 
 use super::context::Context;
 use super::stream::Stream;
-use crate::command::{Argument, Launch};
+use crate::command::{Address, Launch};
+use crate::lowered::MAX_BLOCKS;
+
+/// CUDA's limit on a grid's second axis, along which the calls lie.
+const MAX_CALLS: usize = 65535;
 
 pub struct Module {
     context: Arc<Context>,
@@ -46,34 +50,19 @@ impl Module {
 
     /// # Safety
     /// The arguments must be those that the kernel declares, and the memory that they name must outlast its run.
-    pub unsafe fn launch(&self, stream: &Stream, launch: &Launch) -> Result<()> {
-        let Launch { kernel, grid: [gx, gy, gz], block: [bx, by, bz], arguments } = launch;
+    pub unsafe fn launch(&self, stream: &Stream, launch: &Launch, table: Address) -> Result<()> {
+        let Launch { kernel, threads, blocks, calls, words, entry } = launch;
         let function =
             self.functions.get(kernel).ok_or_else(|| Error::internal(format!("{kernel} is not compiled")))?;
-        let place = |argument: &Argument| -> *const c_void {
-            match argument {
-                Argument::Pointer(address) => std::ptr::from_ref(address).cast(),
-                Argument::Int(number) => std::ptr::from_ref(number).cast(),
-                Argument::Float(number) => std::ptr::from_ref(number).cast(),
-                Argument::Words(words) => words.as_ptr().cast(),
-            }
-        };
-        let mut places: Vec<_> = arguments.iter().map(|argument| place(argument).cast_mut()).collect();
+        let down = MAX_CALLS.min(*calls) as u32;
+        let across = (MAX_BLOCKS as u32 / down).min(*blocks);
+        let (table, entry, width) = (entry.map_or(0, |_| table), entry.unwrap_or(0), (words.len() / calls) as u32);
+        let places: [*const c_void; 4] =
+            [words.as_ptr().cast(), from_ref(&table).cast(), from_ref(&entry).cast(), from_ref(&width).cast()];
+        let (stream, mut places) = (stream.raw(), places.map(<*const _>::cast_mut));
         // SAFETY: the driver copies the arguments before it returns, and the caller vouches for them.
         let status = unsafe {
-            sys::cuLaunchKernel(
-                *function,
-                *gx,
-                *gy,
-                *gz,
-                *bx,
-                *by,
-                *bz,
-                0,
-                stream.raw(),
-                places.as_mut_ptr(),
-                null_mut(),
-            )
+            sys::cuLaunchKernel(*function, across, down, 1, *threads, 1, 1, 0, stream, places.as_mut_ptr(), null_mut())
         };
         self.context.check("cuLaunchKernel", status)
     }

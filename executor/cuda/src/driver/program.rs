@@ -10,6 +10,7 @@ use millrace_runtime::{DeviceBackend, DeviceKernel, Prepared};
 use super::gpu::{Gpu, Weights, next_serial};
 use super::module::Module;
 use super::nvrtc::{CubinCache, Nvrtc};
+use crate::source::BYTES;
 use crate::{Lowered, lower, program};
 
 /// Collects a plan's kernels from [`Prepared::with_device`], for [`super::Pool::install`].
@@ -27,7 +28,7 @@ impl DeviceBackend for Kernels {
     fn prepare(&mut self, op: &Op, operands: &[Option<&Value>]) -> Result<DeviceKernel> {
         let lowered =
             lower(op, operands).ok_or_else(|| Error::internal("it is placed on the GPU, but has no kernel"))?;
-        let kernel = DeviceKernel { id: self.0.len(), packing: lowered.packing() };
+        let kernel = DeviceKernel { id: self.0.len(), packing: lowered.packing(), pads_rows: lowered.pads_rows };
         self.0.push(lowered);
         Ok(kernel)
     }
@@ -42,8 +43,7 @@ pub struct Program {
 }
 
 pub(super) struct Installed {
-    /// `None` if libraries do all the work.
-    pub module: Option<Module>,
+    pub module: Module,
     pub weights: Arc<Weights>,
 }
 
@@ -61,7 +61,7 @@ impl Program {
             let message = format!("the program's weights take {len} bytes of a GPU, and --gpu-memory-limit is {limit}");
             return Err(Error::too_large(message));
         }
-        let sources = || kernels.iter().flat_map(Lowered::sources);
+        let sources = || kernels.iter().flat_map(Lowered::sources).chain([&*BYTES]);
         let names = Vec::from_iter(sources().map(|source| source.name.clone()).collect::<BTreeSet<_>>());
         let (source, mut cubins) = (program(sources()), HashMap::new());
         let mut load = |gpu: &Gpu| {
@@ -80,12 +80,9 @@ impl Program {
         let mut copies = Vec::new();
         for gpu in gpus {
             let is_usable = || gpu.failure().is_none() && len <= gpu.context.limit;
-            let module = (is_usable() && !names.is_empty()).then(|| load(gpu)).transpose();
             // Loading may be what shows that a GPU has failed, and then the others still serve.
-            copies.push(match is_usable() {
-                true => Some(Installed { module: module?, weights: gpu.weights(prepared.weights_key()) }),
-                false => None,
-            });
+            let module = is_usable().then(|| load(gpu)).filter(|_| is_usable()).transpose()?;
+            copies.push(module.map(|module| Installed { module, weights: gpu.weights(prepared.weights_key()) }));
         }
         Ok(Self { serial: next_serial(), kernels, copies })
     }

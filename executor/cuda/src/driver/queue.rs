@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 
-use millrace_ir::{Error, Result};
+use millrace_ir::{Error, Result, View};
 use millrace_ops::collective::Group;
-use millrace_runtime::{Address, DeviceCall, DeviceOperand, DeviceView, Queue};
+use millrace_runtime::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, StretchKey};
 
+use super::cache::OpenCache;
 use super::communicator::Buffers;
 use super::exchange::Exchange;
 use super::gpu::{Gpu, Resident};
@@ -20,6 +21,8 @@ pub struct LaneQueue<'a> {
     pub program: &'a Program,
     pub code: Code<'a>,
     pub weights: &'a Resident,
+    pub page_bytes: Option<usize>,
+    pub caches: RefCell<Vec<OpenCache>>,
 }
 
 impl Queue for LaneQueue<'_> {
@@ -36,7 +39,7 @@ impl Queue for LaneQueue<'_> {
     }
 
     fn zero(&self, address: Address, bytes: usize) -> Result<()> {
-        self.lane.borrow_mut().zero(address, bytes)
+        self.lane.borrow_mut().fill(address, 0, bytes)
     }
 
     fn upload(&self, from: &[u8], to: Address) -> Result<()> {
@@ -47,16 +50,21 @@ impl Queue for LaneQueue<'_> {
         self.lane.borrow_mut().download(self.gpu, from, bytes)
     }
 
-    fn replay(&self, mut key: Vec<u64>) -> Result<bool> {
-        key.extend([self.program.serial, self.weights.serial, self.code.precision as u64]);
-        self.lane.borrow_mut().replay(key)
+    fn open_cache(&self, resident: &millrace_runtime::Resident, operands: &[View<'_>]) -> Result<Address> {
+        let page_bytes = self.page_bytes.ok_or_else(|| Error::internal("the plan has no resident values"))?;
+        let cache = OpenCache::new(self.gpu, resident, page_bytes)?;
+        let described = cache.describe(self.gpu, &mut self.lane.borrow_mut(), operands, resident.max_pages());
+        self.caches.borrow_mut().push(cache);
+        described
+    }
+
+    fn replay(&self, key: StretchKey) -> Result<bool> {
+        self.lane.borrow_mut().replay(self.gpu, self.code.hasher().update(&key).finalize().into())
     }
 
     fn launch(&self, kernel: usize, step: usize, calls: &[DeviceCall<'_>]) -> Result<()> {
-        let (kernel, mut lane) = (&self.program.kernels[kernel], self.lane.borrow_mut());
-        let calls: Vec<_> = calls.iter().map(call).collect();
-        let scratch = lane.scratch(self.gpu, self.code, kernel.scratch_bytes(&calls)?)?;
-        lane.enqueue(self.code, kernel.commands(&calls, step as u32, scratch)?)
+        let (kernel, calls) = (&self.program.kernels[kernel], Vec::from_iter(calls.iter().map(call)));
+        self.lane.borrow_mut().launch(self.gpu, self.code, kernel, step as u32, &calls)
     }
 
     fn exchange(&self, kernel: usize, group: &dyn Group, calls: &[DeviceCall<'_>]) -> Result<()> {
@@ -82,7 +90,7 @@ impl Queue for LaneQueue<'_> {
     }
 
     fn submit(&self, is_whole: bool) -> Result<()> {
-        self.lane.borrow_mut().submit(self.code, is_whole)
+        self.lane.borrow_mut().submit(self.gpu, self.code, is_whole)
     }
 
     fn wait(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<()> {
@@ -109,5 +117,7 @@ fn call<'a>(call: &DeviceCall<'a>) -> Call<'a> {
         operands: call.operands.iter().map(|it| it.as_ref().map(operand)).collect(),
         results: call.results.iter().map(tensor).collect(),
         fault: call.fault,
+        padded_rows: call.padded_rows,
+        cache: call.cache,
     }
 }

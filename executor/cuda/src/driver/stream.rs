@@ -77,11 +77,6 @@ impl Stream {
         self.context.check("cuMemcpyDtoHAsync", status)
     }
 
-    pub fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: no host memory is involved.
-        self.context.check("cuMemcpyDtoDAsync", unsafe { sys::cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw()) })
-    }
-
     pub fn fill(&self, to: Address, byte: u8, bytes: usize) -> Result<()> {
         // SAFETY: no host memory is involved.
         self.context.check("cuMemsetD8Async", unsafe { sys::cuMemsetD8Async(to, byte, bytes, self.raw()) })

@@ -7,10 +7,11 @@ use super::Node;
 use super::launch::{WARP, arguments, type_name};
 use crate::command::Argument;
 use crate::lowered::Stream;
+use crate::source::THREADS;
 use crate::{Call, DeviceTensor, Lowered, Source};
 
 /// Their table fits the 4 KiB that a kernel's arguments may have.
-const CALLS_OF_LAUNCH: usize = 48;
+const CALLS_OF_LAUNCH: usize = 1;
 const WORDS_OF_CALL: usize = 10;
 
 /// The deepest heads whose tiles fit in static shared memory.
@@ -40,8 +41,6 @@ pub fn lower(node: &Node<'_>, attention: Attention) -> Option<Lowered> {
         ("value_depth", value_depth.to_string()),
         ("width", width.to_string()),
         ("queries", queries_of_tile.to_string()),
-        // How many share a multiprocessor. The widest tiles need more than half of its registers.
-        ("blocks", if width < MAX_DEPTH { "2" } else { "1" }.to_owned()),
         ("calls", CALLS_OF_LAUNCH.to_string()),
         ("bounded", is_bounded.to_string()),
         ("nan_to_zero", attention.nan_to_zero.to_string()),
@@ -52,14 +51,17 @@ pub fn lower(node: &Node<'_>, attention: Attention) -> Option<Lowered> {
         ("out_places", result),
     ];
     let blanks = blanks.each_ref().map(|(key, text)| (*key, text.as_str()));
-    let source = Source::new("attention", include_str!("cu/attention.cu"), &blanks);
+    // The widest tiles need more than half of a multiprocessor's registers.
+    let blocks = if width < MAX_DEPTH { 2 } else { 1 };
+    let source = Source::with_bounds("attention", include_str!("cu/attention.cu"), &blanks, THREADS, blocks);
     let (scale, reach) = (attention.scale, attention.window.reach());
     let attender = Attender { source: source.clone(), places, queries_of_tile, scale, reach };
-    Some(Lowered::batched(vec![source], move |calls, stream| {
-        let (keyless, calls): (Vec<_>, Vec<_>) =
-            calls.iter().partition(|call| call.optional(1).is_some_and(|keys| keys.len() == 0));
-        keyless.into_iter().for_each(|call: &Call<'_>| stream.zero(&call.results[0]));
-        calls.chunks(CALLS_OF_LAUNCH).try_for_each(|calls| attender.launch(calls, stream))
+    Some(Lowered::new(vec![source], move |call, stream| {
+        if call.tensor(1)?.len() == 0 {
+            stream.zero(&call.results[0]);
+            return Ok(());
+        }
+        attender.launch(&[call], stream)
     }))
 }
 

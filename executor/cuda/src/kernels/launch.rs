@@ -5,7 +5,7 @@ use millrace_ops::strided::Walk;
 
 use crate::DeviceTensor;
 use crate::command::{Address, Argument};
-use crate::lowered::THREADS;
+use crate::source::THREADS;
 
 /// The most axes of a `Walk` in a kernel. `MAX_AXES` in `walk.cu` is the same.
 pub const MAX_AXES: usize = 8;

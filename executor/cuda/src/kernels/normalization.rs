@@ -7,7 +7,8 @@ use millrace_ops::{Attributes, axis_index};
 use super::Node;
 use super::launch::{arguments, team_for, type_name};
 use super::strided::Copier;
-use crate::lowered::{Stream, THREADS};
+use crate::lowered::Stream;
+use crate::source::THREADS;
 use crate::{Call, DeviceTensor, Lowered, Source};
 
 pub fn softmax(node: &Node<'_>) -> Option<Lowered> {

@@ -10,7 +10,7 @@ use super::Node;
 use super::launch::literal;
 use super::map::{Epilogue, Map};
 use super::strided::Copier;
-use crate::command::{Matrix, Product};
+use crate::command::{Factor, Matrix, Product};
 use crate::lowered::Stream;
 use crate::{Call, Command, DeviceTensor, Lowered};
 
@@ -26,7 +26,7 @@ pub fn library_type(node: &Node<'_>) -> Option<DType> {
 fn plain(result: &DeviceTensor, [a, b]: [&DeviceTensor; 2], depth: usize, columns: usize) -> Product {
     let [a, b] = [a, b].map(|tensor| Matrix { address: tensor.address, transposed: false, batch_stride: 0 });
     let (dtype, rows, result) = (result.dtype, result.len() / columns, result.address);
-    Product { dtype, rows, columns, depth, batch: 1, a, b, result, alpha: 1.0, addend: None, bias: None }
+    Product { dtype, rows, columns, depth, batch: 1, a, b, result, alpha: Factor(1.0), addend: None, bias: None }
 }
 
 /// Multiplies the last axis of the first operand by the second, and applies the epilogue.
@@ -35,13 +35,14 @@ pub fn launch_linear(stream: &mut Stream, call: &Call<'_>, transposed: bool, epi
     let [depth, columns] = [x, result].map(|tensor| tensor.shape[tensor.shape.len() - 1]);
     let mut product = plain(result, [x, call.tensor(1)?], depth, columns);
     product.b.transposed = transposed;
+    product.rows = call.padded_rows.unwrap_or(product.rows);
     if depth == 0 {
         stream.zero(result);
     } else if epilogue.activates {
         stream.commands.push(Command::Product(product));
     } else {
         product.bias = call.optional(BIAS).map(|bias| bias.address);
-        product.addend = call.optional(RESIDUAL).map(|residual| (1.0, residual.address));
+        product.addend = call.optional(RESIDUAL).map(|residual| (Factor(1.0), residual.address));
         stream.commands.push(Command::Product(product));
         return Ok(());
     }
@@ -52,7 +53,10 @@ pub fn linear(node: &Node<'_>, step: &Linear) -> Option<Lowered> {
     // The library multiplies operands of one type, so narrower weights are widened at load.
     node.rank(1).filter(|&rank| rank == 2 && node.dtype(1) == Some(node.result))?;
     let (transposed, epilogue) = (step.transposed, Epilogue::new(node, step.activation.as_ref())?);
-    Some(Lowered::new(epilogue.sources(), move |call, stream| launch_linear(stream, call, transposed, &epilogue)))
+    Some(
+        Lowered::new(epilogue.sources(), move |call, stream| launch_linear(stream, call, transposed, &epilogue))
+            .padding_rows(),
+    )
 }
 
 pub fn matmul(node: &Node<'_>) -> Option<Lowered> {
@@ -112,7 +116,7 @@ pub fn gemm(node: &Node<'_>) -> Option<Lowered> {
     Some(Lowered::new(vec![scaler.source.clone()], move |call, stream| {
         let (a, result) = (call.tensor(0)?, &call.results[0]);
         let (depth, columns) = (a.shape[rank - 1 - usize::from(transpose_a)], result.shape[rank - 1]);
-        let mut product = Product { alpha, ..plain(result, [a, call.tensor(1)?], depth, columns) };
+        let mut product = Product { alpha: Factor(alpha), ..plain(result, [a, call.tensor(1)?], depth, columns) };
         product.b.transposed = transpose_b;
         if transpose_a {
             let rows = a.shape[rank - 1];
@@ -121,11 +125,11 @@ pub fn gemm(node: &Node<'_>) -> Option<Lowered> {
         }
         let is_bias = |c: &DeviceTensor| c.len() == columns && c.shape.last() == Some(&columns);
         match call.optional(2).filter(|_| beta != 0.0) {
-            Some(c) if depth > 0 && c.len() == result.len() => product.addend = Some((beta, c.address)),
+            Some(c) if depth > 0 && c.len() == result.len() => product.addend = Some((Factor(beta), c.address)),
             Some(c) if depth > 0 && beta == 1.0 && product.batch == 1 && is_bias(c) => product.bias = Some(c.address),
             Some(c) => {
                 scaler.launch(stream, result, &[c], 0)?;
-                product.addend = Some((1.0, result.address));
+                product.addend = Some((Factor(1.0), result.address));
             }
             None if depth == 0 => stream.zero(result),
             None => {}

@@ -7,7 +7,8 @@ use millrace_ops::{axis_index, axis_indices};
 
 use super::Node;
 use super::launch::{WARP, arguments, quads, team_for, type_name, walk_words};
-use crate::lowered::{Stream, THREADS};
+use crate::lowered::Stream;
+use crate::source::THREADS;
 use crate::{Call, Lowered, Source};
 
 /// The threads that keep a large device busy.

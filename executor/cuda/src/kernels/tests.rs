@@ -7,7 +7,7 @@ use millrace_ir::{ConstId, DType, Fact, Formula, Op, Tensor, Term, Value, shape_
 use millrace_ops::fused::{Attention, ChannelsLast, Linear, Pointwise, RotaryEmbedding, Window};
 
 use super::{lower, operators};
-use crate::command::Argument;
+use crate::command::Factor;
 use crate::{Call, Command, DeviceTensor, Lowered, Operand, program};
 
 type Spec<'a> = (DType, &'a [usize]);
@@ -118,11 +118,21 @@ fn call_at(start: u64, shapes: &[&[usize]]) -> Call<'static> {
     };
     let mut tensors: Vec<_> = (1..).zip(shapes).map(tensor).collect();
     let results = tensors.split_off(shapes.len() - 1);
-    Call { operands: tensors.into_iter().map(|tensor| Some(Operand::Device(tensor))).collect(), results, fault: 8 }
+    Call {
+        operands: tensors.into_iter().map(|tensor| Some(Operand::Device(tensor))).collect(),
+        results,
+        fault: 8,
+        padded_rows: None,
+        cache: None,
+    }
 }
 
 fn commands(op: &Op, shapes: &[&[usize]]) -> Vec<Command> {
-    lowered(op, &alike(DType::F32, &shapes[..shapes.len() - 1])).unwrap().commands(&[call_at(0, shapes)], 0, 0).unwrap()
+    lowered(op, &alike(DType::F32, &shapes[..shapes.len() - 1]))
+        .unwrap()
+        .commands(&[call_at(0, shapes)], 0, 0)
+        .unwrap()
+        .0
 }
 
 #[test]
@@ -165,10 +175,8 @@ fn attention_on_mixed_lengths_is_one_launch() {
     let attention = lowered(&Op::fused("Attention"), &alike(DType::F32, &[&[1, 2, 9, 64][..]; 3])).unwrap();
     let call = |(index, length)| call_at(index << 30, &[&[1, 2, length, 64][..]; 4]);
     let calls: Vec<_> = (0u64..).zip([1, 64, 0, 65]).map(call).collect();
-    let [Command::Launch(launch)] = &attention.commands(&calls, 0, 0).unwrap()[..] else { panic!("not one launch") };
-    assert_eq!(launch.grid, [2 + 2 + 4, 1, 1]);
-    let bytes = |argument: &Argument| if let Argument::Words(words) = argument { 8 * words.len() } else { 8 };
-    assert!(launch.arguments.iter().map(bytes).sum::<usize>() <= 4096);
+    let [Command::Launch(launch)] = &attention.commands(&calls, 0, 0).unwrap().0[..] else { panic!("not one launch") };
+    assert_eq!((launch.calls, launch.blocks), (3, 4));
 }
 
 #[test]
@@ -178,7 +186,7 @@ fn a_linear_layer_leaves_its_bias_and_residual_to_the_library() {
         panic!("not one product");
     };
     assert_eq!((product.rows, product.depth, product.columns, product.b.transposed), (6, 4, 5, true));
-    assert_eq!((product.bias, product.addend), (Some(3 << 20), Some((1.0, 4 << 20))));
+    assert_eq!((product.bias, product.addend), (Some(3 << 20), Some((Factor(1.0), 4 << 20))));
 }
 
 #[test]
@@ -200,7 +208,7 @@ fn cudnn_is_asked_only_for_even_padding() {
 #[test]
 fn counts_beyond_32_bits_reach_the_kernel_whole() {
     let [Command::Launch(launch)] = &commands(&Op::new("Relu"), &[&[1 << 35][..]; 2])[..] else { panic!("no launch") };
-    assert!(launch.arguments.contains(&Argument::Int(1 << 33)) && launch.grid[0] < 1 << 31);
+    assert!(launch.words.contains(&(1 << 33)) && launch.blocks < 1 << 31);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use millrace_ir::{DType, Dim, Op, Result, Shape, Tensor, View, ensure, heap, show_shape};
 
-use super::{in_fp32, permuted, takes, transposed};
+use super::{TAKEN, in_fp32, permuted, takes, transposed};
 use crate::attention::unfused;
 use crate::broadcast::{broadcast, broadcast_strides, check_stretches};
 use crate::composite::Expansion;
@@ -189,8 +189,10 @@ fn add_scaled(sums: &mut [f32], factor: f32, row: &[f32]) {
 
 impl Operator for Attention {
     fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
-        let dtype = operands.expect(0, "FP32 or FP16", takes)?;
-        (1..=Self::MASK).try_for_each(|index| operands.optional_exactly(index, dtype))?;
+        let dtype = operands.expect(0, TAKEN, takes)?;
+        (1..Self::MASK).try_for_each(|index| operands.optional_exactly(index, dtype))?;
+        // Sixteen bits may not hold what a mask was written with.
+        operands.optional_exactly(Self::MASK, DType::F32).or_else(|_| operands.optional_exactly(Self::MASK, dtype))?;
         (Self::OFFSETS..=Self::LENGTHS).try_for_each(|index| operands.optional_exactly(index, DType::I64))?;
         Ok(vec![dtype])
     }

@@ -3,14 +3,14 @@
 use millrace_ir::{DType, Dim, Formula, Op, Result, Shape, Tensor, ensure, heap, show_shape};
 
 use super::encoding::{Blocks, Encoding, matrix_shape};
-use super::{ACTIVATION, BIAS, RESIDUAL, apply, cast, check_residual, finish, in_fp32, takes, transposed};
+use super::{ACTIVATION, BIAS, RESIDUAL, TAKEN, apply, cast, check_residual, finish, in_fp32, takes, transposed};
 use crate::pace::Pace;
 use crate::shape::batch_rows;
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, operations};
 
 /// `activation(x W + bias + residual)`, where `x` is `[.., K]`, `W` is `[K, N]` and the bias is `[N]`.
 ///
-/// With FP32 operands the weights may have any encoding. Otherwise all are FP16.
+/// With FP32 operands the weights may have any encoding. Otherwise they are blocks, or of the operands' type.
 #[derive(Clone, Debug, Default)]
 pub struct Linear {
     /// Whether the weights are given as `[N, K]`, as blocks always are.
@@ -77,9 +77,9 @@ impl Linear {
 
 impl Operator for Linear {
     fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
-        let dtype = operands.expect(0, "FP32 or FP16", takes)?;
+        let dtype = operands.expect(0, TAKEN, takes)?;
         Encoding::of(operands.get(1)?, self.blocks)?;
-        let alike = if dtype == DType::F32 { BIAS } else { 1 };
+        let alike = if dtype == DType::F32 || self.blocks.is_some() { BIAS } else { 1 };
         (alike..operands.count()).try_for_each(|index| operands.optional_exactly(index, dtype))?;
         Ok(vec![dtype])
     }

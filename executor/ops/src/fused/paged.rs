@@ -3,15 +3,18 @@
 use std::ops::Range;
 
 use millrace_ir::step::PAGE_TOKENS;
-use millrace_ir::{DType, Dim, Error, ErrorKind, Op, RESIDENT, ResidentValue, Result, Shape, ensure, heap, show_shape};
+use millrace_ir::{
+    DType, Device, Dim, Error, ErrorKind, Op, RESIDENT, ResidentValue, Result, Shape, View, ensure, heap, show_shape,
+};
 
+use super::{TAKEN, takes};
 use crate::pace::Pace;
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Pages, Role, Types, operations};
 
 /// Stores each token's keys and values in its page, and then lets each token attend to its sequence up to itself.
 ///
-/// Q, K and V are FP32, with a token's heads side by side on the last axis and the tokens on all the others. The
-/// result is shaped as Q is. The other operands are the positions, sequences and pages of [`millrace_ir::step`].
+/// Q, K and V have a token's heads side by side on the last axis, and the tokens on all the others. The result is
+/// shaped as Q is. The other operands are the positions, sequences and pages of [`millrace_ir::step`].
 ///
 /// No slot that a token does not see has any part in its result. Running a step again changes nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,11 +37,40 @@ pub struct PagedAttention {
 #[derive(Clone, Debug)]
 pub struct Chunk<'a> {
     pub tokens: Range<usize>,
+    /// Its row of the page tables.
+    pub sequence: usize,
     first_position: usize,
     table: &'a [i64],
 }
 
-impl Chunk<'_> {
+impl<'a> Chunk<'a> {
+    /// A step's chunks, in order. It checks each position and sequence, and no page.
+    pub fn all(positions: View<'a>, sequences: View<'a>, tables: View<'a>) -> Result<Vec<Self>> {
+        let (positions, sequences) = (positions.data::<i64>(), sequences.data::<i64>());
+        let (rows, columns) = (tables.shape[0], tables.shape[1]);
+        let mut chunks: Vec<Self> = Vec::new();
+        for (token, (&position, &sequence)) in positions.iter().zip(sequences).enumerate() {
+            let row = index_below(sequence, rows)
+                .ok_or_else(|| bad_index(format!("sequence {sequence} is out of range, since there are {rows}")))?;
+            let position = index_below(position, columns.saturating_mul(PAGE_TOKENS)).ok_or_else(|| {
+                bad_index(format!("position {position} is out of range for {columns} pages of {PAGE_TOKENS} tokens"))
+            })?;
+            match chunks.last_mut() {
+                Some(chunk) if sequences[token - 1] == sequence && chunk.position(token) == position => {
+                    chunk.tokens.end += 1;
+                }
+                _ => {
+                    let table = &tables.data()[row * columns..][..columns];
+                    heap::push(
+                        &mut chunks,
+                        Self { tokens: token..token + 1, sequence: row, first_position: position, table },
+                    );
+                }
+            }
+        }
+        Ok(chunks)
+    }
+
     #[inline]
     pub fn position(&self, token: usize) -> usize {
         self.first_position + (token - self.tokens.start)
@@ -54,8 +86,13 @@ impl Chunk<'_> {
         self.position(self.tokens.end - 1)
     }
 
-    fn pages_from(&self, position: usize) -> &[i64] {
-        &self.table[position / PAGE_TOKENS..=self.last_position() / PAGE_TOKENS]
+    /// The pages from this position's to the last token's, each of which must be below `count`.
+    pub fn pages_from(&self, position: usize, count: usize) -> Result<&[i64]> {
+        let pages = &self.table[position / PAGE_TOKENS..=self.last_position() / PAGE_TOKENS];
+        match pages.iter().find(|&&page| index_below(page, count).is_none()) {
+            Some(page) => Err(bad_index(format!("page {page} is out of range, since the cache has {count} pages"))),
+            None => Ok(pages),
+        }
     }
 }
 
@@ -97,9 +134,9 @@ impl PagedAttention {
         Ok(Self { resident, heads, key_heads, depth, value_depth, scale, reach: usize::try_from(reach).ok() })
     }
 
-    /// What a plan declares for it.
+    /// What a plan declares for it on the host.
     pub fn resident_value(&self) -> ResidentValue {
-        ResidentValue { page_elements: self.key_heads * self.head_len() }
+        ResidentValue { page_elements: self.key_heads * self.head_len(), dtype: DType::F32, device: Device::Cpu }
     }
 
     /// The positions that the token at this one sees.
@@ -132,15 +169,13 @@ impl PagedAttention {
         operands: &Inputs<'_>,
         mut work: impl FnMut(&[Chunk<'_>], Pages<'_>) -> Result<()>,
     ) -> Result<()> {
-        let (chunks, count) = (chunks(operands)?, operands.blocks.resident_pages()?);
-        let (mut written, mut pace) = (Vec::new(), Pace::new(operands));
+        let chunks =
+            Chunk::all(operands.get(Self::POSITIONS)?, operands.get(Self::SEQUENCES)?, operands.get(Self::PAGES)?)?;
+        let (count, mut written, mut pace) = (operands.blocks.resident_pages()?, Vec::new(), Pace::new(operands));
         for chunk in &chunks {
-            let read = chunk.pages_from(self.seen(chunk.first_position).start);
-            pace.spend(read.len())?;
-            if let Some(page) = read.iter().find(|&&page| index_below(page, count).is_none()) {
-                return Err(bad_index(format!("page {page} is out of range, since the cache has {count} pages")));
-            }
-            chunk.pages_from(chunk.first_position).iter().for_each(|&page| heap::push(&mut written, page as usize));
+            pace.spend(chunk.pages_from(self.seen(chunk.first_position).start, count)?.len())?;
+            let pages = chunk.pages_from(chunk.first_position, count)?;
+            pages.iter().for_each(|&page| heap::push(&mut written, page as usize));
         }
         operands.blocks.with_resident(self.resident, &written, &mut |pages| {
             ensure!(pages.len == self.resident_value().page_elements, "the cache was made for another plan");
@@ -192,37 +227,13 @@ fn index_below(index: i64, count: usize) -> Option<usize> {
     usize::try_from(index).ok().filter(|&index| index < count)
 }
 
-fn chunks<'a>(operands: &Inputs<'a>) -> Result<Vec<Chunk<'a>>> {
-    let positions: &[i64] = operands.get(PagedAttention::POSITIONS)?.data();
-    let sequences: &[i64] = operands.get(PagedAttention::SEQUENCES)?.data();
-    let tables = operands.get(PagedAttention::PAGES)?;
-    let (rows, columns) = (tables.shape[0], tables.shape[1]);
-    let mut chunks: Vec<Chunk<'_>> = Vec::new();
-    for (token, (&position, &sequence)) in positions.iter().zip(sequences).enumerate() {
-        let row = index_below(sequence, rows)
-            .ok_or_else(|| bad_index(format!("sequence {sequence} is out of range, since there are {rows}")))?;
-        let position = index_below(position, columns.saturating_mul(PAGE_TOKENS)).ok_or_else(|| {
-            bad_index(format!("position {position} is out of range for {columns} pages of {PAGE_TOKENS} tokens"))
-        })?;
-        match chunks.last_mut() {
-            Some(chunk) if sequences[token - 1] == sequence && chunk.position(token) == position => {
-                chunk.tokens.end += 1;
-            }
-            _ => {
-                let table = &tables.data()[row * columns..][..columns];
-                heap::push(&mut chunks, Chunk { tokens: token..token + 1, first_position: position, table });
-            }
-        }
-    }
-    Ok(chunks)
-}
-
 impl Operator for PagedAttention {
     fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
-        for index in 0..=Self::PAGES {
-            operands.exactly(index, if index < Self::POSITIONS { DType::F32 } else { DType::I64 })?;
+        let dtype = operands.expect(0, TAKEN, takes)?;
+        for index in 1..=Self::PAGES {
+            operands.exactly(index, if index < Self::POSITIONS { dtype } else { DType::I64 })?;
         }
-        Ok(vec![DType::F32])
+        Ok(vec![dtype])
     }
 
     fn shapes(&self, operands: &Facts<'_>) -> Inferred<Vec<Shape>> {
@@ -253,24 +264,27 @@ impl Operator for PagedAttention {
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        let [q, k, v] = [operands.get(0)?, operands.get(1)?, operands.get(2)?].map(|it| it.data::<f32>());
-        let (out, mut pace) = (results[0].data::<f32>()?, Pace::new(operands));
-        self.with_cache(operands, |chunks, mut pages| {
-            let tokens = || chunks.iter().flat_map(|chunk| chunk.tokens.clone().map(move |token| (chunk, token)));
-            for (chunk, token) in tokens() {
-                let position = chunk.position(token);
-                pace.spend(pages.len / PAGE_TOKENS)?;
-                for (key_head, head) in pages.page_mut(chunk.page(position)).chunks_mut(self.head_len()).enumerate() {
-                    self.store([k, v], token, key_head, position % PAGE_TOKENS, head);
+        let (q, k, v) = (operands.numbers::<f32>(0)?, operands.numbers::<f32>(1)?, operands.numbers::<f32>(2)?);
+        let mut pace = Pace::new(operands);
+        results[0].compute(|out: &mut [f32]| {
+            self.with_cache(operands, |chunks, mut pages| {
+                let tokens = || chunks.iter().flat_map(|chunk| chunk.tokens.clone().map(move |token| (chunk, token)));
+                for (chunk, token) in tokens() {
+                    let position = chunk.position(token);
+                    pace.spend(pages.len / PAGE_TOKENS)?;
+                    for (key_head, head) in pages.page_mut(chunk.page(position)).chunks_mut(self.head_len()).enumerate()
+                    {
+                        self.store([&k, &v], token, key_head, position % PAGE_TOKENS, head);
+                    }
                 }
-            }
-            for ((chunk, token), out) in tokens().zip(out.chunks_mut(self.heads * self.value_depth)) {
-                for (head, out) in out.chunks_mut(self.value_depth).enumerate() {
-                    pace.spend(self.seen(chunk.position(token)).len() * (2 * self.depth + self.value_depth))?;
-                    self.attend(&pages, chunk, [token, head], q, out);
+                for ((chunk, token), out) in tokens().zip(out.chunks_mut(self.heads * self.value_depth)) {
+                    for (head, out) in out.chunks_mut(self.value_depth).enumerate() {
+                        pace.spend(self.seen(chunk.position(token)).len() * (2 * self.depth + self.value_depth))?;
+                        self.attend(&pages, chunk, [token, head], &q, out);
+                    }
                 }
-            }
-            Ok(())
+                Ok(())
+            })
         })
     }
 

@@ -66,12 +66,11 @@ fn a_page_keeps_what_was_written_until_it_is_released() {
     let cache = cache(&model, 3);
     assert_eq!(mean(&model, &cache, 2.0, 0, 1), 2.0);
     assert_eq!([0; 2].map(|_| mean(&model, &cache, 4.0, 1, 1)), [3.0; 2]);
-    cache.copy_page(1, 2).unwrap();
+    assert_eq!([(2.0, 0), (4.0, 1)].map(|(value, position)| mean(&model, &cache, value, position, 2)), [2.0, 3.0]);
     [1, 1, 0, 99].into_iter().for_each(|page| cache.release(page));
     assert_eq!(mean(&model, &cache, 9.0, 2, 2), 5.0);
     let forgotten = mean(&model, &cache, 9.0, 2, 1);
     assert!(if poison::IS_ON { forgotten.is_nan() } else { forgotten == 3.0 });
-    assert!(cache.copy_page(0, 3).unwrap_err().message.contains("page 3 is out of range"));
 }
 
 #[test]

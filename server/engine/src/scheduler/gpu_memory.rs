@@ -119,7 +119,7 @@ impl Budget for GpuMemory {
 
 impl Evictable for GpuMemory {
     fn idle(&self) -> Option<Idle> {
-        if self.gpu().has_idle_lane() {
+        if self.gpu().has_spare_memory() {
             return Some(Idle::Arenas);
         }
         self.gpu().idle_weights().map(|last_used| Idle::Model { last_used })

@@ -87,10 +87,10 @@ template <int HEIGHT> struct Share {
 
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, $blocks) $name(
+DEVICE void $name_body(
     const $T* __restrict__ q, const $T* __restrict__ k, const $T* __restrict__ v, const $T* __restrict__ mask,
     $T* __restrict__ to, const i64* __restrict__ positions, const i64* __restrict__ lengths,
-    $name_parts::Calls calls, i64 tiles, f32 scale, i64 before, i64 after
+    const $name_parts::Calls& calls, i64 tiles, f32 scale, i64 before, i64 after
 ) {
     using namespace $name_parts;
     constexpr bool NAN_TO_ZERO = $nan_to_zero, MASKED_TO_ZERO = $masked_to_zero;

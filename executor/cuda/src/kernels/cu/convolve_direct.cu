@@ -1,7 +1,7 @@
 // A thread computes one element. This suits groups with few filters, which share too little to fill a tile.
-extern "C" __global__ void $name(
+DEVICE void $name_body(
     $T* __restrict__ to, const $T* __restrict__ from, const $T* __restrict__ weights, const $T* __restrict__ bias,
-    const $T* __restrict__ residual, Window window, Filters bank, i64 count
+    const $T* __restrict__ residual, const Window& window, const Filters& bank, i64 count
 ) {
     typedef f32 T;
     [[maybe_unused]] u32 failure = 0;

@@ -1,8 +1,8 @@
 // A convolution as a product that is never written out: a block takes 64 pixels by 64 filters, and a thread 4 by 4.
 // The sum runs over taps and then channels, 16 terms at a time.
-extern "C" __global__ void $name(
+DEVICE void $name_body(
     $T* __restrict__ to, const $T* __restrict__ from, const $T* __restrict__ weights, const $T* __restrict__ bias,
-    const $T* __restrict__ residual, Window window, Filters bank, i64 tiles
+    const $T* __restrict__ residual, const Window& window, const Filters& bank, i64 tiles
 ) {
     typedef f32 T;
     constexpr int SIDE = 64, TERMS = 16;

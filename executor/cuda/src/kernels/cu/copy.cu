@@ -1,5 +1,5 @@
 // Copies between any two strided layouts.
-extern "C" __global__ void $name($T* __restrict__ to, const $T* __restrict__ from, Walk<2> walk, i64 quads) {
+DEVICE void $name_body($T* __restrict__ to, const $T* __restrict__ from, const Walk<2>& walk, i64 quads) {
     EACH_THREAD(quad, quads) {
         i64 offsets[2];
         int count = find_quad(walk, quad, offsets);

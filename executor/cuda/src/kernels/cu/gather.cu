@@ -2,9 +2,9 @@
 // along the axes from `first_axis` on names the slice. Blocks have the same tuples if `shared`, and else their own.
 struct $name_axes { i64 count, sizes[MAX_AXES]; };
 
-extern "C" __global__ void $name(
+DEVICE void $name_body(
     $T* __restrict__ to, const $T* __restrict__ from, const $I* __restrict__ indices,
-    const __grid_constant__ $name_axes axes, i64 first_axis, i64 quads, i64 len, i64 per_block, i64 shared,
+    const $name_axes& axes, i64 first_axis, i64 quads, i64 len, i64 per_block, i64 shared,
     Fault* fault, i64 step
 ) {
     EACH_THREAD(quad, quads) {

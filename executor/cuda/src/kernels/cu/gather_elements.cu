@@ -1,6 +1,6 @@
 // The walk leaves out the axis whose coordinate each index replaces.
-extern "C" __global__ void $name(
-    $T* __restrict__ to, const $T* __restrict__ from, const $I* __restrict__ indices, Walk<1> walk, i64 count,
+DEVICE void $name_body(
+    $T* __restrict__ to, const $T* __restrict__ from, const $I* __restrict__ indices, const Walk<1>& walk, i64 count,
     i64 axis, i64 size, i64 stride, Fault* fault, i64 step
 ) {
     EACH_THREAD(item, count) {

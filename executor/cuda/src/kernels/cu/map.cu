@@ -1,5 +1,5 @@
 // Computes each element from the same element of operands that broadcast. The result may be one of them.
-extern "C" __global__ void $name($R* result, $parameters Walk<$tensors> walk, i64 quads, Fault* fault, i64 step) {
+DEVICE void $name_body($R* result, $parameters const Walk<$tensors>& walk, i64 quads, Fault* fault, i64 step) {
     typedef $R R;
     typedef Wide<$T> T;
     u32 failure = 0;

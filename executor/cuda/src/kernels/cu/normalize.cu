@@ -1,6 +1,6 @@
 // A team normalises a contiguous row. Scales and biases repeat every `period` rows, and `span` neighbours share one.
 // Moments are summed in FP64 about the row's first element, so one pass neither overflows nor cancels.
-extern "C" __global__ void $name(
+DEVICE void $name_body(
     $T* __restrict__ to, f32* means, f32* factors, const $T* __restrict__ from, const $T* __restrict__ scales,
     const $T* __restrict__ biases, i64 count, i64 len, i64 period, i64 span, f32 epsilon, i64 team
 ) {

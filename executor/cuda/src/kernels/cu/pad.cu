@@ -1,8 +1,8 @@
 // Innermost axis first. Along each, `from` starts at the first of the slices that are kept.
 struct $name_margins { i64 rank; struct { i64 size, before, kept, stride; } axes[MAX_AXES]; };
 
-extern "C" __global__ void $name(
-    $T* __restrict__ to, const $T* __restrict__ from, $name_margins margins, i64 count, i64 value
+DEVICE void $name_body(
+    $T* __restrict__ to, const $T* __restrict__ from, const $name_margins& margins, i64 count, i64 value
 ) {
     EACH_THREAD(item, count) {
         i64 rest = item, offset = 0;

@@ -1,6 +1,6 @@
 // A thread folds one window, visiting only the taps that are inside the image.
-extern "C" __global__ void $name(
-    $T* __restrict__ to, i64* indices, const $T* __restrict__ from, Window window, i64 channels, i64 count,
+DEVICE void $name_body(
+    $T* __restrict__ to, i64* indices, const $T* __restrict__ from, const Window& window, i64 channels, i64 count,
     i64 counts_padding, i64 column_major
 ) {
     typedef Wide<$T> T;

@@ -14,6 +14,7 @@ struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
 
 #define DEVICE [[maybe_unused]] static __device__ __forceinline__
+// Of a block, unless a kernel asks for another number.
 constexpr int THREADS = 256;
 constexpr int WARP = 32;
 
@@ -45,11 +46,14 @@ DEVICE f32 widen(f16 x) { f32 y; asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(x.bit
 DEVICE f16 to_f16(f32 x) { f16 y; asm("cvt.rn.f16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
 DEVICE f32 rounded_product(f32 a, f32 b) { return __fmul_rn(a, b); }
 DEVICE f64 rounded_product(f64 a, f64 b) { return __dmul_rn(a, b); }
+// An address that was stored as a number. Saying that it is global spares each load a test of its address space.
+template <class T> DEVICE T* pointer_at(u64 address) { return (T*)__cvta_global_to_generic(address); }
 #else
 DEVICE f32 widen(f16 x) { return (f32)bits_as<_Float16>(x.bits); }
 DEVICE f16 to_f16(f32 x) { return {bits_as<u16>((_Float16)x)}; }
 DEVICE f32 rounded_product(f32 a, f32 b) { return a * b; }
 DEVICE f64 rounded_product(f64 a, f64 b) { return a * b; }
+template <class T> DEVICE T* pointer_at(u64 address) { return (T*)standin::translate(address); }
 #endif
 
 DEVICE f32 widen(bf16 x) { return bits_as<f32>((u32)x.bits << 16); }

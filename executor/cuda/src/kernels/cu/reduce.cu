@@ -1,7 +1,7 @@
 // A team sums up one of the `parts` of a row. With several parts, a first launch writes their states to `partial`,
 // and a second, with `joins` set, reads those in place of the row's quads.
-extern "C" __global__ void $name(
-    $R* __restrict__ result, const $T* __restrict__ from, void* partial, Walk<1> rows, Walk<1> along,
+DEVICE void $name_body(
+    $R* __restrict__ result, const $T* __restrict__ from, void* partial, const Walk<1>& rows, const Walk<1>& along,
     i64 count, i64 len, i64 quads, i64 parts, i64 joins, i64 team
 ) {
     typedef Wide<$T> T;

@@ -2,9 +2,9 @@
 // A table of angles has one row for all sequences or one for each, and likewise for tokens.
 struct $name_sizes { i64 outer, inner, depth, cos_batch, cos_length, pairs, sin_batch, sin_length; };
 
-extern "C" __global__ void $name(
+DEVICE void $name_body(
     $T* __restrict__ to, const $T* __restrict__ from, const $T* __restrict__ cosines, const $T* __restrict__ sines,
-    $name_sizes sizes, i64 count
+    const $name_sizes& sizes, i64 count
 ) {
     EACH_THREAD(item, count) {
         i64 sample = item, at = peel(sample, sizes.depth);

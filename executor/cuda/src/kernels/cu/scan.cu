@@ -1,5 +1,5 @@
 // Running totals along rows whose elements lie `inner` apart. Each thread of a team takes one stretch of the row.
-extern "C" __global__ void $name(
+DEVICE void $name_body(
     $T* __restrict__ to, const $T* __restrict__ from, i64 count, i64 len, i64 inner, i64 team,
     i64 exclusive, i64 reverse
 ) {

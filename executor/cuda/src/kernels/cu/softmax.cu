@@ -1,5 +1,5 @@
 // A team takes a row whose elements lie `inner` apart. Its second and third passes find the row in the cache.
-extern "C" __global__ void $name(
+DEVICE void $name_body(
     $T* __restrict__ to, const $T* __restrict__ from, i64 count, i64 len, i64 inner, i64 team
 ) {
     typedef Wide<$T> T;

@@ -1,5 +1,5 @@
 // The walk's first axis is contiguous in `to` and its second in `from`. Tiles keep both sides coalesced.
-extern "C" __global__ void $name($T* __restrict__ to, const $T* __restrict__ from, Walk<2> walk, i64 tiles) {
+DEVICE void $name_body($T* __restrict__ to, const $T* __restrict__ from, const Walk<2>& walk, i64 tiles) {
     // The spare column spreads a column over all banks.
     __shared__ $T tile[WARP][WARP + 1];
     int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;

@@ -1,5 +1,5 @@
 // Keeps the elements on one side of a diagonal, and clears the rest.
-extern "C" __global__ void $name(
+DEVICE void $name_body(
     $T* __restrict__ to, const $T* __restrict__ from, i64 count, i64 rows, i64 columns, i64 diagonal, i64 upper
 ) {
     EACH_THREAD(item, count) {

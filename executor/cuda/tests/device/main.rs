@@ -1,0 +1,4 @@
+//! Runs programs on a GPU, and compares them with plain evaluation. The GPU is the stand-in, unless `TEST_REAL_GPU` is set.
+
+mod harness;
+mod replay;
