@@ -41,6 +41,8 @@ fn templates_render_as_in_python() {
         ("{% set a | trim(' x') %} x1 {% endset %}{% set b=[a]%}{{ b }}", "['1']"),
         ("{{ 1 - 2 * -3 - 1 }} {{ [2*2, 8 // 2 * 3] * 2 }} {{ range(*[2]) | list }}", "6 [4, 12, 4, 12] [0, 1]"),
         ("{% set a = '-' * (1 + 1) * 2 %}{% if 2 * a | length > 7 and a %}{{ a ~ 2 * 2 }}{% endif %}", "----4"),
+        ("{% for (a, b) in ((1, 2),) if a in (1, 3) %}{% set (c, d) = (b, a) %}{{ c ~ d }}{% endfor %}", "21"),
+        ("{% with (a, b) = (1, dict(c=2)) %}{{ a ~ b.c ~ [3] | zip([4]) | first | sum }}{% endwith %}", "127"),
         ("{{ '{}:{:>3}'.format('a', 1) }}", "a:  1"),
         ("{{ 'a=b=c'.partition('=')[2].removesuffix('c') }}", "b="),
         ("{{ strftime_now('%d %b %Y') | length }}", "11"),
@@ -104,6 +106,9 @@ fn a_template_cannot_take_much_work_or_memory() {
             "{{% set n = namespace(a={start}) %}}{{% for _ in range(99999) %}}{{% set n.a = {step} %}}{{% endfor %}}{end}"
         )
     };
+    let doubling = |step: &str| {
+        format!("{{% macro f(a, n) %}}{{{{ f({step}, n - 1) if n else a ~ '' }}}}{{% endmacro %}}{{{{ f([1], 27) }}}}")
+    };
     let cases = [
         "{% for a in range(99999) %}{% for b in range(99999) %}{{ '' }}{% endfor %}{% endfor %}".into(),
         "{{ 'a' * 10**10 }}".into(),
@@ -122,7 +127,12 @@ fn a_template_cannot_take_much_work_or_memory() {
         "{{ (['a' * 99999] * 99999) ~ '' }}".into(),
         "{{ ['a' * 99999] * 99999 }}".into(),
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(),
-        "{% macro f(a, n) %}{{ f([a, a], n - 1) if n else a ~ '' }}{% endmacro %}{{ f(1, 30) }}".into(),
+        doubling("[a, a]"),
+        doubling("(a, a)"),
+        doubling("dict(b=a, c=a)"),
+        doubling("namespace(b=a, c=a)"),
+        doubling("a | zip(a) | list"),
+        doubling("a | batch(2, a[0]) | list"),
         "{% for a in [1] recursive %}{{ loop([1]) }}{% endfor %}".into(),
         "{% include 'default' %}".into(),
         "{% set n = namespace() %}{% set n.a = [n] %}{{ n ~ '' }}".into(),

@@ -2,7 +2,7 @@
 //!
 //! MiniJinja's fuel pays for instructions, and for strings and lists before they are made. It does not see how deep a
 //! value is nested, or how often it holds the same part. Printing, comparing or dropping such a value would exhaust
-//! the stack or the memory, so `source.rs` has each assigned value, product, and literal list or map checked here.
+//! the stack or the memory, so `source.rs` has each value that is assigned, multiplied or put together checked here.
 
 use minijinja::{Environment, Error, State, Value};
 use serde_json::Value as Json;
@@ -54,6 +54,7 @@ pub fn install(environment: &mut Environment<'_>) {
     // Debug information would copy the variables into each error.
     environment.set_debug(false);
     environment.add_function(CHECK, check);
+    environment.add_filter(CHECK, check);
 }
 
 /// MiniJinja charges for `str.format` only afterwards. Any number in a format may be a width, and any field may print

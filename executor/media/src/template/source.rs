@@ -36,6 +36,7 @@ pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
             Token::VariableEnd | Token::BlockEnd => {
                 check_literals(&tag, &mut edits);
                 check_products(&tag, &mut edits);
+                check_parentheses(&tag, matches!(token, Token::BlockEnd), &mut edits);
                 if matches!(token, Token::BlockEnd) {
                     count_branches(&tag, &mut branches)?;
                     edit_statement(&tag, &mut edits);
@@ -99,6 +100,40 @@ fn check_literals(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
             Token::BracketClose | Token::BraceClose => {
                 edits.extend(open.pop().flatten().into_iter().flat_map(|start| check(start, range.end)));
             }
+            _ => {}
+        }
+    }
+}
+
+/// A tuple can hold a value twice, and so can the results of a few functions and filters.
+fn check_parentheses(tag: &[Placed<'_>], is_statement: bool, edits: &mut Vec<Edit>) {
+    // The names that a statement assigns to are not values.
+    let first = match tag.first() {
+        Some((Token::Ident("for"), _)) => tag.iter().position(|it| matches!(it.0, Token::Ident("in"))),
+        Some((Token::Ident("set"), _)) if is_statement => tag.iter().position(|it| matches!(it.0, Token::Assign)),
+        _ => Some(0),
+    };
+    // For each open bracket of any kind, its place and whether it holds a comma.
+    let mut open = Vec::new();
+    for (index, (token, range)) in tag.iter().enumerate().skip(first.unwrap_or(0)) {
+        match token {
+            Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => open.push((index, false)),
+            Token::Comma => open.last_mut().into_iter().for_each(|it| it.1 = true),
+            Token::BracketClose | Token::BraceClose => drop(open.pop()),
+            Token::ParenClose => match open.pop().map(|(start, has_comma)| (&tag[..start], has_comma)) {
+                _ if matches!(tag.get(index + 1), Some((Token::Assign, _))) => {}
+                Some(([.., (Token::Pipe, _), (Token::Ident("batch" | "chain" | "slice" | "zip"), _)], _)) => {
+                    edits.push((range.end..range.end, format!("|{CHECK} ")));
+                }
+                Some(([.., (Token::Dot | Token::Ident("macro"), _), _], _)) => {}
+                Some(([.., (Token::Ident("dict" | "namespace"), name)], _)) => {
+                    edits.extend(check(name.start, range.end))
+                }
+                Some((before, true)) if !ends_with_value(before) => {
+                    edits.extend(check(tag[before.len()].1.start, range.end))
+                }
+                _ => {}
+            },
             _ => {}
         }
     }
