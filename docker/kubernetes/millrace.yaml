@@ -78,6 +78,7 @@ spec:
             httpGet: {path: /v2/health/live, port: api}
             periodSeconds: 2
             failureThreshold: 90
+          # It also fails once every GPU has, since only a new process can use them again.
           livenessProbe:
             httpGet: {path: /v2/health/live, port: api}
             timeoutSeconds: 5

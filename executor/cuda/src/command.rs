@@ -121,16 +121,28 @@ pub struct Convolution {
     pub input: Address,
     pub weights: Address,
     pub result: Address,
+    /// The work of `then`, if cuDNN could do it in the same call.
+    pub fusion: Option<Fusion>,
     /// What follows cuDNN's work: the bias, the residual and the activation.
     pub then: Vec<Command>,
     /// What replaces both cuDNN's work and `then`, when cuDNN is absent or refuses.
     pub instead: Vec<Command>,
 }
 
+/// What is added to a convolution's sums, before any ReLU.
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+pub struct Fusion {
+    /// One for each filter.
+    pub bias: Address,
+    /// Laid out as the result.
+    pub residual: Option<Address>,
+    pub relu: bool,
+}
+
 /// Sizes are in the order N, C, H, W whatever the layout. Every tensor has fewer than 2^31 elements.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct ConvolutionShape {
-    /// FP32 or FP16.
+    /// FP32, FP16 or BF16.
     pub dtype: DType,
     /// Whether the input, the weights and the result are all NHWC, and not all NCHW.
     pub channels_last: bool,

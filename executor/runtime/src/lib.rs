@@ -30,3 +30,4 @@ pub use prepared::Prepared;
 pub use profile::{Profile, StepRecord};
 pub use request::{Control, Request};
 pub use resident::{DevicePages, Resident};
+pub use weights::Unload;

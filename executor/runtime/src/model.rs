@@ -4,11 +4,11 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use millrace_ir::{Block, Error, ErrorKind, Plan, Result, Step, Tensor, ValueId};
+use millrace_ir::{Block, Error, ErrorKind, Plan, Result, Step, Tensor, ValueId, heap};
 
 use crate::prepared::PreparedBlock;
 use crate::run::{Call, run_block};
-use crate::{Queue, Request, Workspace};
+use crate::{Queue, Request, Unload, Workspace};
 
 pub struct Model {
     pub(crate) plan: Arc<Plan>,
@@ -19,6 +19,7 @@ pub struct Model {
     /// By `ConstId`, where the device's weights hold it in its own layout.
     pub(crate) device_constants: Vec<Option<usize>>,
     pub(crate) device_weights: Bytes,
+    pub(crate) unload: Option<Box<Unload<'static>>>,
 }
 
 impl Model {
@@ -29,6 +30,22 @@ impl Model {
     /// The part of the weights that a device must hold, from an address that is a multiple of 256.
     pub fn device_weights(&self) -> &[u8] {
         &self.device_weights
+    }
+
+    /// Hands over [`Self::device_weights`] in parts, each with its offset, so that their pages do not pile up.
+    pub fn read_device_weights(&self, mut take: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+        let start = self.weights.len() - self.device_weights.len();
+        let mut parts = (0..).step_by(heap::MAPPED_BYTES).zip(self.device_weights.chunks(heap::MAPPED_BYTES));
+        parts.try_for_each(|(offset, part)| {
+            let taken = take(offset, part);
+            self.unload.iter().for_each(|unload| unload(start + offset..start + offset + part.len()));
+            taken
+        })
+    }
+
+    /// What its weights keep of the host's memory.
+    pub fn host_weights_len(&self) -> usize {
+        self.weights.len() - self.unload.as_ref().map_or(0, |_| self.device_weights.len())
     }
 
     /// Checks inputs and the names of outputs against the signature. No names means all outputs.

@@ -11,7 +11,7 @@ use millrace_ops::Instance;
 use crate::binding::BindingCache;
 use crate::phases::{Phase, phases};
 use crate::scope::Slot;
-use crate::weights::{DEVICE_ALIGNMENT, WeightLayout};
+use crate::weights::{DEVICE_ALIGNMENT, Unload, WeightLayout};
 use crate::{Backend, DeviceBackend, Kernel, Model};
 
 pub struct Prepared {
@@ -103,28 +103,31 @@ impl Prepared {
 
     /// Writes the packed weights into zeroed memory that is aligned to [`ALIGNMENT`].
     ///
-    /// Its pages are charged to the thread's budget as they are written.
-    pub fn pack_weights(&self, program: &Program, into: &mut [u8]) -> Result<()> {
+    /// Its pages are charged to the thread's budget as they are written. With `unload`, the device's are given back.
+    pub fn pack_weights(&self, program: &Program, into: &mut [u8], unload: Option<&Unload<'_>>) -> Result<()> {
         self.check_fit(into)?;
-        self.layout.pack(&self.plan, program, into)?;
-        let into = &mut into[self.device_weights()];
-        self.device_layout.iter().try_for_each(|it| it.pack(&self.plan, program, into))
+        self.layout.pack(&self.plan, program, into, None)?;
+        let (into, start) = (&mut into[self.device_weights()], self.device_weights().start);
+        let unload = unload.map(|unload| move |bytes: Range<usize>| unload(start + bytes.start..start + bytes.end));
+        let unload = unload.as_ref().map(|unload| unload as &Unload<'_>);
+        self.device_layout.iter().try_for_each(|it| it.pack(&self.plan, program, into, unload))
     }
 
-    pub fn load(self, weights: Bytes) -> Result<Model> {
+    /// With `unload`, the device's weights take the host's memory only while they are read.
+    pub fn load(self, weights: Bytes, unload: Option<Box<Unload<'static>>>) -> Result<Model> {
         self.check_fit(&weights)?;
         let constants = self.layout.tensors(&self.plan, &weights)?;
         let device_constants = self.device_layout.as_ref().map(WeightLayout::offsets).unwrap_or_default();
         let device_weights = weights.slice(self.device_weights());
-        Ok(Model { plan: self.plan, root: self.root, constants, weights, device_constants, device_weights })
+        Ok(Model { plan: self.plan, root: self.root, constants, weights, device_constants, device_weights, unload })
     }
 
     /// Packs into anonymous memory and loads that, for callers that keep no files.
     pub fn load_in_memory(self, program: &Program) -> Result<Model> {
         let len = self.weights_len();
         let mut memory = memmap2::MmapMut::map_anon(len.max(1)).map_err(|error| Error::too_large(error.to_string()))?;
-        self.pack_weights(program, &mut memory[..len])?;
-        self.load(Bytes::from_owner(memory).slice(..len))
+        self.pack_weights(program, &mut memory[..len], None)?;
+        self.load(Bytes::from_owner(memory).slice(..len), None)
     }
 
     fn check_fit(&self, weights: &[u8]) -> Result<()> {

@@ -15,6 +15,9 @@ use crate::Packing;
 /// What GPU libraries ask of their fastest operands.
 pub(crate) const DEVICE_ALIGNMENT: usize = 256;
 
+/// Takes the pages under some bytes of packed weights out of the process. They come back from a file when they are read.
+pub type Unload<'a> = dyn Fn(Range<usize>) + Send + Sync + 'a;
+
 #[derive(Clone)]
 struct Section {
     constant: ConstId,
@@ -31,14 +34,25 @@ impl Section {
         Some(Self { constant, packing: Some(self.packing.as_ref()?.absorb(op)?), bytes: self.bytes.clone() })
     }
 
-    fn write(&self, constant: View<'_>, weights: &mut [u8]) {
-        let into = &mut weights[self.bytes.clone()];
-        heap::add_pages(into.len());
+    /// With `unload`, its pages are held only while they are written.
+    fn write(&self, constant: View<'_>, weights: &mut [u8], unload: Option<&Unload<'_>>) {
+        let mut fill = |bytes: Range<usize>, write: &dyn Fn(&mut [u8])| match unload {
+            Some(unload) => heap::with_pages(bytes.len(), || {
+                write(&mut weights[bytes.clone()]);
+                unload(bytes.clone());
+            }),
+            None => write(&mut weights[bytes]),
+        };
+        if unload.is_none() {
+            heap::add_pages(self.bytes.len());
+        }
         match &self.packing {
-            Some(packing) => packing.pack(constant, into),
+            Some(packing) => fill(self.bytes.clone(), &|into| packing.pack(constant, into)),
             None => {
-                let parts = into.chunks_mut(heap::MAPPED_BYTES).zip(heap::mapped_parts(constant.bytes()));
-                parts.for_each(|(into, part)| into.copy_from_slice(part));
+                let starts = self.bytes.clone().step_by(heap::MAPPED_BYTES);
+                for (start, part) in starts.zip(heap::mapped_parts(constant.bytes())) {
+                    fill(start..start + part.len(), &|into| into.copy_from_slice(part));
+                }
             }
         }
     }
@@ -104,7 +118,7 @@ impl WeightLayout {
     }
 
     /// Follows the recipes, holding each constant only until its last use.
-    pub fn pack(&self, plan: &Plan, program: &Program, into: &mut [u8]) -> Result<()> {
+    pub fn pack(&self, plan: &Plan, program: &Program, into: &mut [u8], unload: Option<&Unload<'_>>) -> Result<()> {
         heap::reserve(256 * (plan.constants.len() + self.sections.len()));
         let mut sections = vec![Vec::new(); plan.constants.len()];
         for section in &self.sections {
@@ -129,7 +143,7 @@ impl WeightLayout {
             if let Some(literal) = in_place(constant, program)
                 && sections[index].iter().all(|it| it.packing.as_ref().is_none_or(|packing| packing.reads_in_place()))
             {
-                sections[index].iter().for_each(|section| section.write(literal, into));
+                sections[index].iter().for_each(|section| section.write(literal, into, unload));
                 continue;
             }
             let tensor = make(constant, plan, program, &held, &mut last)?;
@@ -137,7 +151,7 @@ impl WeightLayout {
                 readers[input] -= 1;
                 held[input].take_if(|_| readers[input] == 0);
             }
-            sections[index].iter().for_each(|section| section.write(tensor.view(), into));
+            sections[index].iter().for_each(|section| section.write(tensor.view(), into, unload));
             held[index] = is_held.then_some(tensor);
         }
         Ok(())

@@ -34,7 +34,12 @@ impl Readiness {
         if self.is_starting.load(Relaxed) {
             return Err(Code::Unavailable.error("a model that was named at the start cannot answer yet; see the log"));
         }
-        self.devices.check_ready()
+        self.check_alive()
+    }
+
+    /// Fails once only a restart can help.
+    pub fn check_alive(&self) -> Result<()> {
+        self.devices.check_alive()
     }
 
     /// A version that has yet to be loaded is ready. One that this server has failed to compile is not.

@@ -13,7 +13,7 @@ use super::request_log::ChangeMark;
 pub enum Kind {
     /// Answers from what the server knows, or changes only this server.
     Plain,
-    /// Says whether the server is ready.
+    /// Says whether the server is live, or ready.
     Probe,
     /// Compiles or loads a model.
     Load,

@@ -53,7 +53,7 @@ type Calling = Extension<Arc<Caller>>;
 
 fn routes() -> OpenApiRouter<Arc<Engine>> {
     let open = OpenApiRouter::default()
-        .routes(Kind::Plain.of(routes!(operations::server_live)))
+        .routes(Kind::Probe.of(routes!(operations::server_live)))
         .routes(Kind::Probe.of(routes!(operations::server_ready)))
         .routes(Kind::Plain.of(routes!(spec::get_spec)));
     let infer = OpenApiRouter::default()

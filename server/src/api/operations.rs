@@ -42,11 +42,14 @@ pub async fn server_metadata() -> Json<ServerMetadata> {
 }
 
 /// Ask whether the server is running
+///
+/// Once all its GPUs have failed it is not, since only a restart brings them back.
 #[utoipa::path(
     get, path = "/v2/health/live", tag = "operations", responses((status = 200, description = "It is", body = Health))
 )]
-pub async fn server_live(engine: State) -> Json<Health> {
-    Json(Health { live: true, ready: engine.readiness.check_server().is_ok() })
+pub async fn server_live(engine: State) -> ApiResult<Json<Health>> {
+    engine.readiness.check_alive()?;
+    Ok(Json(Health { live: true, ready: engine.readiness.check_server().is_ok() }))
 }
 
 /// Ask whether the server takes requests

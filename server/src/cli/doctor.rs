@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
 use millrace_cpu::Isa;
-use millrace_cuda::driver::Pool;
+use millrace_engine::devices::{Verdict, open_gpus};
 use millrace_engine::host;
 use millrace_store::{Location, Store};
 use serde::Serialize;
@@ -20,7 +20,7 @@ use super::terminal::{size, table};
   millrace doctor
   millrace doctor --database-url postgres://millrace@db/millrace --url https://models.example
 
-Having no GPU is no failure. Nor is having no server, unless --url names one.")]
+A GPU that answers wrongly is a failure, but having none is not. Nor is having no server, unless --url names one.")]
 pub struct Arguments {
     #[command(flatten)]
     storage: Storage,
@@ -39,13 +39,14 @@ enum Status {
 
 #[derive(Serialize)]
 struct Check {
-    name: &'static str,
+    name: String,
     status: Status,
     detail: String,
 }
 
 impl Check {
-    fn new(name: &'static str, outcome: Result<String>, otherwise: Status) -> Self {
+    fn new(name: impl Into<String>, outcome: Result<String>, otherwise: Status) -> Self {
+        let name = name.into();
         match outcome {
             Ok(detail) => Self { name, status: Status::Ok, detail },
             Err(error) => Self { name, status: otherwise, detail: format!("{error:#}") },
@@ -53,23 +54,24 @@ impl Check {
     }
 
     fn row(&self) -> [String; 3] {
-        [self.name.into(), json!(self.status).as_str().unwrap_or_default().into(), self.detail.clone()]
+        [self.name.clone(), json!(self.status).as_str().unwrap_or_default().into(), self.detail.clone()]
     }
 }
 
 impl Arguments {
     pub async fn run(self) -> Result<()> {
         let without_server = if self.remote.is_named() { Status::Failed } else { Status::Absent };
-        let checks = [
-            Check::new("cpu", Ok(cpu()), Status::Failed),
-            Check::new("cuda", cuda(), Status::Absent),
+        let mut checks = vec![Check::new("cpu", Ok(cpu()), Status::Failed)];
+        checks.extend(cuda());
+        checks.extend([
             Check::new("data folder", self.storage.folder().and_then(|folder| data_folder(&folder)), Status::Failed),
             Check::new("store", self.store().await, Status::Failed),
             Check::new("server", self.server().await, without_server),
-        ];
+        ]);
         let for_people = || Ok(table(["CHECK", "STATUS", "DETAIL"], checks.iter().map(Check::row)));
         self.remote.show(&json!({"checks": checks}), for_people)?;
-        let failed: Vec<_> = checks.iter().filter(|it| it.status == Status::Failed).map(|it| it.name).collect();
+        let mut failed: Vec<_> = checks.iter().filter(|it| it.status == Status::Failed).map(|it| &*it.name).collect();
+        failed.dedup();
         ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
         Ok(())
     }
@@ -98,10 +100,21 @@ fn cpu() -> String {
     format!("{architecture} with {} kernels; {cores} cores and {memory} of memory are allowed", Isa::best().name())
 }
 
-fn cuda() -> Result<String> {
+/// The GPUs that would be used, and then each check of each GPU.
+fn cuda() -> Vec<Check> {
     let advice = "models run on the CPU. A GPU needs NVIDIA's driver for CUDA 12 or 13, and \
                   `pip install nvidia-cuda-nvrtc nvidia-cublas nvidia-cudnn-cu13`";
-    Pool::open(None).map(|pool| pool.to_string()).map_err(|reason| anyhow::anyhow!("{reason}; {advice}"))
+    let (pool, verdicts) = open_gpus(None, None);
+    let pool = pool.map(|pool| pool.to_string());
+    if verdicts.is_empty() {
+        return vec![Check::new("cuda", pool.map_err(|reason| anyhow!("{reason}; {advice}")), Status::Absent)];
+    }
+    let row = |Verdict { gpu, check, outcome }| {
+        let outcome = outcome.map(|()| format!("{check} agrees with the CPU"));
+        Check::new(gpu, outcome.map_err(|cause| anyhow!("{check}: {cause}")), Status::Failed)
+    };
+    let summary = Check::new("cuda", pool.map_err(|reason| anyhow!(reason)), Status::Failed);
+    [summary].into_iter().chain(verdicts.into_iter().map(row)).collect()
 }
 
 fn data_folder(folder: &Path) -> Result<String> {

@@ -2,14 +2,14 @@
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum, value_parser};
-use millrace_cuda::driver::Pool;
-use millrace_engine::devices::Devices;
+use millrace_engine::devices::{Devices, open_gpus};
 use millrace_engine::host;
 use millrace_engine::keys::AdminKey;
 use millrace_engine::upkeep;
@@ -42,10 +42,13 @@ enum DeviceChoice {
 }
 
 impl DeviceChoice {
-    fn open(self, threads: usize, gpu_memory_limit: Option<usize>) -> Result<Devices> {
+    fn open(self, threads: usize, gpu_memory_limit: Option<usize>, data_folder: &Path) -> Result<Devices> {
         let pool = match self {
             Self::Cpu => Err("--device is cpu".into()),
-            _ => Pool::open(gpu_memory_limit).map_err(|reason| format!("CUDA is not usable: {reason}")),
+            _ => {
+                let (pool, _) = open_gpus(gpu_memory_limit, Some(&data_folder.join("cache.kernels")));
+                pool.map_err(|reason| format!("CUDA is not usable: {reason}"))
+            }
         };
         match pool {
             Err(reason) if self == Self::Cuda => bail!("--device cuda: {reason}"),
@@ -186,7 +189,7 @@ async fn serve(arguments: Arguments) -> Result<()> {
     let mut data_folder = DataFolder::inspect(&folder, &location);
     super::private_folder::prepare(&folder)?;
     let gpu_memory_limit = arguments.gpu_memory_limit.map(|size| size.0 as usize);
-    let devices = arguments.device.open(limits.threads, gpu_memory_limit)?;
+    let devices = arguments.device.open(limits.threads, gpu_memory_limit, &folder)?;
     tracing::info!("running on {devices}");
     let store = arguments.database_wait.open(&location).await?;
     let engine =

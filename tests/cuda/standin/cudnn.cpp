@@ -9,9 +9,10 @@ namespace standin {
 namespace {
 
 // The numbers of cudnn_graph.h and cudnn_ops.h.
-enum { DATA_FLOAT = 0, DATA_HALF = 2 };
+enum { DATA_FLOAT = 0, DATA_HALF = 2, DATA_BFLOAT16 = 9 };
 enum { NCHW = 0, NHWC = 1 };
 enum { CROSS_CORRELATION = 1 };
+enum { RELU = 1, IDENTITY = 5 };
 enum { DEFAULT_MATH = 0, ALLOW_CONVERSION = 2, FMA_MATH = 3 };
 enum { IMPLICIT_GEMM = 0, IMPLICIT_PRECOMP_GEMM = 1, GEMM = 2, DIRECT = 3, FFT = 4, WINOGRAD = 6, NONFUSED = 7 };
 enum { BAD_PARAM = 2000, UNSUPPORTED = 3000, INTERNAL_ERROR = 4000, EXECUTION_FAILED = 5000 };
@@ -65,7 +66,13 @@ struct Operation {
   int groups = 1, math = DEFAULT_MATH;
 };
 
+struct Activation {
+  int mode = -1;
+  bool keeps_nan = false;
+};
+
 Handles<Library> libraries;
+Handles<Activation> activations;
 Handles<Tensor> tensors, filters;
 Handles<Operation> operations;
 
@@ -74,10 +81,24 @@ struct Problem {
   Operation operation;
 };
 
+// What the fused call adds. The plain call has none of it.
+struct Epilogue {
+  const void *bias = nullptr, *residual = nullptr;
+  bool relu = false;
+};
+
 struct Convolution : Problem {
   Device& device;
   const void *x_data, *w_data, *y_data, *workspace;
   size_t workspace_used;
+  Epilogue epilogue;
+
+  // Its ReLU turns NaN to zero.
+  float finished(float sum, int64_t channel, int64_t at) const {
+    if (epilogue.residual) sum += load(resolve(device, epilogue.residual, y.bytes()), y.element, at);
+    if (epilogue.bias) sum += load(resolve(device, epilogue.bias, y.c * size_of(y.element)), y.element, channel);
+    return epilogue.relu && !(sum > 0) ? 0 : sum;
+  }
 
   // One row for each place in the result, with its elements in the filter's own order.
   std::vector<float> patches(const char* input, int64_t item, int64_t group) const {
@@ -108,8 +129,10 @@ struct Convolution : Problem {
                              operation.math != FMA_MATH);
         for (int64_t row = 0, next = 0; row < y.h; row++)
           for (int64_t column = 0; column < y.w; column++)
-            for (int64_t channel = 0; channel < channels; channel++)
-              store(result, y.element, y.at(item, group * channels + channel, row, column), sums[next++]);
+            for (int64_t channel = group * channels; channel < (group + 1) * channels; channel++) {
+              int64_t at = y.at(item, channel, row, column);
+              store(result, y.element, at, finished(sums[next++], channel, at));
+            }
       }
   }
 };
@@ -126,11 +149,11 @@ int dnn_call(const char* name, const std::function<void()>& body) {
 }
 
 Tensor describe(int type, int format, int n, int c, int h, int w) {
-  require(type == DATA_FLOAT || type == DATA_HALF, "the stand-in models only FP32 and FP16");
+  require(type == DATA_FLOAT || type == DATA_HALF || type == DATA_BFLOAT16, "the stand-in models only floats");
   require(format == NCHW || format == NHWC, "the stand-in models only NCHW and NHWC");
   require(n > 0 && c > 0 && h > 0 && w > 0, "a size is not positive");
   require(double(n) * c * h * w <= INT32_MAX, "a tensor has 2^31 elements or more");
-  return {type == DATA_FLOAT ? Element::F32 : Element::F16, format, n, c, h, w};
+  return {type == DATA_FLOAT ? Element::F32 : type == DATA_HALF ? Element::F16 : Element::BF16, format, n, c, h, w};
 }
 
 Problem problem_of(void* library, void* input, void* filter, void* operation, void* result) {
@@ -232,30 +255,82 @@ API int cudnnGetConvolutionForwardWorkspaceSize(void* library, void* x, void* w,
   return dnn_call(__func__, [&] { problem_of(library, x, w, operation, y), *bytes = workspace_of(algorithm); });
 }
 
-API int cudnnConvolutionForward(void* library, const float* alpha, void* x, const void* x_data, void* w,
-                                const void* w_data, void* operation, int algorithm, void* workspace,
-                                size_t workspace_bytes, const float* beta, void* y, void* y_data) {
-  return dnn_call(__func__, [&] {
+// Both forward calls.
+static int convolve(const char* name, void* library, const float* alpha, void* x, const void* x_data, void* w,
+                    const void* w_data, void* operation, int algorithm, void* workspace, size_t workspace_bytes,
+                    const float* beta, void* y, void* y_data,
+                    const std::function<Epilogue(const Problem&)>& read_epilogue) {
+  return dnn_call(name, [&] {
     Problem problem = problem_of(library, x, w, operation, y);
     Stream& stream = stream_of(libraries[library].stream);
     int math = problem.operation.math;
-    note("math", math == FMA_MATH || problem.x.element == Element::F16 ? "exact"
+    note("math", math == FMA_MATH || problem.x.element != Element::F32 ? "exact"
                  : math == ALLOW_CONVERSION                            ? "fp16"
                                                                        : "tf32");
     if (injected("cudnn-refuses")) throw Refusal{NOT_SUPPORTED};
     require(algorithm < FFT, "the algorithm spreads a NaN to windows that do not hold it");
+    note("bits", 8 * size_of(problem.x.element));
     require(*alpha == 1 && *beta == 0, "the stand-in models no scaling");
     require(workspace_bytes >= workspace_of(algorithm), "the workspace is too small for the algorithm");
     if (workspace_bytes) resolve(stream.device, workspace, workspace_bytes);
     for (const void* data : {x_data, w_data, static_cast<const void*>(y_data)})
       require(is_aligned(data, 16), "a tensor is not aligned to 16 bytes");
     require(!overlap(x_data, problem.x.bytes(), y_data, problem.y.bytes()), "the input overlaps the result");
-    stream.enqueue(Convolution{problem, stream.device, x_data, w_data, y_data, workspace, workspace_of(algorithm)});
+    if (injected("cudnn-fails")) throw Refusal{ILLEGAL_STATE};
+    if (stream.capture && injected("cudnn-refuses-captures")) throw Refusal{NOT_SUPPORTED};
+    Epilogue epilogue = read_epilogue(problem);
+    stream.enqueue(
+        Convolution{problem, stream.device, x_data, w_data, y_data, workspace, workspace_of(algorithm), epilogue});
   });
 }
 
+API int cudnnConvolutionForward(void* library, const float* alpha, void* x, const void* x_data, void* w,
+                                const void* w_data, void* operation, int algorithm, void* workspace,
+                                size_t workspace_bytes, const float* beta, void* y, void* y_data) {
+  return convolve(__func__, library, alpha, x, x_data, w, w_data, operation, algorithm, workspace, workspace_bytes,
+                  beta, y, y_data, [](const Problem&) { return Epilogue{}; });
+}
+
+API int cudnnConvolutionBiasActivationForward(void* library, const float* alpha, void* x, const void* x_data, void* w,
+                                              const void* w_data, void* operation, int algorithm, void* workspace,
+                                              size_t workspace_bytes, const float* z_scale, void* z, const void* z_data,
+                                              void* bias, const void* bias_data, void* activation, void* y,
+                                              void* y_data) {
+  auto read = [&](const Problem& problem) {
+    auto [mode, keeps_nan] = activations[activation];
+    const Tensor &b = tensors[bias], &result = problem.y;
+    note("relu", mode == RELU), note("residual", *z_scale != 0);
+    if (injected("cudnn-refuses-fusion")) throw Refusal{NOT_SUPPORTED};
+    require(mode == RELU || mode == IDENTITY, "the activation is neither ReLU nor the identity");
+    require(mode == RELU || algorithm == IMPLICIT_PRECOMP_GEMM, "this algorithm needs an activation");
+    require(!keeps_nan, "the activation must be CUDNN_NOT_PROPAGATE_NAN");
+    require(b.n == 1 && b.c == result.c && b.h == 1 && b.w == 1, "the bias is not one number for each filter");
+    require(b.element == result.element && z == y, "the bias or z is not described as the result is");
+    require(*z_scale == 0 || *z_scale == 1, "the stand-in models no scaling");
+    require(z_data && is_aligned(z_data, 16) && is_aligned(bias_data, 16), "z or the bias is null or misaligned");
+    require(z_data != x_data, "z is the input");
+    require(z_data == y_data || !overlap(z_data, result.bytes(), y_data, result.bytes()), "z overlaps the result");
+    return Epilogue{bias_data, *z_scale == 0 ? nullptr : z_data, mode == RELU};
+  };
+  const float beta = 0;
+  return convolve(__func__, library, alpha, x, x_data, w, w_data, operation, algorithm, workspace, workspace_bytes,
+                  &beta, y, y_data, read);
+}
+
+API int cudnnCreateActivationDescriptor(void** handle) {
+  return dnn_call(__func__, [&] { *handle = activations.add({}); });
+}
+
+API int cudnnSetActivationDescriptor(void* handle, int mode, int keeps_nan, double) {
+  return dnn_call(__func__, [&] { activations[handle] = {mode, keeps_nan != 0}; });
+}
+
+API int cudnnDestroyActivationDescriptor(void* handle) {
+  return dnn_call(__func__, [&] { activations.destroy(handle); });
+}
+
 API int cudnnDestroy(void* handle) {
-  return dnn_call(__func__, [&] { libraries.destroy(handle); });
+  return dnn_call(__func__, [&] { break_captures(libraries[handle].device), libraries.destroy(handle); });
 }
 
 API int cudnnDestroyTensorDescriptor(void* handle) {

@@ -120,6 +120,19 @@ char* find_on(const Device& device, Address address) {
   return found->second.data + (address - found->first);
 }
 
+Work made_wrong(const Device& device, Work work) {
+  return [=, &device] {
+    std::vector<std::pair<char*, std::string>> before;
+    for (auto& [address, it] : allocations)
+      if (it.device == &device && !it.pinned && it.bytes <= 1 << 20)
+        before.emplace_back(it.data, std::string(it.data, it.bytes));
+    work();
+    for (auto& [data, old] : before)
+      for (size_t at = 0; at + 2 <= old.size(); at += 2)
+        if (memcmp(data + at, &old[at], 2)) data[at + 1] ^= 0x80;
+  };
+}
+
 API Status cuMemAlloc_v2(Address* address, size_t bytes) {
   return call(__func__, [&] { *address = allocate(current_device(), bytes, false); });
 }

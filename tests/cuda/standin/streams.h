@@ -29,10 +29,16 @@ struct Stream {
   void forbid_in_capture(const char* rule);
 };
 
+// Follows the work by negating the floats that it changed, of 16 or 32 bits, in the device's smaller allocations.
+Work made_wrong(const Device& device, Work work);
+
 // The stream must belong to the current context.
 Stream& stream_of(void* handle);
 
 // For calls such as cuMemAlloc, which a thread may not make while it captures.
 void forbid_unsafe_call_in_capture();
+
+// For calls that wait for the whole device, such as cudnnDestroy. They break every thread's capture there.
+void break_captures(const Device& device);
 
 }  // namespace standin

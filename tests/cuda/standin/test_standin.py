@@ -4,6 +4,7 @@ import ctypes
 import os
 import subprocess
 import sys
+import threading
 import unittest
 from typing import Any
 
@@ -58,6 +59,12 @@ def launch(kernel: str, slip: str = "") -> None:
     if slip == "allocation in a capture":
         call("cuStreamBeginCapture_v2", stream, 1)
         call("cuMemAlloc_v2", ctypes.byref(memory), bytes_)
+    if slip.endswith("Destroy"):
+        call(slip.replace("Destroy", "Create"), ctypes.byref(library := ctypes.c_void_p()))
+        call("cuStreamBeginCapture_v2", stream, 1)
+        other = threading.Thread(target=call, args=(slip, library))
+        other.start()
+        other.join()
     threads, arguments = 2 * THREADS if slip == "large block" else THREADS, ctypes.pointer(ctypes.pointer(memory))
     call("cuLaunchKernel", function, 1, 1, 1, threads, 1, 1, 0, stream, arguments, None)
     if slip == "early free":
@@ -87,6 +94,8 @@ class PlantedFaults(unittest.TestCase):
             ("warp_sums", "forward", "other device", "warp_sums: an address is another device's"),
             ("warp_sums", "forward", "large block", "more threads than the kernel allows"),
             ("warp_sums", "forward", "allocation in a capture", "while it captures"),
+            ("warp_sums", "forward", "cudnnDestroy", "cuLaunchKernel gave 901"),
+            ("warp_sums", "forward", "cublasLtDestroy", "cuLaunchKernel gave 901"),
         ]:
             with self.subTest(kernel=kernel, order=order, slip=slip):
                 env = os.environ | {"STANDIN_ORDER": order, "STANDIN_DEVICES": "2"}

@@ -28,19 +28,28 @@ class Gpu(Server):
         self.call_log.touch()
         self.env |= {"STANDIN_LOG": str(self.call_log), "STANDIN_FAULTS": str(self.folder)}
 
+    def start(self) -> None:
+        """The calls with which the server checks its GPUs go to a log of their own."""
+        super().start()
+        (self.folder / "calls-at-start").write_text(self.call_log.read_text())
+        self.call_log.write_text("")
+
     def shadow(self, library: str) -> None:
         """Puts a library with none of its symbols ahead of it, which works wherever the real one is installed."""
         libm = re.findall(r"/\S+/libm[.-][\d.]*so\S*", Path("/proc/self/maps").read_text())[0]
         (self.folder / f"lib{library}.so").symlink_to(libm)
+        if library == "cuda":
+            (self.folder / "libcuda.so.1").symlink_to(libm)
         self.env["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, [str(self.folder), self.env.get("LD_LIBRARY_PATH")]))
 
-    def calls(self, name: str) -> list[dict[str, str]]:
-        lines = (line.split() for line in self.call_log.read_text().splitlines() if line.startswith(name + " "))
+    def calls(self, name: str, at_start: bool = False) -> list[dict[str, str]]:
+        log = self.folder / "calls-at-start" if at_start else self.call_log
+        lines = (line.split() for line in log.read_text().splitlines() if line.startswith(name + " "))
         return [dict(note.split("=", 1) for note in line[1:]) for line in lines]
 
     @contextlib.contextmanager
-    def fault(self, name: str) -> Iterator[None]:
-        (self.folder / name).touch()
+    def fault(self, name: str, text: str = "") -> Iterator[None]:
+        (self.folder / name).write_text(text)
         try:
             yield
         finally:

@@ -77,6 +77,9 @@ class Memory(Comparison):
         for pair in [pair for pair in pairs for _ in range(4)] * 2:
             pair.check({"x": g.weights(1, 48)})
             self.assertLessEqual(gpu.metric("millrace_resident_bytes", "cuda:0"), 1 << 20)
+        # Destroying any of these would break the captures of other threads.
+        for name in "cublasLtDestroy", "cudnnDestroy", "cuStreamDestroy_v2", "cublasLtCreate":
+            self.assertEqual(gpu.calls(name), [], name)
 
     @needs_standin
     def test_when_the_driver_has_no_memory_one_request_fails(self) -> None:
@@ -105,6 +108,25 @@ class Memory(Comparison):
         self.assertTrue(gpu.calls("cuStreamEndCapture"))
         self.assertEqual(gpu.calls("cuGraphLaunch"), [])
 
+    @needs_standin
+    def test_a_failed_capture_is_tried_again(self) -> None:
+        pair = self.outer_sum(gpu := self.gpu())
+        with gpu.fault("capture"):
+            for _ in range(2):
+                pair.check(self.rows(5))
+        for _ in range(2):
+            pair.check(self.rows(5))
+        self.assertEqual([call["status"] for call in gpu.calls("cuStreamEndCapture")], ["901", "0"])
+        self.assertEqual(len(gpu.calls("cuGraphLaunch")), 2)
+
+    @needs_standin
+    def test_when_nothing_can_be_pinned_one_request_fails(self) -> None:
+        g, gpu = Graph(), self.gpu()
+        pair = self.pair(gpu, g.program(g("Neg", g.input("x", ["n", 1]))))
+        with gpu.fault("out-of-pinned-memory"):
+            self.assertEqual(pair.send(self.rows(3)).error()[:2], (413, "too_large"))
+        pair.check(self.rows(3))
+
 
 @needs_standin
 class Devices(Comparison):
@@ -121,9 +143,16 @@ class Devices(Comparison):
                     self.assertEqual(reply.error()[:2], (503, "unavailable"))
             return f"cuda:{device} has failed" in gpu.log()
 
+        def liveness() -> tuple[int, bool]:
+            import tritonclient.grpc  # A machine with a real GPU need not have it.
+
+            with tritonclient.grpc.InferenceServerClient(gpu.address) as client:
+                return gpu.request("GET", "/v2/health/live").status, client.is_server_live()
+
         with gpu.fault("fatal-0"):
             eventually(lambda: has_failed(0))
         self.assertIn("CUDA_ERROR_ECC_UNCORRECTABLE", gpu.log())
+        self.assertEqual(liveness(), (200, True))
         self.assertEqual(gpu.request("GET", "/v2/health/ready").status, 200)
         for inputs, reply in zip(requests, gpu.send_together(pair.on_gpu, requests), strict=True):
             pair.check(inputs, reply)
@@ -132,7 +161,7 @@ class Devices(Comparison):
             eventually(lambda: has_failed(1))
         self.assertEqual(pair.send(requests[0]).error()[:2], (503, "unavailable"))
         self.assertEqual(gpu.request("GET", "/v2/health/ready").status, 503)
-        self.assertEqual(gpu.request("GET", "/v2/health/live").status, 200)
+        self.assertEqual(liveness(), (503, False))
 
     def test_what_is_missing_is_explained(self) -> None:
         for without, env, expected in [
@@ -149,6 +178,13 @@ class Devices(Comparison):
                 automatic = self.gpu(without=without, device="auto", env=env)
                 self.assertIn(expected, automatic.log())
                 self.assertEqual(self.pair(automatic, networks.residual_network()).devices(), ["cpu"])
+
+    def test_the_toolkits_stub_does_not_hide_the_driver(self) -> None:
+        gpu = self.gpu(without="cuda", start=False)
+        # As in the toolkit's folder of stubs, only the name with no version is left.
+        (gpu.folder / "libcuda.so.1").unlink()
+        gpu.start()
+        self.assertIn("running on CUDA", gpu.log())
 
     def test_an_absent_library_names_its_wheel(self) -> None:
         gpu = self.gpu(start=False)

@@ -77,7 +77,8 @@ class Convolutional(Comparison):
         self.compare(gpu, "float16")
         self.assertNotIn("libcudnn", gpu.log(), "cuDNN did not load")
         if ON_STANDIN:
-            self.assertEqual({call["status"] for call in gpu.calls("cudnnConvolutionForward")}, {"0"})
+            for name in "cudnnConvolutionForward", "cudnnConvolutionBiasActivationForward":
+                self.assertEqual({call["status"] for call in gpu.calls(name)}, {"0"})
 
     def test_without_cudnn(self) -> None:
         self.compare(gpu := self.gpu(without="cudnn"))

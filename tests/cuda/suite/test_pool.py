@@ -96,16 +96,40 @@ class Pool(Comparison):
         gpu = self.gpu()
         pair = self.pair(gpu, networks.transformer(), 1e-4)
         pair.check(networks.text(2, 7))
-        compiled = [call["source"] for call in gpu.calls("nvrtcCompileProgram")]
+        if ON_STANDIN:
+            self.assertEqual([len(gpu.calls("nvrtcCompileProgram", at_start)) for at_start in (True, False)], [1, 1])
         gpu.stop()
         gpu.call_log.write_text("")
         gpu.start()
         pair.check(networks.text(3, 11))
         self.assertEqual(gpu.metric("millrace_plan_compilations_total"), 0)
-        if ON_STANDIN:
-            # Each start tries NVRTC on a program with no kernels.
-            trial, _ = compiled
-            self.assertEqual([call["source"] for call in gpu.calls("nvrtcCompileProgram")], [trial])
+        self.assertEqual(gpu.calls("nvrtcCompileProgram", at_start=True) + gpu.calls("nvrtcCompileProgram"), [])
+
+    @needs_standin
+    def test_weights_are_on_every_gpu_before_a_model_is_ready(self) -> None:
+        gpu, g = self.gpu(env={"STANDIN_DEVICES": "2"}), Graph()
+        weights = g.weights(64, 1000)
+        pair = self.pair(gpu, g.program(g("MatMul", g.input("x", ["n", 64]), weights)))
+
+        def copies_sent() -> list[int]:
+            sent = gpu.calls("cuMemcpyHtoDAsync_v2", at_start=True) + gpu.calls("cuMemcpyHtoDAsync_v2")
+            return [sum(it["device"] == device and int(it["bytes"]) == weights.nbytes for it in sent) for device in "01"]
+
+        self.assertEqual(copies_sent(), [1, 1])
+        for action in "unload", "load":
+            gpu.request("POST", f"/v2/repository/models/{pair.on_gpu}/{action}").json()
+        self.assertEqual(copies_sent(), [2, 2])
+        for _ in range(4):
+            pair.check({"x": g.weights(1, 64)})
+        self.assertEqual(copies_sent(), [2, 2])
+
+        gpu.stop()
+        (named := gpu.folder / "named.json").write_bytes(g.program("MatMul0"))
+        gpu.command.append(str(named))
+        gpu.call_log.write_text("")
+        gpu.start()
+        eventually(lambda: gpu.request("GET", "/v2/health/ready").status == 200)
+        self.assertEqual(copies_sent(), [1, 1])
 
     def test_unloading_a_model_takes_its_weights_off_the_gpu(self) -> None:
         gpu, g = self.gpu(), Graph()

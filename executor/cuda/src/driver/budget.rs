@@ -12,8 +12,11 @@ pub trait Budget: Send + Sync {
     /// Evicts if it must, and never waits.
     fn take(&self, bytes: usize) -> Result<Hold, ErrorKind>;
 
-    /// As [`Self::take`], for pinned memory on the host.
+    /// As [`Self::take`], for the host's memory that copies pass through.
     fn take_on_host(&self, bytes: usize) -> millrace_ir::Result<Hold>;
+
+    /// How much of the host's memory each stream should pin, at most.
+    fn staging_bytes(&self) -> usize;
 
     /// Evicts something, since the driver has refused `bytes` that were within the limit.
     fn make_room(&self, bytes: usize) -> Result<(), ErrorKind>;

@@ -1,19 +1,17 @@
 //! One GPU as the driver sees it: its context, its memory limit, and whether it still works.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 use millrace_ir::{Error, ErrorKind, Result};
 
+use super::api::{self as sys, CUdevice_attribute, CUresult};
 use super::foreign::{explain, text_of};
-use super::libraries::{CUDA_MAJORS, DRIVER};
+use super::libraries::CUDA_MAJORS;
 
 /// Starts the driver. Gives the newest major version of CUDA that it runs, and how many GPUs it shows.
 pub fn start_driver() -> Result<(i32, i32), String> {
-    if DRIVER.open_by_name()?.is_none() {
-        return Err("the NVIDIA driver is not installed, or its libcuda.so.1 is not on the library path".into());
-    }
+    sys::load()?;
     let (mut version, mut count) = (0, 0);
     let failed = |reason| format!("the NVIDIA driver did not start: {reason}");
     // SAFETY: the symbols were just found, and each pointer is to an int.
@@ -39,6 +37,8 @@ pub struct Context {
     /// 90 for `sm_90`.
     pub architecture: i32,
     pub limit: usize,
+    /// While the GPU is tried, before it has any other work.
+    pub is_limit_waived: AtomicBool,
     used: AtomicUsize,
     lost: OnceLock<String>,
     device: sys::CUdevice,
@@ -74,6 +74,7 @@ impl Context {
             name: text_of(&name),
             architecture: 10 * capability[0] + capability[1],
             limit: limit.map_or(total / 10 * 9, |limit| limit.min(total)),
+            is_limit_waived: AtomicBool::new(false),
             used: AtomicUsize::new(0),
             lost: OnceLock::new(),
             device,
@@ -118,13 +119,17 @@ impl Context {
         self.used.load(Ordering::Relaxed)
     }
 
+    pub fn could_hold(&self, bytes: usize) -> bool {
+        bytes <= self.limit || self.is_limit_waived.load(Ordering::Relaxed)
+    }
+
     /// Admits bytes against the limit, before they are allocated (M10).
     pub fn reserve(&self, bytes: usize) -> Result<()> {
-        let fit = |used: usize| used.checked_add(bytes).filter(|&total| total <= self.limit);
+        let fit = |used: usize| used.checked_add(bytes).filter(|&total| self.could_hold(total));
         self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fit).map(drop).map_err(|used| {
             self.out_of_memory(&format!(
                 "{bytes} bytes are needed, and --gpu-memory-limit leaves {}",
-                self.limit - used
+                self.limit.saturating_sub(used)
             ))
         })
     }

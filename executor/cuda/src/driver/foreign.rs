@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::ptr::null;
 
-use cudarc::driver::sys::{self, CUresult};
+use super::api::{self as sys, CUresult};
 
 /// A library's object, which is destroyed when this is dropped.
 pub struct Owned<T, Status> {
@@ -42,6 +42,9 @@ impl<T, Status> Drop for Owned<T, Status> {
 pub fn explain(call: &str, status: CUresult) -> Result<(), String> {
     if status == CUresult::CUDA_SUCCESS {
         return Ok(());
+    }
+    if status == CUresult::CUDA_ERROR_STUB_LIBRARY {
+        return Err(format!("{call} reached the toolkit's stub, which is on the library path in place of the driver"));
     }
     let ask = |question: unsafe fn(CUresult, *mut *const c_char) -> CUresult| {
         let mut text = null();

@@ -8,7 +8,7 @@ use std::time::Instant;
 use millrace_ir::{Error, ErrorKind, Result};
 use parking_lot::Mutex;
 
-use super::budget::Budget;
+use super::budget::{Budget, Hold};
 use super::cache::Cache;
 use super::context::Context;
 use super::lane::Lane;
@@ -24,7 +24,7 @@ pub struct Gpu {
     caches: Mutex<Vec<Weak<Cache>>>,
 }
 
-/// A place for one set of weights, which all the models that have them share (E4). It is filled by their first run.
+/// A place for one set of weights, which all the models that have them share (E4). It may be empty.
 #[derive(Default)]
 pub(super) struct Weights(Mutex<Option<(Arc<Resident>, Instant)>>);
 
@@ -103,11 +103,27 @@ impl Gpu {
     /// Call this once, before any run. Without a budget, only the limit applies.
     pub fn set_budget(&self, budget: Weak<dyn Budget>) {
         assert!(self.budget.set(budget).is_ok(), "a GPU has one budget");
-        // The lane that proved the GPU is made again, so that its memory is on the budget. A run reports any failure.
-        self.idle.lock().clear();
+        // What the lanes hold already is obtained again, so that it is on the budget. A run reports any failure.
+        self.free_lanes();
         if let Ok(lane) = self.take_lane() {
             self.return_lane(lane);
         }
+    }
+
+    /// Frees what the idle lanes hold, on the GPU and on the host.
+    pub(super) fn free_lanes(&self) {
+        while self.free_coldest_lane() {}
+        self.free_idle_staging();
+    }
+
+    fn free_coldest_lane(&self) -> bool {
+        let mut idle = self.idle.lock();
+        let Some(mut lane) = idle.iter().position(Lane::holds_memory).map(|at| idle.remove(at)) else { return false };
+        // Freeing waits for the whole GPU, and other runs need not.
+        drop(idle);
+        lane.free_memory();
+        self.idle.lock().insert(0, lane);
+        true
     }
 
     pub(super) fn weights(&self, key: &str) -> Arc<Weights> {
@@ -134,7 +150,14 @@ impl Gpu {
     pub(super) fn take_lane(&self) -> Result<Lane> {
         self.context.bind()?;
         let idle = self.idle.lock().pop();
-        idle.map_or_else(|| Lane::new(self), Ok)
+        let mut lane = idle.map_or_else(|| Lane::new(self), Ok)?;
+        match lane.prepare(self) {
+            Ok(()) => Ok(lane),
+            Err(error) => {
+                self.idle.lock().insert(0, lane);
+                Err(error)
+            }
+        }
     }
 
     pub(super) fn return_lane(&self, lane: Lane) {
@@ -162,8 +185,16 @@ impl Gpu {
     }
 
     pub(super) fn pin(&self, bytes: usize) -> Result<PinnedMemory> {
-        let budget = self.budget.get().and_then(Weak::upgrade);
-        PinnedMemory::new(&self.context, bytes, budget.map(|budget| budget.take_on_host(bytes)).transpose()?)
+        PinnedMemory::new(&self.context, bytes, self.hold_on_host(bytes)?)
+    }
+
+    pub(super) fn hold_on_host(&self, bytes: usize) -> Result<Option<Hold>> {
+        self.budget.get().and_then(Weak::upgrade).map(|budget| budget.take_on_host(bytes)).transpose()
+    }
+
+    /// Without a budget, a stream pins as little as it can.
+    pub(super) fn staging_bytes(&self) -> usize {
+        self.budget.get().and_then(Weak::upgrade).map_or(0, |budget| budget.staging_bytes())
     }
 
     pub fn has_idle_staging(&self) -> bool {
@@ -181,7 +212,7 @@ impl Gpu {
 
     /// Whether it holds memory that has nothing of value in it.
     pub fn has_spare_memory(&self) -> bool {
-        self.caches().iter().any(|cache| cache.has_idle_slab()) || !self.idle.lock().is_empty()
+        self.caches().iter().any(|cache| cache.has_idle_slab()) || self.idle.lock().iter().any(Lane::holds_memory)
     }
 
     /// When the weights that have been idle longest were last used.
@@ -189,15 +220,12 @@ impl Gpu {
         self.idlest_weights().map(|(used, _)| used)
     }
 
-    /// Frees a cache's empty slab, or else the coldest idle lane, or else the weights that have been idle longest.
+    /// Frees a cache's empty slab, or else the coldest idle lane's memory, or else the weights that are idlest.
     pub fn evict(&self) {
         if self.caches().iter().any(|cache| cache.take_idle_slab().is_some()) {
             return;
         }
-        let mut idle = self.idle.lock();
-        let lane = (!idle.is_empty()).then(|| idle.remove(0));
-        drop(idle);
-        if lane.is_none()
+        if !self.free_coldest_lane()
             && let Some((_, weights)) = self.idlest_weights()
             && let Some(mut place) = weights.0.try_lock()
         {

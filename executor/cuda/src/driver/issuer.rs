@@ -1,6 +1,6 @@
 //! Turns commands into calls on one stream.
 
-use millrace_ir::Result;
+use millrace_ir::{Error, Result};
 
 use super::Precision;
 use super::blas::Blas;
@@ -36,16 +36,31 @@ impl Code<'_> {
 /// The libraries' handles for one stream, and the memory that they work in.
 pub struct Issuer {
     blas: Blas,
-    dnn: Option<Dnn>,
-    /// cuDNN takes long to start, so that waits for the first convolution.
-    may_start_dnn: bool,
-    workspace: DeviceMemory,
+    dnn: Dnn,
+    workspace: Option<DeviceMemory>,
 }
 
 impl Issuer {
     pub fn new(gpu: &Gpu) -> Result<Self> {
-        let workspace = gpu.allocate((gpu.context.limit / 256).min(LARGEST_WORKSPACE).next_multiple_of(256))?;
-        Ok(Self { blas: Blas::new()?, dnn: None, may_start_dnn: gpu.has_dnn, workspace })
+        Ok(Self { blas: Blas::new()?, dnn: Dnn::new(gpu.has_dnn), workspace: None })
+    }
+
+    /// It has the same size every time, so the algorithms that were chosen for it stay good.
+    pub fn obtain_workspace(&mut self, gpu: &Gpu) -> Result<()> {
+        if self.workspace.is_none() {
+            let bytes = (gpu.context.limit / 256).min(LARGEST_WORKSPACE).next_multiple_of(256);
+            self.workspace = Some(gpu.allocate(bytes)?);
+        }
+        Ok(())
+    }
+
+    pub fn has_workspace(&self) -> bool {
+        self.workspace.is_some()
+    }
+
+    /// No work or graph that names it may be left.
+    pub fn free_workspace(&mut self) {
+        self.workspace = None;
     }
 
     /// `stream` is the same every time.
@@ -53,17 +68,15 @@ impl Issuer {
         commands.iter().try_for_each(|command| match command {
             // SAFETY: lowering writes a launch together with its kernel, from memory that the run holds.
             Command::Launch(launch) => unsafe { code.module.launch(stream, launch, table) },
-            Command::Product(product) => self.blas.multiply(stream, product, code.precision, &self.workspace),
+            Command::Product(product) => self.blas.multiply(stream, product, code.precision, lent(&self.workspace)?),
             Command::Convolution(convolution) => {
-                if std::mem::take(&mut self.may_start_dnn) {
-                    let warn =
-                        |reason: &String| tracing::warn!(reason, "using Millrace's convolution in place of cuDNN's");
-                    self.dnn = Dnn::new(stream).inspect_err(warn).ok();
-                }
-                let taken =
-                    self.dnn.as_mut().is_some_and(|dnn| dnn.convolve(convolution, code.precision, &self.workspace));
-                self.issue(stream, code, table, if taken { &convolution.then } else { &convolution.instead })
+                let left = self.dnn.convolve(stream, convolution, code.precision, lent(&self.workspace)?)?;
+                self.issue(stream, code, table, left)
             }
         })
     }
+}
+
+fn lent(workspace: &Option<DeviceMemory>) -> Result<&DeviceMemory> {
+    workspace.as_ref().ok_or_else(|| Error::internal("a lane was used before it was prepared"))
 }

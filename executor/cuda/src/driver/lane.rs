@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use millrace_ir::{Error, ErrorKind, Result};
-use millrace_runtime::{StretchKey, poison};
+use millrace_runtime::{Model, StretchKey, poison};
 
 use super::gpu::Gpu;
 use super::graphs::{Advice, Graphs, Recalled};
@@ -52,6 +52,7 @@ pub struct Lane {
 }
 
 impl Lane {
+    /// It holds no memory until it is [prepared](Self::prepare).
     pub fn new(gpu: &Gpu) -> Result<Self> {
         Ok(Self {
             graphs: Graphs::new(),
@@ -67,10 +68,30 @@ impl Lane {
         })
     }
 
-    /// Puts weights on the GPU, ready for any stream.
-    pub fn load(&mut self, gpu: &Gpu, weights: &[u8]) -> Result<DeviceMemory> {
-        let memory = self.obtain(gpu, weights.len())?;
-        self.stream.write(weights, memory.address).map(|()| memory)
+    /// Comes before each use.
+    pub fn prepare(&mut self, gpu: &Gpu) -> Result<()> {
+        self.issuer.obtain_workspace(gpu)
+    }
+
+    /// On the GPU.
+    pub fn holds_memory(&self) -> bool {
+        self.issuer.has_workspace()
+    }
+
+    /// For an idle lane. It keeps the libraries' handles, since destroying one breaks other threads' captures.
+    pub fn free_memory(&mut self) {
+        // A GPU that cannot be bound runs nothing, and its memory is still taken off the account.
+        let _ = self.stream.context.bind();
+        self.graphs = Graphs::new();
+        (self.spare, self.scratch, self.table) = Default::default();
+        self.issuer.free_workspace();
+    }
+
+    /// Puts a model's weights on the GPU, ready for any stream.
+    pub fn load(&mut self, gpu: &Gpu, model: &Model) -> Result<DeviceMemory> {
+        let memory = self.obtain(gpu, model.device_weights().len())?;
+        let sent = model.read_device_weights(|offset, part| self.upload(gpu, part, memory.address + offset as Address));
+        self.staging.finish(gpu, &self.stream, sent, &mut |_| {}).map(|()| memory)
     }
 
     /// For work that bypasses the lane, after all that it has been given.
@@ -174,15 +195,11 @@ impl Lane {
     }
 
     pub fn upload(&mut self, gpu: &Gpu, from: &[u8], to: Address) -> Result<()> {
-        self.staging.reserve(gpu, from.len())?;
-        let added = self.staging.upload(&self.stream, from, to);
-        self.vital(added)
+        self.staging.upload(gpu, &self.stream, from, to)
     }
 
     pub fn download(&mut self, gpu: &Gpu, from: Address, bytes: usize) -> Result<()> {
-        self.staging.reserve(gpu, bytes)?;
-        let added = self.staging.download(&self.stream, from, bytes);
-        self.vital(added)
+        self.staging.download(gpu, &self.stream, from, bytes)
     }
 
     /// `key` must tell apart all stretches with different commands, for as long as this lane frees no memory.
@@ -276,9 +293,9 @@ impl Lane {
         issued.or_else(|error| self.stream.wait().and(Err(error)))
     }
 
-    pub fn wait(&mut self, deliver: &mut dyn FnMut(&[u8])) -> Result<()> {
+    pub fn wait(&mut self, gpu: &Gpu, deliver: &mut dyn FnMut(&[u8])) -> Result<()> {
         let so_far = self.spoiled.take().map_or(Ok(()), Err);
-        let outcome = self.staging.finish(&self.stream, so_far, deliver);
+        let outcome = self.staging.finish(gpu, &self.stream, so_far, deliver);
         self.graphs.end_run();
         outcome
     }

@@ -17,19 +17,6 @@ pub struct Wanted {
     wheel: &'static str,
 }
 
-pub const DRIVER: Wanted = Wanted {
-    name: "cuda",
-    symbols: "cuInit cuDriverGetVersion cuGetErrorName cuGetErrorString cuDeviceGetCount cuDeviceGet cuDeviceGetName
-        cuDeviceGetAttribute cuDeviceTotalMem_v2 cuDevicePrimaryCtxRetain cuDevicePrimaryCtxRelease_v2 cuCtxSetCurrent
-        cuMemAlloc_v2 cuMemFree_v2 cuMemHostAlloc cuMemFreeHost cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
-        cuMemsetD8Async cuModuleLoadData cuModuleGetFunction cuModuleUnload cuLaunchKernel
-        cuStreamCreate cuStreamDestroy_v2 cuStreamSynchronize cuStreamBeginCapture_v2 cuStreamEndCapture
-        cuGraphInstantiateWithFlags cuGraphLaunch cuGraphDestroy cuGraphExecDestroy cuStreamQuery",
-    companions: &[],
-    major: Some(1),
-    wheel: "",
-};
-
 pub const NVRTC: Wanted = Wanted {
     name: "nvrtc",
     symbols: "nvrtcVersion nvrtcCreateProgram nvrtcCompileProgram nvrtcDestroyProgram nvrtcGetProgramLogSize
@@ -56,7 +43,9 @@ pub const DNN: Wanted = Wanted {
         cudnnSetTensor4dDescriptor cudnnDestroyTensorDescriptor cudnnCreateFilterDescriptor cudnnSetFilter4dDescriptor
         cudnnDestroyFilterDescriptor cudnnCreateConvolutionDescriptor cudnnSetConvolution2dDescriptor
         cudnnSetConvolutionGroupCount cudnnSetConvolutionMathType cudnnDestroyConvolutionDescriptor
-        cudnnGetConvolutionForwardAlgorithm_v7 cudnnGetConvolutionForwardWorkspaceSize cudnnConvolutionForward",
+        cudnnGetConvolutionForwardAlgorithm_v7 cudnnGetConvolutionForwardWorkspaceSize cudnnConvolutionForward
+        cudnnCreateActivationDescriptor cudnnSetActivationDescriptor cudnnDestroyActivationDescriptor
+        cudnnConvolutionBiasActivationForward",
     companions: &["libcudnn_graph.so.", "libcudnn_ops.so.", "libcudnn_cnn.so."],
     major: Some(9),
     wheel: "nvidia-cudnn",
@@ -71,7 +60,7 @@ pub const CUDA_MAJORS: [i32; 2] = [13, 12];
 impl Wanted {
     /// Opens the library from the loader's path, by the names that cudarc will try and in its order.
     /// `Ok(None)` if it is not there.
-    pub fn open_by_name(&self) -> Result<Option<&'static Library>, String> {
+    fn open_by_name(&self) -> Result<Option<&'static Library>, String> {
         let versioned = self.major.map(|major| format!("lib{}.so.{major}", self.name));
         let mut names = cudarc::get_lib_name_candidates(self.name).into_iter().chain(versioned);
         let Some(library) = names.find_map(|name| open(name).ok()) else { return Ok(None) };
@@ -116,7 +105,7 @@ impl Wanted {
 }
 
 /// The library stays open for ever, as cudarc keeps pointers into it.
-fn open(path: impl AsRef<Path>) -> Result<&'static Library, String> {
+pub fn open(path: impl AsRef<Path>) -> Result<&'static Library, String> {
     let path = path.as_ref();
     // SAFETY: opening runs the library's initialisers. These are NVIDIA's, from places that the operator controls.
     match unsafe { Library::new(path) } {
@@ -187,7 +176,7 @@ mod tests {
 
     #[test]
     fn every_foreign_call_is_probed() {
-        let probed: Vec<_> = [DRIVER, NVRTC, BLAS, DNN].iter().flat_map(|it| it.symbols.split_whitespace()).collect();
+        let probed: Vec<_> = [NVRTC, BLAS, DNN].iter().flat_map(|it| it.symbols.split_whitespace()).collect();
         let mut called = Vec::new();
         for file in children(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/driver")) {
             let text = std::fs::read_to_string(file).unwrap();
@@ -196,7 +185,8 @@ mod tests {
                 .skip(1)
                 .filter_map(|rest| rest.split(|c: char| c != '_' && !c.is_alphanumeric()).next());
             let is_type = |name: &str| ["_t", "Context", "Struct"].iter().any(|end| name.ends_with(end));
-            let is_function = |name: &&str| (name.starts_with("cu") || name.starts_with("nvrtc")) && !is_type(name);
+            let is_library = |name: &str| ["cublas", "cudnn", "nvrtc"].iter().any(|start| name.starts_with(start));
+            let is_function = |name: &&str| is_library(name) && !is_type(name);
             called.extend(names.filter(is_function).map(str::to_owned));
         }
         assert_eq!(called.iter().find(|name| !probed.contains(&name.as_str())), None);

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use cudarc::driver::sys;
 use millrace_ir::Result;
 
+use super::api as sys;
 use super::budget::Hold;
 use super::context::Context;
 use crate::command::Address;

@@ -44,8 +44,7 @@ impl Mirror {
         for span in changes(&known, words) {
             let to = self.address() + (span.start * WORD_BYTES) as Address;
             let bytes: &[u8] = bytemuck::cast_slice(&words[span]);
-            staging.reserve(gpu, bytes.len())?;
-            staging.upload(stream, bytes, to)?;
+            staging.upload(gpu, stream, bytes, to)?;
         }
         staging.flush(stream)?;
         known.splice(..words.len().min(known.len()), words.iter().copied());

@@ -1,11 +1,13 @@
 //! Runs plans on GPUs, through libraries that are loaded when the pool opens.
 
+mod api;
 mod blas;
 mod budget;
 mod cache;
 mod communicator;
 mod context;
 mod dnn;
+mod event;
 mod exchange;
 mod foreign;
 mod frames;

@@ -5,9 +5,9 @@ use std::ffi::{CString, c_void};
 use std::ptr::{from_ref, null_mut};
 use std::sync::Arc;
 
-use cudarc::driver::sys;
 use millrace_ir::{Error, Result};
 
+use super::api as sys;
 use super::context::Context;
 use super::stream::Stream;
 use crate::command::{Address, Launch};

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::fmt::{self, Display};
+use std::sync::atomic::Ordering::Relaxed;
 
 use millrace_ir::{Error, ErrorKind, Result, Tensor};
 use millrace_runtime::{Model, Prepared, Request, Workspace};
@@ -39,7 +40,7 @@ impl Pool {
     /// So many runs at once keep a GPU busy: one is copied in, and another out, while a third computes.
     pub const STREAMS_A_GPU: usize = 3;
 
-    /// Takes every GPU that works, or says why none does. The limit is for each, and defaults to 90% of its memory.
+    /// Takes every GPU that opens, or says why none does. The limit is for each, and defaults to 90% of its memory.
     pub fn open(memory_limit: Option<usize>) -> Result<Self, String> {
         // The driver comes first: where it is absent, the far larger libraries are never loaded.
         let (driver, count) = start_driver()?;
@@ -48,8 +49,6 @@ impl Pool {
         let dnn = dnn::open(driver);
         let open = |ordinal| {
             let gpu = Gpu::new(Context::open(ordinal, memory_limit)?, dnn.is_ok());
-            let compiled = nvrtc.compile(&crate::program([]), gpu.context.architecture);
-            compiled.map_err(|error| format!("NVRTC cannot compile for {}: {error}", gpu.name()))?;
             gpu.return_lane(gpu.take_lane().map_err(|error| error.message)?);
             Ok::<_, String>(gpu)
         };
@@ -65,6 +64,23 @@ impl Pool {
         }
         reasons.iter().for_each(|reason| tracing::warn!("leaving out GPU {reason}"));
         Ok(Self { gpus, nvrtc, dnn })
+    }
+
+    /// Has `trial` run programs, whatever the memory limit, and then frees what they have left. It must drop them.
+    pub fn try_out<T>(&self, trial: impl FnOnce() -> T) -> T {
+        self.gpus.iter().for_each(|gpu| gpu.context.is_limit_waived.store(true, Relaxed));
+        let outcome = trial();
+        for gpu in &self.gpus {
+            gpu.free_lanes();
+            gpu.context.is_limit_waived.store(false, Relaxed);
+        }
+        outcome
+    }
+
+    /// Closes the other GPUs. No program may be installed yet. `None` if no GPU is left.
+    pub fn keeping(mut self, is_kept: impl FnMut(&Gpu) -> bool) -> Option<Self> {
+        self.gpus.retain(is_kept);
+        (!self.gpus.is_empty()).then_some(self)
     }
 
     /// With those that have failed since the pool opened.
@@ -83,7 +99,26 @@ impl Pool {
 
     /// Compiles a plan's kernels as one program, unless the cache has it, and loads that on every GPU.
     pub fn install(&self, kernels: Kernels, prepared: &Prepared, cache: &dyn CubinCache) -> Result<Program> {
-        Program::new(kernels, prepared, &self.gpus, &self.nvrtc, cache)
+        Ok(Program::together(vec![(kernels, prepared)], (&self.gpus, None), &self.nvrtc, cache)?.remove(0))
+    }
+
+    /// As [`Self::install`] for one GPU, and for several plans with one compilation.
+    pub fn install_on(
+        &self,
+        gpu: usize,
+        plans: Vec<(Kernels, &Prepared)>,
+        cache: &dyn CubinCache,
+    ) -> Result<Vec<Program>> {
+        Program::together(plans, (&self.gpus, Some(gpu)), &self.nvrtc, cache)
+    }
+
+    /// Puts a model's weights on a GPU, unless they are there, so that no run has to. It never waits for memory.
+    pub fn upload_weights(&self, model: &Model, program: &Program, gpu: usize) -> Result<()> {
+        let (installed, gpu) = (program.copies[gpu].as_ref().ok_or_else(|| self.none_left())?, &self.gpus[gpu]);
+        let mut lane = gpu.take_lane()?;
+        let held = installed.weights.hold(|| lane.load(gpu, model));
+        gpu.return_lane(lane);
+        held.map(drop)
     }
 
     /// Whether a GPU works, and can hold the program's weights.
@@ -103,7 +138,7 @@ impl Pool {
         let installed = program.copies[task.gpu].as_ref().ok_or_else(|| self.none_left());
         let outcome = installed.and_then(|installed| {
             let mut lane = gpu.take_lane()?;
-            let weights = installed.weights.hold(|| lane.load(gpu, model.device_weights()));
+            let weights = installed.weights.hold(|| lane.load(gpu, model));
             let outcome = weights.map(|weights| {
                 let code = Code { module: &installed.module, precision, serials: [program.serial, weights.serial] };
                 let (lane, page_bytes, caches) =

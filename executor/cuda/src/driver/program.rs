@@ -38,30 +38,30 @@ impl DeviceBackend for Kernels {
 pub struct Program {
     pub(super) serial: u64,
     pub(super) kernels: Vec<Lowered>,
-    /// In the order of the pool's GPUs. `None` for one that had failed, or whose memory the weights exceed.
+    /// In the order of the pool's GPUs. `None` for one that had failed, was not asked for, or is too small.
     pub(super) copies: Vec<Option<Installed>>,
 }
 
 pub(super) struct Installed {
-    pub module: Module,
+    pub module: Arc<Module>,
     pub weights: Arc<Weights>,
 }
 
 impl Program {
-    pub(super) fn new(
-        Kernels(kernels): Kernels,
-        prepared: &Prepared,
-        gpus: &[Gpu],
+    /// A program for each plan, with all their kernels in one module. It is for every GPU, or `only` one.
+    pub(super) fn together(
+        plans: Vec<(Kernels, &Prepared)>,
+        (gpus, only): (&[Gpu], Option<usize>),
         nvrtc: &Nvrtc,
         cache: &dyn CubinCache,
-    ) -> Result<Self> {
-        let len = prepared.device_weights().len();
-        let limit = gpus.iter().map(|gpu| gpu.context.limit).max().unwrap_or(0);
-        if len > limit {
+    ) -> Result<Vec<Self>> {
+        let len = plans.iter().map(|(_, prepared)| prepared.device_weights().len()).max().unwrap_or(0);
+        if !gpus.iter().any(|gpu| gpu.context.could_hold(len)) {
+            let limit = gpus.iter().map(|gpu| gpu.context.limit).max().unwrap_or(0);
             let message = format!("the program's weights take {len} bytes of a GPU, and --gpu-memory-limit is {limit}");
             return Err(Error::too_large(message));
         }
-        let sources = || kernels.iter().flat_map(Lowered::sources).chain([&*BYTES]);
+        let sources = || plans.iter().flat_map(|(kernels, _)| &kernels.0).flat_map(Lowered::sources).chain([&*BYTES]);
         let names = Vec::from_iter(sources().map(|source| source.name.clone()).collect::<BTreeSet<_>>());
         let (source, mut cubins) = (program(sources()), HashMap::new());
         let mut load = |gpu: &Gpu| {
@@ -77,14 +77,20 @@ impl Program {
                 _ => error,
             })
         };
-        let mut copies = Vec::new();
-        for gpu in gpus {
-            let is_usable = || gpu.failure().is_none() && len <= gpu.context.limit;
+        let mut modules = Vec::new();
+        for (index, gpu) in gpus.iter().enumerate() {
+            let is_wanted = only.is_none_or(|only| only == index) && gpu.context.could_hold(len);
+            let is_usable = || is_wanted && gpu.failure().is_none();
             // Loading may be what shows that a GPU has failed, and then the others still serve.
-            let module = is_usable().then(|| load(gpu)).filter(|_| is_usable()).transpose()?;
-            copies.push(module.map(|module| Installed { module, weights: gpu.weights(prepared.weights_key()) }));
+            modules.push(is_usable().then(|| load(gpu).map(Arc::new)).filter(|_| is_usable()).transpose()?);
         }
-        Ok(Self { serial: next_serial(), kernels, copies })
+        let program = |(Kernels(kernels), prepared): (Kernels, &Prepared)| {
+            let copy = |(module, gpu): (&Option<Arc<Module>>, &Gpu)| {
+                Some(Installed { module: module.clone()?, weights: gpu.weights(prepared.weights_key()) })
+            };
+            Self { serial: next_serial(), kernels, copies: modules.iter().zip(gpus).map(copy).collect() }
+        };
+        Ok(plans.into_iter().map(program).collect())
     }
 
     /// Takes the weights off every GPU, once no run holds them. The next run sends them again.

@@ -94,7 +94,7 @@ impl Queue for LaneQueue<'_> {
     }
 
     fn wait(&self, deliver: &mut dyn FnMut(&[u8])) -> Result<()> {
-        self.lane.borrow_mut().wait(deliver)
+        self.lane.borrow_mut().wait(self.gpu, deliver)
     }
 
     fn fault_bytes(&self) -> usize {

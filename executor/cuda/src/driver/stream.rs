@@ -1,10 +1,11 @@
 //! A CUDA stream, and the graphs that are captured from one. Every call needs the stream's context to be bound.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
-use cudarc::driver::sys::{self, CUresult};
 use millrace_ir::Result;
 
+use super::api::{self as sys, CUresult};
 use super::context::Context;
 use super::foreign::{Owned, explain};
 use crate::command::Address;
@@ -12,6 +13,7 @@ use crate::command::Address;
 pub struct Stream {
     raw: Owned<sys::CUstream_st, CUresult>,
     pub context: Arc<Context>,
+    is_capturing: Cell<bool>,
 }
 
 pub struct Graph(Owned<sys::CUgraphExec_st, CUresult>);
@@ -24,7 +26,7 @@ impl Stream {
         let raw = unsafe {
             Owned::new(|raw| context.check("cuStreamCreate", sys::cuStreamCreate(raw, flags)), sys::cuStreamDestroy_v2)
         };
-        Ok(Self { raw: raw?, context: context.clone() })
+        Ok(Self { raw: raw?, context: context.clone(), is_capturing: Cell::new(false) })
     }
 
     pub fn raw(&self) -> sys::CUstream {
@@ -82,6 +84,10 @@ impl Stream {
         self.context.check("cuMemsetD8Async", unsafe { sys::cuMemsetD8Async(to, byte, bytes, self.raw()) })
     }
 
+    pub fn is_capturing(&self) -> bool {
+        self.is_capturing.get()
+    }
+
     /// Records what `enqueue` puts on this stream, and runs none of it.
     pub fn capture(&self, enqueue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let check = |call, status| self.context.check(call, status);
@@ -90,7 +96,9 @@ impl Stream {
         // SAFETY: the capture is ended on the thread that began it, and each object is paired with its destructor.
         unsafe {
             check("cuStreamBeginCapture", sys::cuStreamBeginCapture_v2(self.raw(), mode))?;
+            self.is_capturing.set(true);
             let enqueued = enqueue();
+            self.is_capturing.set(false);
             let end = |raw: &mut _| check("cuStreamEndCapture", sys::cuStreamEndCapture(self.raw(), raw));
             let graph = Owned::new(end, sys::cuGraphDestroy);
             let graph = enqueued.and(graph)?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_ir::{DType, Result, View};
+use millrace_ir::{DType, Formula, Result, Term, View};
 use millrace_ops::fused::{BIAS, RESIDUAL};
 use millrace_ops::strided::gather;
 use millrace_ops::window::WindowAxis;
@@ -10,10 +10,10 @@ use millrace_runtime::Packing;
 
 use super::launch::{arguments, type_name};
 use super::map::Epilogue;
-use super::product::{launch_linear, library_type};
+use super::product::launch_linear;
 use super::window::{Placed, Sliding};
 use super::{Node, expression};
-use crate::command::{Convolution, ConvolutionShape};
+use crate::command::{Convolution, ConvolutionShape, Fusion};
 use crate::lowered::Stream;
 use crate::{Call, Command, Lowered, Source};
 
@@ -31,10 +31,12 @@ struct Convolver {
     own: Source,
     /// `None` if no library is ever asked.
     epilogue: Option<Epilogue>,
+    has_relu: bool,
 }
 
 pub fn lower(node: &Node<'_>) -> Option<Lowered> {
-    let (dtype, activation) = (library_type(node)?, node.wrapper.and_then(|step| step.activation.as_ref()));
+    let dtype = Some(node.result).filter(|dtype| matches!(dtype, DType::F32 | DType::F16 | DType::BF16))?;
+    let activation = node.wrapper.and_then(|step| step.activation.as_ref());
     let (sliding, transposed) = (Sliding::new(node, node.rank(1)?)?, node.op.is("ConvTranspose"));
     let groups = usize::try_from(node.int_or("group", 1)).ok().filter(|&groups| groups > 0)?;
     let packing = match node.operand(1) {
@@ -55,10 +57,15 @@ pub fn lower(node: &Node<'_>) -> Option<Lowered> {
     let own = Source::new("convolve", template, &blanks);
     let epilogue = if !transposed && (tiled || groups == 1) { Some(Epilogue::new(node, activation)?) } else { None };
     let sources = epilogue.iter().flat_map(Epilogue::sources).chain([own.clone()]).collect();
-    let convolver = Convolver { sliding, groups, transposed, tiled, own, epilogue };
+    let convolver =
+        Convolver { sliding, groups, transposed, tiled, own, epilogue, has_relu: activation.is_some_and(is_relu) };
     let mut lowered = Lowered::new(sources, move |call, stream| convolver.launch(call, stream));
     lowered.packing = packing;
     Some(lowered)
+}
+
+fn is_relu(formula: &Formula) -> bool {
+    matches!(&formula.terms[..], [Term::Operand(0), Term::Apply(op, operands)] if op.is("Relu") && *operands == [0])
 }
 
 impl Convolver {
@@ -77,8 +84,19 @@ impl Convolver {
         let trailing = if self.sliding.channels_last { 0 } else { result.shape.len() - 2 };
         let then = stream.aside(|stream| epilogue.launch(stream, call, trailing))?;
         let instead = stream.aside(|stream| self.launch_own(call, &window, stream))?;
+        let residual = call.optional(RESIDUAL).map(|residual| residual.address);
+        let bias = call.optional(BIAS).filter(|_| self.has_relu || !epilogue.activates);
+        let fusion = bias.map(|bias| Fusion { bias: bias.address, residual, relu: self.has_relu });
         let (input, weights, result) = (x.address, weights.address, result.address);
-        stream.commands.push(Command::Convolution(Convolution { shape, input, weights, result, then, instead }));
+        stream.commands.push(Command::Convolution(Convolution {
+            shape,
+            input,
+            weights,
+            result,
+            fusion,
+            then,
+            instead,
+        }));
         Ok(())
     }
 
@@ -132,7 +150,7 @@ fn narrowed<const N: usize>(sizes: [usize; N]) -> Option<[i32; N]> {
     sizes.iter().all(|&size| i32::try_from(size).is_ok()).then(|| sizes.map(|size| size as i32))
 }
 
-/// Moves the channels of FP32 or FP16 weights behind their taps.
+/// Moves the channels of weights behind their taps.
 struct ChannelsLastFilters {
     dtype: DType,
     shape: Vec<usize>,
@@ -156,7 +174,9 @@ impl Packing for ChannelsLastFilters {
         let strides = [(channels * taps) as isize, 1, taps as isize];
         let (from, shape) = (weights.bytes(), [maps, taps, channels]);
         match self.dtype {
-            DType::F16 => gather::<[u8; 2]>(from.as_chunks().0, 0, &strides, &shape, into.as_chunks_mut().0),
+            DType::F16 | DType::BF16 => {
+                gather::<[u8; 2]>(from.as_chunks().0, 0, &strides, &shape, into.as_chunks_mut().0)
+            }
             _ => gather::<[u8; 4]>(from.as_chunks().0, 0, &strides, &shape, into.as_chunks_mut().0),
         }
     }

@@ -94,7 +94,7 @@ impl Cluster {
     pub async fn make_resident(&self, version: &Arc<Version>) -> Result<()> {
         let loaded = version.load_main(&self.loader).await?;
         match version.settings.ranks {
-            1 => self.loader.reload(&loaded).await.map(drop),
+            1 => self.loader.make_ready(&loaded, None).await,
             _ => self.group(version).await?.prepare().await.map_err(|error| cannot_run(version, error)),
         }
     }

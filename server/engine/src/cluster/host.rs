@@ -73,8 +73,8 @@ impl Cluster {
 impl Host for Ranks {
     async fn prepare(&self, group: &Arc<Group>, rank: usize) -> millrace_ir::Result<()> {
         let (cluster, loader) = (&self.0, &self.0.loader);
-        let load = async { loader.reload(&cluster.version_of(group).await?.load_rank(loader, rank).await?).await };
-        load.await.map(drop).map_err(for_peers)
+        let loaded = async { cluster.version_of(group).await?.load_rank(loader, rank).await };
+        loader.make_ready(&loaded.await.map_err(for_peers)?, Some(group.device(rank))).await.map_err(for_peers)
     }
 
     async fn admit(&self, bytes: usize) -> millrace_ir::Result<Hold> {

@@ -121,10 +121,7 @@ impl Deployer {
         self.catalog.resume(&new.model);
         let version = match self.catalog.get(&new.model, Which::Number(published.version)) {
             Ok(version) => {
-                let loaded = match version.settings.ranks {
-                    1 => version.load(&self.loader).await.map(drop),
-                    _ => self.cluster.make_resident(&version).await,
-                };
+                let loaded = self.cluster.make_resident(&version).await;
                 version.set_stalled(loaded.is_err());
                 if let Err(error) = loaded {
                     tracing::warn!(error = error.message, "stored a version that cannot run yet");

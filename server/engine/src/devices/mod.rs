@@ -2,6 +2,7 @@
 
 mod cubins;
 mod runnable;
+mod self_check;
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use millrace_ir::Target;
 
 pub use self::cubins::StoredCubins;
 pub use self::runnable::{OnGpus, Precision, Runnable};
+pub use self::self_check::{Verdict, open_gpus};
 use crate::error::Result;
 
 #[derive(Clone)]
@@ -42,7 +44,7 @@ impl Devices {
     }
 
     /// Fails once every GPU has. The CPU does not take over, since it could not carry their load.
-    pub fn check_ready(&self) -> Result<()> {
+    pub fn check_alive(&self) -> Result<()> {
         Ok(self.pool().map_or(Ok(()), |pool| pool.check_alive())?)
     }
 }

@@ -20,7 +20,7 @@ pub enum Precision {
     Fp16,
 }
 
-/// A plan's kernels, and its weights once it has run, on the GPUs. It outlasts the model's eviction from the host.
+/// A plan's kernels and weights on the GPUs. It outlasts the model's eviction from the host.
 pub struct OnGpus {
     pub pool: Arc<Pool>,
     pub program: Program,
@@ -36,6 +36,24 @@ pub struct Runnable {
 impl Runnable {
     pub fn plan(&self) -> &Arc<Plan> {
         self.model.plan()
+    }
+
+    /// Puts the weights on every GPU that can run it, or on `only` one. Where that fails, a run tries again.
+    pub fn upload_weights(&self, only: Option<usize>) {
+        let Some(OnGpus { pool, program }) = self.on_gpus.as_deref() else { return };
+        let is_wanted = |&gpu: &usize| only.is_none_or(|only| only == gpu) && pool.can_run(program, gpu);
+        let upload = |gpu: usize| {
+            if let Err(error) = pool.upload_weights(&self.model, program, gpu) {
+                tracing::info!(gpu = pool.gpus()[gpu].label(), %error, "weights will go to the GPU with a request");
+            }
+        };
+        std::thread::scope(|scope| {
+            for gpu in (0..pool.gpus().len()).filter(is_wanted) {
+                if std::thread::Builder::new().spawn_scoped(scope, move || upload(gpu)).is_err() {
+                    upload(gpu);
+                }
+            }
+        });
     }
 
     /// As [`Model::run`]. `gpu` matters only if the plan has steps on one.

@@ -12,44 +12,25 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
-use bytes::Bytes;
 use memmap2::{Mmap, MmapMut};
 use millrace_ir::heap;
+use millrace_runtime::Unload;
 use parking_lot::Mutex;
 use tempfile::NamedTempFile;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_128};
 
+use super::mapping::{CHECKSUM_BYTES, DevicePart, Mapping, Size, Weights};
 use crate::error::{Code, Result};
 use crate::host;
 use crate::memory::Charge;
 
-const CHECKSUM_BYTES: usize = 16;
 const FINISHED: &str = "weights";
 const PLAN: &str = "plan";
 const UNFINISHED: &str = "packing";
 /// How long a count of the files is trusted, since others may add to the folders.
 const RECOUNT: Duration = Duration::from_secs(60);
-/// Huge pages, where the file system has them, let a decoder stream its weights faster.
+/// For the host's part. Huge pages, where the file system has them, let a decoder stream its weights faster.
 #[cfg(target_os = "linux")]
 const ADVICE: [memmap2::Advice; 2] = [memmap2::Advice::HugePage, memmap2::Advice::PopulateRead];
-
-fn checksum(key: &str, weights: &[u8]) -> [u8; CHECKSUM_BYTES] {
-    (xxh3_128(weights) ^ u128::from(xxh3_64(key.as_bytes()))).to_le_bytes()
-}
-
-struct Mapping {
-    map: Mmap,
-    len: usize,
-    _memory: Charge,
-}
-
-struct SharedMapping(Arc<Mapping>);
-
-impl AsRef<[u8]> for SharedMapping {
-    fn as_ref(&self) -> &[u8] {
-        &self.0.map[..self.0.len]
-    }
-}
 
 /// Locked while its weights are verified or packed, so that each is done once.
 type Slot = Arc<Mutex<Weak<Mapping>>>;
@@ -93,20 +74,25 @@ impl FileCache {
     }
 
     /// Weights that are mapped already, or in a sound file. `room` is asked before any are mapped.
-    pub fn get(&self, key: &str, len: usize, room: impl FnOnce() -> Result<Charge>) -> Result<Option<Bytes>> {
-        if len == 0 {
-            return Ok(Some(Bytes::new()));
+    pub fn get(&self, key: &str, size: Size, room: impl FnOnce() -> Result<Charge>) -> Result<Option<Weights>> {
+        if size.len == 0 {
+            return Ok(Some(Weights::default()));
         }
-        self.share(key, len, || {
+        self.share(key, || {
             let Ok(file) = File::open(self.path(key)) else { return Ok(None) };
-            let memory = room()?;
-            Ok(self.read(&file, key, len).map(|map| (map, memory)))
+            Ok(self.read(&file, key, size, room()?))
         })
     }
 
-    /// `pack` gives the charge for what it has filled. Weights that cannot go in a file are kept in memory alone.
-    pub fn get_or_pack(&self, key: &str, len: usize, pack: impl FnOnce(&mut [u8]) -> Result<Charge>) -> Result<Bytes> {
-        self.share(key, len, || self.pack(key, len, pack).map(Some)).map(Option::unwrap_or_default)
+    /// `pack` gives the charge for what it has left resident. Weights that cannot go in a file are kept in memory alone,
+    /// and then it has no way to unload any.
+    pub fn get_or_pack(
+        &self,
+        key: &str,
+        size: Size,
+        pack: impl FnOnce(&mut [u8], Option<&Unload<'_>>) -> Result<Charge>,
+    ) -> Result<Weights> {
+        self.share(key, || self.pack(key, size, pack).map(Some)).map(Option::unwrap_or_default)
     }
 
     /// Of the finished files.
@@ -155,29 +141,29 @@ impl FileCache {
         slots.entry(key.into()).or_default().clone()
     }
 
-    fn share(
-        &self,
-        key: &str,
-        len: usize,
-        map: impl FnOnce() -> Result<Option<(Mmap, Charge)>>,
-    ) -> Result<Option<Bytes>> {
+    fn share(&self, key: &str, map: impl FnOnce() -> Result<Option<Mapping>>) -> Result<Option<Weights>> {
         let slot = self.slot(key);
         let mut slot = slot.lock();
         let mapping = match slot.upgrade() {
             Some(mapping) => Some(mapping),
-            None => map()?.map(|(map, _memory)| Arc::new(Mapping { map, len, _memory })),
+            None => map()?.map(Arc::new),
         };
         *slot = mapping.as_ref().map(Arc::downgrade).unwrap_or_default();
-        Ok(mapping.map(|mapping| Bytes::from_owner(SharedMapping(mapping))))
+        Ok(mapping.map(|mapping| Weights(Some(mapping))))
     }
 
-    fn read(&self, file: &File, key: &str, len: usize) -> Option<Mmap> {
-        let path = self.path(key);
+    fn read(&self, file: &File, key: &str, size: Size, _memory: Charge) -> Option<Mapping> {
+        let (path, len) = (self.path(key), size.len);
         // SAFETY: the cache's files are replaced by renaming and removed by unlinking, never changed in place.
-        let map = unsafe { Mmap::map(file) }.ok();
-        #[cfg(target_os = "linux")]
-        map.iter().for_each(|map| ADVICE.into_iter().for_each(|advice| drop(map.advise(advice))));
-        let map = map.filter(|map| map.len() == len + CHECKSUM_BYTES && map[len..] == checksum(key, &map[..len]));
+        let map = unsafe { Mmap::map(file) }.ok().filter(|map| map.len() == len + CHECKSUM_BYTES);
+        let map = map.and_then(|map| {
+            #[cfg(target_os = "linux")]
+            ADVICE.into_iter().for_each(|advice| drop(map.advise_range(advice, 0, size.on_host)));
+            // SAFETY: the mapping is shared, and is kept with the part.
+            let part = unsafe { DevicePart::of(&map, size) };
+            let is_sound = map[len..] == part.checksum(key, &map[..len]);
+            is_sound.then_some(Mapping { map, len, device_part: Some(part), _memory })
+        });
         if map.is_none() {
             tracing::warn!(file = ?path, "packing weights again in place of a damaged file");
             remove(&path);
@@ -187,24 +173,34 @@ impl FileCache {
         map
     }
 
-    fn pack(&self, key: &str, len: usize, pack: impl FnOnce(&mut [u8]) -> Result<Charge>) -> Result<(Mmap, Charge)> {
+    fn pack(
+        &self,
+        key: &str,
+        size: Size,
+        pack: impl FnOnce(&mut [u8], Option<&Unload<'_>>) -> Result<Charge>,
+    ) -> Result<Mapping> {
+        let len = size.len;
         let no_memory = |error| Code::Unavailable.error(format!("cannot map {len} bytes of weights: {error}"));
-        let (file, mut map) = match self.create(len + CHECKSUM_BYTES) {
+        let (file, mut map) = match self.create(size) {
             Ok((file, map)) => (Some(file), map),
             Err(error) => {
                 tracing::warn!(%error, "these weights get no cache file, and will be packed at every start");
                 (None, MmapMut::map_anon(len + CHECKSUM_BYTES).map_err(no_memory)?)
             }
         };
+        // SAFETY: with a file, the mapping is shared. It stays where it is, and is kept with the part.
+        let device_part = file.as_ref().map(|_| unsafe { DevicePart::of(&map, size) });
+        let unload = device_part.map(|part| move |bytes| part.unload(bytes));
         let (weights, trailer) = map.split_at_mut(len);
-        let memory = pack(weights)?;
-        if let Some(file) = file {
-            trailer.copy_from_slice(&checksum(key, weights));
+        let _memory = pack(weights, unload.as_ref().map(|unload| unload as &Unload<'_>))?;
+        if let Some((file, part)) = file.zip(device_part) {
+            let checksum = part.checksum(key, weights);
+            trailer.copy_from_slice(&checksum);
             if let Err(error) = file.persist(self.path(key)) {
                 tracing::warn!(%error, "could not keep a file of packed weights");
             }
         }
-        Ok((map.make_read_only().map_err(no_memory)?, memory))
+        Ok(Mapping { map: map.make_read_only().map_err(no_memory)?, len, device_part, _memory })
     }
 
     /// A new file of this size, for which there is room.
@@ -223,12 +219,12 @@ impl FileCache {
         Ok(file)
     }
 
-    fn create(&self, len: usize) -> io::Result<(NamedTempFile, MmapMut)> {
-        let file = self.reserve(&self.folder, len as u64)?;
+    fn create(&self, size: Size) -> io::Result<(NamedTempFile, MmapMut)> {
+        let file = self.reserve(&self.folder, (size.len + CHECKSUM_BYTES) as u64)?;
         // SAFETY: the file is new, and nothing else opens it until it is renamed.
         let map = unsafe { MmapMut::map_mut(file.as_file())? };
         #[cfg(target_os = "linux")]
-        drop(map.advise(memmap2::Advice::HugePage));
+        drop(map.advise_range(memmap2::Advice::HugePage, 0, size.on_host));
         Ok((file, map))
     }
 
@@ -287,11 +283,14 @@ pub(super) fn remove(path: &Path) {
 mod tests {
     use std::time::Duration;
 
+    use bytes::Bytes;
+
     use super::*;
     use crate::error::Error;
     use crate::memory::Ledger;
 
     const LEN: usize = 1000;
+    const SIZE: Size = Size { len: LEN, on_host: LEN };
     const FILE_BYTES: u64 = (LEN + CHECKSUM_BYTES) as u64;
 
     /// Its sibling for plans is deleted with it.
@@ -321,15 +320,15 @@ mod tests {
     }
 
     fn get(cache: &FileCache, key: &str) -> Option<Bytes> {
-        cache.get(key, LEN, || Ok(room())).unwrap()
+        cache.get(key, SIZE, || Ok(room())).unwrap().map(Bytes::from_owner)
     }
 
     fn pack(cache: &FileCache, key: &str) -> Bytes {
-        let fill = |into: &mut [u8]| {
+        let fill = |into: &mut [u8], _: Option<&Unload<'_>>| {
             into.fill(key.as_bytes()[0]);
             Ok(room())
         };
-        cache.get_or_pack(key, LEN, fill).unwrap()
+        Bytes::from_owner(cache.get_or_pack(key, SIZE, fill).unwrap())
     }
 
     fn files(folder: &Path) -> Vec<String> {
@@ -345,7 +344,7 @@ mod tests {
         let cache = open(folder.path(), 9);
         pack(&cache, "a");
         let ledger = Ledger::of(9 * LEN);
-        let counted = || cache.get("a", LEN, || Ok(ledger.record(LEN))).unwrap().unwrap();
+        let counted = || Bytes::from_owner(cache.get("a", SIZE, || Ok(ledger.record(LEN))).unwrap().unwrap());
         let held = [counted(), pack(&cache, "a"), counted()];
         assert!(held.iter().all(|each| each.as_ptr() == held[0].as_ptr()));
         assert_eq!(ledger.used(), LEN);
@@ -403,7 +402,7 @@ mod tests {
     fn unfinished_files_do_not_stay() {
         let folder = Folder::new();
         fs::write(folder.path().join("left-by-a-kill.packing"), "half").unwrap();
-        assert!(open(folder.path(), 9).get_or_pack("a", LEN, |_| Err(Error::invalid("no"))).is_err());
+        assert!(open(folder.path(), 9).get_or_pack("a", SIZE, |_, _| Err(Error::invalid("no"))).is_err());
         assert_eq!(files(folder.path()), [""; 0]);
     }
 }

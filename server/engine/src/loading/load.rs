@@ -19,6 +19,7 @@ use tokio::sync::OwnedSemaphorePermit;
 
 use super::account::Account;
 use super::loaded::Resident;
+use super::mapping::{Size, Weights};
 use super::{Loaded, Loader, LocalBlobs, Recipe};
 use crate::devices::{OnGpus, Runnable, StoredCubins};
 use crate::error::{Error, Result};
@@ -70,7 +71,7 @@ impl Load<'_> {
         let stored = self.stored_plan()?;
         let plan = if stored.is_some() { "stored" } else { "compiled" };
         let mut built = stored.map_or_else(|| self.compiled_plan(), Ok)?;
-        let (weights_bytes, plan_bytes) = (built.prepared.weights_len(), built.heap_bytes);
+        let (weights_bytes, plan_bytes) = (built.prepared.device_weights().start, built.heap_bytes);
         let on_gpus = self.install(std::mem::take(&mut built.kernels), &built.prepared)?;
         let (outline, outline_bytes) = heap::measure(|| Arc::new(built.prepared.plan().outline()));
         // Every node needs the first of several ranks' plans, and only the node that is that rank needs its weights.
@@ -83,7 +84,7 @@ impl Load<'_> {
         tracing::info!(%program, plan, read_program = self.program.is_some(), took = ?started.elapsed(), "loaded");
         Ok(Loaded {
             plan: outline,
-            weights_bytes,
+            weights_bytes: model.as_ref().map_or(weights_bytes, |it| it.model.host_weights_len()),
             plan_bytes,
             on_gpus,
             recipe: self.recipe.clone(),
@@ -215,30 +216,35 @@ impl Load<'_> {
     fn model(&mut self, built: Built, on_gpus: Option<Arc<OnGpus>>) -> Result<Runnable> {
         let plan_memory = self.account.hand_over(built.heap_bytes)?;
         let weights = self.weights(&built.prepared)?;
-        Ok(Runnable { model: built.prepared.load(weights)?, on_gpus, _plan_memory: Some(plan_memory) })
+        Ok(Runnable { model: weights.load(built.prepared)?, on_gpus, _plan_memory: Some(plan_memory) })
     }
 
-    fn weights(&mut self, prepared: &Prepared) -> Result<Bytes> {
+    /// Only the host's part is charged, unless there is no file for the GPU's part to stay in.
+    fn weights(&mut self, prepared: &Prepared) -> Result<Weights> {
         let (loader, account, key, len) = (self.loader, self.account, prepared.weights_key(), prepared.weights_len());
-        loader.ledger.check_could_fit(len, "the program's weights")?;
+        let size = Size { len, on_host: prepared.device_weights().start };
+        loader.ledger.check_could_fit(size.on_host, "the program's weights")?;
         if len > 0
             && let Err(error) = loader.owners.add(key, &self.recipe.owner())
         {
             tracing::warn!(%error, "these weights will not stay in the cache");
         }
         let room = || {
-            account.set_aside(len)?;
-            heap::add_pages(len);
-            account.hand_over(len)
+            account.set_aside(size.on_host)?;
+            heap::add_pages(size.on_host);
+            account.hand_over(size.on_host)
         };
-        if let Some(weights) = loader.files.get(key, len, room)? {
+        if let Some(weights) = loader.files.get(key, size, room)? {
             return Ok(weights);
         }
         let program = self.program()?;
-        account.set_aside(len)?;
-        loader.files.get_or_pack(key, len, |into| {
-            prepared.pack_weights(program, into)?;
-            account.hand_over(len)
+        account.set_aside(size.on_host)?;
+        loader.files.get_or_pack(key, size, |into, unload| {
+            let held = if unload.is_some() { size.on_host } else { len };
+            loader.ledger.check_could_fit(held, "with no room on disk under --cache-limit, the program's weights")?;
+            account.set_aside(held)?;
+            prepared.pack_weights(program, into, unload)?;
+            account.hand_over(held)
         })
     }
 

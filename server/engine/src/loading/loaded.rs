@@ -20,6 +20,7 @@ const MOST_UNTRIMMED_BYTES: usize = 4 << 20;
 pub struct Loaded {
     /// Its [outline](Plan::outline), by which requests are checked. The steps are in the model.
     pub plan: Arc<Plan>,
+    /// What its weights keep of the host's memory.
     pub weights_bytes: usize,
     /// The heap that the whole plan takes, with its steps built.
     pub(super) plan_bytes: usize,

@@ -7,6 +7,7 @@ mod account;
 mod files;
 mod load;
 mod loaded;
+mod mapping;
 mod owners;
 mod single_flight;
 
@@ -155,6 +156,15 @@ impl Loader {
     /// The model, loaded again if it has been evicted.
     pub async fn reload(self: &Arc<Self>, loaded: &Arc<Loaded>) -> Result<Arc<Runnable>> {
         self.reload_from(loaded, LocalBlobs::new()).await
+    }
+
+    /// Leaves nothing for the first request to load: on every GPU, or on `only` one.
+    pub async fn make_ready(self: &Arc<Self>, loaded: &Arc<Loaded>, only: Option<usize>) -> Result<()> {
+        let model = self.reload(loaded).await?;
+        if model.on_gpus.is_some() {
+            tokio::task::spawn_blocking(move || model.upload_weights(only)).await?;
+        }
+        Ok(())
     }
 
     /// `upload` holds the content if the store does not have it yet.

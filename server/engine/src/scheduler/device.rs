@@ -78,7 +78,8 @@ impl Device {
     ) -> Arc<Self> {
         let workspaces = Arc::new(WorkspacePool::default());
         ledger.may_evict(Arc::downgrade(&workspaces) as _);
-        let state = DeviceState { queues: Queues::new(hardware.lanes()), lanes_in_use: 0, idle_threads: Vec::new() };
+        let queues = Queues::new(hardware.lanes(), hardware.max_batch_bytes());
+        let state = DeviceState { queues, lanes_in_use: 0, idle_threads: Vec::new() };
         Arc::new(Self { ledger, gpu, hardware: Box::new(hardware), workspaces, scratch, state: Mutex::new(state) })
     }
 

@@ -12,6 +12,9 @@ use super::workspaces::Account;
 use crate::error::Result;
 use crate::memory::{Charge, Evictable, Idle, Ledger};
 
+/// A stream pins no more than one part in so many of the host's limit, unless that is too little to work with.
+const STAGING_PARTS: usize = 128;
+
 thread_local! {
     /// A run allocates only on its lane's thread.
     static RUNNING: RefCell<Option<Claim>> = const { RefCell::new(None) };
@@ -23,6 +26,7 @@ pub(super) struct GpuMemory {
     pub ledger: Arc<Ledger>,
     pub index: usize,
     pool: Arc<Pool>,
+    host: Arc<Ledger>,
     claims: AtomicUsize,
     staging: Arc<Staging>,
 }
@@ -41,11 +45,12 @@ impl Evictable for Staging {
 }
 
 impl GpuMemory {
-    pub fn new(pool: &Arc<Pool>, index: usize, host: &Ledger) -> Arc<Self> {
+    pub fn new(pool: &Arc<Pool>, index: usize, host: &Arc<Ledger>) -> Arc<Self> {
         let gpu = &pool.gpus()[index];
         let ledger = Ledger::new(gpu.limit(), "--gpu-memory-limit", host.patience(), Default::default());
         let staging = Arc::new(Staging(pool.clone(), index));
-        let memory = Arc::new(Self { ledger, index, pool: pool.clone(), claims: AtomicUsize::new(0), staging });
+        let claims = AtomicUsize::new(0);
+        let memory = Arc::new(Self { ledger, index, pool: pool.clone(), host: host.clone(), claims, staging });
         host.may_evict(Arc::downgrade(&memory.staging) as _);
         memory.ledger.may_evict(Arc::downgrade(&memory) as _);
         gpu.set_budget(Arc::downgrade(&memory) as _);
@@ -106,9 +111,19 @@ impl Budget for GpuMemory {
     }
 
     fn take_on_host(&self, bytes: usize) -> millrace_ir::Result<Hold> {
-        let outside = || millrace_ir::Error::internal("a copy was staged outside a run");
-        let account = ON_HOST.with_borrow(Clone::clone).ok_or_else(outside)?;
-        Ok(Box::new(account.detach(bytes)?))
+        if let Some(account) = ON_HOST.with_borrow(Clone::clone) {
+            return Ok(Box::new(account.detach(bytes)?));
+        }
+        // Weights are sent outside any run.
+        let mut charge = self.host.nothing();
+        match charge.try_grow(bytes) {
+            true => Ok(Box::new(charge)),
+            false => Err(millrace_ir::Error::new(ErrorKind::NoRoom, "requests hold the host's memory")),
+        }
+    }
+
+    fn staging_bytes(&self) -> usize {
+        self.host.whole_limit() / STAGING_PARTS
     }
 
     fn make_room(&self, bytes: usize) -> Result<(), ErrorKind> {

@@ -7,6 +7,11 @@ pub trait Hardware: Send + Sync {
     /// How many runs may compute at one time.
     fn lanes(&self) -> usize;
 
+    /// Past so many bytes of inputs a larger batch is no faster, and only needs a larger arena.
+    fn max_batch_bytes(&self) -> usize {
+        8 << 20
+    }
+
     /// Told under the scheduler's lock, whenever the number may have changed.
     fn lanes_in_use(&self, _count: usize) {}
 
@@ -35,5 +40,10 @@ pub struct Streams;
 impl Hardware for Streams {
     fn lanes(&self) -> usize {
         Pool::STREAMS_A_GPU
+    }
+
+    /// Some two hundred images, since a few do not fill a GPU.
+    fn max_batch_bytes(&self) -> usize {
+        128 << 20
     }
 }

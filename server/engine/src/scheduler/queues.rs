@@ -7,9 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Past this a larger batch is no faster, and only needs a larger arena.
-const MAX_BATCH_INPUT_BYTES: usize = 8 << 20;
-/// The same for rows or tokens, which take a few bytes as inputs and thousands once they are embedded.
+/// Rows or tokens are bounded apart from bytes, since they take a few as inputs and thousands once they are embedded.
 const MAX_BATCH_ROWS: usize = 16 << 10;
 /// How long a run goes on before its equals in the same model have a turn.
 const TURN: Duration = Duration::from_millis(250);
@@ -80,7 +78,7 @@ impl<J, P> ModelQueue<J, P> {
     }
 
     /// Takes no more than an even part of the model's requests, so that lanes get batches of like size.
-    fn take_batch(&mut self, lanes: usize) -> Vec<J> {
+    fn take_batch(&mut self, lanes: usize, max_bytes: usize) -> Vec<J> {
         let even_part = (self.waiting.len() + self.started).div_ceil(lanes);
         let Some((first, (key, job))) = self.waiting.pop_first() else { return Vec::new() };
         let (mut bytes, mut rows) = (key.bytes, key.rows);
@@ -89,7 +87,7 @@ impl<J, P> ModelQueue<J, P> {
         let fitting = same_key.take(key.max_requests.min(even_part) - 1).take_while(|(_, (other, _))| {
             bytes += other.bytes;
             rows = rows.saturating_add(other.rows);
-            bytes <= MAX_BATCH_INPUT_BYTES && rows <= MAX_BATCH_ROWS
+            bytes <= max_bytes && rows <= MAX_BATCH_ROWS
         });
         let positions: Vec<Position> = fitting.map(|(position, _)| *position).collect();
         std::iter::once(job)
@@ -101,14 +99,16 @@ impl<J, P> ModelQueue<J, P> {
 /// `J` is a request that waits, and `P` wakes a paused run.
 pub struct Queues<J, P> {
     lanes: usize,
+    /// Of a batch's inputs.
+    max_batch_bytes: usize,
     models: BTreeMap<Arc<str>, ModelQueue<J, P>>,
     paused: usize,
     clock: u64,
 }
 
 impl<J, P> Queues<J, P> {
-    pub fn new(lanes: usize) -> Self {
-        Self { lanes, models: BTreeMap::new(), paused: 0, clock: 0 }
+    pub fn new(lanes: usize, max_batch_bytes: usize) -> Self {
+        Self { lanes, max_batch_bytes, models: BTreeMap::new(), paused: 0, clock: 0 }
     }
 
     pub fn push(&mut self, model: &Arc<str>, priority: u64, key: BatchKey, job: J) -> Position {
@@ -146,7 +146,7 @@ impl<J, P> Queues<J, P> {
             self.paused -= 1;
             return Some(Next::Resume(paused));
         }
-        let batch = queue.take_batch(lanes);
+        let batch = queue.take_batch(lanes, self.max_batch_bytes);
         queue.started += batch.len();
         queue.last_start = self.clock + 1;
         self.clock += 1;
@@ -237,6 +237,7 @@ mod tests {
 
     type Named = Queues<&'static str, &'static str>;
 
+    const BYTES: usize = 1000;
     const MS: Duration = Duration::from_millis(1);
     const ALONE: BatchKey = BatchKey { bytes: 1, rows: 1, ..BatchKey::ALONE };
     const MANY: BatchKey = BatchKey { max_requests: 32, ..ALONE };
@@ -263,20 +264,20 @@ mod tests {
 
     #[test]
     fn models_share_time_and_not_turns() {
-        let mut queues = Named::new(1);
+        let mut queues = Named::new(1, BYTES);
         ["a"; 3].into_iter().chain(["b"; 7]).for_each(|job| _ = push(&mut queues, 1, ALONE, job));
         assert_eq!(drain(&mut queues, |job| if job == "a" { 29 * MS } else { 10 * MS }).concat(), "abbbabbbab");
     }
 
     #[test]
     fn a_batch_has_one_priority_one_kind_and_a_bounded_size() {
-        let mut queues = Named::new(1);
+        let mut queues = Named::new(1, BYTES);
         push(&mut queues, 9, MANY, "a1");
         push(&mut queues, 9, BatchKey { kind: 1, ..MANY }, "a-other");
         let gone = push(&mut queues, 9, MANY, "a-gone");
         push(&mut queues, 9, ALONE, "a-alone");
         push(&mut queues, 9, MANY, "a2");
-        push(&mut queues, 9, BatchKey { bytes: MAX_BATCH_INPUT_BYTES, ..MANY }, "a-large");
+        push(&mut queues, 9, BatchKey { bytes: BYTES, ..MANY }, "a-large");
         push(&mut queues, 1, MANY, "a-urgent");
         assert_eq!(queues.withdraw("a", gone), Some("a-gone"));
         assert_eq!(drain(&mut queues, |_| MS), ["a-urgent", "a1 a2", "a-other", "a-alone", "a-large"]);
@@ -284,14 +285,14 @@ mod tests {
 
     #[test]
     fn a_batch_has_only_so_many_rows() {
-        let mut queues = Named::new(1);
+        let mut queues = Named::new(1, BYTES);
         (0..3).for_each(|_| _ = push(&mut queues, 1, BatchKey { rows: MAX_BATCH_ROWS / 2, ..MANY }, "a"));
         assert_eq!(drain(&mut queues, |_| MS), ["a a", "a"]);
     }
 
     #[test]
     fn lanes_get_even_batches() {
-        let mut queues = Named::new(2);
+        let mut queues = Named::new(2, BYTES);
         (0..16).for_each(|_| _ = push(&mut queues, 1, MANY, "a"));
         assert_eq!([start(&mut queues).1.len(), start(&mut queues).1.len()], [8, 8]);
     }
@@ -299,7 +300,7 @@ mod tests {
     #[test]
     fn a_run_gives_way_at_once_to_urgency_and_other_models_and_after_its_turn_to_equals() {
         for (job, priority, slices) in [("b", 9, 1), ("a-urgent", 1, 1), ("a-equal", 5, 50), ("a-lesser", 9, 0)] {
-            let mut queues = Named::new(1);
+            let mut queues = Named::new(1, BYTES);
             push(&mut queues, 5, ALONE, "a-long");
             let (mut long, _) = start(&mut queues);
             push(&mut queues, priority, ALONE, job);
@@ -316,7 +317,7 @@ mod tests {
 
     #[test]
     fn a_paused_run_that_is_hurried_goes_before_one_that_was_more_urgent() {
-        let mut queues = Named::new(1);
+        let mut queues = Named::new(1, BYTES);
         push(&mut queues, 5, ALONE, "a-unwanted");
         let (mut unwanted, _) = start(&mut queues);
         push(&mut queues, 0, ALONE, "a-urgent");
@@ -330,7 +331,7 @@ mod tests {
 
     #[test]
     fn only_so_many_endless_runs_start() {
-        let mut queues = Queues::<(), usize>::new(1);
+        let mut queues = Queues::<(), usize>::new(1, BYTES);
         (0..100).for_each(|_| _ = queues.push(&"a".into(), 1, ALONE, ()));
         let mut runs = Vec::new();
         for _ in 0..500 {

@@ -74,7 +74,9 @@ async fn dispatch(gate: &Arc<Gate>, request: Request, known: &mut Option<Arc<Cal
     let messages = Messages::new(body, &head.headers, engine)?;
     let path = head.uri.path();
     match method(path) {
-        Some("ServerLive") => return Ok(reply::of(&ServerLiveResponse { live: true })),
+        Some("ServerLive") => {
+            return Ok(reply::of(&ServerLiveResponse { live: engine.readiness.check_alive().is_ok() }));
+        }
         Some("ServerReady") => return Ok(reply::of(&ReadyResponse { ready: engine.readiness.check_server().is_ok() })),
         None if path == HEALTH_CHECK => return check_health(engine, &read_small(messages).await?),
         _ => {}
