@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 
 /// All that a server keeps in its folder.
-const FOLDERS: [&str; 5] = ["cache", "cache.owners", "cache.plans", "huggingface", "served"];
+const FOLDERS: [&str; 6] = ["cache", "cache.kernels", "cache.owners", "cache.plans", "huggingface", "served"];
 const FILES: [&str; 7] = [
     "millrace.db",
     "millrace.db-journal",

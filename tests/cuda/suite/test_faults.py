@@ -1,11 +1,14 @@
 """Bad requests, exhausted memory, failed devices and missing libraries."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
 import networks
 import numpy as np
 from client import Tensors
 from comparison import Comparison, Gpu, Pair, needs_standin
 from graph import Graph, ints
-from waiting import eventually
+from waiting import PATIENCE, eventually
 
 
 class Requests(Comparison):
@@ -81,6 +84,20 @@ class Memory(Comparison):
         for name in "cublasLtDestroy", "cudnnDestroy", "cuStreamDestroy_v2", "cublasLtCreate":
             self.assertEqual(gpu.calls(name), [], name)
 
+    def test_a_request_waits_for_the_room_that_a_loading_model_has(self) -> None:
+        gpu, g = self.gpu("--gpu-memory-limit", "1MiB"), Graph()
+        asked, loading = (
+            self.pair(gpu, g.program(g("MatMul", x, g.weights(48, width))))
+            for x in [g.input("x", ["n", 48])]
+            for width in (3000, 3001)
+        )
+        with ThreadPoolExecutor(1) as thread:
+            load = f"/v2/repository/models/{loading.on_gpu}/load"
+            loads = thread.submit(lambda: [gpu.request("POST", load).json() for _ in range(60)])
+            while not loads.done():
+                asked.check({"x": g.weights(1, 48)})
+        loads.result()
+
     @needs_standin
     def test_when_the_driver_has_no_memory_one_request_fails(self) -> None:
         pair = self.outer_sum(gpu := self.gpu())
@@ -128,6 +145,24 @@ class Memory(Comparison):
         pair.check(self.rows(3))
 
 
+def liveness(gpu: Gpu) -> tuple[int, bool]:
+    """Over HTTP, and over gRPC. The suite has no gRPC client, so that call is framed by hand."""
+    data, headers, settings, end_stream, end_headers = 0, 1, 4, 1, 4
+    fields = {":method": "POST", ":scheme": "http", ":path": "/inference.GRPCInferenceService/ServerLive"}
+    fields |= {":authority": gpu.address, "content-type": "application/grpc"}
+    head = "".join(f"\0{chr(len(name))}{name}{chr(len(value))}{value}" for name, value in fields.items()).encode()
+    frames = [(settings, 0, 0, b""), (headers, end_headers, 1, head), (data, end_stream, 1, bytes(5))]
+    with socket.create_connection(("127.0.0.1", int(gpu.address.split(":")[1])), PATIENCE) as connection:
+        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        for kind, flags, stream, body in frames:
+            connection.sendall(len(body).to_bytes(3, "big") + bytes([kind, flags]) + stream.to_bytes(4, "big") + body)
+        with connection.makefile("rb") as reply:
+            while (start := reply.read(9))[3] != data:
+                reply.read(int.from_bytes(start[:3], "big"))
+            message = reply.read(int.from_bytes(reply.read(5)[1:], "big"))
+    return gpu.request("GET", "/v2/health/live").status, {b"\x08\x01": True, b"": False}[message]
+
+
 @needs_standin
 class Devices(Comparison):
     def test_failed_devices_leave_the_pool(self) -> None:
@@ -143,16 +178,10 @@ class Devices(Comparison):
                     self.assertEqual(reply.error()[:2], (503, "unavailable"))
             return f"cuda:{device} has failed" in gpu.log()
 
-        def liveness() -> tuple[int, bool]:
-            import tritonclient.grpc  # A machine with a real GPU need not have it.
-
-            with tritonclient.grpc.InferenceServerClient(gpu.address) as client:
-                return gpu.request("GET", "/v2/health/live").status, client.is_server_live()
-
         with gpu.fault("fatal-0"):
             eventually(lambda: has_failed(0))
         self.assertIn("CUDA_ERROR_ECC_UNCORRECTABLE", gpu.log())
-        self.assertEqual(liveness(), (200, True))
+        self.assertEqual(liveness(gpu), (200, True))
         self.assertEqual(gpu.request("GET", "/v2/health/ready").status, 200)
         for inputs, reply in zip(requests, gpu.send_together(pair.on_gpu, requests), strict=True):
             pair.check(inputs, reply)
@@ -161,7 +190,7 @@ class Devices(Comparison):
             eventually(lambda: has_failed(1))
         self.assertEqual(pair.send(requests[0]).error()[:2], (503, "unavailable"))
         self.assertEqual(gpu.request("GET", "/v2/health/ready").status, 503)
-        self.assertEqual(liveness(), (503, False))
+        self.assertEqual(liveness(gpu), (503, False))
 
     def test_what_is_missing_is_explained(self) -> None:
         for without, env, expected in [

@@ -113,7 +113,9 @@ class Pool(Comparison):
 
         def copies_sent() -> list[int]:
             sent = gpu.calls("cuMemcpyHtoDAsync_v2", at_start=True) + gpu.calls("cuMemcpyHtoDAsync_v2")
-            return [sum(it["device"] == device and int(it["bytes"]) == weights.nbytes for it in sent) for device in "01"]
+            return [
+                sum(it["device"] == device and int(it["bytes"]) == weights.nbytes for it in sent) for device in "01"
+            ]
 
         self.assertEqual(copies_sent(), [1, 1])
         for action in "unload", "load":

@@ -1,5 +1,7 @@
 //! Where a GPU gets leave to use its memory. The GPU evicts nothing by itself.
 
+use std::sync::Arc;
+
 use millrace_ir::ErrorKind;
 
 /// Memory that is accounted for until this is dropped.
@@ -17,6 +19,9 @@ pub trait Budget: Send + Sync {
 
     /// How much of the host's memory each stream should pin, at most.
     fn staging_bytes(&self) -> usize;
+
+    /// Announces work outside any run. Until the result is dropped, a run that lacks room may wait for its memory.
+    fn begin_work(self: Arc<Self>) -> Hold;
 
     /// Evicts something, since the driver has refused `bytes` that were within the limit.
     fn make_room(&self, bytes: usize) -> Result<(), ErrorKind>;

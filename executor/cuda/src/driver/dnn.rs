@@ -137,9 +137,13 @@ impl Dnn {
             match solution.run_fused(handle, convolution, (fusion, activation.raw()), workspace) {
                 Ok(()) => return Ok(&[]),
                 Err(failure) if stream.is_capturing() => return Err(failure),
-                Err(Failure::Refused(_)) => solution.activations[usize::from(fusion.relu)] = None,
-                // The plain call may still work, and is far quicker than the project's own kernel.
-                Err(Failure::Failed(reason)) => tracing::debug!(reason, "convolving without fusing"),
+                Err(failure) => {
+                    // If the plain call works, the fault was the fusion's, and it would break every capture.
+                    solution.run(handle, convolution, workspace)?;
+                    tracing::info!(shape = ?convolution.shape, reason = %failure, "convolving without fusing");
+                    solution.activations[usize::from(fusion.relu)] = None;
+                    return Ok(&convolution.then);
+                }
             }
         }
         solution.run(handle, convolution, workspace).map(|()| &convolution.then[..])

@@ -192,6 +192,10 @@ impl Gpu {
         self.budget.get().and_then(Weak::upgrade).map(|budget| budget.take_on_host(bytes)).transpose()
     }
 
+    pub(super) fn begin_work(&self) -> Option<Hold> {
+        self.budget.get().and_then(Weak::upgrade).map(Budget::begin_work)
+    }
+
     /// Without a budget, a stream pins as little as it can.
     pub(super) fn staging_bytes(&self) -> usize {
         self.budget.get().and_then(Weak::upgrade).map_or(0, |budget| budget.staging_bytes())

@@ -115,6 +115,7 @@ impl Pool {
     /// Puts a model's weights on a GPU, unless they are there, so that no run has to. It never waits for memory.
     pub fn upload_weights(&self, model: &Model, program: &Program, gpu: usize) -> Result<()> {
         let (installed, gpu) = (program.copies[gpu].as_ref().ok_or_else(|| self.none_left())?, &self.gpus[gpu]);
+        let _work = gpu.begin_work();
         let mut lane = gpu.take_lane()?;
         let held = installed.weights.hold(|| lane.load(gpu, model));
         gpu.return_lane(lane);

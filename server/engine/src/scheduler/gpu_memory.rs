@@ -122,6 +122,10 @@ impl Budget for GpuMemory {
         }
     }
 
+    fn begin_work(self: Arc<Self>) -> Hold {
+        Box::new(self.claim())
+    }
+
     fn staging_bytes(&self) -> usize {
         self.host.whole_limit() / STAGING_PARTS
     }

@@ -4,6 +4,7 @@
 
 use fastrand::Rng;
 use millrace_compiler::Options;
+use millrace_cuda::driver::Precision;
 use millrace_ir::DType::{self, BF16, F16, F32};
 use millrace_ir::{Axis, Op, OwnedData, Program, Result, Tensor, TensorSpec, step};
 use millrace_ops::Inferred;
@@ -17,28 +18,34 @@ pub const CASES: &[Case] = &[
     Case::new("a product of few rows", F16, product, FEW),
     Case::new("a product of many rows", F32, product, MANY),
     Case::new("a product of many rows", F16, product, MANY),
+    Case { precision: Precision::Tf32, ..Case::new("a product that allows TF32", F32, product, MANY) },
     Case::new("causal attention with shared heads", F32, causal_attention, MANY),
     Case::new("causal attention with shared heads", F16, causal_attention, MANY),
     Case::new("causal attention with shared heads", BF16, causal_attention, MANY),
     Case::new("masked attention", F32, masked_attention, MANY),
     Case::new("masked attention", F16, masked_attention, MANY),
     Case::new("masked attention", BF16, masked_attention, MANY),
-    Case::new("a convolution", F32, convolutions, &[&[5], &[5]]),
-    Case::new("a convolution", F16, convolutions, &[&[5], &[5]]),
+    Case::new("a convolution", F32, convolutions, TWICE),
+    Case::new("a convolution", F16, convolutions, TWICE),
+    Case::new("a convolution", BF16, convolutions, TWICE),
+    Case { precision: Precision::Tf32, ..Case::new("convolving with TF32 and a fused ReLU", F32, convolutions, TWICE) },
     // The first is launched, the second captured, and the third replays that graph with other lengths.
     Case::new("a graph of mixed batches", F16, layer, &[&[2, 9, 5], &[2, 9, 5], &[8, 1, 7]]),
 ];
 
 const FEW: &[&[usize]] = &[&[1], &[3]];
 const MANY: &[&[usize]] = &[&[67, 5]];
+/// The second is captured.
+const TWICE: &[&[usize]] = &[&[5], &[5]];
 const WIDTH: usize = 64;
 /// Of each cache, for a program with resident values.
 pub const PAGES: usize = 32;
 
 pub struct Case {
     name: &'static str,
-    /// What it computes in, which decides how far it may be from the CPU.
+    /// What it computes in. This and the precision decide how far it may be from the CPU.
     pub dtype: DType,
+    pub precision: Precision,
     pub draw: fn(DType) -> Result<Program>,
     pub options: fn() -> Options,
     /// The length of each request of each batch. Requests at one place in their batches share a cache.
@@ -62,7 +69,7 @@ impl Case {
         draw: fn(DType) -> Result<Program>,
         batches: &'static [&'static [usize]],
     ) -> Self {
-        Self { name, dtype, draw, options: Options::default, batches, feed }
+        Self { name, dtype, precision: Precision::Exact, draw, options: Options::default, batches, feed }
     }
 
     pub fn title(&self) -> String {
@@ -149,15 +156,15 @@ fn masked_attention(dtype: DType) -> Result<Program> {
     attention(vec![heads("q", dtype, 1), heads("k", dtype, 1), heads("v", dtype, 1), mask], Attention::default())
 }
 
-/// One with a bias and ReLU, and one with a bias and a residual.
+/// With a bias and ReLU, with a bias and a residual, and with uneven padding, which cuDNN is never given.
 fn convolutions(dtype: DType) -> Result<Program> {
     const CHANNELS: usize = 8;
     draw_program(vec![input("x", dtype, &[Some(1), Some(CHANNELS), None, Some(6)])], |trace| {
-        let (filters, bias) = (weights(trace, dtype, &[CHANNELS, CHANNELS, 3, 3], 0.25), &[CHANNELS]);
-        let bias = weights(trace, dtype, bias, 1.0);
-        let convolve = |x| trace.apply(Op::new("Conv").with("pads", vec![1i64; 4]), [x, filters, bias]);
-        let x = trace.operand(0)?;
-        Ok(vec![("y", convolve(convolve(x)?.then(Op::new("Relu"))?)?.with("Add", x)?)])
+        let (x, bias) = (trace.operand(0)?, weights(trace, dtype, &[CHANNELS], 1.0));
+        let filters = weights(trace, dtype, &[CHANNELS, CHANNELS, 3, 3], 0.25);
+        let convolve = |x, pads: [i64; 4]| trace.apply(Op::new("Conv").with("pads", pads.to_vec()), [x, filters, bias]);
+        let hidden = convolve(x, [1; 4])?.then(Op::new("Relu"))?;
+        Ok(vec![("sum", convolve(hidden, [1; 4])?.with("Add", x)?), ("uneven", convolve(x, [1, 0, 0, 1])?)])
     })
 }
 

@@ -49,11 +49,14 @@ impl Trial {
     }
 
     pub fn run(&self, pool: &Pool, gpu: usize, Installed { model, program }: &Installed) -> Result<()> {
-        let task = Task { model, program, precision: Precision::Exact, gpu };
+        let task = Task { model, program, precision: self.case.precision, gpu };
         let found = answers(self.case, model, |workspace, batch, answer| pool.run(task, workspace, batch, answer))?;
+        // TF32 has as many digits as FP16.
+        let is_rounded = self.case.dtype == DType::F32 && self.case.precision != Precision::Exact;
+        let computed_in = if is_rounded { DType::F16 } else { self.case.dtype };
         let mut requests = (1..).zip(found.iter().zip(&self.expected));
         requests.try_for_each(|(number, (found, expected))| {
-            let compared = found.iter().zip(expected).try_for_each(|(a, b)| compare(a, b, self.case.dtype));
+            let compared = found.iter().zip(expected).try_for_each(|(a, b)| compare(a, b, computed_in));
             compared.map_err(|error| error.within(format_args!("request {number} of {}", self.expected.len())))
         })
     }
