@@ -1,7 +1,7 @@
 //! Convolutions on cuDNN, with descriptors and algorithms chosen once for each shape.
 //!
-//! Whatever cuDNN refuses is left to the project's own kernel, so nothing here fails a request. Only a refusal is
-//! remembered: any other failure may pass.
+//! Whatever cuDNN refuses is left to the project's own kernel, so nothing here fails a request. Only a refusal
+//! keeps a shape there: any other failure may pass.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

@@ -18,7 +18,7 @@ pub const CASES: &[Case] = &[
     Case::new("a product of few rows", F16, product, FEW),
     Case::new("a product of many rows", F32, product, MANY),
     Case::new("a product of many rows", F16, product, MANY),
-    Case { precision: Precision::Tf32, ..Case::new("a product that allows TF32", F32, product, MANY) },
+    Case { precision: Precision::Tf32, ..Case::new("a product with TF32 allowed", F32, product, MANY) },
     Case::new("causal attention with shared heads", F32, causal_attention, MANY),
     Case::new("causal attention with shared heads", F16, causal_attention, MANY),
     Case::new("causal attention with shared heads", BF16, causal_attention, MANY),

@@ -111,6 +111,8 @@ fn answers(
 }
 
 /// Floats may differ by a share of the largest that is expected, as rounding to `computed_in` explains.
+///
+/// That counts as at least 1, the size of the inputs, since a lone result may be small only because its terms cancel.
 pub fn compare(found: &Tensor, expected: &Tensor, computed_in: DType) -> Result<()> {
     if (found.dtype(), found.shape()) != (expected.dtype(), expected.shape()) {
         let [found, expected] = [found, expected].map(|it| format!("{} {:?}", it.dtype(), it.shape()));
@@ -123,7 +125,7 @@ pub fn compare(found: &Tensor, expected: &Tensor, computed_in: DType) -> Result<
         _ => 1e-4,
     };
     let [found, expected] = [found, expected].map(|tensor| converted::<f64>(tensor.view()));
-    let largest = expected.iter().filter(|it| it.is_finite()).fold(0.0, |most, it| it.abs().max(most));
+    let largest = expected.iter().filter(|it| it.is_finite()).fold(1.0, |most, it| it.abs().max(most));
     let agrees = |a: f64, b: f64| a == b || (a - b).abs() <= share * largest || (a.is_nan() && b.is_nan());
     match found.iter().zip(expected.iter()).enumerate().find(|(_, (a, b))| !agrees(**a, **b)) {
         Some((at, (&a, &b))) => {
