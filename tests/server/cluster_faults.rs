@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use serde_json::json;
 
 use crate::cluster::{answer, ask, sum};
-use crate::harness::programs::spinner;
-use crate::harness::{Database, Node, Server, await_nodes, eventually, together};
+use crate::harness::programs::{Dense, spinner};
+use crate::harness::{Database, Node, SECRET, Server, await_nodes, eventually, together};
 
 /// False for a 503. Anything else must be the right answer.
 fn is_served(server: &Server, model: &str, factor: f32) -> bool {
@@ -96,7 +96,7 @@ fn a_formed_group_serves_while_the_database_is_down() {
 #[test]
 fn the_larger_side_of_a_partition_serves_and_the_other_rejoins() {
     use crate::harness::network::Network;
-    use crate::harness::{SECRET, say_skipped};
+    use crate::harness::say_skipped;
 
     let Some(database) = Database::postgres() else { return };
     let url = database.url();
@@ -192,6 +192,34 @@ fn a_rolling_restart_of_nodes_loses_no_request() {
             await_nodes(server, 3);
         }
     });
+}
+
+#[test]
+fn nodes_that_join_make_another_group_and_losing_one_fails_no_request() {
+    let Some(database) = Database::postgres() else { return };
+    let [first, second] = &Node::several(&database, &[], &[]);
+    first.server.upload_with("m", sum(), json!({"ranks": 2}));
+    under_load(&[&first.server, &second.server], |await_answers| {
+        await_answers();
+        let mut joined = [(); 2].map(|()| Node::start(&database, "127.0.0.1", SECRET, &[], &[]));
+        let sent = |node: &Node| node.server.metric("collective_sent_bytes_total");
+        eventually("the new nodes take requests", || joined.iter().all(|node| sent(node) > Some(0.0)));
+        joined[0].server.kill();
+        await_answers();
+    });
+    assert_eq!(first.sidecar.log().matches("forming a group").count(), 2);
+}
+
+#[test]
+fn a_group_that_cannot_load_is_passed_over() {
+    let Some(database) = Database::postgres() else { return };
+    let nodes: [_; 3] = Node::several(&database, &[], &[]);
+    let _small = Node::start(&database, "127.0.0.1", SECRET, &[], &["--memory-limit", "1MiB"]);
+    await_nodes(&nodes[0].server, 4);
+    let dense = Dense::new(1024, 1);
+    nodes[0].server.upload_with("m", dense.onnx(), json!({"ranks": 2}));
+    assert!(nodes[0].server.log().contains("a group cannot load"));
+    together(6, |client| (0..3).for_each(|_| dense.assert_served(&nodes[client % 3].server, "m", 1)));
 }
 
 #[test]

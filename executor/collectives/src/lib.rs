@@ -57,7 +57,23 @@ impl proto::Device {
     }
 }
 
+impl proto::Node {
+    /// By index.
+    fn working_devices(&self) -> impl Iterator<Item = proto::Device> {
+        let working = (0..self.device_count).filter(|index| !self.failed_devices.contains(index));
+        working.map(|index| proto::Device { node: self.id.clone(), index })
+    }
+
+    fn has_lost(&self, device: &proto::Device) -> bool {
+        device.node == self.id && self.failed_devices.contains(&device.index)
+    }
+}
+
 impl proto::Group {
+    fn overlaps(&self, other: &Self) -> bool {
+        self.devices.iter().any(|device| other.devices.contains(device))
+    }
+
     fn id(&self) -> proto::GroupId {
         self.id.clone().unwrap_or_default()
     }

@@ -10,7 +10,9 @@ use std::ops::Div;
 
 use millrace_ir::{DType, Data, Dim, Element, Error, Op, OwnedData, Result, Shape, Tensor, View, ensure, show_shape};
 
-pub use self::device::{Connection, DeviceTensors, Watch};
+pub use self::device::{
+    Agreement, Connection, Connector, DeviceStretch, DeviceTensors, Offer, Peers, Terms, ThreadWatch, Watch,
+};
 pub use self::group::{Collective, Group, Kind};
 pub use self::reduction::Reduction;
 use crate::microsoft::DOMAIN as MICROSOFT_DOMAIN;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use millrace_ir::{DType, Error, Op, Result, Value, View};
-use millrace_ops::collective::Group;
+use millrace_ops::collective::{Agreement, Group};
 
 use crate::{Packing, Resident};
 
@@ -88,6 +88,22 @@ pub trait Queue {
 
     /// Runs a collective, outside any stretch, with a call for each of the group's requests, even if it is empty.
     fn exchange(&self, _kernel: usize, _group: &dyn Group, _calls: &[DeviceCall<'_>]) -> Result<()> {
+        Err(Error::internal("the device has no collectives"))
+    }
+
+    /// Begins a *joint* stretch, which has collectives. `true` if the queue has it ready. Otherwise its launches
+    /// follow, with those of the collectives, and then [`Self::ready_joint`]. None of them is enqueued.
+    fn recall_joint(&self, _key: StretchKey) -> Result<bool> {
+        Err(Error::internal("the device has no collectives"))
+    }
+
+    /// Whether the stretch is ready. If not, because it is not whole or memory has moved, it must be begun again.
+    fn ready_joint(&self, _is_whole: bool) -> Result<bool> {
+        Err(Error::internal("the device has no collectives"))
+    }
+
+    /// Offers the stretch that is ready to the other ranks, as [`Group::run_stretch`].
+    fn run_joint(&self, _group: &dyn Group, _shapes: &[&[usize]], _digest: [u8; 32]) -> Result<Agreement> {
         Err(Error::internal("the device has no collectives"))
     }
 

@@ -17,7 +17,7 @@ use crate::padding::Padding;
 use crate::phases::Phase;
 use crate::run::{Answer, Run};
 use crate::scope::{Scope, Slot};
-use crate::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, Resident, poison};
+use crate::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, Resident, StretchKey, poison};
 
 /// What one run of a block holds on the device. Dropping it frees that.
 pub(crate) struct Holdings<'a> {
@@ -52,7 +52,9 @@ pub(crate) fn all_phases(
     answer: &mut Answer<'_>,
 ) {
     let (site, queue, caches, awaited) = (run.site, held.queue, Vec::new(), Vec::new());
-    let mut offload = Offload { run, site, queue, held, padding, scopes, answer, caches, awaited, is_busy: false };
+    let joins = joint::takes_stretches(scopes);
+    let mut offload =
+        Offload { run, site, queue, held, padding, scopes, answer, caches, awaited, is_busy: false, joins };
     let outcome = offload.phases();
     // Even when every request has its answer, the queue is left empty for the next run.
     if let Err(error) = outcome.and(offload.wait()) {
@@ -73,6 +75,8 @@ struct Offload<'a, 'w, 's> {
     /// The scope and the host's value for each download that has not arrived.
     awaited: Vec<(usize, ValueId)>,
     is_busy: bool,
+    /// Whether collectives are part of stretches.
+    joins: bool,
 }
 
 /// An error from these methods is the queue's, and fails every request. Others are answered where they arise.
@@ -118,12 +122,14 @@ impl Offload<'_, '_, '_> {
             self.is_busy = true;
             let foreseen = steps.clone().take_while(|&index| self.is_foreseen(index)).count();
             let taken = steps.start..steps.start + foreseen.max(1);
-            steps.start = taken.end;
-            if foreseen > 0 {
-                self.stretch(taken.clone())?;
-            } else {
+            if foreseen == 0 {
                 self.single(taken.start)?;
+            } else if self.collectives(taken.clone()).next().is_none() {
+                self.stretch(taken.clone())?;
+            } else if !self.joint_stretch(taken.clone())? {
+                continue;
             }
+            steps.start = taken.end;
             for index in taken {
                 let ends = &self.site.prepared.steps[index].ends;
                 self.held.late.extract_if(.., |(value, _)| ends.contains(value)).for_each(|it| self.queue.free(it.1));
@@ -153,16 +159,13 @@ impl Offload<'_, '_, '_> {
         self.takers(index).map(|scope| &self.scopes[scope]).all(|scope| {
             let is_in_binding = |operand| matches!(scope.slots[self.site.base(operand).index()], Slot::Empty);
             step.kind == StepKind::Compute
-                && !step.op.is_joint()
+                && (self.joins || !step.op.is_joint())
                 && scope.binding.timings[index] == Timing::Bound
                 && (step.op.writes_resident() || self.host_operands(step).all(is_in_binding))
         })
     }
 
-    fn stretch(&mut self, steps: Range<usize>) -> Result<()> {
-        if steps.clone().all(|index| self.takers(index).next().is_none()) {
-            return Ok(());
-        }
+    fn stretch_key(&self, steps: Range<usize>) -> StretchKey {
         // The list of bindings decides every offset.
         let mut key = blake3::Hasher::new();
         let place = [self.site.prepared.number, self.held.arena, steps.start as u64, steps.end as u64];
@@ -172,7 +175,14 @@ impl Offload<'_, '_, '_> {
         for scope in self.scopes.iter() {
             key.update(&scope.binding.digest).update(&[scope.answered.into()]);
         }
-        if self.queue.replay(key.finalize().into())? {
+        key.finalize().into()
+    }
+
+    fn stretch(&mut self, steps: Range<usize>) -> Result<()> {
+        if steps.clone().all(|index| self.takers(index).next().is_none()) {
+            return Ok(());
+        }
+        if self.queue.replay(self.stretch_key(steps.clone()))? {
             return Ok(());
         }
         let answered = |scopes: &[Scope<'_>]| scopes.iter().filter(|scope| scope.answered).count();

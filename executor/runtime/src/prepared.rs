@@ -200,7 +200,9 @@ impl Preparer<'_, '_> {
             let prepared = device.prepare(&step.op, &operands)?;
             (device_kernel, packing) = (Some(prepared.id), prepared.packing);
             let rank = block.fact(step.outputs[0]).rank();
-            pads_rows = prepared.pads_rows && step.row_axes > 0 && rank == Some(step.row_axes as usize + 1);
+            // A collective that merges treats even its last axis as rows.
+            let has_rows = rank == Some(step.row_axes as usize + 1) || (step.op.is_joint() && rank > Some(1));
+            pads_rows = prepared.pads_rows && step.row_axes > 0 && has_rows;
         }
         let (plan, mut packed) = (self.plan, None);
         for (index, operand) in operands.iter().enumerate() {

@@ -9,6 +9,7 @@ constexpr int THREAD_LOCAL_MODE = 1;
 struct Graph {
   Device& device;
   std::vector<Work> work;
+  AbortFlag aborted;
 };
 
 Handles<Graph> graphs, executables;
@@ -34,7 +35,7 @@ API Status cuStreamEndCapture(void* handle, void** graph) {
     Capture capture = std::move(*stream.capture);
     stream.capture.reset();
     if (capture.invalidated || injected("capture")) throw Refusal{CAPTURE_INVALIDATED};
-    *graph = graphs.add(Graph{stream.device, std::move(capture.work)});
+    *graph = graphs.add(Graph{stream.device, std::move(capture.work), capture.aborted});
   });
 }
 
@@ -48,14 +49,19 @@ API Status cuGraphInstantiateWithFlags(void** handle, void* graph, unsigned long
 }
 
 API Status cuGraphLaunch(void* handle, void* stream_handle) {
-  return call(__func__, [&] {
+  AbortFlag aborted;
+  Status status = call(__func__, [&] {
     Stream& stream = stream_of(stream_handle);
     Graph& graph = executables[handle];
     require(&graph.device == &stream.device, "the graph is of another context");
     stream.forbid_in_capture("the stream is being captured");
     for (const Work& work : graph.work) stream.enqueue(work);
     note("nodes", graph.work.size());
+    aborted = graph.aborted;
   });
+  // NVIDIA says that launching a graph may wait for the NCCL kernels in it.
+  while (aborted && !*aborted && injected("launch-blocks")) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  return status;
 }
 
 API Status cuGraphDestroy(void* handle) {

@@ -1,6 +1,7 @@
 // NCCL, with non-blocking communicators only. Ranks may be threads or processes: they pass files through a folder that
 // the id names.
 #include <algorithm>
+#include <bit>
 #include <climits>
 #include <cstring>
 #include <filesystem>
@@ -46,7 +47,10 @@ struct Communicator {
   std::string folder;
   int rank, ranks;
   std::vector<int> sent = std::vector<int>(ranks), received = sent;
-  bool joined = false, aborted = false;
+  bool joined = false;
+  AbortFlag aborted = std::make_shared<std::atomic<bool>>(false);
+  // How many of its groups have been captured.
+  int captured = 0;
   // The launch that the last call left for the background.
   Work pending = {};
 
@@ -87,6 +91,17 @@ template <class T> void combine(int op, char* total, const char* more, size_t by
   }
 }
 
+struct BFloat16 {
+  uint16_t bits;
+
+  BFloat16() = default;
+  explicit BFloat16(float value) {
+    uint32_t wide = std::bit_cast<uint32_t>(value);
+    bits = value != value ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+  operator float() const { return std::bit_cast<float>(uint32_t(bits) << 16); }
+};
+
 struct Type {
   size_t size;
   void (*combine)(int, char*, const char*, size_t);
@@ -98,12 +113,14 @@ template <class... T> Type nth_type(int code) {
 }
 
 Type type_of(int code) {
-  return nth_type<int8_t, uint8_t, int32_t, uint32_t, int64_t, uint64_t, _Float16, float, double>(code);
+  return nth_type<int8_t, uint8_t, int32_t, uint32_t, int64_t, uint64_t, _Float16, float, double, BFloat16>(code);
 }
 
 // The work of one group. It sends once, and is tried again until all its messages have come.
-void run(Communicator& own, const std::vector<Operation>& operations, bool& has_sent) {
-  if (own.aborted) return;
+void run(Communicator& own, const std::vector<Operation>& operations, bool& has_begun, bool& has_sent) {
+  if (*own.aborted) return;
+  if (!std::exchange(has_begun, true))
+    require(running.emplace(own.device, &own).second, "two NCCL kernels at once on a device can deadlock");
   if (injected("nccl-hang") || injected("nccl-error")) throw Refusal{NOT_READY};
   for (auto& operation : operations)
     for (auto [peer, address, bytes] : has_sent ? std::vector<Message>() : operation.sends)
@@ -139,9 +156,11 @@ Result add(const char* name, size_t count, int code, int op, void* handle, void*
     require(!group.communicator || group.communicator == own, "the stand-in models one communicator a group");
     group.communicator = own, group.stream = &stream_of(stream);
     require(&group.stream->device == own->device, "the stream is not on the communicator's device");
-    group.stream->forbid_in_capture("the stand-in does not model NCCL in a graph");
     require(op < 4, "the stand-in does not model this reduction");
-    Operation operation{std::to_string(code) + " " + std::to_string(op) + ":", {}, {}};
+    // All ranks must capture a call or none, and replay the graphs of the same capture.
+    std::string capture = group.stream->capture ? std::to_string(own->captured) : "-";
+    note("captured", group.stream->capture.has_value());
+    Operation operation{capture + " " + std::to_string(code) + " " + std::to_string(op) + ":", {}, {}};
     if (op >= 0) operation.reduce = std::bind_front(type_of(code).combine, op);
     for (int peer = 0; peer < own->ranks; peer++) describe(operation, own->rank, peer, count * type_of(code).size);
     for (auto& messages : {operation.sends, operation.receives})
@@ -191,13 +210,19 @@ API Result ncclCommGetAsyncError(void* handle, Result* state) {
   });
 }
 
+// It ends the kernels at once, and returns only when every graph that has its calls is destroyed.
 API Result ncclCommAbort(void* handle) {
-  return nccl_call(__func__, [&] {
+  Shared held;
+  Result result = nccl_call(__func__, [&] {
     Communicator& own = *communicators[handle];
-    own.aborted = true, own.pending = {};
+    *own.aborted = true, own.pending = {}, held = communicators[handle];
     if (running.contains(own.device) && running[own.device] == &own) running.erase(own.device);
     communicators.destroy(handle);
   });
+  auto has_graphs = [&] { return held && held->aborted.use_count() > 1; };
+  for (int tries = 0; tries < 2000 && has_graphs(); tries++) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  call("ncclCommAborted", [&] { require(!has_graphs(), "an abort waits for ever for the communicator's graphs"); });
+  return result;
 }
 
 API Result ncclGroupStart() { return group.depth++, DONE; }
@@ -206,9 +231,15 @@ API Result ncclGroupEnd() {
   auto body = [&] {
     require(group.depth == 1 && group.communicator, "the stand-in models only single groups that have calls");
     auto [_, own, stream, operations] = std::exchange(group, {});
-    require(running.emplace(own->device, own.get()).second, "two NCCL kernels at once on a device can deadlock");
-    Work work = [own = own, operations = operations, has_sent = false]() mutable { run(*own, operations, has_sent); };
-    own->pending = [stream = stream, work] { stream->enqueue(work); };
+    Work work = [own = own, operations = operations, has_begun = false, has_sent = false]() mutable {
+      run(*own, operations, has_begun, has_sent);
+    };
+    bool is_captured = stream->capture.has_value();
+    if (is_captured) own->captured++, stream->capture->aborted = own->aborted;
+    own->pending = [stream = stream, work, is_captured] {
+      require(stream->capture.has_value() == is_captured, "a capture began or ended before NCCL had launched");
+      stream->enqueue(work);
+    };
   };
   return nccl_call(__func__, body, IN_PROGRESS);
 }

@@ -1,5 +1,7 @@
 // Work runs as late as it may: only when the host waits for it. So a missing wait gives a wrong answer every time.
 #pragma once
+#include <atomic>
+#include <memory>
 #include <optional>
 #include <thread>
 #include <vector>
@@ -11,11 +13,15 @@ namespace standin {
 // One that waits for other ranks throws NOT_READY, and is tried again.
 using Work = std::function<void()>;
 
+// A communicator's, which each graph that has its calls shares.
+using AbortFlag = std::shared_ptr<std::atomic<bool>>;
+
 // A capture in thread-local mode.
 struct Capture {
   std::thread::id thread = std::this_thread::get_id();
   bool invalidated = false;
   std::vector<Work> work = {};
+  AbortFlag aborted = {};
 };
 
 // A non-blocking stream.

@@ -1,4 +1,4 @@
-"""Models with two ranks, each a server with one GPU and a sidecar."""
+"""Models with two ranks, on servers that have GPUs and sidecars."""
 
 import os
 import re
@@ -8,6 +8,7 @@ import tempfile
 import unittest
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,19 +34,33 @@ def collective(name: str, dtype: str = "float32", **attributes: Any) -> bytes:
     return g.program(result)
 
 
+def stack(layers: int) -> bytes:
+    """The compiler splits it, with an all-reduce for each layer."""
+    g = Graph()
+    x = g("Gather", g.weights(networks.VOCABULARY, networks.WIDTH), g.input("ids", ["batch", "sequence"], "int64"))
+    for _ in range(layers):
+        x = networks.layer_norm(g, g("Add", x, networks.feed_forward(g, x)))
+    return g.program(x)
+
+
+def tokens(length: int, seed: int = 0) -> Tensors:
+    return {"ids": networks.text(1, length, seed)["ids"]}
+
+
 @unittest.skipUnless(DATABASE, "several ranks need a Postgres database, which TEST_RANKS_DATABASE_URL names")
 class TwoRanks(Comparison):
-    def cluster(self, second_lacks: str = "") -> list[Gpu]:
+    def cluster(self, second_lacks: str = "", gpus_of_one_node: int = 0) -> list[Gpu]:
         flags = ["--database-url", DATABASE, "--cluster-secret", uuid.uuid4().hex]
         self.nodes = []
-        for without in "", second_lacks:
+        env = {"STANDIN_DEVICES": str(gpus_of_one_node or 1)}
+        for without in [""] if gpus_of_one_node else ["", second_lacks]:
             command = [os.environ["MILLRACE_BIN"], "sidecar", "--listen", "127.0.0.1:0", *flags]
             sidecar = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
             self.addCleanup(sidecar.communicate)
             self.addCleanup(sidecar.kill)
             assert sidecar.stdout
             address = sidecar.stdout.readline().split()[-1]
-            self.nodes.append(self.gpu(*flags, "--sidecar", address, without=without))
+            self.nodes.append(self.gpu(*flags, "--sidecar", address, without=without, env=env))
         return self.nodes
 
     def upload(self, program: bytes, **settings: Any) -> str:
@@ -64,6 +79,23 @@ class TwoRanks(Comparison):
 
     def logged(self, words: str) -> list[int]:
         return [node.log().count(words) for node in self.nodes]
+
+    def warm(self, layers: int = 2) -> Pair:
+        """A model whose next run of five tokens replays."""
+        pair = self.sharded(stack(layers))
+        for seed in range(4):
+            pair.check(tokens(5, seed))
+        return pair
+
+    def calls_for(self, pair: Pair, inputs: Tensors, *names: str) -> list[list[int]]:
+        """By node, how often one request makes each call."""
+
+        def counts() -> Any:
+            return np.array([[len(node.calls(name)) for name in names] for node in self.nodes])
+
+        before = counts()
+        pair.check(inputs)
+        return list((counts() - before).tolist())
 
     def check_each_collective(self) -> None:
         def halves(x: Any, axis: int) -> Any:
@@ -115,14 +147,82 @@ class TwoRanks(Comparison):
     def test_nccl_carries_the_tensors_after_one_trial(self) -> None:
         nodes = self.cluster()
         model = self.upload(collective("AllReduce"))
-        for _ in range(3):
+        for _ in range(5):
             self.check_sum(model)
         self.assertEqual(self.logged("GPU tensors go through NCCL 2.28.0"), [1, 1])
         for node in nodes:
             self.assertEqual([call["count"] for call in node.calls("ncclAllReduce")], ["512", "24", "24", "24"])
             self.assertEqual(node.metric("millrace_collective_sent_bytes_total"), 0)
         nodes[0].request("DELETE", f"/v1/models/{model}")
-        eventually(lambda: all(node.calls("ncclCommAbort") for node in nodes))
+        eventually(lambda: all(node.calls("ncclCommAborted") for node in nodes))
+
+    @needs_standin
+    def test_waits_do_not_grow_with_the_layers_and_a_warm_run_is_one_replay(self) -> None:
+        self.cluster()
+        names = "cuStreamSynchronize", "cuGraphLaunch", "cuLaunchKernel", "ncclAllReduce"
+        for layers in 1, 4:
+            pair = self.warm(layers)
+            reductions = sum(step["op"] == "AllReduce" for step in self.nodes[0].plan(pair.on_gpu)["steps"])
+            self.assertGreaterEqual(reductions, layers)
+            for length in 5, 6:
+                self.assertEqual(self.calls_for(pair, tokens(length, 9), *names), [[1, 1, 0, 0]] * 2)
+            for waits, replays, _, calls in self.calls_for(pair, tokens(2), *names):
+                self.assertEqual((waits, replays, calls), (1, 0, reductions))
+
+    @needs_standin
+    def test_if_one_rank_cannot_capture_none_replays_collectives(self) -> None:
+        with self.cluster()[1].fault("capture"):
+            pair = self.warm()
+        self.assertTrue(all(calls >= 2 for (calls,) in self.calls_for(pair, tokens(5), "ncclAllReduce")))
+        self.assertEqual((self.logged("out of CUDA graphs"), self.logged("epoch has ended")), ([0, 1], [0, 0]))
+
+    @needs_standin
+    def test_a_rank_that_fails_midway_fails_its_batch_and_not_the_group(self) -> None:
+        nodes, pair = self.cluster(), self.warm()
+        self.assertEqual(pair.send({"ids": np.array([[1, 2, 999, 4, 5]])}).error()[:2], (400, "execution_failed"))
+        for node in nodes:
+            for fault, length, status in ("launch", 20, 500), ("out-of-memory", 3000, 413):
+                with node.fault(fault):
+                    self.assertEqual(pair.send(tokens(length)).status, status)
+                pair.check(tokens(5))
+        self.assertEqual((self.logged("through NCCL"), self.logged("epoch has ended")), ([1, 1], [0, 0]))
+
+    @needs_standin
+    def test_a_peer_that_dies_frees_a_rank_that_is_stuck_in_the_driver(self) -> None:
+        (first, second), pair = self.cluster(), self.warm()
+        replays = len(first.calls("cuGraphLaunch"))
+        with ThreadPoolExecutor() as pool, first.fault("launch-blocks"):
+            reply = pool.submit(pair.send, tokens(5))
+            eventually(lambda: len(first.calls("cuGraphLaunch")) > replays)
+            assert second.process
+            second.process.kill()
+            second.process.wait()
+            self.assertEqual(reply.result().error()[:2], (503, "unavailable"))
+            eventually(lambda: bool(first.calls("ncclCommAborted")))
+        self.assertNotIn("did not finish", first.log())
+
+    @needs_standin
+    def test_the_gpus_of_one_node_form_groups_and_one_that_fails_leaves_them(self) -> None:
+        (node,), pair = self.cluster(gpus_of_one_node=4), self.warm()
+        requests = [tokens(5, seed) for seed in range(8)]
+
+        def serves_until(words: str, count: int) -> bool:
+            for inputs, reply in zip(requests, node.send_together(pair.on_gpu, requests), strict=True):
+                pair.check(inputs, reply)
+            return node.log().count(words) >= count
+
+        eventually(lambda: serves_until("through NCCL", 4))
+        self.assertTrue(node.calls("cuGraphLaunch"))
+        self.assertEqual({call["captured"] for call in node.calls("ncclAllReduce")}, {"0"})
+        for device, left in (1, 3), (2, 2):
+            with node.fault(f"fatal-{device}"):
+                eventually(partial(serves_until, f"cuda:{device} has failed, and leaves", 1))
+            listed = [it for it in node.request("GET", "/v1/nodes").json()["nodes"] if it["sidecar"]]
+            self.assertEqual([len(it["devices"]) for it in listed], [left])
+        pair.check(requests[0])
+        with node.fault("fatal-0"):
+            self.assertEqual(pair.send(requests[0]).error()[:2], (503, "unavailable"))
+        eventually(lambda: node.request("GET", f"/v2/models/{pair.on_gpu}/ready").status == 503)
 
     @needs_standin
     def test_without_nccl_on_one_node_all_is_staged(self) -> None:
@@ -156,7 +256,7 @@ class TwoRanks(Comparison):
             # The new group's trial meets the same fault.
             self.assertEqual((self.logged("through NCCL"), self.logged(STAGED)), ([turn] * 2, [turn] * 2))
             eventually(lambda: all(len(it.calls("ncclCommAbort")) == 2 * self.logged(STAGED)[0] for it in nodes))
-        self.assertIn("NCCL did not finish in 10 s", nodes[0].log() + nodes[1].log())
+        self.assertRegex(nodes[0].log() + nodes[1].log(), r"NCCL did not finish in \d+ s")
 
     @needs_standin
     def test_a_peer_that_dies_inside_nccl_frees_the_other(self) -> None:

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 
 use super::Group;
 
-/// How many calls and steps are in flight, and when that last changed.
+/// How many calls or steps are in flight, and when that last changed.
 pub(super) struct Activity(Mutex<(usize, Instant)>);
 
 impl Activity {
@@ -20,6 +20,10 @@ impl Activity {
         in_flight == 0 && since.elapsed() >= time
     }
 
+    pub fn in_flight(&self) -> usize {
+        self.0.lock().0
+    }
+
     fn count(&self, change: isize) {
         let mut state = self.0.lock();
         *state = (state.0.saturating_add_signed(change), Instant::now());
@@ -27,11 +31,20 @@ impl Activity {
 }
 
 /// Counts as work of a group and of its node, until it is dropped.
-pub(super) struct Busy([Arc<Activity>; 2]);
+pub struct Busy([Arc<Activity>; 2]);
 
 impl Busy {
+    /// For a request, from when it is given to the group until it has its answer.
     pub fn new(group: &Group) -> Self {
-        let activities = [group.activity.clone(), group.contact.activity.clone()];
+        Self::counted_in(&group.calls, group)
+    }
+
+    pub(super) fn with_step(group: &Group) -> Self {
+        Self::counted_in(&group.steps, group)
+    }
+
+    fn counted_in(own: &Arc<Activity>, group: &Group) -> Self {
+        let activities = [own.clone(), group.contact.activity.clone()];
         activities.iter().for_each(|activity| activity.count(1));
         Self(activities)
     }

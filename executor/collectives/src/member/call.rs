@@ -50,7 +50,9 @@ impl Group {
             let done = self.call(&mut self.open_link(rank, None).await?, rank, None, no_outputs).await;
             done.map_err(|error| error.within(self.table.name_ranks([rank])))?.ok_or_else(|| self.why_ended())
         };
-        try_join_all((0..self.size()).map(prepare).collect::<Vec<_>>()).await.map(drop)
+        let outcome = try_join_all((0..self.size()).map(prepare).collect::<Vec<_>>()).await.map(drop);
+        self.note_load(outcome.is_ok());
+        outcome
     }
 
     async fn call<F>(
@@ -87,6 +89,9 @@ impl Group {
         if reply.has_ended {
             self.retire();
         }
+        if work.is_some() {
+            self.note_backlog(reply.backlog as usize);
+        }
         let ran = Duration::from_micros(reply.ran_micros);
         match reply.failure {
             Some(failure) => Err(failure.into()),
@@ -115,8 +120,9 @@ impl Session {
                 (Some(group), None) => Some(host.prepare(group, rank as usize).await.map(|()| Done::default())),
                 (None, request) => request.unwrap_or_default().skip(&mut link).await.map(|_| None)?,
             };
-            let has_ended = group.is_some_and(|group| group.has_ended());
-            let mut reply = Reply { is_late: outcome.is_none(), has_ended, ..Reply::default() };
+            let backlog = group.as_ref().map_or(0, |group| group.calls.in_flight().saturating_sub(1) as u32);
+            let has_ended = group.is_some_and(|group| group.is_retired());
+            let mut reply = Reply { is_late: outcome.is_none(), has_ended, backlog, ..Reply::default() };
             let done = outcome.transpose().map_err(|error| reply.failure = Some(error.into()));
             let done = done.ok().flatten().unwrap_or_default();
             reply.outputs = done.outputs.iter().map(|output| TensorHead::new("", output)).collect();

@@ -2,20 +2,21 @@
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use millrace_ir::{DType, Error, ErrorKind, Result};
 use millrace_ops::collective::{Collective, Connection, Kind};
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
-use tokio::sync::{SetOnce, mpsc};
+use tokio::sync::{SetOnce, mpsc, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::Code;
 
 use super::activity::Activity;
+use super::choice::Standing;
 use super::circuit::Circuit;
 use super::{Contact, refusal};
 use crate::proto::{self, CompleteGroupRequest, CompleteInstanceRequest, GetStepSequenceRequest, Instance, NodeId};
@@ -32,9 +33,11 @@ pub struct Group {
     why_ended: OnceLock<Error>,
     /// New requests go to another epoch, and those in flight go on.
     pub(super) retired: CancellationToken,
-    pub(super) activity: Arc<Activity>,
-    /// When this node heard of the epoch.
-    pub known_since: Instant,
+    pub(super) calls: Arc<Activity>,
+    pub(super) steps: Arc<Activity>,
+    /// Every member has joined, and so will take calls.
+    pub(super) is_formed: AtomicBool,
+    pub(super) standing: watch::Sender<Standing>,
     /// Set once this node has joined.
     first_step: SetOnce<u64>,
     steps_begun: AtomicU64,
@@ -59,8 +62,10 @@ impl Group {
             retired: ended.child_token(),
             ended,
             why_ended: OnceLock::new(),
-            activity: Arc::new(Activity::new()),
-            known_since: Instant::now(),
+            calls: Arc::new(Activity::new()),
+            steps: Arc::new(Activity::new()),
+            is_formed: AtomicBool::new(false),
+            standing: watch::Sender::default(),
             first_step: SetOnce::new(),
             steps_begun: AtomicU64::new(0),
             idle_circuits: Mutex::default(),
@@ -101,9 +106,14 @@ impl Group {
         self.ended.is_cancelled()
     }
 
+    /// Whether new requests should go to another group. One that has ended is retired too.
+    pub fn is_retired(&self) -> bool {
+        self.retired.is_cancelled()
+    }
+
     /// Whether this node has had no part in a request of the group for so long.
     pub fn has_been_idle_for(&self, time: Duration) -> bool {
-        self.activity.has_been_idle_for(time)
+        self.calls.has_been_idle_for(time) && self.steps.has_been_idle_for(time)
     }
 
     /// Ends the epoch on this node, and gives the first reason (C11). The next request forms the group again (C13).
@@ -155,6 +165,7 @@ impl Group {
             client
                 .complete_group(CompleteGroupRequest { group, size, device_kind, devices: devices.collect() })
                 .await?;
+            self.is_formed.store(true, Ordering::Relaxed);
             let request = GetStepSequenceRequest { group: table.id.clone(), graph_keys: vec![self.key().into()] };
             Ok(client.get_step_sequence(request).await?.into_inner().next_steps.first().copied().unwrap_or(0))
         };

@@ -1,11 +1,13 @@
 //! The sidecar's client: a server's part in the cluster.
 //!
-//! A request goes to rank 0 of its group, which batches it and begins a [`Step`] on every rank.
+//! A request goes to rank 0 of one of its groups, which batches it and begins a [`Step`] on every rank.
 
 mod activity;
 mod call;
+mod choice;
 mod circuit;
 mod group;
+mod known;
 mod link;
 mod ring;
 mod rounds;
@@ -20,18 +22,21 @@ use std::time::Duration;
 
 use millrace_ir::{Error, Result, Tensor};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 
 use self::activity::Activity;
+pub use self::activity::Busy;
 pub use self::group::Group;
+use self::known::Known;
 pub use self::step::{Part, Step};
 pub use self::wire::Waiter;
 use crate::proto::event::Kind;
 use crate::proto::sidecar_client::SidecarClient;
-use crate::proto::{self, FindGroupRequest, Node, NodeId, Presence, View};
+use crate::proto::{self, Node, NodeId, Presence, View, WithdrawRequest};
 use crate::sidecar::placement::place;
 use crate::{Secret, beat, endpoint, reason, unavailable};
 
@@ -92,6 +97,7 @@ pub struct Member {
     config: Config,
     /// Or why there is none.
     session: Mutex<Result<Arc<Session>, String>>,
+    failed_devices: watch::Sender<Vec<u32>>,
     sent_bytes: Arc<AtomicU64>,
     turns: Turns,
 }
@@ -103,8 +109,8 @@ type Turns = Vec<Arc<tokio::sync::Mutex<()>>>;
 struct Session {
     contact: Arc<Contact>,
     nodes: Mutex<Vec<Node>>,
-    /// The latest epoch of each, by key (C2).
-    groups: Mutex<HashMap<String, Arc<Group>>>,
+    /// By key (C2).
+    groups: Mutex<HashMap<String, Known>>,
 }
 
 /// What groups need of their session.
@@ -126,7 +132,8 @@ struct Contact {
 impl Member {
     pub fn new(config: Config) -> Self {
         let turns = (0..config.node.device_count).map(|_| Arc::default()).collect();
-        Self { turns, config, session: Mutex::new(Err("it has yet to answer".into())), sent_bytes: Arc::default() }
+        let session = Mutex::new(Err("it has yet to answer".into()));
+        Self { turns, config, session, failed_devices: watch::Sender::default(), sent_bytes: Arc::default() }
     }
 
     /// Tensors' bytes that collectives have sent to other ranks.
@@ -150,7 +157,9 @@ impl Member {
         let channel = async { endpoint(format!("http://{sidecar}"), *patience)?.connect().await };
         let channel = channel.await.map_err(|error| Status::from_error(error.into()))?;
         let mut client = SidecarClient::with_interceptor(channel, secret.clone());
-        let mut events = client.attach(node.clone()).await?.into_inner();
+        let mut failures = self.failed_devices.subscribe();
+        let failed_devices = failures.borrow_and_update().clone();
+        let mut events = client.attach(Node { failed_devices, ..node.clone() }).await?.into_inner();
         let Some(Kind::View(View { own: Some(own), nodes })) = events.message().await?.and_then(|it| it.kind) else {
             return Err(Status::internal("its first event is not a view"));
         };
@@ -176,6 +185,11 @@ impl Member {
             let event = tokio::select! {
                 event = events.message() => event?,
                 () = &mut drained => None,
+                _ = failures.changed() => {
+                    let (node, failed_devices) = (Some(session.contact.own.clone()), failures.borrow().clone());
+                    session.contact.client.clone().withdraw(WithdrawRequest { node, failed_devices }).await?;
+                    continue;
+                }
             };
             let Some(event) = event else { return Ok(()) };
             match event.kind {
@@ -200,6 +214,15 @@ impl Member {
         contact.life.run_until_cancelled(leave).await;
     }
 
+    /// Ends the groups of one of this node's devices, and has others form without it.
+    pub fn withdraw(&self, device: usize) {
+        self.failed_devices.send_if_modified(|failed| {
+            let is_news = !failed.contains(&(device as u32));
+            failed.extend(is_news.then_some(device as u32));
+            is_news
+        });
+    }
+
     fn session(&self) -> Result<Arc<Session>> {
         let lost = |why| unavailable(format!("this server cannot reach its sidecar at {}: {why}", self.config.sidecar));
         self.session.lock().clone().map_err(lost)
@@ -216,85 +239,41 @@ impl Member {
 
     /// Whether enough devices are live for a group, as far as this node can tell with no call.
     pub fn check_size(&self, size: u32) -> Result<()> {
-        let presence = |node: &Node| Presence { node: Some(node.clone()), unheard: Vec::new() };
-        let presences: Vec<_> = self.open_session()?.nodes.lock().iter().map(presence).collect();
-        place(proto::GroupId::default(), size as usize, &presences).map(drop).map_err(unavailable)
-    }
-
-    /// The key's group, which is formed if need be. Once it is known, this makes no call (C9).
-    pub async fn group(&self, key: &str, size: u32) -> Result<Arc<Group>> {
-        let session = self.open_session()?;
-        let known = session.groups.lock().get(key).cloned();
-        let after_epoch = match known {
-            Some(group) if !group.retired.is_cancelled() => return Ok(group),
-            retired => retired.map_or(0, |group| group.epoch()),
-        };
-        let find = async |after_epoch| {
-            let request = FindGroupRequest { key: key.into(), size, after_epoch };
-            session.contact.client.clone().find_group(request).await.map(tonic::Response::into_inner).map_err(refusal)
-        };
-        let mut table = find(after_epoch).await?;
-        // A member is invited only once, so an epoch that it has let go of is over.
-        if table.nodes().contains(&session.contact.own) && !session.groups.lock().contains_key(key) {
-            table = find(table.id().epoch).await?;
-        }
-        Ok(session.remember(table))
-    }
-
-    /// Lets go of the groups that are no longer wanted. Their steps in flight go on.
-    pub fn retain_groups(&self, is_wanted: impl Fn(&Group) -> bool) {
-        if let Ok(session) = self.session() {
-            let _unwanted: Vec<_> =
-                session.groups.lock().extract_if(|_, group| !is_wanted(group)).map(|it| it.1.retire()).collect();
-        }
+        let presences = self.open_session()?.presences();
+        place(proto::GroupId::default(), size as usize, &presences, []).map(drop).map_err(unavailable)
     }
 }
 
 impl Session {
-    /// Ends the epochs of the nodes that have gone (C10), and retires those of the nodes that are leaving.
+    /// As far as this node can tell, all reach each other.
+    fn presences(&self) -> Vec<Presence> {
+        self.nodes.lock().iter().map(|node| Presence { node: Some(node.clone()), unheard: Vec::new() }).collect()
+    }
+
+    /// Ends the epochs of the nodes that have gone (C10).
     fn see(&self, nodes: Vec<Node>) {
         let before = std::mem::replace(&mut *self.nodes.lock(), nodes.clone());
-        let gone = before
-            .into_iter()
-            .filter_map(|node| node.id)
-            .filter(|id| nodes.iter().all(|it| it.id.as_ref() != Some(id)));
-        for node in gone {
-            let groups = self.groups.lock();
-            groups.values().filter(|group| group.table.nodes().contains(&node)).for_each(|group| group.lose(&node));
+        let is_gone = |id: &NodeId| nodes.iter().all(|it| it.id.as_ref() != Some(id));
+        let gone: Vec<_> = before.into_iter().filter_map(|node| node.id).filter(is_gone).collect();
+        for group in self.groups.lock().values().flat_map(|known| &known.groups) {
+            gone.iter().filter(|node| group.table.nodes().contains(node)).for_each(|node| group.lose(node));
+            self.review(group);
         }
-        self.groups.lock().values().for_each(|group| self.retire_if_left(group));
         if nodes.iter().any(|node| node.is_leaving && node.id.as_ref() == Some(&self.contact.own)) {
             self.contact.leaving.cancel();
         }
     }
 
-    fn retire_if_left(&self, group: &Group) {
-        let is_member = |node: &Node| group.table.devices.iter().any(|device| device.node == node.id);
-        if self.nodes.lock().iter().any(|node| node.is_leaving && is_member(node)) {
-            group.retire();
-        }
-    }
-
-    /// Gives the latest epoch of the group. One from a leader that has been replaced is not taken up (C13).
-    fn remember(&self, table: proto::Group) -> Arc<Group> {
-        let (id, mut groups) = (table.id(), self.groups.lock());
-        match groups.get(&id.key) {
-            Some(known) if known.epoch() == id.epoch || (known.epoch() > id.epoch && !known.has_ended()) => {
-                known.clone()
+    /// Ends a group that has a failed device, and retires one that has a node which is leaving.
+    fn review(&self, group: &Group) {
+        for node in self.nodes.lock().iter() {
+            if let Some(rank) = group.table.devices.iter().position(|device| node.has_lost(device)) {
+                group.end(group.lost(rank, "its device has failed"));
             }
-            _ => {
-                let group = Group::new(table, self.contact.clone());
-                self.retire_if_left(&group);
-                groups.insert(id.key, group.clone()).inspect(|replaced| replaced.retire());
-                group
+            if node.is_leaving && group.table.devices.iter().any(|device| device.node == node.id) {
+                group.retire();
             }
         }
-    }
-
-    /// The group, if this is its present epoch and the rank is on this node.
-    fn current(&self, id: Option<&proto::GroupId>, rank: u32) -> Option<Arc<Group>> {
-        let group = self.groups.lock().get(&id?.key).cloned()?;
-        (group.epoch() == id?.epoch && !group.has_ended() && group.is_here(rank as usize)).then_some(group)
     }
 }
 

@@ -40,6 +40,10 @@ pub fn judge(rounds: &[Round]) -> Verdict {
         let why = dispute(rounds, position).unwrap_or_default();
         verdict.failed.push((position, None, Error::new(ErrorKind::ExecutionFailed, why)));
     }
+    // A stretch runs whole or not at all. Its ranks offer the collective alone next, if they have to.
+    if rounds.iter().any(|round| round.stretch.is_some()) {
+        verdict.agreed.clear();
+    }
     verdict
 }
 

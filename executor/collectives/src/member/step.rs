@@ -1,6 +1,7 @@
 //! One batch on one rank: its collectives, and the failures that ranks share.
 
 mod direct;
+mod stretch;
 
 use std::fmt;
 use std::sync::Arc;
@@ -9,10 +10,10 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use millrace_ir::{DType, Error, Result, View};
-use millrace_ops::collective::{self, Collective, DeviceTensors, Kind};
+use millrace_ops::collective::{self, Agreement, Collective, DeviceStretch, DeviceTensors, Kind};
 use parking_lot::Mutex;
 
-use self::direct::Route;
+use self::direct::{Placed, Route};
 use super::activity::Busy;
 use super::circuit::Circuit;
 use super::rounds::{self, Verdict, judge};
@@ -65,7 +66,7 @@ impl Step {
     pub(super) fn new(group: Arc<Group>, rank: usize, id: u64, circuit: Circuit, batch: &[Work]) -> Arc<Self> {
         // Requests that run out of time fail in the ordinary way, and ranks get a while longer to say so.
         let patience = batch.iter().map(|work| work.timeout).max().unwrap_or_default() + group.contact.patience;
-        let (now, busy) = (Instant::now(), Some(Busy::new(&group)));
+        let (now, busy) = (Instant::now(), Some(Busy::with_step(&group)));
         let wires = Wires { group, circuit, deadline: now + patience, waiter: Box::new(()), aside: None };
         let fates = vec![None; batch.len()];
         let state = State { id, wires, fates, untold: Vec::new(), listened: now, route: Route::Undecided, busy };
@@ -216,8 +217,8 @@ impl State {
         if let Some(stranger) = rounds.iter().position(|round| round.step != self.id) {
             return Err(self.wires.group.lost(stranger, "it is in another step"));
         }
-        let mut verdict = judge(&rounds);
-        verdict.failed.drain(..).for_each(|(position, rank, error)| self.settle(position, rank, error));
+        let verdict = judge(&rounds);
+        verdict.failed.iter().cloned().for_each(|(position, rank, error)| self.settle(position, rank, error));
         Ok((verdict, rounds))
     }
 
@@ -267,6 +268,13 @@ struct Seat {
     merged: Option<Vec<(usize, Vec<usize>)>>,
 }
 
+impl Seat {
+    fn place<'a>(&self, shapes: &[&'a [usize]]) -> Vec<Placed<'a>> {
+        let position = |part: usize| self.merged.as_ref().map_or(self.position, |requests| requests[part].0);
+        shapes.iter().enumerate().map(|(part, &shape)| (position(part), shape)).collect()
+    }
+}
+
 impl fmt::Debug for Seat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "request {} on rank {}", self.position, self.step.rank)
@@ -302,11 +310,21 @@ impl collective::Group for Seat {
         shapes: &[&[usize]],
         tensors: &mut dyn DeviceTensors,
     ) -> Result<()> {
-        let position = |part: usize| self.merged.as_ref().map_or(self.position, |requests| requests[part].0);
-        let offers: Vec<_> = shapes.iter().enumerate().map(|(part, &shape)| (position(part), shape)).collect();
-        let Step { rank, state } = &*self.step;
+        let (Step { rank, state }, offers) = (&*self.step, self.place(shapes));
         state.lock().attempt(|state| state.exchange_on_device(*rank, (collective, dtype), &offers, tensors));
         Ok(())
+    }
+
+    fn takes_stretches(&self) -> bool {
+        self.step.state.lock().may_go_directly(self.step.rank)
+    }
+
+    fn run_stretch(&self, shapes: &[&[usize]], digest: [u8; 32], stretch: &mut dyn DeviceStretch) -> Agreement {
+        let (Step { rank, state }, mut agreement) = (&*self.step, Agreement::Lost);
+        state
+            .lock()
+            .attempt(|state| state.run_stretch(*rank, &self.place(shapes), digest, stretch).map(|it| agreement = it));
+        agreement
     }
 
     fn check(&self) -> Result<()> {

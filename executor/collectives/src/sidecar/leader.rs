@@ -15,7 +15,7 @@ use crate::proto::{
     Group, GroupId, Instance, Presence,
 };
 
-/// A group that nobody asks about goes on serving without its record, and is formed anew for whoever next asks.
+/// A group that nobody asks about goes on serving without its record, and is taken up again from whoever next asks.
 const RECORD_LIFE: Duration = Duration::from_secs(60 * 60);
 
 pub struct Leader {
@@ -27,7 +27,15 @@ pub struct Leader {
 struct Book {
     term: u32,
     epochs: u32,
-    groups: HashMap<String, (Arc<Record>, Instant)>,
+    /// By key, groups that share no device, and when they were last asked for.
+    groups: HashMap<String, (Vec<Arc<Record>>, Instant)>,
+}
+
+/// A key's groups.
+pub struct Found {
+    pub all: Vec<Arc<Record>>,
+    /// Those whose members have yet to be invited.
+    pub new: Vec<Arc<Record>>,
 }
 
 /// By step and instance key, until every rank has declared it.
@@ -72,6 +80,11 @@ impl<T: Clone> Gathering<T> {
 }
 
 impl Record {
+    fn new(group: Group) -> Arc<Self> {
+        let joined = Gathering::new(group.devices.len());
+        Arc::new(Self { group, joined, instances: Mutex::default(), first_steps: Mutex::default() })
+    }
+
     /// Ends the epoch, and wakes all who wait in it.
     pub fn abort(&self, error: Status) {
         self.joined.fail(error.clone());
@@ -84,55 +97,66 @@ impl Leader {
         Self { patience, book: Mutex::default() }
     }
 
-    /// The key's group, and whether it is new, so that its members have yet to be invited.
+    /// The key's groups: those that are whole, and as many more as there is room for. It fails if there is none.
     ///
     /// Only making one needs the lease: `may_form` is false when that may have expired.
     pub fn find(
         &self,
-        FindGroupRequest { key, size, after_epoch }: FindGroupRequest,
+        FindGroupRequest { key, size, ended, known }: &FindGroupRequest,
         term: u32,
         may_form: bool,
         presences: &[Presence],
-    ) -> Result<(Arc<Record>, bool), Status> {
+    ) -> Result<Found, Status> {
         let mut book = self.book.lock();
         if book.term != term {
             *book = Book { term, ..Book::default() };
         }
-        if let Some((record, asked)) = book.groups.get_mut(&key) {
-            check_size(&record.group, size)?;
-            let is_sound = record.joined.0.borrow().is_ok() && record.group.id().epoch > after_epoch;
-            if is_sound && is_whole(&record.group, presences) {
-                *asked = Instant::now();
-                return Ok((record.clone(), false));
-            }
-            record.abort(Status::unavailable("the group has lost a member"));
-        }
-        if size == 0 {
+        if *size == 0 {
             return Err(Status::invalid_argument("a group cannot be empty"));
         }
-        if !may_form {
-            return Err(Status::unavailable("the leader has not been able to renew its lease in the database"));
+        let Book { epochs, groups, .. } = &mut *book;
+        groups.retain(|_, (all, asked)| !all.is_empty() && asked.elapsed() < RECORD_LIFE);
+        let (all, asked) = groups.entry(key.clone()).or_insert((Vec::new(), Instant::now()));
+        all.iter().map(|record| &record.group).chain(known).try_for_each(|group| check_size(group, *size))?;
+        *asked = Instant::now();
+
+        let is_live = |group: &Group| !ended.contains(&group.id().epoch) && is_whole(group, presences);
+        for record in all.extract_if(.., |record| record.joined.0.borrow().is_err() || !is_live(&record.group)) {
+            record.abort(Status::unavailable("the group has lost a member"));
         }
-        let id = GroupId { key: key.clone(), epoch: u64::from(term) << 32 | u64::from(book.epochs + 1) };
-        let group = place(id, size as usize, presences).map_err(Status::resource_exhausted)?;
-        let joined = Gathering::new(group.devices.len());
-        let record = Arc::new(Record { group, joined, instances: Mutex::default(), first_steps: Mutex::default() });
-        book.epochs += 1;
-        book.groups.retain(|_, (_, asked)| asked.elapsed() < RECORD_LIFE);
-        book.groups.insert(key, (record.clone(), Instant::now()));
-        Ok((record, true))
+        for group in known.iter().filter(|group| is_live(group)) {
+            if !all.iter().any(|record| record.group.overlaps(group)) {
+                let record = Record::new(group.clone());
+                (0..group.devices.len()).for_each(|rank| record.joined.add(rank, ()));
+                all.push(record);
+            }
+        }
+
+        let before = all.len();
+        let why_no_more = loop {
+            if !may_form {
+                break Status::unavailable("the leader has not been able to renew its lease in the database");
+            }
+            let id = GroupId { key: key.clone(), epoch: u64::from(term) << 32 | u64::from(*epochs + 1) };
+            match place(id, *size as usize, presences, all.iter().map(|record| &record.group)) {
+                Ok(group) => all.push(Record::new(group)),
+                Err(why) => break Status::resource_exhausted(why),
+            }
+            *epochs += 1;
+        };
+        if all.is_empty() { Err(why_no_more) } else { Ok(Found { all: all.clone(), new: all[before..].to_vec() }) }
     }
 
     pub async fn formed(&self, record: &Record) -> Result<Group, Status> {
         record.joined.all(&record.group, self.patience, "join").await.map(|_| record.group.clone())
     }
 
-    /// Refuses any epoch but the group's present one.
+    /// Refuses an epoch that is over.
     fn record(&self, id: Option<&GroupId>) -> Result<Arc<Record>, Status> {
         let (id, book) = (id.cloned().unwrap_or_default(), self.book.lock());
-        let current = book.groups.get(&id.key).filter(|(record, _)| record.group.id() == id);
+        let current = book.groups.get(&id.key).and_then(|(all, _)| all.iter().find(|record| record.group.id() == id));
         let late = || Status::aborted(format!("epoch {} of group {:?} is over", id.epoch, id.key));
-        current.map(|(record, _)| record.clone()).ok_or_else(late)
+        current.cloned().ok_or_else(late)
     }
 
     /// A stray is refused before it changes anything (C14).

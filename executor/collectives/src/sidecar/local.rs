@@ -20,6 +20,7 @@ pub(super) type Events = mpsc::UnboundedReceiver<Result<Event, Status>>;
 pub(super) struct Attachment {
     pub node: Node,
     pub is_leaving: AtomicBool,
+    pub failed_devices: Mutex<Vec<u32>>,
     /// Ends with the stay.
     pub life: CancellationToken,
     /// Links that wait for the server, by ticket.
@@ -48,7 +49,9 @@ impl Sidecar {
         node.id = Some(NodeId { address: self.config.address.clone(), incarnation: fastrand::u64(1..) });
         let (events, received) = mpsc::unbounded_channel();
         let (life, is_leaving) = (self.stopped.child_token(), AtomicBool::new(false));
-        let attachment = Arc::new(Attachment { node, is_leaving, life, offers: Mutex::default(), events });
+        let failed_devices = Mutex::new(node.failed_devices.clone());
+        let attachment =
+            Arc::new(Attachment { node, is_leaving, failed_devices, life, offers: Mutex::default(), events });
         attachment.tell(Kind::View(self.view(&attachment)));
         if !self.attachment.send_if_modified(|held| Arc::ptr_eq(held.get_or_insert(attachment.clone()), &attachment)) {
             return Err(Status::already_exists("it has a server already, and each server needs a sidecar of its own"));

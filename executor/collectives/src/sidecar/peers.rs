@@ -180,6 +180,7 @@ impl Sidecar {
         let unheard = peers.iter().filter(|(_, peer)| peer.heard.is_none() && !peer.is_expected);
         let node = self.attachment.borrow().as_ref().map(|attachment| Node {
             is_leaving: attachment.is_leaving.load(Ordering::Relaxed),
+            failed_devices: attachment.failed_devices.lock().clone(),
             ..attachment.node.clone()
         });
         Presence { node, unheard: unheard.map(|(address, _)| address.clone()).collect() }

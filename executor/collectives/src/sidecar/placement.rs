@@ -1,8 +1,8 @@
 //! Which devices make a group.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
-use crate::proto::{Device, Group, GroupId, Node, Presence};
+use crate::proto::{Group, GroupId, Node, Presence};
 
 fn address(node: &Node) -> &str {
     node.id.as_ref().map_or("", |id| &id.address)
@@ -23,27 +23,38 @@ fn are_in_touch(a: Candidate<'_>, b: Candidate<'_>) -> bool {
     !misses(a, b) && !misses(b, a)
 }
 
-/// Whether all of a group's nodes are as they were when it formed, and reach each other.
+/// Whether all of a group's nodes and devices are as they were when it formed, and reach each other.
 pub fn is_whole(group: &Group, presences: &[Presence]) -> bool {
     let nodes = group.nodes();
     let members: Vec<_> =
         candidates(presences).filter(|it| it.0.id.as_ref().is_some_and(|id| nodes.contains(id))).collect();
-    members.len() == nodes.len() && members.iter().all(|&a| members.iter().all(|&b| are_in_touch(a, b)))
+    let has_failed = |device| members.iter().any(|(node, _)| node.has_lost(device));
+    members.len() == nodes.len()
+        && !group.devices.iter().any(has_failed)
+        && members.iter().all(|&a| members.iter().all(|&b| are_in_touch(a, b)))
 }
 
-/// Takes nodes of one kind and build that reach each other, GPUs first.
+/// Takes devices that the key's `other` groups lack, from nodes of one kind and build that reach each other.
 ///
-/// Each key has its own order of preference among nodes. So groups spread over the cluster, any leader chooses alike,
-/// and a group that loses a node keeps the rest.
-pub fn place(id: GroupId, size: usize, presences: &[Presence]) -> Result<Group, String> {
+/// GPUs come first, and one node's come before several nodes', since they have the quickest connections. Each key has
+/// its own order of preference among nodes. So groups spread over the cluster, any leader chooses alike, and a group
+/// that loses a node keeps the rest.
+pub fn place<'a>(
+    id: GroupId,
+    size: usize,
+    presences: &[Presence],
+    others: impl IntoIterator<Item = &'a Group>,
+) -> Result<Group, String> {
+    let taken: HashSet<_> = others.into_iter().flat_map(|group| &group.devices).collect();
+    let free = |node: &Node| Vec::from_iter(node.working_devices().filter(|device| !taken.contains(device)));
     let mut classes: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    for candidate @ (node, _) in candidates(presences) {
+    for candidate @ (node, _) in candidates(presences).filter(|(node, _)| !free(node).is_empty()) {
         classes.entry((node.device_kind == "cpu", &node.device_kind, &node.build)).or_default().push(candidate);
     }
     let mut most = 0;
     for class in classes.values_mut() {
         class.sort_by_cached_key(|(node, _)| {
-            *blake3::hash(format!("{} {}", id.key, address(node)).as_bytes()).as_bytes()
+            (free(node).len() < size, *blake3::hash(format!("{} {}", id.key, address(node)).as_bytes()).as_bytes())
         });
         for first in 0..class.len() {
             let mut devices = Vec::new();
@@ -51,9 +62,7 @@ pub fn place(id: GroupId, size: usize, presences: &[Presence]) -> Result<Group, 
             for &candidate in class[first..].iter().chain(&class[..first]) {
                 if devices.len() < size && chosen.iter().chain([&candidate]).all(|&it| are_in_touch(it, candidate)) {
                     chosen.push(candidate);
-                    devices.extend(
-                        (0..candidate.0.device_count).map(|index| Device { node: candidate.0.id.clone(), index }),
-                    );
+                    devices.extend(free(candidate.0));
                 }
             }
             most = most.max(devices.len());
@@ -66,7 +75,7 @@ pub fn place(id: GroupId, size: usize, presences: &[Presence]) -> Result<Group, 
             }
         }
     }
-    let live: usize = candidates(presences).map(|(node, _)| node.device_count as usize).sum();
+    let live: usize = candidates(presences).map(|(node, _)| node.working_devices().count()).sum();
     let usable = format!(", of which only {most} are of one kind, run one build of millrace and reach each other");
     Err(format!("it needs {size} devices, and the cluster has {live} live{}", if most < live { &usable } else { "" }))
 }
@@ -83,7 +92,7 @@ mod tests {
     }
 
     fn ranks(key: usize, size: usize, presences: &[Presence]) -> Result<String, String> {
-        let group = place(GroupId { key: key.to_string(), epoch: 1 }, size, presences)?;
+        let group = place(GroupId { key: key.to_string(), epoch: 1 }, size, presences, [])?;
         assert!(is_whole(&group, presences));
         Ok(group.devices.iter().map(|device| device.node().address).collect())
     }
@@ -96,6 +105,22 @@ mod tests {
         for (key, before) in groups.iter().enumerate() {
             let after = ranks(key, 2, &all[..3]).unwrap();
             assert!(before.chars().all(|node| node == 'd' || after.contains(node)), "{before} became {after}");
+        }
+    }
+
+    #[test]
+    fn groups_share_no_device_skip_failed_ones_and_stay_within_a_node_where_they_can() {
+        let mut nodes = [presence("a", "cuda", 4, &[]), presence("b", "cuda", 3, &[]), presence("c", "cuda", 2, &[])];
+        let whole = place(GroupId::default(), 4, &nodes, []).unwrap();
+        nodes[0].node.as_mut().unwrap().failed_devices = vec![1];
+        assert!(!is_whole(&whole, &nodes));
+        for key in 0..20 {
+            let mut groups = Vec::new();
+            while let Ok(group) = place(GroupId { key: key.to_string(), epoch: 1 }, 2, &nodes, &groups) {
+                assert!(is_whole(&group, &nodes) && !groups.iter().any(|other| group.overlaps(other)));
+                groups.push(group);
+            }
+            assert_eq!(Vec::from_iter(groups.iter().map(|group| group.node_count)), [1, 1, 1, 2]);
         }
     }
 

@@ -3,20 +3,20 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{select_ok, try_join_all};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::{ReceiverStream, UnboundedReceiverStream};
 use tonic::metadata::MetadataValue;
 use tonic::{Code, Request, Response, Status};
 
 use super::Sidecar;
-use super::leader::Record;
+use super::leader::{Found, Record};
 use super::peers::{Client, PeerMap};
 use crate::proto::event::Kind;
 use crate::proto::{
     CompleteGroupRequest, CompleteInstanceRequest, CompleteInstanceResponse, Event, FindGroupRequest,
     GetStepSequenceRequest, GetStepSequenceResponse, Group, Invited, Left, Node, NodeId, Presence, WatchRequest,
-    sidecar_server,
+    WithdrawRequest, sidecar_server,
 };
 use crate::reason;
 
@@ -66,18 +66,22 @@ impl Sidecar {
             let presences: Vec<_> = peers.into_values().filter_map(|peer| Some(peer.heard?.presence)).collect();
             let leadership = self.leadership.borrow().clone();
             let may_form = leadership.own_until.is_some_and(|until| Instant::now() < until);
-            self.leader.find(request.clone(), leadership.term, may_form, &presences)
+            self.leader.find(&request, leadership.term, may_form, &presences)
         };
-        let (record, is_new) = match find(self.peers.all()) {
+        let Found { mut all, new } = match find(self.peers.all()) {
             Err(too_few) if too_few.code() == Code::ResourceExhausted => {
                 find(self.peers_when(|peers| !peers.values().any(|peer| peer.is_new())).await)
             }
             found => found,
         }?;
-        if is_new {
-            self.spawn(self.clone().invite_members(record.clone()));
+        new.into_iter().for_each(|record| self.spawn(self.clone().invite_members(record)));
+        let is_news = |record: &Arc<Record>| !request.known.contains(&record.group);
+        if all.iter().any(is_news) {
+            all.retain(is_news);
         }
-        self.leader.formed(&record).await
+        // A group that is slow to form holds up no other.
+        let forming: Vec<_> = all.iter().map(|record| Box::pin(self.leader.formed(record))).collect();
+        Ok(select_ok(forming).await?.0)
     }
 
     async fn invite_members(self: Arc<Self>, record: Arc<Record>) {
@@ -111,6 +115,16 @@ impl sidecar_server::Sidecar for Service {
         if self.sidecar.attached().is_ok_and(|it| it.node.id.as_ref() == Some(request.get_ref())) {
             self.sidecar.leave();
         }
+        Ok(Response::new(Left {}))
+    }
+
+    async fn withdraw(&self, request: Request<WithdrawRequest>) -> Answer<Left> {
+        let WithdrawRequest { node, failed_devices } = request.into_inner();
+        self.sidecar.attachment.send_modify(|held| {
+            if let Some(attachment) = held.as_ref().filter(|it| it.node.id == node) {
+                *attachment.failed_devices.lock() = failed_devices;
+            }
+        });
         Ok(Response::new(Left {}))
     }
 

@@ -174,10 +174,16 @@ impl Cluster {
         node.server = Some((process, member));
     }
 
-    /// A group as one node knows it. Each size has its own key.
-    pub fn group(&self, node: usize, size: usize) -> Result<Arc<Group>> {
+    /// The groups that one node knows, from the oldest. Each size has its own key.
+    pub fn groups(&self, node: usize, size: usize) -> Result<Vec<Arc<Group>>> {
         let (process, member) = self.nodes[node].server.as_ref().unwrap();
-        process.runtime().block_on(member.group(&size.to_string(), size as u32))
+        let mut groups = process.runtime().block_on(member.groups(&size.to_string(), size as u32))?;
+        groups.sort_by_key(|group| group.epoch());
+        Ok(groups)
+    }
+
+    pub fn group(&self, node: usize, size: usize) -> Result<Arc<Group>> {
+        Ok(self.groups(node, size)?.remove(0))
     }
 
     /// The node that is this rank.

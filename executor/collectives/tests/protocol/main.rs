@@ -2,6 +2,7 @@
 
 mod directory;
 mod faults;
+mod groups;
 mod harness;
 mod network;
 mod resolution;

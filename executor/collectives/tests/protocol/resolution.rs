@@ -41,7 +41,7 @@ impl Server {
 
     fn find(&self, size: usize) -> JoinHandle<Result<Group, Status>> {
         let (mut client, request) =
-            (self.client.clone(), FindGroupRequest { key: "g".into(), size: size as u32, after_epoch: 0 });
+            (self.client.clone(), FindGroupRequest { key: "g".into(), size: size as u32, ..Default::default() });
         tokio::spawn(async move { Ok(client.find_group(request).await?.into_inner()) })
     }
 

@@ -4,7 +4,10 @@ use std::sync::{Arc, Barrier};
 
 use millrace_collectives::member::{Hold, Step, Waiter};
 use millrace_ir::{DType, Error, ErrorKind, Result, Tensor, View};
-use millrace_ops::collective::{Collective, Connection, DeviceTensors, Kind, Reduction, Watch};
+use millrace_ops::collective::{
+    Agreement, Collective, Connection, Connector, DeviceStretch, DeviceTensors, Kind, Offer, Peers, Reduction, Terms,
+    ThreadWatch, Watch,
+};
 
 use crate::harness::{Cluster, eventually, exchange, run, run_batch};
 
@@ -205,7 +208,7 @@ fn a_rank_with_no_room_for_scratch_fails_the_request_on_every_rank() {
 /// One byte on a GPU whose library, unlike the ring, gives a sum of 0.
 struct OnGpu(u8);
 
-impl DeviceTensors for OnGpu {
+impl Connector for OnGpu {
     fn library(&self) -> Result<String> {
         Ok("a stand-in".into())
     }
@@ -214,8 +217,31 @@ impl DeviceTensors for OnGpu {
         Ok(vec![7])
     }
 
-    fn connect(&mut self, _: &[u8], _: usize, _: usize, _: &mut Watch<'_>) -> Result<Connection> {
+    fn connect(&self, _: &[u8], _: usize, _: usize, _: ThreadWatch, _: &mut Watch<'_>) -> Result<Connection> {
         Ok(Box::new(()))
+    }
+}
+
+impl DeviceStretch for OnGpu {
+    fn connector(&self) -> &dyn Connector {
+        self
+    }
+
+    /// The byte stands for the schedule.
+    fn offer(&self) -> Offer {
+        let first = (Collective { instance: 0, kind: SUM }, DType::U8);
+        Offer { first, schedule: [self.0; 32], outline: [0; 32], may_capture: true }
+    }
+
+    fn run(&mut self, _: &mut Connection, _: Terms, _: &mut dyn Peers) -> Result<()> {
+        self.0 = 0;
+        Ok(())
+    }
+}
+
+impl DeviceTensors for OnGpu {
+    fn connector(&self) -> &dyn Connector {
+        self
     }
 
     fn exchange(&mut self, _: &mut Connection, _: &[usize], _: &mut Watch<'_>) -> Result<()> {
@@ -253,4 +279,33 @@ fn a_step_that_never_gets_its_turn_at_nccl_goes_through_the_host() {
         assert_eq!((&holder.join().unwrap(), &second), (&direct, &staged));
     });
     assert_eq!(run(&group, sum), direct);
+}
+
+#[test]
+fn a_stretch_runs_on_every_rank_or_on_none() {
+    let cluster = Cluster::of(&[1; 3]);
+    // Rank 2 has this schedule and shape, if it offers a stretch at all. A rank that is refused goes on alone.
+    let case = |last: Option<(u8, usize)>, expected: Agreement| {
+        run(&cluster.led(3), move |step| {
+            let (seat, own) = (step.seat(0), if step.rank() == 2 { last } else { Some((1, 1)) });
+            let mut byte = OnGpu(own.map_or(1, |own| own.0));
+            if let Some((_, size)) = own {
+                assert_eq!(seat.run_stretch(&[&[size]], [0; 32], &mut byte), expected);
+                assert_eq!(byte.0 == 0, expected == Agreement::Ran);
+            } else if expected == Agreement::Lost {
+                return Err(Error::too_large("the cause"));
+            }
+            if expected == Agreement::Apart {
+                seat.exchange_on_device(Collective { instance: 0, kind: SUM }, DType::U8, &[&[1]], &mut byte)?;
+            }
+            Ok(Tensor::scalar(byte.0))
+        })
+    };
+    for (last, expected) in [(Some((2, 1)), Agreement::Apart), (None, Agreement::Apart), (Some((1, 1)), Agreement::Ran)]
+    {
+        assert_eq!(case(last, expected), vec![Ok(Tensor::scalar(0u8)); 3]);
+    }
+    for (last, words) in [(None, "the cause"), (Some((1, 5)), "rank 0 has [1], and rank 2 has [5]")] {
+        assert!(case(last, Agreement::Lost).into_iter().all(|result| result.unwrap_err().message.contains(words)));
+    }
 }

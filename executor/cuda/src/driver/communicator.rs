@@ -1,23 +1,24 @@
 //! One rank's end of an NCCL communicator.
 //!
-//! NCCL's kernels wait for their peers for ever, so nothing here blocks on one. The caller's thread is the watchdog: it
-//! polls, and aborts the communicator at an error, at a deadline, or when its watch says so.
+//! No call to NCCL blocks, and every wait here polls. It ends when the caller's watch or the [`Watchdog`] says so.
 
 use std::ffi::c_int;
-use std::ptr::null_mut;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use millrace_ir::{DType, Error, Result};
-use millrace_ops::collective::{Kind, Watch};
+use millrace_ops::collective::{Collective, Kind, ThreadWatch, Watch};
 
 use super::context::Context;
-use super::nccl::{Comm, Config, Nccl, UniqueId, reduction_code, type_code, unavailable};
+use super::joint::History;
+use super::nccl::{Comm, Config, Nccl, UniqueId, reduction_code, type_code};
 use super::stream::Stream;
+use super::watchdog::{Limit, Watchdog};
 use crate::command::Address;
+use crate::{Call, Lowered};
 
 /// For finding the peers, and for the connections that the first use of each algorithm makes.
-const CONNECTING: Duration = Duration::from_secs(30);
+pub const CONNECTING: Duration = Duration::from_secs(30);
 /// For an exchange, beside the time that its bytes take at the slowest rate.
 const EXCHANGING: Duration = Duration::from_secs(10);
 const SLOWEST_BYTES_A_SECOND: u64 = 10 << 20;
@@ -26,18 +27,15 @@ const SPIN: Duration = Duration::from_millis(2);
 
 pub struct Communicator {
     nccl: &'static Nccl,
-    /// Null once it is aborted.
-    raw: Comm,
+    watchdog: Watchdog,
     pub rank: usize,
     pub ranks: usize,
+    pub history: History,
     context: Arc<Context>,
 }
 
-// SAFETY: any one thread at a time may use a communicator.
-unsafe impl Send for Communicator {}
-
-/// One request's tensors.
-#[derive(Clone, Copy)]
+/// One request's tensors, or those of several whose rows are merged.
+#[derive(Clone, Copy, Debug)]
 pub struct Buffers {
     pub operand: Address,
     pub result: Address,
@@ -45,42 +43,96 @@ pub struct Buffers {
     pub bytes: usize,
 }
 
+/// One collective, for a batch.
+#[derive(Debug)]
+pub struct Operation {
+    pub collective: Collective,
+    pub dtype: DType,
+    pub parts: Vec<Buffers>,
+}
+
+impl Operation {
+    pub fn new(kernel: &Lowered, calls: &[Call<'_>]) -> Result<Self> {
+        let (Some(collective), [first, ..]) = (kernel.collective, calls) else {
+            return Err(Error::internal("the step is not a collective on the GPU"));
+        };
+        let buffers = |call: &Call<'_>| {
+            let operand = call.tensor(0)?;
+            Ok(Buffers { operand: operand.address, result: call.results[0].address, bytes: operand.size_bytes() })
+        };
+        Ok(Self { collective, dtype: first.tensor(0)?.dtype, parts: calls.iter().map(buffers).collect::<Result<_>>()? })
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.parts.iter().map(|part| part.bytes).sum()
+    }
+}
+
 impl Communicator {
     /// The context must be bound.
-    pub fn new(context: &Arc<Context>, id: UniqueId, rank: usize, ranks: usize, watch: &mut Watch<'_>) -> Result<Self> {
+    pub fn new(
+        context: &Arc<Context>,
+        id: UniqueId,
+        (rank, ranks): (usize, usize),
+        lasts: ThreadWatch,
+        watch: &mut Watch<'_>,
+    ) -> Result<Self> {
         let nccl = Nccl::get()?;
-        let mut this = Self { nccl, raw: null_mut(), rank, ranks, context: context.clone() };
-        // SAFETY: both pointers are to live values, and NCCL copies the configuration.
-        let status =
-            unsafe { (nccl.comm_init)(&mut this.raw, ranks as c_int, id, rank as c_int, &mut Config::non_blocking()) };
-        let joined = nccl.check("ncclCommInitRankConfig", status).and_then(|_| this.settle(watch));
-        joined.inspect_err(|_| this.abort()).map(|()| this)
+        let watchdog = Watchdog::new(nccl, context.clone(), lasts, |raw| {
+            // SAFETY: both pointers are to live values, and NCCL copies the configuration.
+            let status =
+                unsafe { (nccl.comm_init)(raw, ranks as c_int, id, rank as c_int, &mut Config::non_blocking()) };
+            nccl.check("ncclCommInitRankConfig", status).map(drop)
+        })?;
+        let mut this = Self { nccl, watchdog, rank, ranks, history: History::default(), context: context.clone() };
+        let limit = this.limit(CONNECTING);
+        let joined = poll(watch, || this.is_settled());
+        drop(limit);
+        joined.map_err(|error| this.abort(error)).map(|()| this)
     }
 
     /// Waits for the stream, exchanges, and waits for that.
-    pub fn exchange(
-        &mut self,
-        stream: &Stream,
-        (kind, dtype): (Kind, DType),
-        parts: &[Buffers],
-        watch: &mut Watch<'_>,
-    ) -> Result<()> {
-        let bytes: usize = parts.iter().map(|part| part.bytes).sum();
-        if bytes == 0 {
+    pub fn exchange(&mut self, stream: &Stream, operation: &Operation, watch: &mut Watch<'_>) -> Result<()> {
+        if operation.bytes() == 0 {
             return Ok(());
         }
-        let patience = EXCHANGING + Duration::from_secs((bytes * self.ranks) as u64 / SLOWEST_BYTES_A_SECOND);
         let outcome = stream.wait().and_then(|()| {
-            self.enqueue(stream, kind, dtype, parts)?;
-            self.settle(watch)?;
-            poll(patience, watch, || Ok(stream.is_idle()? || self.is_settled().map(|_| false)?))?;
-            self.is_settled().map(drop)
+            let connecting = self.limit(CONNECTING);
+            self.enqueue(stream, operation, watch)?;
+            drop(connecting);
+            let _limit = self.limit(self.patience_for(operation.bytes()));
+            self.wait_for(stream, watch)
         });
-        outcome.inspect_err(|_| self.abort())
+        outcome.map_err(|error| self.abort(error))
     }
 
-    fn enqueue(&self, stream: &Stream, kind: Kind, dtype: DType, parts: &[Buffers]) -> Result<()> {
-        let (nccl, comm, stream) = (self.nccl, self.live()?, stream.raw());
+    pub fn patience_for(&self, bytes: usize) -> Duration {
+        EXCHANGING + Duration::from_secs((bytes * self.ranks) as u64 / SLOWEST_BYTES_A_SECOND)
+    }
+
+    pub fn limit(&self, patience: Duration) -> Limit<'_> {
+        self.watchdog.limit(patience)
+    }
+
+    /// Puts a collective on the stream. A thread of NCCL's launches it, and this waits for that thread and not the GPU.
+    ///
+    /// Its buffers must last until [`Self::wait_for`] has succeeded, or the stream has been waited for after an abort.
+    pub fn enqueue(&self, stream: &Stream, operation: &Operation, watch: &mut Watch<'_>) -> Result<()> {
+        if operation.bytes() == 0 {
+            return Ok(());
+        }
+        self.watchdog.with(|comm| self.call(comm, stream, operation))?;
+        poll(watch, || self.is_settled())
+    }
+
+    /// An abort ends kernels early, so an idle stream counts only if there has been none.
+    pub fn wait_for(&self, stream: &Stream, watch: &mut Watch<'_>) -> Result<()> {
+        poll(watch, || stream.is_idle().and_then(|is_idle| self.is_settled().map(|_| is_idle)))
+    }
+
+    fn call(&self, comm: Comm, stream: &Stream, operation: &Operation) -> Result<()> {
+        let (nccl, stream, kind) = (self.nccl, stream.raw(), operation.collective.kind);
+        let &Operation { dtype, ref parts, .. } = operation;
         let element = if kind.reduction().is_some() { dtype } else { DType::U8 };
         let code = type_code(element).ok_or_else(|| Error::internal(format!("NCCL cannot reduce {dtype}")))?;
         let op = kind.reduction().map_or(0, reduction_code);
@@ -111,57 +163,42 @@ impl Communicator {
         added.and(check(unsafe { (nccl.group_end)() }))
     }
 
-    fn live(&self) -> Result<Comm> {
-        Some(self.raw).filter(|raw| !raw.is_null()).ok_or_else(|| unavailable("NCCL has been aborted"))
-    }
-
-    /// Whether the last call has done its work on the host. It fails if anything has since the start.
     fn is_settled(&self) -> Result<bool> {
-        let mut state = 0;
-        // SAFETY: the communicator is live, and the pointer is to a status.
-        self.nccl.check("ncclCommGetAsyncError", unsafe { (self.nccl.comm_state)(self.live()?, &mut state) })?;
-        self.nccl.check("NCCL", state)
+        // SAFETY: the watchdog lends it only while it is live, and to one thread.
+        self.watchdog.with(|comm| unsafe { self.nccl.is_settled(comm) })
     }
 
-    fn settle(&self, watch: &mut Watch<'_>) -> Result<()> {
-        poll(CONNECTING, watch, || self.is_settled())
-    }
-
-    /// Ends its kernels too, so that their stream can be waited for again.
-    pub fn abort(&mut self) {
-        if let Ok(raw) = self.live() {
-            self.raw = null_mut();
-            // SAFETY: it was live, and is not used again.
-            unsafe { (self.nccl.comm_abort)(raw) };
-        }
+    /// Ends its kernels too, so that their stream can be waited for again. It gives the first reason.
+    pub fn abort(&mut self, why: Error) -> Error {
+        let first = self.watchdog.fail(why);
+        self.history = History::default();
+        self.watchdog.join();
+        first
     }
 }
 
 impl Drop for Communicator {
-    /// Destroying it would wait for the peers. Even aborting takes a while, and a group may be dropped on any thread.
+    /// A group may be dropped on any thread, and destroying graphs takes a while.
     fn drop(&mut self) {
-        if self.live().is_ok() {
-            let raw = std::mem::replace(&mut self.raw, null_mut());
-            let last = Self { raw, context: self.context.clone(), ..*self };
-            let mut last = std::mem::ManuallyDrop::new(last);
-            let _ = std::thread::Builder::new().name("nccl-abort".into()).spawn(move || {
-                last.abort();
-                drop(std::mem::ManuallyDrop::into_inner(last));
+        if !self.history.is_empty() {
+            let (history, context) = (std::mem::take(&mut self.history), self.context.clone());
+            let _ = std::thread::Builder::new().spawn(move || {
+                let _ = context.bind();
+                drop(history);
             });
         }
     }
 }
 
-fn poll(patience: Duration, watch: &mut Watch<'_>, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+fn poll(watch: &mut Watch<'_>, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
     let start = Instant::now();
     while !is_done()? {
         match start.elapsed() {
             waited if waited < SPIN => std::thread::yield_now(),
-            waited if waited < patience => {
+            waited => {
                 watch()?;
                 std::thread::sleep((waited / 32).min(10 * SPIN));
             }
-            _ => return Err(unavailable(format!("NCCL did not finish in {} s", patience.as_secs()))),
         }
     }
     Ok(())

@@ -1,9 +1,9 @@
 //! A collective's tensors on a GPU, as its group sees them, and the trial that a new communicator must pass.
 
 use millrace_ir::{DType, Error, Result, Tensor};
-use millrace_ops::collective::{Connection, DeviceTensors, Kind, Reduction, Watch};
+use millrace_ops::collective::{Collective, Connection, Connector, DeviceTensors, Kind, Reduction, ThreadWatch, Watch};
 
-use super::communicator::{Buffers, Communicator};
+use super::communicator::{Buffers, Communicator, Operation};
 use super::gpu::Gpu;
 use super::nccl::{Nccl, UniqueId, unavailable};
 use super::stream::Stream;
@@ -13,15 +13,13 @@ const SUM: Kind = Kind::AllReduce { reduction: Reduction::Sum };
 /// Elements of a trial for each rank.
 const TRIAL_SHARE: usize = 256;
 
-pub struct Exchange<'a> {
+/// A rank's GPU, and the stream of its run.
+pub struct Endpoint<'a> {
     pub gpu: &'a Gpu,
     pub stream: &'a Stream,
-    pub kind: Kind,
-    pub dtype: DType,
-    pub parts: Vec<Buffers>,
 }
 
-impl DeviceTensors for Exchange<'_> {
+impl Connector for Endpoint<'_> {
     fn library(&self) -> Result<String> {
         Ok(Nccl::get()?.name())
     }
@@ -30,26 +28,46 @@ impl DeviceTensors for Exchange<'_> {
         Ok(Nccl::get()?.new_id()?.0.to_vec())
     }
 
-    fn connect(&mut self, id: &[u8], rank: usize, ranks: usize, watch: &mut Watch<'_>) -> Result<Connection> {
+    fn connect(
+        &self,
+        id: &[u8],
+        rank: usize,
+        ranks: usize,
+        lasts: ThreadWatch,
+        watch: &mut Watch<'_>,
+    ) -> Result<Connection> {
         let id = UniqueId(id.try_into().map_err(|_| Error::internal("an NCCL id has the wrong length"))?);
-        let mut communicator = Communicator::new(&self.gpu.context, id, rank, ranks, watch)?;
+        let mut communicator = Communicator::new(&self.gpu.context, id, (rank, ranks), lasts, watch)?;
         trial(self.gpu, self.stream, &mut communicator, SUM, watch)?;
         Ok(Box::new(communicator))
     }
+}
+
+pub fn communicator_of(connection: &mut Connection) -> Result<&mut Communicator> {
+    connection.downcast_mut().ok_or_else(|| Error::internal("the connection is not NCCL's"))
+}
+
+pub struct Exchange<'a> {
+    pub endpoint: Endpoint<'a>,
+    pub operation: Operation,
+}
+
+impl DeviceTensors for Exchange<'_> {
+    fn connector(&self) -> &dyn Connector {
+        &self.endpoint
+    }
 
     fn exchange(&mut self, connection: &mut Connection, parts: &[usize], watch: &mut Watch<'_>) -> Result<()> {
-        let communicator: &mut Communicator =
-            connection.downcast_mut().ok_or_else(|| Error::internal("the connection is not NCCL's"))?;
-        let parts: Vec<_> = parts.iter().map(|&part| self.parts[part]).collect();
-        communicator.exchange(self.stream, (self.kind, self.dtype), &parts, watch)
+        let parts = parts.iter().map(|&part| self.operation.parts[part]).collect();
+        communicator_of(connection)?.exchange(self.endpoint.stream, &Operation { parts, ..self.operation }, watch)
     }
 
     fn read_operand(&mut self, part: usize, into: &mut [u8]) -> Result<()> {
-        self.stream.read(self.parts[part].operand, into)
+        self.endpoint.stream.read(self.operation.parts[part].operand, into)
     }
 
     fn write_result(&mut self, part: usize, from: &[u8]) -> Result<()> {
-        self.stream.write(from, self.parts[part].result)
+        self.endpoint.stream.write(from, self.operation.parts[part].result)
     }
 }
 
@@ -70,7 +88,8 @@ fn trial(gpu: &Gpu, stream: &Stream, communicator: &mut Communicator, kind: Kind
     let memory = gpu.allocate(bytes + found.len())?;
     let buffers = Buffers { operand: memory.address, result: memory.address + bytes as Address, bytes };
     stream.write(operand.view().bytes(), buffers.operand)?;
-    let exchanged = communicator.exchange(stream, (kind, DType::F32), &[buffers], watch);
+    let operation = Operation { collective: Collective { instance: 0, kind }, dtype: DType::F32, parts: vec![buffers] };
+    let exchanged = communicator.exchange(stream, &operation, watch);
     // Even after an abort, this waits for the stream before the memory is freed.
     exchanged.and(stream.read(buffers.result, &mut found))?;
     match found == expected.view().bytes() {
@@ -87,7 +106,7 @@ pub fn try_nccl(gpus: &[Gpu]) -> Result<String> {
         let (gpu, watch) = (&gpus[rank], &mut || Ok(()));
         gpu.context.bind()?;
         let stream = Stream::new(&gpu.context)?;
-        let mut communicator = Communicator::new(&gpu.context, id, rank, gpus.len(), watch)?;
+        let mut communicator = Communicator::new(&gpu.context, id, (rank, gpus.len()), Box::new(|| Ok(())), watch)?;
         [SUM, Kind::ReduceScatter { reduction, axis }, Kind::AllGather { axis }, Kind::AllToAll { axis }]
             .into_iter()
             .chain([Kind::Broadcast { root }])
@@ -98,7 +117,7 @@ pub fn try_nccl(gpus: &[Gpu]) -> Result<String> {
         let threads: Vec<_> = (0..gpus.len()).map(|rank| scope.spawn(move || run(rank))).collect();
         let ends = threads.into_iter().map(|it| it.join().unwrap_or_else(|_| Err(Error::internal("a rank panicked"))));
         // None is aborted while another rank may still need it.
-        ends.collect::<Result<Vec<_>>>()?.iter_mut().for_each(Communicator::abort);
+        ends.collect::<Result<Vec<_>>>()?.iter_mut().for_each(|end| _ = end.abort(unavailable("the trial is over")));
         Ok(nccl.name())
     })
 }

@@ -52,11 +52,13 @@ pub struct Graphs<G> {
     graphs: Recent<Entry<G>>,
     shapes: Recent<Shapes>,
     runs: u64,
+    /// Names the lane's addresses, for what is kept elsewhere and must not outlive these graphs.
+    pub serial: u64,
 }
 
 impl<G> Graphs<G> {
     pub fn new() -> Self {
-        Self { graphs: Recent::new(), shapes: Recent::new(), runs: 0 }
+        Self { graphs: Recent::new(), shapes: Recent::new(), runs: 0, serial: super::gpu::next_serial() }
     }
 
     pub fn recall(&mut self, key: &Key) -> Recalled<'_, G> {
@@ -109,29 +111,29 @@ impl<G> Graphs<G> {
 }
 
 /// A map that gives up what was used least recently.
-struct Recent<T> {
+pub struct Recent<T> {
     /// With each one's size, and the time of its last use.
     entries: HashMap<Key, (T, usize, u64)>,
     size: usize,
 }
 
 impl<T> Recent<T> {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { entries: HashMap::new(), size: 0 }
     }
 
     /// With the time since its last use.
-    fn touch(&mut self, key: &Key, now: u64) -> Option<(&mut T, u64)> {
+    pub fn touch(&mut self, key: &Key, now: u64) -> Option<(&mut T, u64)> {
         self.entries.get_mut(key).map(|(value, _, used)| (value, now - std::mem::replace(used, now)))
     }
 
-    fn insert(&mut self, key: Key, size: usize, now: u64, value: T) {
+    pub fn insert(&mut self, key: Key, size: usize, now: u64, value: T) {
         self.size += size;
         self.size -= self.entries.insert(key, (value, size, now)).map_or(0, |old| old.1);
     }
 
     /// It makes some room at once, so that sorting is rare.
-    fn trim(&mut self, most: usize) {
+    pub fn trim(&mut self, most: usize) {
         if self.size <= most {
             return;
         }

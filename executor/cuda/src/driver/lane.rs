@@ -1,5 +1,7 @@
 //! One stream with all that it keeps between runs: arenas, scratch memory, staging and graphs.
 
+mod drafts;
+
 use std::sync::Arc;
 
 use millrace_ir::{Error, ErrorKind, Result};
@@ -38,6 +40,7 @@ struct Captured {
 pub struct Lane {
     graphs: Graphs<Captured>,
     stretch: Option<Stretch>,
+    drafts: drafts::Drafts,
     /// Set when work that had been accepted was lost. The next wait reports it, in place of any result.
     spoiled: Option<Error>,
     lent: Vec<DeviceMemory>,
@@ -56,6 +59,7 @@ impl Lane {
         Ok(Self {
             graphs: Graphs::new(),
             stretch: None,
+            drafts: drafts::Drafts::new(),
             spoiled: None,
             lent: Vec::new(),
             spare: Vec::new(),

@@ -12,6 +12,7 @@ mod frames;
 mod gpu;
 mod graphs;
 mod issuer;
+mod joint;
 mod lane;
 mod libraries;
 mod memory;
@@ -24,6 +25,7 @@ mod program;
 mod queue;
 mod staging;
 mod stream;
+mod watchdog;
 
 pub use self::budget::{Budget, Hold};
 pub use self::exchange::try_nccl;

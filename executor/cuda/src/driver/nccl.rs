@@ -108,6 +108,17 @@ impl Nccl {
         self.check("ncclGetUniqueId", unsafe { (self.get_unique_id)(&mut id) }).map(|_| id)
     }
 
+    /// Whether the last call has done its work on the host. It fails if anything has since the start.
+    ///
+    /// # Safety
+    /// The communicator must be live, and in use by no other thread.
+    pub unsafe fn is_settled(&self, comm: Comm) -> Result<bool> {
+        let mut state = 0;
+        // SAFETY: the caller vouches for the communicator, and the pointer is to a status.
+        self.check("ncclCommGetAsyncError", unsafe { (self.comm_state)(comm, &mut state) })?;
+        self.check("NCCL", state)
+    }
+
     /// Whether the call is finished. One that is not goes on in the background.
     pub fn check(&self, call: &str, status: Status) -> Result<bool> {
         if let SUCCESS | IN_PROGRESS = status {

@@ -3,12 +3,12 @@
 use std::cell::RefCell;
 
 use millrace_ir::{Error, Result, View};
-use millrace_ops::collective::Group;
+use millrace_ops::collective::{Agreement, Group};
 use millrace_runtime::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, StretchKey};
 
 use super::cache::OpenCache;
-use super::communicator::Buffers;
-use super::exchange::Exchange;
+use super::communicator::Operation;
+use super::exchange::{Endpoint, Exchange};
 use super::gpu::{Gpu, Resident};
 use super::issuer::Code;
 use super::lane::Lane;
@@ -64,29 +64,31 @@ impl Queue for LaneQueue<'_> {
 
     fn launch(&self, kernel: usize, step: usize, calls: &[DeviceCall<'_>]) -> Result<()> {
         let (kernel, calls) = (&self.program.kernels[kernel], Vec::from_iter(calls.iter().map(call)));
+        if self.lane.borrow_mut().add_to_draft(kernel, step as u32, &calls)? {
+            return Ok(());
+        }
         self.lane.borrow_mut().launch(self.gpu, self.code, kernel, step as u32, &calls)
     }
 
     fn exchange(&self, kernel: usize, group: &dyn Group, calls: &[DeviceCall<'_>]) -> Result<()> {
-        let tensors = calls.iter().map(|call| match (&call.operands[..], &call.results[..]) {
-            ([Some(DeviceOperand::Device(operand))], [result]) => Some((*operand, result.address)),
-            _ => None,
-        });
-        let tensors: Option<Vec<_>> = tensors.collect();
-        let (Some(collective), Some(tensors @ [(DeviceView { dtype, .. }, _), ..])) =
-            (self.program.kernels[kernel].collective, tensors.as_deref())
-        else {
-            return Err(Error::internal("the step is not a collective on the GPU"));
-        };
-        let buffers = |(operand, result): &(DeviceView<'_>, Address)| {
-            let bytes = operand.shape.iter().product::<usize>() * dtype.size();
-            Buffers { operand: operand.address, result: *result, bytes }
-        };
-        let (mut lane, parts) = (self.lane.borrow_mut(), tensors.iter().map(buffers).collect());
-        let mut exchange =
-            Exchange { gpu: self.gpu, stream: lane.stream()?, kind: collective.kind, dtype: *dtype, parts };
-        let shapes: Vec<_> = tensors.iter().map(|(operand, _)| operand.shape).collect();
-        group.exchange_on_device(collective, *dtype, &shapes, &mut exchange)
+        let calls = Vec::from_iter(calls.iter().map(call));
+        let operation @ Operation { collective, dtype, .. } = Operation::new(&self.program.kernels[kernel], &calls)?;
+        let shapes = calls.iter().map(|call| Ok(&call.tensor(0)?.shape[..])).collect::<Result<Vec<_>>>()?;
+        let mut lane = self.lane.borrow_mut();
+        let endpoint = Endpoint { gpu: self.gpu, stream: lane.stream()? };
+        group.exchange_on_device(collective, dtype, &shapes, &mut Exchange { endpoint, operation })
+    }
+
+    fn recall_joint(&self, key: StretchKey) -> Result<bool> {
+        Ok(self.lane.borrow_mut().recall_joint(self.code, key))
+    }
+
+    fn ready_joint(&self, is_whole: bool) -> Result<bool> {
+        self.lane.borrow_mut().ready_joint(self.gpu, self.code, is_whole)
+    }
+
+    fn run_joint(&self, group: &dyn Group, shapes: &[&[usize]], digest: [u8; 32]) -> Result<Agreement> {
+        self.lane.borrow_mut().run_joint(self.gpu, self.code, group, shapes, digest)
     }
 
     fn submit(&self, is_whole: bool) -> Result<()> {

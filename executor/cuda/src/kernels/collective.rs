@@ -15,5 +15,5 @@ pub fn lower(op: &Op, operands: usize, dtype: DType) -> Option<Lowered> {
         Some(Reduction::Min | Reduction::Max) => dtype.is_integer(),
         Some(Reduction::Mean) => false,
     };
-    is_alike.then(|| Lowered::exchanging(collective))
+    is_alike.then(|| Lowered::exchanging(collective).padding_rows())
 }

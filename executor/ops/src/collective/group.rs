@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use millrace_ir::{DType, Error, Result, View};
 
-use super::{DeviceTensors, Reduction};
+use super::{Agreement, DeviceStretch, DeviceTensors, Reduction};
 
 /// The other ranks, as one request on one rank sees them.
 pub trait Group: Debug + Send + Sync {
@@ -22,6 +22,19 @@ pub trait Group: Debug + Send + Sync {
     /// [`Group::check`] then says which have results.
     fn exchange_on_device(&self, _: Collective, _: DType, _: &[&[usize]], _: &mut dyn DeviceTensors) -> Result<()> {
         Err(Error::internal("the group takes only tensors that are on the host"))
+    }
+
+    /// Whether [`Self::run_stretch`] is worth trying.
+    fn takes_stretches(&self) -> bool {
+        false
+    }
+
+    /// Checks all the collectives of a stretch at once, and runs it if the ranks agree.
+    ///
+    /// `shapes` are for its first collective, as in [`Self::exchange_on_device`]. `digest` is a hash of the requests
+    /// and shapes of them all.
+    fn run_stretch(&self, _shapes: &[&[usize]], _digest: [u8; 32], _: &mut dyn DeviceStretch) -> Agreement {
+        Agreement::Apart
     }
 
     /// Fails once the request has failed on any rank (C11).

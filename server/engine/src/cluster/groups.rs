@@ -1,8 +1,9 @@
-//! The group of each version that has several ranks: finding it, replacing it, and letting it go.
+//! The groups of each version that has several ranks: finding them, replacing them, and letting them go.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use millrace_collectives::member::{Group, Member};
 
 use super::Cluster;
@@ -12,6 +13,8 @@ use crate::error::{Code, Error, Result};
 /// Long enough for a leader that was stopped to be succeeded.
 const REGROUP_PATIENCE: Duration = Duration::from_secs(5);
 const REGROUP_INTERVAL: Duration = Duration::from_millis(100);
+/// A request can fail before this node hears that its group has lost a device.
+const NEWS_PATIENCE: Duration = Duration::from_millis(500);
 /// Other nodes may hear of a deletion later, and have requests queued. An invitation may come before its version does.
 const IDLE_BEFORE_FORGETTING: Duration = Duration::from_secs(3);
 
@@ -52,20 +55,31 @@ impl Cluster {
         (group_key(&version) == key).then_some(version)
     }
 
-    pub(super) async fn group(&self, version: &Arc<Version>) -> Result<Arc<Group>> {
+    /// The group that should take the version's next request, which counts while it holds a `Busy`.
+    pub(crate) async fn group(&self, version: &Arc<Version>) -> Result<Arc<Group>> {
         let group = self.member(version)?.group(&group_key(version), version.settings.ranks).await;
         let group = group.map_err(|error| cannot_run(version, error))?;
         group.kept.get_or_init(|| Box::new(version.clone()));
         Ok(group)
     }
 
-    /// Whether the version has a group that is newer than `since`. While enough devices are live, it waits a little
-    /// for one to form.
+    /// All the version's live groups, of which there is at least one.
+    pub(crate) async fn groups(&self, version: &Arc<Version>) -> Result<Vec<Arc<Group>>> {
+        let groups = self.member(version)?.groups(&group_key(version), version.settings.ranks).await;
+        let groups = groups.map_err(|error| cannot_run(version, error))?;
+        groups.iter().for_each(|group| _ = group.kept.get_or_init(|| Box::new(version.clone())));
+        Ok(groups)
+    }
+
+    /// Whether the version has a group that has failed no request `since`. While enough devices are live, it waits a
+    /// little for one to form.
     pub(crate) async fn has_regrouped(&self, version: &Arc<Version>, since: Instant) -> bool {
+        let began = Instant::now();
         let formed = async {
             loop {
-                match self.group(version).await {
-                    Ok(group) if !group.has_ended() => return group.known_since > since,
+                match self.groups(version).await {
+                    Ok(groups) if groups.iter().any(|group| !group.has_failed_since(since)) => return true,
+                    Ok(_) if began.elapsed() > NEWS_PATIENCE => return false,
                     _ => tokio::time::sleep(REGROUP_INTERVAL).await,
                 }
             }
@@ -78,7 +92,7 @@ impl Cluster {
         tokio::select! {
             biased;
             _ = hopeless => false,
-            is_newer = formed => is_newer,
+            is_formed = formed => is_formed,
         }
     }
 
@@ -95,7 +109,20 @@ impl Cluster {
         let loaded = version.load_main(&self.loader).await?;
         match version.settings.ranks {
             1 => self.loader.reload(&loaded).await.map(drop),
-            _ => self.group(version).await?.prepare().await.map_err(|error| cannot_run(version, error)),
+            _ => self.load_groups(version).await,
         }
+    }
+
+    /// It is enough that one of them can.
+    async fn load_groups(&self, version: &Arc<Version>) -> Result<()> {
+        let groups = self.groups(version).await?;
+        let outcomes = join_all(groups.iter().map(|group| group.prepare()).collect::<Vec<_>>()).await;
+        let errors = outcomes.into_iter().filter_map(|outcome| Some(cannot_run(version, outcome.err()?)));
+        let mut errors: Vec<_> = errors.collect();
+        if errors.len() == groups.len() {
+            return Err(errors.swap_remove(0));
+        }
+        errors.iter().for_each(|error| tracing::warn!(why = error.message, "a group cannot load, and others serve"));
+        Ok(())
     }
 }

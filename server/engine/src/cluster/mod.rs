@@ -35,6 +35,8 @@ pub struct Cluster {
     loader: Arc<Loader>,
     catalog: Arc<Catalog>,
     runner: Arc<Runner>,
+    devices: Devices,
+    /// As it was at the start.
     node: Node,
     /// Both are there if the server has a sidecar.
     member: Option<Member>,
@@ -64,10 +66,11 @@ impl Cluster {
                 device_count: node.devices.len() as u32,
                 build: format!("{} {build}", env!("CARGO_PKG_VERSION")),
                 is_leaving: false,
+                failed_devices: Vec::new(),
             };
             Member::new(member::Config { sidecar: address, secret, node, patience: PATIENCE })
         });
-        Arc::new(Self { store, feed, ledger, loader, catalog, runner, node, member, name })
+        Arc::new(Self { store, feed, ledger, loader, catalog, runner, devices: devices.clone(), node, member, name })
     }
 
     /// The server is in the cluster until the set is dropped.
@@ -79,6 +82,7 @@ impl Cluster {
         if self.member.is_some() {
             tasks.spawn(host::serve(self.clone()));
             tasks.spawn(groups::forget_deleted(self.clone()));
+            tasks.spawn(nodes::withdraw_failed_gpus(self.clone()));
         }
         tasks
     }

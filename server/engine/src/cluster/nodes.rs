@@ -12,6 +12,7 @@ use crate::error::Result;
 use crate::host;
 
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
+const GPU_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Serialize)]
 #[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
@@ -46,16 +47,24 @@ impl Node {
 }
 
 impl Cluster {
+    /// Without the GPUs that have failed.
+    fn own_node(&self) -> Node {
+        let works = |index: usize| self.devices.gpus().get(index).is_none_or(|gpu| gpu.failure().is_none());
+        let devices = self.node.devices.iter().enumerate().filter(|&(index, _)| works(index));
+        Node { devices: devices.map(|(_, device)| device.clone()).collect(), ..self.node.clone() }
+    }
+
     pub async fn nodes(&self) -> Result<Vec<Node>> {
-        let own = &self.node;
+        let own = self.own_node();
         let records = if self.store.is_shared() { self.store.nodes(self.name.as_deref()).await? } else { Vec::new() };
         let nodes = records.into_iter().map(|record| {
             let devices = serde_json::from_str(&record.devices).unwrap_or_default();
             Node { id: record.id, sidecar: record.sidecar, devices }
         });
         let mut nodes: Vec<_> = nodes.collect();
-        if nodes.iter().all(|node| node.id != own.id) {
-            nodes.push(own.clone());
+        match nodes.iter_mut().find(|node| node.id == own.id) {
+            Some(listed) => listed.devices = own.devices,
+            None => nodes.push(own),
         }
         Ok(nodes)
     }
@@ -69,13 +78,20 @@ impl Cluster {
 }
 
 pub(super) async fn stay_listed(cluster: Arc<Cluster>) {
-    let Node { id, devices, .. } = &cluster.node;
-    let devices = serde_json::json!(devices).to_string();
     // This clears away the rows of servers that were killed.
     cluster.leave().await;
     loop {
+        let Node { id, devices, .. } = cluster.own_node();
         // The feed reports outages.
-        let _ = cluster.store.renew_node(id, &devices, PATIENCE).await;
+        let _ = cluster.store.renew_node(&id, &serde_json::json!(devices).to_string(), PATIENCE).await;
         tokio::time::sleep(RENEWAL_INTERVAL).await;
+    }
+}
+
+pub(super) async fn withdraw_failed_gpus(cluster: Arc<Cluster>) {
+    let (Some(member), gpus @ [_, ..]) = (&cluster.member, cluster.devices.gpus()) else { return };
+    loop {
+        (0..gpus.len()).filter(|&index| gpus[index].failure().is_some()).for_each(|index| member.withdraw(index));
+        tokio::time::sleep(GPU_CHECK_INTERVAL).await;
     }
 }

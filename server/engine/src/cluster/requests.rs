@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_collectives::member::{Done, Hold};
+use millrace_collectives::member::{Busy, Done, Group, Hold};
 use millrace_runtime::Request;
 
 use super::Cluster;
@@ -17,6 +17,14 @@ use crate::scheduler::{Finished, QueueSlot, work_of};
 /// A request that finds its group's epoch over has not been run, and is tried in the next.
 const MAX_EPOCHS_TRIED: usize = 3;
 
+/// Has the request's next try, and other requests, avoid a group that could not serve it.
+fn blame<T>(group: &Group, outcome: Result<T>) -> Result<T> {
+    if outcome.as_ref().is_err_and(|error| error.code == Code::Unavailable) {
+        group.note_failure();
+    }
+    outcome
+}
+
 impl Cluster {
     /// Runs a request here if this node is rank 0, and otherwise passes it there.
     pub(crate) async fn run_on_ranks(
@@ -28,9 +36,14 @@ impl Cluster {
         params: RunParams,
     ) -> Result<Finished> {
         for _ in 0..MAX_EPOCHS_TRIED {
-            let group = self.group(version).await?;
+            let mut group = inputs.while_waiting(self.group(version)).await?;
+            if request.control.profile.is_some() {
+                group = self.groups(version).await?.into_iter().find(|group| group.is_here(0)).unwrap_or(group);
+            }
             if group.is_here(0) {
-                return self.runner.run(version, loaded, slot, (request, inputs), params, Some(group)).await;
+                let _busy = Busy::new(&group);
+                let run = self.runner.run(version, loaded, slot, (request, inputs), params, Some(group.clone()));
+                return blame(&group, run.await);
             }
             if request.control.profile.is_some() {
                 let node = group.node(0);
@@ -38,7 +51,8 @@ impl Cluster {
             }
             let work = work_of(&request, params.priority, params.deadline);
             let admit = |bytes| self.admit_outputs(bytes, params.overdraft);
-            if let Some(Done { outputs, ran, memory }) = inputs.while_waiting(group.pass_on(&work, admit)).await? {
+            let done = inputs.while_waiting(group.pass_on(&work, admit)).await.map_err(Error::from);
+            if let Some(Done { outputs, ran, memory }) = blame(&group, done)? {
                 let charge = *memory.and_then(|memory| memory.downcast().ok()).expect("it is what was admitted");
                 return Ok(Finished { outputs, charge, queued: params.arrived.elapsed().saturating_sub(ran), ran });
             }

@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use millrace_ir::{DType, Error, Result};
-use millrace_ops::collective::{Collective, Connection, DeviceTensors, Kind};
+use millrace_ops::collective::{Collective, Connection, Connector, DeviceTensors, Kind};
 use tokio::sync::OwnedMutexGuard;
 
 use super::{Part, State};
@@ -24,14 +24,18 @@ pub(super) enum Route {
 }
 
 /// A request's position in the batch, and its operand's shape.
-pub(super) type Offer<'a> = (usize, &'a [usize]);
+pub(super) type Placed<'a> = (usize, &'a [usize]);
+
+pub(super) fn describe((position, shape): Placed<'_>) -> Operand {
+    Operand { position: position as u32, shape: shape.iter().map(|&size| size as u64).collect(), ..Operand::default() }
+}
 
 impl State {
     pub(super) fn exchange_on_device(
         &mut self,
         rank: usize,
         (collective, dtype): (Collective, DType),
-        offers: &[Offer<'_>],
+        offers: &[Placed<'_>],
         tensors: &mut dyn DeviceTensors,
     ) -> Result<()> {
         let (group, mut parts) = (self.wires.group.clone(), Vec::from_iter(0..offers.len()));
@@ -44,54 +48,63 @@ impl State {
             if parts.is_empty() {
                 return Ok(());
             }
-            let operands = parts.iter().map(|&part| offers[part]).map(|(position, shape)| Operand {
-                position: position as u32,
-                shape: shape.iter().map(|&size| size as u64).collect(),
-                ..Operand::default()
-            });
-            let is_off =
-                matches!(self.route, Route::Staged) || matches!(group.connections.lock().get(&rank), Some(None));
-            let (instance, operands) = (Some(Instance::new(collective, dtype)), operands.collect());
-            let (verdict, rounds) =
-                self.round(rank, Round { instance, operands, is_direct: !is_off, ..Round::default() })?;
+            let operands = parts.iter().map(|&part| describe(offers[part])).collect();
+            let (instance, is_direct) = (Some(Instance::new(collective, dtype)), self.may_go_directly(rank));
+            let (verdict, rounds) = self.round(rank, Round { instance, operands, is_direct, ..Round::default() })?;
 
             let agreed: Vec<_> = parts.extract_if(.., |part| verdict.agreed.contains(&offers[*part].0)).collect();
             if agreed.is_empty() {
                 continue;
             }
-            // A rank that stops part of the way may leave others in NCCL, so the next epoch connects afresh.
-            let all_can = rounds.iter().all(|round| round.is_direct);
-            if !(all_can && self.go_directly(rank, &agreed, tensors).map_err(|error| group.end(error))?) {
+            if rounds.iter().all(|round| round.is_direct) && self.open_route(rank, tensors.connector())? {
+                self.go_directly(rank, |state, it| tensors.exchange(it, &agreed, &mut || state.listen()))?;
+            } else {
                 self.stage(rank, (collective.kind, dtype), agreed.iter().map(|&part| (part, offers[part])), tensors)?;
             }
         }
     }
 
-    /// Whether the parts have gone.
-    fn go_directly(&mut self, rank: usize, parts: &[usize], tensors: &mut dyn DeviceTensors) -> Result<bool> {
-        if matches!(self.route, Route::Undecided) {
-            self.route = self.take_turns(rank)?.map_or(Route::Staged, |_turn| Route::Direct { _turn });
-        }
-        if matches!(self.route, Route::Staged) {
-            return Ok(false);
-        }
+    pub(super) fn may_go_directly(&self, rank: usize) -> bool {
+        !matches!(self.route, Route::Staged) && !matches!(self.wires.group.connections.lock().get(&rank), Some(None))
+    }
+
+    /// Takes the turns and connects, if that has yet to be done. It says whether tensors can go directly.
+    pub(super) fn open_route(&mut self, rank: usize, device: &dyn Connector) -> Result<bool> {
         let group = self.wires.group.clone();
-        let known = group.connections.lock().remove(&rank);
-        let mut connection = known.map_or_else(|| self.connect(rank, tensors), Ok)?;
-        let has_gone = connection.is_some();
-        if let Some(connection) = &mut connection {
-            let exchanged = tensors.exchange(connection, parts, &mut || self.listen());
-            exchanged.map_err(|error| unavailable(format!("NCCL was aborted on rank {rank}: {error}")))?;
-        }
-        group.connections.lock().insert(rank, connection);
-        if !has_gone {
+        let mut open = || {
+            if matches!(self.route, Route::Undecided) {
+                self.route = self.take_turns(rank)?.map_or(Route::Staged, |_turn| Route::Direct { _turn });
+            }
+            if matches!(self.route, Route::Direct { .. }) && !group.connections.lock().contains_key(&rank) {
+                let connection = self.connect(rank, device)?;
+                group.connections.lock().insert(rank, connection);
+            }
+            Ok(())
+        };
+        open().map_err(|error| group.end(error))?;
+        if !self.may_go_directly(rank) {
             self.route = Route::Staged;
         }
-        Ok(has_gone)
+        Ok(matches!(self.route, Route::Direct { .. }))
+    }
+
+    /// A rank that stops part of the way may leave others in NCCL, so an error ends the epoch, and the next connects
+    /// afresh.
+    pub(super) fn go_directly(
+        &mut self,
+        rank: usize,
+        work: impl FnOnce(&mut Self, &mut Connection) -> Result<()>,
+    ) -> Result<()> {
+        let group = self.wires.group.clone();
+        let mut connection = group.connections.lock().remove(&rank).flatten().ok_or_else(|| group.why_ended())?;
+        let aborted = |error| group.end(unavailable(format!("NCCL was aborted on rank {rank}: {error}")));
+        work(self, &mut connection).map_err(aborted)?;
+        group.connections.lock().insert(rank, Some(connection));
+        Ok(())
     }
 
     /// The first rank that says no, if any does.
-    fn vote(&mut self, rank: usize, is_direct: bool) -> Result<Option<usize>> {
+    pub(super) fn vote(&mut self, rank: usize, is_direct: bool) -> Result<Option<usize>> {
         Ok(self.round(rank, Round { is_direct, ..Round::default() })?.1.iter().position(|round| !round.is_direct))
     }
 
@@ -118,15 +131,18 @@ impl State {
     }
 
     /// Once an epoch. `None` if any rank cannot use NCCL, or fails its trial.
-    fn connect(&mut self, rank: usize, tensors: &mut dyn DeviceTensors) -> Result<Option<Connection>> {
+    fn connect(&mut self, rank: usize, device: &dyn Connector) -> Result<Option<Connection>> {
         self.wires.step_aside();
         let group = self.wires.group.clone();
-        let ready = tensors.library().and_then(|name| Ok((name, (rank == 0).then(|| tensors.new_id()).transpose()?)));
+        let ready = device.library().and_then(|name| Ok((name, (rank == 0).then(|| device.new_id()).transpose()?)));
         let connected = match self.all_have(rank, ready)? {
             Err(why) => Err(why),
             Ok((library, id)) => {
                 let id = group.contact.runtime.block_on(group.share(0, rank, id.map(Into::into)))?;
-                let connection = tensors.connect(&id, rank, group.size(), &mut || self.watch_for_refusal());
+                let ended = group.ended.clone();
+                let lasts = move || if ended.is_cancelled() { Err(unavailable("the epoch has ended")) } else { Ok(()) };
+                let connection =
+                    device.connect(&id, rank, group.size(), Box::new(lasts), &mut || self.watch_for_refusal());
                 self.all_have(rank, connection)?.map(|connection| (library, connection))
             }
         };
@@ -168,11 +184,11 @@ impl State {
         &mut self,
         rank: usize,
         (kind, dtype): (Kind, DType),
-        parts: impl Iterator<Item = (usize, Offer<'a>)>,
+        parts: impl Iterator<Item = (usize, Placed<'a>)>,
         tensors: &mut dyn DeviceTensors,
     ) -> Result<()> {
         let ranks = self.wires.group.size();
-        let fetch = |(part, (position, shape)): (usize, Offer<'a>)| {
+        let fetch = |(part, (position, shape)): (usize, Placed<'a>)| {
             let mut operand = vec![0; shape.iter().product::<usize>() * dtype.size()];
             let result_len = match kind {
                 Kind::AllGather { .. } => operand.len() * ranks,
