@@ -96,6 +96,7 @@ API Status cuLaunchKernel(void* handle, unsigned grid_x, unsigned grid_y, unsign
                           void** arguments, void** extra) {
   return call(__func__, [&] {
     Stream& stream = stream_of(stream_handle);
+    if (injected("launch")) throw Refusal{INVALID_VALUE};
     Launch launch = {functions[handle], {grid_x, grid_y, grid_z}, {block_x, block_y, block_z}};
     const Kernel& kernel = launch.function.kernel;
     note("kernel", kernel.name);

@@ -16,7 +16,7 @@ import networks
 import numpy as np
 from client import DATATYPES, Tensors
 from comparison import Comparison, Gpu, Pair, needs_standin
-from graph import Graph
+from graph import Graph, ints
 from waiting import eventually
 
 DATABASE = os.environ.get("TEST_RANKS_DATABASE_URL", "")
@@ -143,6 +143,29 @@ class TwoRanks(Comparison):
         self.check_each_collective()
         self.assertTrue(all(re.search(f"GPU tensors go through NCCL|{STAGED}", node.log()) for node in nodes))
 
+    def test_sizes_that_differ_or_depend_on_data_are_checked(self) -> None:
+        first, _ = self.cluster()
+
+        def sum_of_rows(depends_on_data: bool) -> str:
+            g = Graph()
+            x, rank = g.input("x", ["n", "m"]), g("Unsqueeze", g("Rank"), ints(0))
+            end = g("Add", ints(2), g("Mul", rank, g.input("skew", [1], "int64")) if depends_on_data else rank)
+            total = g("AllReduce", g("Exp", g("Slice", x, ints(0), end)))
+            for op in g.ops:
+                op["domain"] = "millrace" if op["op"] in ("Rank", "AllReduce") else ""
+            return self.upload(g.program(g("Log", total)))
+
+        fixed, late = sum_of_rows(False), sum_of_rows(True)
+        for model, inputs in (fixed, X), (late, X | {"skew": ints(1)}):
+            status, _, message = first.send(model, inputs).error()
+            self.assertEqual(status, 400)
+            self.assertRegex(message, r"AllReduce.*rank 0 has \[2, 6\], and rank 1 has \[3, 6\]")
+        (got,) = first.infer(late, X | {"skew": ints(0)}).values()
+        np.testing.assert_allclose(got, X["x"][:2] + np.log(2), rtol=1e-5)
+        for model in fixed, late:
+            devices = {step["device"] for step in first.plan(model)["steps"] if step["op"] == "AllReduce"}
+            self.assertEqual(devices, {"cuda"})
+
     @needs_standin
     def test_nccl_carries_the_tensors_after_one_trial(self) -> None:
         nodes = self.cluster()
@@ -180,8 +203,9 @@ class TwoRanks(Comparison):
     def test_a_rank_that_fails_midway_fails_its_batch_and_not_the_group(self) -> None:
         nodes, pair = self.cluster(), self.warm()
         self.assertEqual(pair.send({"ids": np.array([[1, 2, 999, 4, 5]])}).error()[:2], (400, "execution_failed"))
-        for node in nodes:
-            for fault, length, status in ("launch", 20, 500), ("out-of-memory", 3000, 413):
+        # Each is too long for the memory that the last left behind.
+        for node, long in zip(nodes, [1000, 5000], strict=True):
+            for fault, length, status in ("launch", 20, 500), ("out-of-memory", long, 413):
                 with node.fault(fault):
                     self.assertEqual(pair.send(tokens(length)).status, status)
                 pair.check(tokens(5))

@@ -39,10 +39,10 @@ impl Member {
             select_all(untried.into_iter().map(|group| Box::pin(group.tried())).collect::<Vec<_>>()).await;
         }
         let preference = |group: &Arc<Group>| {
-            let Standing { is_loaded, failed_at, .. } = group.standing();
+            let Standing { is_loaded, failed_loads, failed_at, .. } = group.standing();
             let nearest_rank = (0..group.size()).find(|&rank| group.is_here(rank));
             let distance = nearest_rank.map_or(2, |rank| rank.min(1));
-            let trouble = (!is_loaded).then_some(failed_at);
+            let trouble = (!is_loaded).then_some((failed_loads, failed_at));
             (group.is_retired(), trouble, group.requests(), distance, fastrand::u32(..))
         };
         Ok(groups.into_iter().min_by_key(preference).expect("there is a group"))

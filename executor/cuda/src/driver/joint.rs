@@ -1,8 +1,8 @@
 //! Runs a stretch of kernels and collectives, with no wait between them.
 //!
-//! NCCL wants all ranks or none to capture a call, and each to replay the graph of that same capture. So graphs belong to
-//! the communicator, under a hash of every rank's outline. All ranks see the same hashes in the same order, and so make
-//! the same choices with no more talk.
+//! NCCL wants all ranks or none to capture a call, and each to replay the graph of that same capture. So graphs belong
+//! to the communicator, under a hash of every rank's outline. All ranks see the same hashes in the same order, and so
+//! make the same choices with no more talk.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};

@@ -70,7 +70,7 @@ impl Offload<'_, '_, '_> {
     pub(super) fn joint_stretch(&mut self, steps: Range<usize>) -> Result<bool> {
         let (collectives, answered) = (Vec::from_iter(self.collectives(steps.clone())), self.answered());
         if !self.queue.recall_joint(self.stretch_key(steps.clone()))? {
-            let lowered = steps.into_iter().try_for_each(|index| {
+            let lowered = steps.clone().try_for_each(|index| {
                 if collectives.binary_search(&index).is_ok() {
                     return self.launch_collective(index);
                 }
