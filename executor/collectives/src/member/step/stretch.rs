@@ -1,4 +1,4 @@
-//! Several collectives that ranks check in one round, and then leave on their devices' streams with the kernels between.
+//! Several collectives that ranks check in one round, and then leave on their streams with the kernels between.
 
 use std::time::Instant;
 
