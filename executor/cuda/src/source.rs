@@ -8,6 +8,7 @@ const PRELUDE: &str = concat!(
     include_str!("kernels/cu/entry.cu"),
     include_str!("kernels/cu/walk.cu"),
     include_str!("kernels/cu/scalar.cu"),
+    include_str!("kernels/cu/mma.cu"),
     include_str!("kernels/cu/window.cu")
 );
 

@@ -42,9 +42,13 @@ struct Thread {
   uint64_t brought, received;
 };
 
-// Sets of lanes. A live lane that is neither ready nor meeting is at the block's barrier.
+// Sets of lanes. A live lane that is not ready, meeting or arrived is at the block's barrier.
 struct Warp {
   unsigned live, ready, meeting;
+  // Those that have come to an instruction of the whole warp, and what they brought.
+  unsigned arrived = 0;
+  void (*work)(void* const*) = nullptr;
+  void* operands[WARP] = {};
 };
 
 struct Block {
@@ -128,7 +132,7 @@ bool choose_thread() {
         threadIdx = block.threads[block.current].index;
         return true;
       }
-      if (warp.meeting) fail("waited for lanes of its warp that never came");
+      if (warp.meeting | warp.arrived) fail("waited for lanes of its warp that never came");
     }
     if (!block.barrier_line) return false;
     for (unsigned index = 0; index < block.warp_count; index++) block.warps[index].ready = block.warps[index].live;
@@ -142,6 +146,7 @@ bool choose_thread() {
   void* finished;
   for (;;) {
     block.kernel->run_thread(block.arguments);
+    if (abandon_copies(block.current)) fail("ended before it had waited for its copies");
     block.warps[block.current / WARP].live &= ~(1u << lane());
     if (!choose_thread()) standin_switch(&finished, block.launcher);
     if (void* stack = block.threads[block.current].stack) standin_switch(&finished, stack);
@@ -196,6 +201,19 @@ void run_blocks() {
 
 unsigned lane() { return block.current % WARP; }
 
+unsigned thread_in_block() { return block.current; }
+
+void as_warp(void (*work)(void* const* lanes), void* operands) {
+  Warp& warp = block.warps[block.current / WARP];
+  expect(!warp.arrived || warp.work == work, "came to another instruction than its warp");
+  warp.work = work, warp.operands[lane()] = operands;
+  if ((warp.arrived |= 1u << lane()) == ~0u) {
+    work(warp.operands);
+    warp.arrived = 0, warp.ready = ~0u;
+  }
+  yield();
+}
+
 void* translate(unsigned long long address) {
   Translation& known = translations[address * 0x9e3779b97f4a7c15 >> 56];
   if (!address || known.address == address) return address ? known.host : nullptr;
@@ -234,6 +252,7 @@ std::string run_grid(const Device& device, const Kernel& kernel, uint3 grid, uin
   if (!sigsetjmp(escape, 1)) run_blocks();
   in_kernel = false;
   if (!failure) return "";
+  for (unsigned thread = 0; thread < MAX_THREADS; thread++) abandon_copies(thread);
   return std::string(kernel.name) + ": thread " + std::to_string(block.current) + " of block " +
          std::to_string(blockIdx.x) + "," + std::to_string(blockIdx.y) + "," + std::to_string(blockIdx.z) + " " +
          failure;

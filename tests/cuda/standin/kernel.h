@@ -37,6 +37,13 @@ unsigned ballot(unsigned mask, bool vote);
 
 unsigned lane();
 
+// PTX instructions, with the manual's operands. The whole warp must call the first two.
+void mma_m16n8k16(bool is_bf16, float* c, const unsigned* a, const unsigned* b);
+void ldmatrix_x4(bool trans, unsigned* r, const void* p);
+void cp_async_16(void* dst, const void* src, unsigned src_size);
+void cp_async_commit_group();
+void cp_async_wait_group(int n);
+
 // Where the host finds a device address that a kernel has read from memory.
 void* translate(unsigned long long address);
 

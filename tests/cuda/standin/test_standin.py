@@ -5,9 +5,12 @@ import os
 import subprocess
 import sys
 import unittest
+from pathlib import Path
 from typing import Any
 
-SOURCE = b"""
+KERNELS = Path(__file__).parents[3] / "executor/cuda/src/kernels/cu"
+SOURCE = (KERNELS / "prelude.cu").read_bytes() + (KERNELS / "mma.cu").read_bytes()
+SOURCE += b"""
 #define KERNEL extern "C" __global__ void __launch_bounds__(64)
 KERNEL warp_sums(float* out) {
     float sum = threadIdx.x;
@@ -25,6 +28,41 @@ KERNEL without_barrier(float* out) { broadcast<false>(out); }
 KERNEL overrun(float* out) { out[threadIdx.x + 1] = 0; }
 KERNEL misaligned(float* out) { *(float4*)(out + 1) = make_float4(0, 0, 0, 0); }
 KERNEL split_warp(float* out) { if (threadIdx.x) __syncthreads(); else *out = __shfl_sync(~0u, 1.f, 1); }
+// Counts the right elements of a product, by each instruction and by what older GPUs do in its place.
+template <class T> __device__ int product() {
+    __shared__ __align__(16) T a[16][16], b[16][16];
+    int lane = threadIdx.x % 32, right = 0;
+    for (int i = threadIdx.x; i < 256; i += 64) {
+        a[i / 16][i % 16] = convert<T>(i * i % 23), b[i / 16][i % 16] = convert<T>(i * i * i % 19);
+    }
+    __syncthreads();
+    const T *of_a = &a[lane % 16][lane / 16 * 8], *of_b = &b[lane % 16][lane / 16 * 8];
+    Blocks x = load_blocks<false>(of_a), y = load_blocks<true>(of_b), z = load_blocks_by_shuffles<true>(of_b);
+    Sums sums[2] = {};
+    multiply_add<T>(sums[0], x, y.at[0], y.at[1]);
+    multiply_add_by_shuffles<T>(sums[1], load_blocks_by_shuffles<false>(of_a), z.at[2], z.at[3]);
+    for (int i = 0; i < 8; i++) {
+        float sum = 0;
+        int row = lane / 4 + i % 4 / 2 * 8, column = i / 4 * 8 + lane % 4 * 2 + i % 2;
+        for (int k = 0; k < 16; k++) sum += widen(a[row][k]) * widen(b[k][column]);
+        right += __popc(__ballot_sync(~0u, sum == sums[i / 4].at[i % 4]));
+    }
+    return right;
+}
+KERNEL products(float* out) { out[threadIdx.x] = product<f16>() + product<bf16>(); }
+KERNEL half_a_warp(float* out) { if (threadIdx.x % 2) *out = load_blocks<false>(out).at[0]; }
+template <int LATEST, int AT_END> __device__ void copy(float* out) {
+    __shared__ float4 copied[2][64];
+    out[threadIdx.x] = 5;
+    __syncthreads();
+    for (auto& group : copied) start_copy(&group[threadIdx.x], out), group_copies();
+    await_copies<LATEST>();
+    out[threadIdx.x] = copied[0][threadIdx.x].x;
+    await_copies<AT_END>();
+}
+KERNEL awaited(float* out) { copy<1, 0>(out); }
+KERNEL read_early(float* out) { copy<2, 0>(out); }
+KERNEL left_in_flight(float* out) { copy<1, 1>(out); }
 """
 THREADS = 64
 
@@ -82,6 +120,12 @@ class PlantedFaults(unittest.TestCase):
             ("overrun", "forward", "", "thread 63 of block 0,0,0 touched memory outside"),
             ("misaligned", "forward", "", "misaligned access"),
             ("split_warp", "forward", "", "lanes of its warp that never came"),
+            ("products", "forward", "", "result 512.0"),
+            ("products", "reverse", "", "result 512.0"),
+            ("half_a_warp", "forward", "", "lanes of its warp that never came"),
+            ("awaited", "forward", "", "result 5.0"),
+            ("read_early", "forward", "", "result nan"),
+            ("left_in_flight", "forward", "", "ended before it had waited for its copies"),
             ("warp_sums", "forward", "no wait", "result nan"),
             ("warp_sums", "forward", "early free", "warp_sums: an address is in no live allocation"),
             ("warp_sums", "forward", "other device", "warp_sums: an address is another device's"),
