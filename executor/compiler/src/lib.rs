@@ -46,7 +46,6 @@ pub struct Options {
     pub cpu_ops: BTreeSet<String>,
     /// Inputs, each with the output that the server will feed back to it.
     pub state: Vec<(String, String)>,
-    /// A target with no integer products, as a GPU is, keeps its weights as they are.
     pub quantize: Quantize,
     /// Makes a [step plan](millrace_ir::step) of a [decoder](is_decoder), and refuses any other program as unsupported,
     /// unless it is a step already.

@@ -21,7 +21,9 @@ impl Command {
     pub fn each_launch(&mut self, visit: &mut dyn FnMut(&mut Launch)) {
         match self {
             Self::Launch(launch) => visit(launch),
-            Self::Product(_) => {}
+            Self::Product(Product { then, instead, .. }) => {
+                then.iter_mut().chain(instead).for_each(|command| command.each_launch(visit));
+            }
             Self::Convolution(Convolution { then, instead, .. }) => {
                 then.iter_mut().chain(instead).for_each(|command| command.each_launch(visit));
             }
@@ -80,13 +82,27 @@ impl Hash for Factor {
     }
 }
 
-/// `result = alpha * a * b + beta * addend + bias` for each of `batch` row-major matrices, summed in FP32.
-///
-/// Addresses and strides are aligned only to an element.
+/// A multiplication for cuBLASLt, and what takes over from the library where it refuses.
 #[derive(Clone, Debug, PartialEq, Hash)]
 pub struct Product {
-    /// Of every matrix and of the bias: FP32 or FP16.
+    pub multiplication: Multiplication,
+    /// What the library may do in the same call, in place of `then`.
+    pub fusion: Option<Fusion>,
+    /// What follows the bare multiplication.
+    pub then: Vec<Command>,
+    /// What replaces the bare multiplication.
+    pub instead: Vec<Command>,
+}
+
+/// `result = alpha * a * b` for each of `batch` row-major matrices, summed in FP32.
+///
+/// Addresses and strides are aligned only to an element.
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
+pub struct Multiplication {
+    /// Of both factors: FP32, FP16 or BF16.
     pub dtype: DType,
+    /// That of the factors, or FP32.
+    pub result_dtype: DType,
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
@@ -95,13 +111,28 @@ pub struct Product {
     pub a: Matrix,
     /// `[depth, columns]`.
     pub b: Matrix,
-    /// `[batch, rows, columns]`, with no gaps.
+    /// `[batch, rows, columns]`.
     pub result: Address,
+    /// Elements from one row of the result to the next.
+    pub result_stride: usize,
     pub alpha: Factor,
-    /// `beta`, and a tensor that is laid out as the result and may be the result.
+}
+
+/// `result = activation(result + beta * addend + bias)`, on tensors of the result's type.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
+pub struct Fusion {
+    /// `beta`, and a tensor that is laid out as the result.
     pub addend: Option<(Factor, Address)>,
     /// `[columns]`. Only with a batch of one.
     pub bias: Option<Address>,
+    pub activation: Option<Activation>,
+}
+
+/// Neither is exact: the library's ReLU need not keep NaN, and its GELU is the approximation by `tanh`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Activation {
+    Relu,
+    Gelu,
 }
 
 /// Matrices with no gaps between their rows.

@@ -7,6 +7,7 @@
 //! rounded once.
 
 mod attention;
+mod blocking;
 mod channels_last;
 mod dims;
 mod encoding;
@@ -24,6 +25,7 @@ mod transfer;
 use millrace_ir::{DType, Dim, Op, Result, Shape, Tensor, View, ensure, show_shape};
 
 pub use self::attention::{Attention, Visibility, Window};
+pub use self::blocking::QuantizeBlocks;
 pub use self::channels_last::ChannelsLast;
 pub use self::dims::{Dims, SizeSource};
 pub use self::encoding::{Blocks, Coding, Encoding};
@@ -50,6 +52,7 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("Lookup", (2, 2), |attributes| Ok(Box::new(Lookup::read(attributes)?))),
     Definition::new("PagedAttention", (6, 6), |attributes| Ok(Box::new(PagedAttention::read(attributes)?))),
     Definition::new("Pointwise", (1, Definition::MANY), |attributes| Ok(Box::new(Pointwise::read(attributes)?))),
+    Definition::new("QuantizeBlocks", (1, 1), |attributes| Ok(Box::new(QuantizeBlocks::read(attributes)?))),
     Definition::new("QuantizeWeights", (1, 1), |attributes| Ok(Box::new(QuantizeWeights::read(attributes)?))),
     Definition::new("QuantizedLinear", (5, 7), |attributes| Ok(Box::new(QuantizedLinear::read(attributes)?))),
     Definition::new("RotaryEmbedding", (3, 3), |attributes| Ok(Box::new(RotaryEmbedding::read(attributes)?))),

@@ -1,4 +1,5 @@
-// cuBLASLt, for column-major FP32 and FP16 products. An algorithm needs all the alignment that it was promised.
+// cuBLASLt, for column-major FP32, FP16 and BF16 products. An algorithm needs all the alignment that it was promised.
+#include <cmath>
 #include <cstring>
 
 #include "gemm.h"
@@ -9,10 +10,10 @@ namespace standin {
 namespace {
 
 // The numbers of cublasLt.h and library_types.h.
-enum { R_32F = 0, R_16F = 2 };
+enum { R_32F = 0, R_16F = 2, R_16BF = 14 };
 enum { COMPUTE_32F = 68, COMPUTE_32F_FAST_16F = 74, COMPUTE_32F_FAST_TF32 = 77 };
 enum { TRANSA = 3, TRANSB = 4, EPILOGUE = 7, BIAS_POINTER = 8 };
-enum { EPILOGUE_DEFAULT = 1, EPILOGUE_RELU = 2, EPILOGUE_BIAS = 4, EPILOGUE_RELU_BIAS = 6 };
+enum { EPILOGUE_DEFAULT = 1, EPILOGUE_RELU = 2, EPILOGUE_BIAS = 4, EPILOGUE_GELU = 32 };
 enum { BATCH_COUNT = 5, STRIDED_BATCH_OFFSET = 6 };
 enum { MAX_WORKSPACE_BYTES = 1, REDUCTION_SCHEME_MASK = 3, MIN_ALIGNMENT_A = 5, MIN_ALIGNMENT_D = 8 };
 enum { ALLOC_FAILED = 3, BAD_VALUE = 7, EXECUTION_FAILED = 13, UNSUPPORTED = 15 };
@@ -72,16 +73,21 @@ struct Problem {
   int64_t depth() const { return operation.transpose_a ? a.rows : a.columns; }
   bool has_bias() const { return operation.epilogue & EPILOGUE_BIAS; }
 
+  // The fault `STAGE-refuses` refuses every problem, and `STAGE-refuses-epilogues` those that have an epilogue.
+  bool is_refused(const std::string& stage) const {
+    return injected(stage + "-refuses") ||
+           (operation.epilogue != EPILOGUE_DEFAULT && injected(stage + "-refuses-epilogues"));
+  }
+
   void check() const {
     require((operation.transpose_a ? a.columns : a.rows) == d.rows, "op(A) and D differ in rows");
     require((operation.transpose_b ? b.rows : b.columns) == d.columns, "op(B) and D differ in columns");
     require((operation.transpose_b ? b.columns : b.rows) == depth(), "op(A) and op(B) differ in depth");
     require(c.rows == d.rows && c.columns == d.columns, "C and D differ in shape");
-    for (const Layout& layout : {a, b, c}) {
-      require(layout.batch == d.batch, "the matrices differ in batch count");
-      require(layout.element == d.element, "the stand-in does not model mixed types");
-    }
-    require(d.element == Element::F32 || operation.compute == COMPUTE_32F, "the fast compute types are for FP32 data");
+    for (const Layout& layout : {a, b, c}) require(layout.batch == d.batch, "the matrices differ in batch count");
+    require(a.element == b.element && c.element == d.element, "A and B, or C and D, differ in type");
+    require(d.element == a.element || d.element == Element::F32, "D has neither the type of A and B nor FP32");
+    require(a.element == Element::F32 || operation.compute == COMPUTE_32F, "the fast compute types are for FP32 data");
     require(d.batch == 1 || d.batch_stride >= d.leading * d.columns, "the matrices of D overlap");
   }
 
@@ -118,6 +124,8 @@ struct Product : Problem {
           if (addend) value += beta * load(addend, c.element, index * c.batch_stride + column * c.leading + row);
           if (bias) value += load(bias, d.element, row);
           if (operation.epilogue & EPILOGUE_RELU) value = value > 0 ? value : 0;
+          if (operation.epilogue & EPILOGUE_GELU)
+            value *= 0.5f * (1 + std::tanh(0.7978845608f * (value + 0.044715f * value * value * value)));
           store(result, d.element, index * d.batch_stride + column * d.leading + row, value);
         }
     }
@@ -159,10 +167,11 @@ API int cublasLtCreate(void** handle) {
 
 API int cublasLtMatrixLayoutCreate(void** handle, int type, uint64_t rows, uint64_t columns, int64_t leading) {
   return blas_call(__func__, [&] {
-    require(type == R_32F || type == R_16F, "the stand-in models only FP32 and FP16");
+    require(type == R_32F || type == R_16F || type == R_16BF, "the stand-in models only FP32, FP16 and BF16");
     require(rows && columns && rows <= INT32_MAX && columns <= INT32_MAX, "a size is zero, or over 32 bits");
     require(leading >= int64_t(rows), "the leading dimension is less than the rows");
-    *handle = layouts.add({type == R_32F ? Element::F32 : Element::F16, int64_t(rows), int64_t(columns), leading});
+    Element element = type == R_32F ? Element::F32 : type == R_16F ? Element::F16 : Element::BF16;
+    *handle = layouts.add({element, int64_t(rows), int64_t(columns), leading});
   });
 }
 
@@ -194,9 +203,10 @@ API int cublasLtMatmulDescSetAttribute(void* handle, int attribute, const void* 
     else if (attribute == BIAS_POINTER) assign(operation.bias, value, bytes);
     else require(false, "the stand-in does not model this attribute");
     require(unsigned(operation.transpose_a | operation.transpose_b) <= 1, "the value is not N or T");
-    require(
-        operation.epilogue == EPILOGUE_DEFAULT || (operation.epilogue && !(operation.epilogue & ~EPILOGUE_RELU_BIAS)),
-        "the stand-in does not model this epilogue");
+    uint32_t activation = operation.epilogue & ~EPILOGUE_BIAS;
+    require(operation.epilogue == EPILOGUE_DEFAULT || operation.epilogue == EPILOGUE_BIAS ||
+                activation == EPILOGUE_RELU || activation == EPILOGUE_GELU,
+            "the stand-in does not model this epilogue");
   });
 }
 
@@ -222,7 +232,8 @@ API int cublasLtMatmulAlgoGetHeuristic(void* library, void* operation, void* a, 
     Problem problem = problem_of(library, operation, a, b, c, d);
     Preference& preference = preferences[wishes];
     require(wanted > 0, "no results are asked for");
-    *results = {}, *found = 1;
+    *results = {}, *found = !problem.is_refused("heuristic");
+    if (!*found) return;
     Algorithm& algorithm = results->algorithm;
     algorithm.problem = problem.fingerprint();
     algorithm.workspace = results->workspace = std::min(preference.workspace, WORKSPACE_USED);
@@ -243,6 +254,8 @@ API int cublasLtMatmul(void* library, void* operation, const float* alpha, const
     note("math", problem.operation.compute == COMPUTE_32F             ? "exact"
                  : problem.operation.compute == COMPUTE_32F_FAST_TF32 ? "tf32"
                                                                       : "fp16");
+    note("epilogue", problem.operation.epilogue);
+    if (problem.is_refused("matmul")) throw Refusal{NOT_SUPPORTED};
     require(algorithm && algorithm->problem == problem.fingerprint(), "the algorithm was chosen for another problem");
     require(workspace_bytes >= algorithm->workspace, "the workspace is too small for the algorithm");
     require(is_aligned(workspace, 256), "the workspace is not aligned to 256 bytes");

@@ -15,6 +15,11 @@ float round_mantissa(float value) {
   return std::bit_cast<float>((bits + unit / 2 - 1 + (bits >> DROPPED_BITS & 1)) & -unit);
 }
 
+uint16_t to_bf16(float value) {
+  uint32_t bits = std::bit_cast<uint32_t>(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 // Copies up to WIDTH rows from `first`, column by column, padded with zeros.
 template <int WIDTH>
 void pack(float* panel, const Matrix& matrix, int64_t first, int64_t rows, int64_t depth, bool rounded) {
@@ -34,11 +39,13 @@ int size_of(Element element) { return element == Element::F32 ? 4 : 2; }
 
 float load(const void* data, Element element, int64_t index) {
   if (element == Element::F32) return static_cast<const float*>(data)[index];
+  if (element == Element::BF16) return std::bit_cast<float>(uint32_t(static_cast<const uint16_t*>(data)[index]) << 16);
   return static_cast<const _Float16*>(data)[index];
 }
 
 void store(void* data, Element element, int64_t index, float value) {
   if (element == Element::F32) static_cast<float*>(data)[index] = value;
+  else if (element == Element::BF16) static_cast<uint16_t*>(data)[index] = to_bf16(value);
   else static_cast<_Float16*>(data)[index] = _Float16(value);
 }
 

@@ -5,7 +5,7 @@
 
 namespace standin {
 
-enum class Element { F16, F32 };
+enum class Element { F16, F32, BF16 };
 
 int size_of(Element element);
 float load(const void* data, Element element, int64_t index);

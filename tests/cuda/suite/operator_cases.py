@@ -112,6 +112,7 @@ CONVERSIONS = [
     *each("DequantizeLinear", Input(["n", 4, 9], -128, 128, "int8"), CHANNELS, Weights([4], dtype="int8")),
     *(Case("Cast", [ROWS], {"to": to}, SINGLE) for to in ["FP16", "FP64", "INT32", "INT64", "BOOL"]),
     *each("Cast", ROWS, to="FP32", dtypes=["float16", "int64", "uint8", "bool"]),
+    *each("DynamicQuantizeLinear", LONG, dtypes=SINGLE, results=3),
     *each("CastLike", ROWS, Input([1], dtype="float64"), dtypes=SINGLE),
 ]
 
@@ -184,14 +185,19 @@ VIEWS = [
     Case("Dropout", [CUBE], is_view=True),
 ]
 
+BYTES, MATRIX = Input(["n", 37], 0, 256, "uint8"), Weights([37, 21], -128, 128, "int8")
+ZEROS = np.array(131, np.uint8), Weights([21], -9, 9, "int8")
 PRODUCTS = [
     *each("MatMul", ROWS, Weights([37, 21])),
+    *each("MatMul", Input(["n", 96]), Weights([96, 21])),
     *each("MatMul", CUBE, Input(["n", 12, 7])),
     *each("MatMul", Input([3, 5]), CUBE),
     *each("MatMul", Input(["n", 1, 3, 5]), Input([2, 5, 4])),
     *each("MatMul", ROWS, ROW),
     *each("Gemm", ROWS, Weights([16, 37]), Weights([16]), transB=1),
     *each("Gemm", Input([37, "n"]), Input([37, 9]), Input(["n", 1]), transA=1, alpha=0.5, beta=2.0),
+    *each("MatMulInteger", BYTES, MATRIX, *ZEROS, dtypes=SINGLE),
+    *each("QLinearMatMul", BYTES, 0.02, ZEROS[0], MATRIX, Weights([21], 0.5, 2), ZEROS[1], 30.0, ZEROS[0]),
 ]
 
 CONVOLUTIONS = [

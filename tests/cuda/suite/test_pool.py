@@ -42,7 +42,7 @@ class Pool(Comparison):
             self.skipTest(f"{NEEDS_GPU}, and a second one")
         weights = g.weights(64, 2048)
         pair = self.pair(gpu, g.program(g("MatMul", g.input("x", ["n", 64]), weights)), max_batch_requests=1)
-        requests = [{"x": g.weights(2, 64)} for _ in range(48)]
+        requests = [{"x": g.weights(17, 64)} for _ in range(48)]
         for inputs, reply in zip(requests, gpu.send_together(pair.on_gpu, requests), strict=True):
             pair.check(inputs, reply)
         for device in "01":
@@ -62,7 +62,7 @@ class Pool(Comparison):
         ]
         body = {"inputs": ["turn", "go", "state"], "ops": ops, "outputs": ["go", "next"]}
         model = gpu.upload(g.program(g("Loop", turns, None, x, body=body)))
-        endless = {"turns": np.array(2**62), "x": np.zeros((1, 256), np.float32)}
+        endless = {"turns": np.array(2**62), "x": np.zeros((17, 256), np.float32)}
         sent, headers = encode(endless)
         end_of_head = int(headers["Inference-Header-Content-Length"])
         head = json.loads(sent[:end_of_head]) | {"parameters": {"timeout": 3_000_000}}

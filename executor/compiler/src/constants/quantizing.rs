@@ -1,7 +1,6 @@
 //! Gives a matrix the recipe that quantises it, if its numbers allow that.
 
-use millrace_ir::{ConstId, DType, Source, heap};
-use millrace_ops::fused::QuantizeWeights;
+use millrace_ir::{ConstId, DType, Op, Source, heap};
 
 use super::Constants;
 
@@ -9,14 +8,13 @@ use super::Constants;
 const MAX_STEPS: usize = 6;
 
 impl Constants<'_> {
-    /// `None` for weights that were quantised before, or that may not all be finite.
-    pub fn quantized(&mut self, matrix: ConstId, how: QuantizeWeights) -> Option<ConstId> {
+    /// `how` makes words of this shape. `None` for weights that were quantised before, or that may not all be finite.
+    pub fn quantized(&mut self, matrix: ConstId, how: Op, shape: Vec<usize>) -> Option<ConstId> {
         if self.is_dequantized(matrix, MAX_STEPS) || !self.is_finite(matrix, MAX_STEPS) {
             return None;
         }
         // This recipe cannot fail, and takes time in proportion to its operand, so it is never evaluated here.
-        let shape = vec![self.get(matrix).shape[usize::from(!how.transposed)], how.groups.row_words()];
-        let recipe = Source::Derived { op: how.op(), inputs: vec![Some(matrix)], outputs: 1, output: 0 };
+        let recipe = Source::Derived { op: how, inputs: vec![Some(matrix)], outputs: 1, output: 0 };
         Some(self.add(DType::U32, shape, recipe))
     }
 

@@ -6,8 +6,8 @@ use std::collections::HashSet;
 
 use millrace_ir::{ConstId, DType, Fact, Formula, Graph, Node, Op, Threshold, Value, ValueId, shape_of};
 use millrace_ops::fused::{
-    BIAS, ChannelsLast, Encoding, Groups, IntegerLinear, IntegerLookup, Linear, Lookup, Product, QuantizeWeights,
-    RotaryEmbedding,
+    BIAS, ChannelsLast, Encoding, Groups, IntegerLinear, IntegerLookup, Linear, Lookup, Product, QuantizeBlocks,
+    QuantizeWeights, RotaryEmbedding,
 };
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +44,7 @@ pub fn apply(graph: &mut Graph, context: &mut Context<'_, '_>, quantize: Quantiz
             reader.quantized(graph, context, &node, bits)
         });
         match quantized {
+            Some((op, inputs)) if Linear::of(&op).is_some() => graph.nodes.push(Node { op, inputs, ..node }),
             Some((op, inputs)) => push_in_fp32(graph, context, Node { op, inputs, ..node }),
             None => graph.nodes.push(node),
         }
@@ -92,24 +93,50 @@ impl Reader {
         if self.depth < LEAST_DEPTH.get() || self.columns < LEAST_COLUMNS.get() {
             return None;
         }
-        let groups = Groups { bits, depth: self.depth };
-        let (op, position) = match self.is_lookup {
-            true => (IntegerLookup(groups).op(), 0),
-            false => (IntegerLinear { groups, activation: self.activation }.op(), 1),
+        let position = usize::from(!self.is_lookup);
+        let value = |shape: &[usize], constant| Value {
+            fact: Fact::new(DType::U32, shape_of(shape)),
+            constant: Some(constant),
+            ..Value::default()
         };
         // The target is asked first, since finding the recipe reads the matrix.
-        let fact = Fact::new(DType::U32, shape_of(&[self.columns, groups.row_words()]));
-        let mut weights = Value { fact, constant: Some(self.matrix), ..Value::default() };
-        let mut operands: Vec<_> = node.inputs.iter().map(|input| input.map(|id| graph.value(id))).collect();
-        operands[position] = Some(&weights);
-        context.policy.target.supports(&op, &operands).then_some(())?;
-
-        let how = QuantizeWeights { groups, transposed: self.transposed };
-        weights.constant = Some(context.constants.quantized(self.matrix, how)?);
+        let Choice { op, recipe, shape } = self.choices(bits).into_iter().find(|choice| {
+            let weights = value(&choice.shape, self.matrix);
+            let mut operands: Vec<_> = node.inputs.iter().map(|input| input.map(|id| graph.value(id))).collect();
+            operands[position] = Some(&weights);
+            context.policy.target.supports(&choice.op, &operands)
+        })?;
+        let weights = value(&shape, context.constants.quantized(self.matrix, recipe, shape.clone())?);
         let mut inputs = node.inputs.clone();
         inputs[position] = Some(graph.add_value(weights));
         Some((op, inputs))
     }
+
+    /// A CPU multiplies integers. A GPU widens blocks of weights as it reads them, and leaves activations as they are.
+    fn choices(&self, bits: usize) -> [Choice; 2] {
+        let &Self { is_lookup, transposed, depth, columns, ref activation, .. } = self;
+        let (groups, blocking) = (Groups { bits, depth }, QuantizeBlocks::new(bits, depth, transposed));
+        let blocks = blocking.blocks;
+        let [on_groups, on_blocks] = match is_lookup {
+            true => [IntegerLookup(groups).op(), Lookup { blocks: Some(blocks), tied: false }.op()],
+            false => [
+                IntegerLinear { groups, activation: activation.clone() }.op(),
+                Linear { activation: activation.clone(), ..Linear::of_blocks(blocks) }.op(),
+            ],
+        };
+        let grouping = QuantizeWeights { groups, transposed };
+        [
+            Choice { op: on_groups, recipe: grouping.op(), shape: vec![columns, groups.row_words()] },
+            Choice { op: on_blocks, recipe: blocking.op(), shape: vec![columns, blocks.count(), blocks.block_words()] },
+        ]
+    }
+}
+
+/// An operator that reads quantised weights, the recipe that makes those, and their shape.
+struct Choice {
+    op: Op,
+    recipe: Op,
+    shape: Vec<usize>,
 }
 
 /// Whether its matrix is transposed, for a `Gemm` that is only a product and perhaps a bias.

@@ -39,7 +39,9 @@ impl Sizes<'_> {
         let result = self.elements(*step.outputs.first()?);
         let wrapped = ChannelsLast::of(&step.op);
         Some(match wrapped.as_ref().map_or(&step.op, |it| &it.inner).name.as_str() {
-            "MatMul" | "Linear" | "MatMulInteger" | "QLinearMatMul" => result * *shape(0)?.last()? as f64,
+            "MatMul" | "Linear" | "MatMulInteger" | "QLinearMatMul" | "QuantizedLinear" => {
+                result * *shape(0)?.last()? as f64
+            }
             // Exact for two matrices, however they are transposed.
             "Gemm" | "Einsum" => (result * self.elements(operand(0)?) * self.elements(operand(1)?)).sqrt(),
             "Conv" | "ConvInteger" => result * each_filter(1)?,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use millrace_compiler::{Options, Quantize, compile};
 use millrace_cpu::{Cpu, CpuTarget};
 use millrace_ir::{DType, Literal, Op, Plan, Program, Target, Tensor, Value, heap};
-use millrace_ops::fused::{IntegerLinear, IntegerLookup, cast};
+use millrace_ops::fused::{IntegerLinear, IntegerLookup, Linear, cast};
 use millrace_ops::number::converted;
 use millrace_runtime::{Backend, Model, Plain, Prepared};
 use millrace_testing::group::Ranks;
@@ -172,7 +172,7 @@ fn weights_that_are_not_finite_stay_exact() {
 }
 
 #[test]
-fn a_target_with_no_integer_products_keeps_its_weights() {
+fn a_target_with_no_quantised_products_keeps_its_weights() {
     struct OnlyFloats;
 
     impl Target for OnlyFloats {
@@ -181,7 +181,7 @@ fn a_target_with_no_integer_products_keeps_its_weights() {
         }
 
         fn supports(&self, op: &Op, _: &[Option<&Value>]) -> bool {
-            op.is_fused("Linear")
+            Linear::of(op).is_some_and(|linear| linear.blocks.is_none())
         }
     }
 

@@ -3,14 +3,13 @@
 //! cuBLASLt is column-major. A row-major matrix read that way is its transpose, so it is asked for `bᵀ · aᵀ`.
 
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::ffi::c_void;
 use std::ptr::from_ref;
 
 use cudarc::cublaslt::sys::{
-    self, cublasComputeType_t as Compute, cublasLtMatmulDescAttributes_t as OperationAttribute,
-    cublasLtMatmulPreferenceAttributes_t as Preference, cublasLtMatrixLayoutAttribute_t as LayoutAttribute,
-    cublasStatus_t as Status, cudaDataType_t as DataType,
+    self, cublasComputeType_t as Compute, cublasLtEpilogue_t as Epilogue,
+    cublasLtMatmulDescAttributes_t as OperationAttribute, cublasLtMatmulPreferenceAttributes_t as Preference,
+    cublasLtMatrixLayoutAttribute_t as LayoutAttribute, cublasStatus_t as Status, cudaDataType_t as DataType,
 };
 use millrace_ir::{DType, Error, Result};
 
@@ -18,7 +17,7 @@ use super::Precision;
 use super::foreign::Owned;
 use super::memory::DeviceMemory;
 use super::stream::Stream;
-use crate::command::{Address, Factor, Matrix, Product};
+use crate::command::{Activation, Address, Factor, Fusion, Matrix, Multiplication};
 
 const CACHED_SHAPES: usize = 2048;
 
@@ -31,46 +30,64 @@ type Layout = Owned<sys::cublasLtMatrixLayoutOpaque_t, Status>;
 /// All that decides the descriptors and the algorithm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Problem {
-    dtype: DType,
     precision: Precision,
     batch: usize,
     /// In cuBLASLt's order: `b`, `a`, and the result.
     matrices: [Stored; 3],
     has_bias: bool,
+    has_addend: bool,
+    activation: Option<Activation>,
 }
 
 /// A column-major matrix as it lies in memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 struct Stored {
+    dtype: DType,
     rows: usize,
     columns: usize,
+    /// Elements from one column to the next.
+    stride: usize,
     transposed: bool,
     batch_stride: usize,
     alignment: u32,
 }
 
 impl Problem {
-    fn of(product: &Product, precision: Precision) -> Self {
-        let &Product { dtype, rows, columns, depth, batch, a, b, result, addend, bias, .. } = product;
-        let stored = |matrix: Matrix, height, width| {
+    fn of(multiplication: &Multiplication, fusion: Fusion, precision: Precision) -> Self {
+        let &Multiplication { dtype, result_dtype, rows, columns, depth, batch, a, b, result, result_stride, .. } =
+            multiplication;
+        let Fusion { addend, bias, activation } = fusion;
+        let stored = |matrix: Matrix, dtype: DType, height, width| {
             let batch_stride = if batch > 1 { matrix.batch_stride } else { 0 };
             let (rows, columns) = if matrix.transposed { (height, width) } else { (width, height) };
             let alignment = 1 << (matrix.address | (batch_stride * dtype.size()) as Address | 256).trailing_zeros();
-            Stored { rows, columns, transposed: matrix.transposed, batch_stride, alignment }
+            Stored { dtype, rows, columns, stride: rows, transposed: matrix.transposed, batch_stride, alignment }
         };
         // The epilogue reads the addend and the bias as widely as it writes the result.
         let address = result | addend.map_or(0, |(_, address)| address) | bias.unwrap_or(0);
-        let result = Matrix { address, transposed: false, batch_stride: rows * columns };
-        let matrices = [stored(b, depth, columns), stored(a, rows, depth), stored(result, rows, columns)];
-        Self { dtype, precision, batch, matrices, has_bias: bias.is_some() }
+        let result = Matrix { address, transposed: false, batch_stride: rows * result_stride };
+        let result = Stored { stride: result_stride, ..stored(result, result_dtype, rows, columns) };
+        let matrices = [stored(b, dtype, depth, columns), stored(a, dtype, rows, depth), result];
+        Self { precision, batch, matrices, has_bias: bias.is_some(), has_addend: addend.is_some(), activation }
     }
 
-    fn types(&self) -> (DataType, Compute) {
-        match (self.dtype, self.precision) {
-            (DType::F16, _) => (DataType::CUDA_R_16F, Compute::CUBLAS_COMPUTE_32F),
-            (_, Precision::Exact) => (DataType::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F),
-            (_, Precision::Tf32) => (DataType::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F_FAST_TF32),
-            (_, Precision::Fp16) => (DataType::CUDA_R_32F, Compute::CUBLAS_COMPUTE_32F_FAST_16F),
+    fn compute(&self) -> Compute {
+        match (self.matrices[0].dtype, self.precision) {
+            (DType::F16 | DType::BF16, _) | (_, Precision::Exact) => Compute::CUBLAS_COMPUTE_32F,
+            (_, Precision::Tf32) => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
+            (_, Precision::Fp16) => Compute::CUBLAS_COMPUTE_32F_FAST_16F,
+        }
+    }
+
+    /// It is applied to the sum of the product and the addend.
+    fn epilogue(&self) -> Epilogue {
+        match (self.activation, self.has_bias) {
+            (None, false) => Epilogue::CUBLASLT_EPILOGUE_DEFAULT,
+            (None, true) => Epilogue::CUBLASLT_EPILOGUE_BIAS,
+            (Some(Activation::Relu), false) => Epilogue::CUBLASLT_EPILOGUE_RELU,
+            (Some(Activation::Relu), true) => Epilogue::CUBLASLT_EPILOGUE_RELU_BIAS,
+            (Some(Activation::Gelu), false) => Epilogue::CUBLASLT_EPILOGUE_GELU,
+            (Some(Activation::Gelu), true) => Epilogue::CUBLASLT_EPILOGUE_GELU_BIAS,
         }
     }
 }
@@ -82,7 +99,8 @@ struct Solution {
 }
 
 pub struct Blas {
-    solutions: HashMap<Problem, Solution>,
+    /// `None` for what the library has refused.
+    solutions: HashMap<Problem, Option<Solution>>,
     handle: Owned<sys::cublasLtContext, Status>,
 }
 
@@ -95,27 +113,27 @@ impl Blas {
         Ok(Self { solutions: HashMap::new(), handle: handle? })
     }
 
-    /// `workspace` has the same size every time.
+    /// Whether the library has taken the work. `workspace` has the same size every time.
     pub fn multiply(
         &mut self,
         stream: &Stream,
-        product: &Product,
+        product: &Multiplication,
+        fusion: Fusion,
         precision: Precision,
         workspace: &DeviceMemory,
-    ) -> Result<()> {
-        if self.solutions.len() >= CACHED_SHAPES {
-            self.solutions.clear();
+    ) -> Result<bool> {
+        let problem = Problem::of(product, fusion, precision);
+        if !self.solutions.contains_key(&problem) {
+            if self.solutions.len() >= CACHED_SHAPES {
+                self.solutions.clear();
+            }
+            self.solutions.insert(problem, solve(self.handle.raw(), &problem, fusion.bias, workspace.len)?);
         }
-        let Solution { operation, layouts: [b, a, result], algorithm } =
-            match self.solutions.entry(Problem::of(product, precision)) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(new) => {
-                    let solution = solve(self.handle.raw(), new.key(), product.bias, workspace.len)?;
-                    new.insert(solution)
-                }
-            };
-        set_bias(operation.raw(), product.bias)?;
-        let (Factor(beta), addend) = product.addend.unwrap_or((Factor(0.0), product.result));
+        let Some(Solution { operation, layouts: [b, a, result], algorithm }) = &self.solutions[&problem] else {
+            return Ok(false);
+        };
+        set_bias(operation.raw(), fusion.bias)?;
+        let (Factor(beta), addend) = fusion.addend.unwrap_or((Factor(0.0), product.result));
         // SAFETY: the descriptors are alive, the scales are the FP32 that they declare and are read before the call
         // returns, and all other pointers are to device memory.
         let status = unsafe {
@@ -138,8 +156,22 @@ impl Blas {
                 stream.raw().cast(),
             )
         };
-        check("cublasLtMatmul", status)
+        let is_taken = accepts("cublasLtMatmul", status, &problem)?;
+        if !is_taken {
+            self.solutions.insert(problem, None);
+        }
+        Ok(is_taken)
     }
+}
+
+/// `false` for a refusal, which enqueues nothing. The library gives any of these for a problem that it has no kernel for.
+fn accepts(call: &str, status: Status, problem: &Problem) -> Result<bool> {
+    use Status::{CUBLAS_STATUS_ARCH_MISMATCH, CUBLAS_STATUS_INVALID_VALUE, CUBLAS_STATUS_NOT_SUPPORTED};
+    if matches!(status, CUBLAS_STATUS_NOT_SUPPORTED | CUBLAS_STATUS_ARCH_MISMATCH | CUBLAS_STATUS_INVALID_VALUE) {
+        tracing::info!(call, status = status as u32, ?problem, "cuBLASLt refused a product, so it is done another way");
+        return Ok(false);
+    }
+    check(call, status).map(|()| true)
 }
 
 fn solve(
@@ -147,10 +179,14 @@ fn solve(
     problem: &Problem,
     bias: Option<Address>,
     workspace: usize,
-) -> Result<Solution> {
-    let (data, compute) = problem.types();
-    let [b, a, result] = problem.matrices;
-    let layout = |matrix| layout(matrix, data, problem.batch);
+) -> Result<Option<Solution>> {
+    let (compute, [b, a, result]) = (problem.compute(), problem.matrices);
+    // The library's kernels count in 32 bits.
+    let sizes = problem.matrices.iter().flat_map(|matrix| [matrix.stride, matrix.columns, problem.batch]);
+    if sizes.max() > Some(i32::MAX as usize) {
+        return Ok(None);
+    }
+    let layout = |matrix| layout(matrix, problem.batch as i32);
     let layouts = [layout(b)?, layout(a)?, layout(result)?];
     // SAFETY: each object is paired with its destructor, each attribute has the type that cublasLt.h gives it, and
     // zeros are a valid heuristic result.
@@ -162,17 +198,14 @@ fn solve(
         let describe = |name, value: i32| set(sys::cublasLtMatmulDescSetAttribute, operation.raw(), name, value);
         describe(OperationAttribute::CUBLASLT_MATMUL_DESC_TRANSA, if b.transposed { TRANSPOSED } else { AS_STORED })?;
         describe(OperationAttribute::CUBLASLT_MATMUL_DESC_TRANSB, if a.transposed { TRANSPOSED } else { AS_STORED })?;
-        if problem.has_bias {
-            let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS as i32;
-            describe(OperationAttribute::CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue)?;
-        }
+        describe(OperationAttribute::CUBLASLT_MATMUL_DESC_EPILOGUE, problem.epilogue() as i32)?;
         set_bias(operation.raw(), bias)?;
 
         let create = |raw: &mut _| check("cublasLtMatmulPreferenceCreate", sys::cublasLtMatmulPreferenceCreate(raw));
         let preference = Owned::new(create, sys::cublasLtMatmulPreferenceDestroy)?;
         let most = Preference::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
         set(sys::cublasLtMatmulPreferenceSetAttribute, preference.raw(), most, workspace as u64)?;
-        // The other schemes would add partial sums in FP16.
+        // The other schemes would add partial sums in 16 bits.
         let in_fp32 = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as u32;
         for (name, value) in [
             (Preference::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, in_fp32),
@@ -199,18 +232,23 @@ fn solve(
             &mut found,
         );
         let none = status == Status::CUBLAS_STATUS_SUCCESS && found == 0;
-        check("cublasLtMatmulAlgoGetHeuristic", if none { Status::CUBLAS_STATUS_NOT_SUPPORTED } else { status })?;
-        Ok(Solution { operation, layouts, algorithm: best.algo })
+        let status = if none { Status::CUBLAS_STATUS_NOT_SUPPORTED } else { status };
+        let is_solved = accepts("cublasLtMatmulAlgoGetHeuristic", status, problem)?;
+        Ok(is_solved.then_some(Solution { operation, layouts, algorithm: best.algo }))
     }
 }
 
-fn layout(matrix: Stored, data: DataType, batch: usize) -> Result<Layout> {
-    let Stored { rows, columns, batch_stride, .. } = matrix;
-    let batch = i32::try_from(batch).map_err(|_| Error::too_large("a product has too many matrices for cuBLASLt"))?;
+fn layout(matrix: Stored, batch: i32) -> Result<Layout> {
+    let Stored { dtype, rows, columns, stride, batch_stride, .. } = matrix;
+    let data = match dtype {
+        DType::F16 => DataType::CUDA_R_16F,
+        DType::BF16 => DataType::CUDA_R_16BF,
+        _ => DataType::CUDA_R_32F,
+    };
     // SAFETY: the object is paired with its destructor, and each attribute has the type that cublasLt.h gives it.
     unsafe {
         let create = |raw: &mut _| {
-            let status = sys::cublasLtMatrixLayoutCreate(raw, data, rows as u64, columns as u64, rows as i64);
+            let status = sys::cublasLtMatrixLayoutCreate(raw, data, rows as u64, columns as u64, stride as i64);
             check("cublasLtMatrixLayoutCreate", status)
         };
         let layout = Owned::new(create, sys::cublasLtMatrixLayoutDestroy)?;
@@ -245,9 +283,6 @@ fn check(call: &str, status: Status) -> Result<()> {
     match status {
         Status::CUBLAS_STATUS_SUCCESS => Ok(()),
         Status::CUBLAS_STATUS_ALLOC_FAILED => Err(Error::too_large(format!("the GPU is out of memory in {call}"))),
-        Status::CUBLAS_STATUS_NOT_SUPPORTED => {
-            Err(Error::unsupported("cuBLASLt has no algorithm for this product; cpu_ops can keep it on the CPU"))
-        }
         _ => Err(Error::internal(format!("{call} gave status {}", status as u32))),
     }
 }

@@ -10,7 +10,7 @@ use super::memory::DeviceMemory;
 use super::module::Module;
 use super::stream::Stream;
 use crate::Command;
-use crate::command::Address;
+use crate::command::{Address, Fusion, Product};
 
 /// More than cuBLASLt asks for on any GPU, and enough for cuDNN's quick algorithms at usual sizes.
 const LARGEST_WORKSPACE: usize = 128 << 20;
@@ -53,7 +53,19 @@ impl Issuer {
         commands.iter().try_for_each(|command| match command {
             // SAFETY: lowering writes a launch together with its kernel, from memory that the run holds.
             Command::Launch(launch) => unsafe { code.module.launch(stream, launch, table) },
-            Command::Product(product) => self.blas.multiply(stream, product, code.precision, &self.workspace),
+            Command::Product(Product { multiplication, fusion, then, instead }) => {
+                let Code { precision, .. } = code;
+                let mut multiply =
+                    |fusion| self.blas.multiply(stream, multiplication, fusion, precision, &self.workspace);
+                let allowed = fusion.filter(|fusion| fusion.activation.is_none() || precision != Precision::Exact);
+                if allowed.map_or(Ok(false), &mut multiply)? {
+                    return Ok(());
+                }
+                if !multiply(Fusion::default())? {
+                    self.issue(stream, code, table, instead)?;
+                }
+                self.issue(stream, code, table, then)
+            }
             Command::Convolution(convolution) => {
                 if std::mem::take(&mut self.may_start_dnn) {
                     let warn =

@@ -10,7 +10,7 @@ use millrace_runtime::Packing;
 
 use super::launch::{arguments, type_name};
 use super::map::Epilogue;
-use super::product::{launch_linear, library_type};
+use super::product::{Multiplier, library_type};
 use super::window::{Placed, Sliding};
 use super::{Node, expression};
 use crate::command::{Convolution, ConvolutionShape};
@@ -29,6 +29,7 @@ struct Convolver {
     transposed: bool,
     tiled: bool,
     own: Source,
+    multiplier: Multiplier,
     /// `None` if no library is ever asked.
     epilogue: Option<Epilogue>,
 }
@@ -54,8 +55,9 @@ pub fn lower(node: &Node<'_>) -> Option<Lowered> {
     ];
     let own = Source::new("convolve", template, &blanks);
     let epilogue = if !transposed && (tiled || groups == 1) { Some(Epilogue::new(node, activation)?) } else { None };
-    let sources = epilogue.iter().flat_map(Epilogue::sources).chain([own.clone()]).collect();
-    let convolver = Convolver { sliding, groups, transposed, tiled, own, epilogue };
+    let multiplier = Multiplier::new(dtype, dtype);
+    let sources = epilogue.iter().flat_map(Epilogue::sources).chain([own.clone(), multiplier.source.clone()]).collect();
+    let convolver = Convolver { sliding, groups, transposed, tiled, own, multiplier, epilogue };
     let mut lowered = Lowered::new(sources, move |call, stream| convolver.launch(call, stream));
     lowered.packing = packing;
     Some(lowered)
@@ -68,7 +70,7 @@ impl Convolver {
         let Some(epilogue) = &self.epilogue else { return self.launch_own(call, &window, stream) };
         let keeps_pixels = |axis: &WindowAxis| (axis.kernel, axis.stride, axis.output) == (1, 1, axis.input);
         if self.sliding.channels_last && self.groups == 1 && window.axes.iter().all(keeps_pixels) {
-            return launch_linear(stream, call, true, epilogue);
+            return self.multiplier.launch_linear(stream, call, weights, epilogue);
         }
         let addressable = [x, weights, result].iter().all(|tensor| (1..1 << 31).contains(&tensor.len()));
         let Some(shape) = self.library_shape(result.dtype, &window).filter(|_| addressable) else {

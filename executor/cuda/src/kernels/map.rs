@@ -1,12 +1,12 @@
 //! Generated kernels that compute each element from the same element of their operands.
 
-use millrace_ir::{DType, Formula, Result};
+use millrace_ir::{DType, Formula, Result, Term};
 use millrace_ops::broadcast::broadcast_walk;
 use millrace_ops::fused::{BIAS, RESIDUAL};
 
 use super::launch::{arguments, quads, type_name, walk_words};
 use super::{Node, expression};
-use crate::command::{Address, Argument};
+use crate::command::{Activation, Address, Argument};
 use crate::lowered::Stream;
 use crate::{Call, DeviceTensor, Lowered, Source};
 
@@ -62,18 +62,24 @@ impl Map {
 pub struct Epilogue {
     map: Option<Map>,
     pub activates: bool,
+    /// The activation, if the libraries have one like it.
+    pub library_activation: Option<Activation>,
 }
 
 impl Epilogue {
     pub fn new(node: &Node<'_>, activation: Option<&Formula>) -> Option<Self> {
-        let addends = [BIAS, RESIDUAL].into_iter().filter_map(|index| node.operand(index)).count();
         let activates = activation.is_some();
-        if addends == 0 && !activates {
-            return Some(Self { map: None, activates });
-        }
-        let sum: String = (1..=addends).map(|index| format!("x0 += x{index}, ")).collect();
-        let expression = format!("({sum}{})", expression::of_activation(activation)?);
-        Some(Self { map: Some(Map::new(&vec![node.result; 1 + addends], node.result, &expression)?), activates })
+        let is_idle = !activates && node.operand(BIAS).or(node.operand(RESIDUAL)).is_none();
+        let map = if is_idle { None } else { Some(Self::after(node, activation, 1, "")?) };
+        Some(Self { map, activates, library_activation: activation.and_then(library_activation) })
+    }
+
+    /// A map of `sums` tensors and then the addends. `prefix` leaves their total in `x0`, and ends in a comma.
+    pub fn after(node: &Node<'_>, activation: Option<&Formula>, sums: usize, prefix: &str) -> Option<Map> {
+        let operands = sums + [BIAS, RESIDUAL].into_iter().filter_map(|index| node.operand(index)).count();
+        let sum: String = (sums..operands).map(|index| format!("x0 += x{index}, ")).collect();
+        let expression = format!("({prefix}{sum}{})", expression::of_activation(activation)?);
+        Map::new(&vec![node.result; operands], node.result, &expression)
     }
 
     pub fn sources(&self) -> Vec<Source> {
@@ -86,6 +92,15 @@ impl Epilogue {
         let (result, bias) = (&call.results[0], call.optional(BIAS).map(|bias| along_axis(bias, trailing)));
         let operands: Vec<_> = [Some(result), bias.as_ref(), call.optional(RESIDUAL)].into_iter().flatten().collect();
         map.launch(stream, result, &operands, 0)
+    }
+}
+
+fn library_activation(formula: &Formula) -> Option<Activation> {
+    let [Term::Operand(0), Term::Apply(op, _)] = &formula.terms[..] else { return None };
+    match op.standard_name() {
+        "Relu" => Some(Activation::Relu),
+        "Gelu" => Some(Activation::Gelu),
+        _ => None,
     }
 }
 

@@ -23,7 +23,7 @@ mod window;
 
 use millrace_ir::{DType, Op, Value};
 use millrace_ops::Types;
-use millrace_ops::fused::{Attention, ChannelsLast, Linear, Pointwise, RotaryEmbedding};
+use millrace_ops::fused::{Attention, ChannelsLast, Linear, Lookup, Pointwise, QuantizedLinear, RotaryEmbedding};
 
 use crate::Lowered;
 use launch::MAX_AXES;
@@ -43,6 +43,7 @@ const STANDARD: &[(&[&str], Lower)] = &[
     (&["CumProd", "CumSum"], reduction::cumulative),
     (&["DepthToSpace", "SpaceToDepth"], movement::shuffle),
     (&["DequantizeLinear", "QuantizeLinear"], pointwise::quantization),
+    (&["DynamicQuantizeLinear"], product::quantize_dynamically),
     (&["Expand"], movement::expand),
     (&["Gather", "GatherND"], indexing::slices),
     (&["GatherElements"], indexing::elements),
@@ -52,7 +53,9 @@ const STANDARD: &[(&[&str], Lower)] = &[
     (&["LayerNormalization", "RMSNormalization"], normalization::layer),
     (&["LogSoftmax", "Softmax"], normalization::softmax),
     (&["MatMul"], product::matmul),
+    (&["MatMulInteger"], product::matmul_integer),
     (&["Pad"], pad::pad),
+    (&["QLinearMatMul"], product::quantized_matmul),
     (&["Range"], generate::range),
     (&["ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax"], reduction::reduce),
     (&["ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"], reduction::reduce),
@@ -81,6 +84,12 @@ pub fn lower(op: &Op, operands: &[Option<&Value>]) -> Option<Lowered> {
     }
     if let Some(step) = Linear::of(op) {
         return product::linear(&node, &step);
+    }
+    if let Some(step) = Lookup::of(op) {
+        return product::lookup(&node, step);
+    }
+    if let Some(step) = QuantizedLinear::of(op) {
+        return product::quantized_linear(&node, &step);
     }
     if let Some(step) = Pointwise::of(op) {
         return pointwise::formula(&node, &step.formula);

@@ -7,7 +7,6 @@ use millrace_ir::{ConstId, DType, Fact, Formula, Op, Tensor, Term, Value, shape_
 use millrace_ops::fused::{Attention, ChannelsLast, Linear, Pointwise, RotaryEmbedding, Window};
 
 use super::{lower, operators};
-use crate::command::Factor;
 use crate::{Call, Command, DeviceTensor, Lowered, Operand, program};
 
 type Spec<'a> = (DType, &'a [usize]);
@@ -53,7 +52,11 @@ fn spellings(name: &str) -> Vec<Op> {
 /// An operator on the first list of operands of this type that it takes.
 fn on_type(op: &Op, dtype: DType) -> Option<Lowered> {
     let x = (dtype, IMAGE);
-    let lists: [&[Spec<'_>]; 8] = [
+    let (bytes, scale, zero_point) = ((DType::U8, IMAGE), (dtype, &[][..]), (DType::U8, &[][..]));
+    if op.is("MatMulInteger") {
+        return lowered(op, &[bytes; 2]);
+    }
+    let lists: [&[Spec<'_>]; 9] = [
         &[x, x],
         &[x],
         &[x, LIST],
@@ -62,6 +65,7 @@ fn on_type(op: &Op, dtype: DType) -> Option<Lowered> {
         &[(DType::Bool, IMAGE), x, x],
         &[x, (DType::F32, &[])],
         &[x; 5],
+        &[bytes, scale, zero_point, bytes, scale, zero_point, scale, zero_point],
     ];
     lists.into_iter().find_map(|operands| lowered(op, operands))
 }
@@ -98,6 +102,7 @@ fn fused(dtype: DType) -> Vec<Option<Lowered>> {
 /// Every operator on the commonest types, and on every type where its code could differ.
 fn catalogue() -> Vec<Lowered> {
     let mut all: Vec<_> = [DType::F32, DType::F16].into_iter().flat_map(fused).map(Option::unwrap).collect();
+    all.extend(super::product::tests::catalogue());
     for name in operators() {
         let everywhere = ["DequantizeLinear", "Div", "Gather", "MaxPool", "Pow", "ReduceMax", "Softmax", "Transpose"]
             .contains(&name);
@@ -177,22 +182,6 @@ fn attention_on_mixed_lengths_is_one_launch() {
     let calls: Vec<_> = (0u64..).zip([1, 64, 0, 65]).map(call).collect();
     let [Command::Launch(launch)] = &attention.commands(&calls, 0, 0).unwrap().0[..] else { panic!("not one launch") };
     assert_eq!((launch.calls, launch.blocks), (3, 4));
-}
-
-#[test]
-fn a_linear_layer_leaves_its_bias_and_residual_to_the_library() {
-    let shapes: [&[usize]; 5] = [&[2, 3, 4], &[5, 4], &[5], &[2, 3, 5], &[2, 3, 5]];
-    let [Command::Product(product)] = &commands(&Op::fused("Linear").with("transposed", true), &shapes)[..] else {
-        panic!("not one product");
-    };
-    assert_eq!((product.rows, product.depth, product.columns, product.b.transposed), (6, 4, 5, true));
-    assert_eq!((product.bias, product.addend), (Some(3 << 20), Some((Factor(1.0), 4 << 20))));
-}
-
-#[test]
-fn a_linear_layer_with_narrower_weights_has_no_kernel() {
-    let has_kernel = |weights| lowered(&Op::fused("Linear"), &[(DType::F32, &[2, 4]), (weights, &[4, 5])]).is_some();
-    assert_eq!([DType::F32, DType::F16, DType::BF16].map(has_kernel), [true, false, false]);
 }
 
 #[test]

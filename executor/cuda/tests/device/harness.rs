@@ -27,6 +27,8 @@ pub fn pool() -> Option<Pool> {
         let log = tempfile::NamedTempFile::new().unwrap();
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/cuda/standin/run"));
         command.arg(env::current_exe().unwrap()).args(["--exact", std::thread::current().name().unwrap()]);
+        let faults = tempfile::tempdir().unwrap();
+        command.env("STANDIN_FAULTS", faults.path());
         let output = command.env("STANDIN_ORDER", order).env("STANDIN_LOG", log.path()).output().unwrap();
         let said = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
         assert!(said.contains(" 1 passed") && !said.contains("CUDA stand-in:"), "in {order} order:\n{said}");
@@ -38,6 +40,15 @@ pub fn pool() -> Option<Pool> {
 pub fn calls(name: &str) -> Option<Vec<String>> {
     let log = std::fs::read_to_string(env::var_os("STANDIN_LOG")?).unwrap();
     Some(log.lines().filter(|line| line.starts_with(name)).map(String::from).collect())
+}
+
+/// Does some work while the stand-in has a fault. On a real GPU it is skipped.
+pub fn with_fault(name: &str, work: impl FnOnce()) {
+    let Some(folder) = env::var_os("STANDIN_FAULTS") else { return eprintln!("skipped: only the stand-in has faults") };
+    let file = std::path::Path::new(&folder).join(name);
+    std::fs::write(&file, "").unwrap();
+    work();
+    std::fs::remove_file(file).unwrap();
 }
 
 struct NoCache;

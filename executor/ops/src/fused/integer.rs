@@ -37,25 +37,40 @@ impl QuantizeWeights {
     /// Makes one row of the result, from a matrix at any alignment. `scratch` has room for whole spans.
     #[inline(always)]
     pub fn encode(self, matrix: View<'_>, index: usize, scratch: &mut [f32], row: &mut [u32]) {
-        #[inline(always)]
-        fn widen<const N: usize>(bytes: &[u8], step: usize, into: &mut [f32], widen: impl Fn([u8; N]) -> f32) {
-            let elements = bytes.as_chunks().0;
-            match step {
-                1 => into.iter_mut().zip(elements).for_each(|(to, &from)| *to = widen(from)),
-                _ => into.iter_mut().zip(elements.iter().step_by(step)).for_each(|(to, &from)| *to = widen(from)),
-            }
-        }
-        let (first, step) = if self.transposed { (index * self.groups.depth, 1) } else { (index, matrix.shape[1]) };
-        let bytes = &matrix.bytes()[first * matrix.dtype.size()..];
         let (weights, padding) = scratch.split_at_mut(self.groups.depth);
-        match matrix.dtype {
-            DType::F16 => widen(bytes, step, weights, |bytes| f16::from_le_bytes(bytes).to_f32_const()),
-            DType::BF16 => widen(bytes, step, weights, |bytes| bf16::from_le_bytes(bytes).to_f32_const()),
-            _ => widen(bytes, step, weights, f32::from_le_bytes),
-        }
+        widen_column(matrix, self.transposed, index, weights);
         padding.fill(0.0);
         self.groups.encode(scratch, row);
     }
+}
+
+/// The weights of one of a product's columns, from a matrix at any alignment.
+#[inline(always)]
+pub(super) fn widen_column(matrix: View<'_>, transposed: bool, index: usize, weights: &mut [f32]) {
+    #[inline(always)]
+    fn widen<const N: usize>(bytes: &[u8], step: usize, into: &mut [f32], widen: impl Fn([u8; N]) -> f32) {
+        let elements = bytes.as_chunks().0;
+        match step {
+            1 => into.iter_mut().zip(elements).for_each(|(to, &from)| *to = widen(from)),
+            _ => into.iter_mut().zip(elements.iter().step_by(step)).for_each(|(to, &from)| *to = widen(from)),
+        }
+    }
+    let (first, step) = if transposed { (index * weights.len(), 1) } else { (index, matrix.shape[1]) };
+    let bytes = &matrix.bytes()[first * matrix.dtype.size()..];
+    match matrix.dtype {
+        DType::F16 => widen(bytes, step, weights, |bytes| f16::from_le_bytes(bytes).to_f32_const()),
+        DType::BF16 => widen(bytes, step, weights, |bytes| bf16::from_le_bytes(bytes).to_f32_const()),
+        _ => widen(bytes, step, weights, f32::from_le_bytes),
+    }
+}
+
+/// How many columns a matrix of floats gives a product of this depth.
+pub(super) fn columns_of(shape: &[Dim], transposed: bool, depth: usize) -> Result<Dim> {
+    let fits = shape.len() >= 2
+        && !shape[usize::from(transposed)].differs(&depth.into())
+        && !shape[2..].iter().any(|size| size.differs(&Dim::ONE));
+    ensure!(fits, "the weights have shape {}, which is not a matrix's of depth {depth}", show_shape(shape));
+    Ok(shape[usize::from(!transposed)].clone())
 }
 
 impl Operator for QuantizeWeights {
@@ -64,12 +79,8 @@ impl Operator for QuantizeWeights {
     }
 
     fn shapes(&self, operands: &Facts<'_>) -> Inferred<Vec<Shape>> {
-        let (shape, depth) = (operands.shape(0)?, self.groups.depth);
-        let fits = shape.len() >= 2
-            && !shape[usize::from(self.transposed)].differs(&depth.into())
-            && !shape[2..].iter().any(|size| size.differs(&Dim::ONE));
-        ensure!(fits, "the weights have shape {}, which is not a matrix's of depth {depth}", show_shape(shape));
-        Ok(vec![vec![shape[usize::from(!self.transposed)].clone(), self.groups.row_words().into()]])
+        let columns = columns_of(operands.shape(0)?, self.transposed, self.groups.depth)?;
+        Ok(vec![vec![columns, self.groups.row_words().into()]])
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {

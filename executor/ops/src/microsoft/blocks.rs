@@ -6,7 +6,7 @@
 use millrace_ir::{DType, Dim, Element, Op, Result, Shape, element_count, ensure, shape_of, show_shape};
 
 use crate::composite::{composite, refuse_attribute, refuse_operands};
-use crate::fused::{Blocks, Linear};
+use crate::fused::{Blocks, Linear, takes};
 use crate::pointwise::Built;
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types};
 
@@ -80,8 +80,10 @@ pub(super) fn matmul(attributes: &mut Attributes<'_>) -> Built {
         let (join, product) = (blocks.describe(Op::fused("JoinBlocks")), Linear::of_blocks(blocks).op());
         let join = join.with("N", columns as i64);
         let weights = trace.apply(join, [Some(trace.operand(1)?), Some(trace.operand(2)?), trace.optional(3)])?;
-        let bias = trace.optional(5).map(|bias| bias.cast(DType::F32)).transpose()?;
-        Ok(vec![trace.apply(product, [Some(trace.operand(0)?.cast(DType::F32)?), Some(weights), bias])?])
+        let x = trace.float(0)?;
+        let x = if takes(x.dtype()) { x } else { x.cast(DType::F32)? };
+        let bias = trace.optional(5).map(|bias| bias.cast(x.dtype())).transpose()?;
+        Ok(vec![trace.apply(product, [Some(x), Some(weights), bias])?])
     })
 }
 
