@@ -87,7 +87,7 @@ impl Hash for Factor {
 pub struct Product {
     pub multiplication: Multiplication,
     /// What the library may do in the same call, in place of `then`.
-    pub fusion: Option<Fusion>,
+    pub fusion: Option<ProductFusion>,
     /// What follows the bare multiplication.
     pub then: Vec<Command>,
     /// What replaces the bare multiplication.
@@ -120,7 +120,7 @@ pub struct Multiplication {
 
 /// `result = activation(result + beta * addend + bias)`, on tensors of the result's type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Hash)]
-pub struct Fusion {
+pub struct ProductFusion {
     /// `beta`, and a tensor that is laid out as the result.
     pub addend: Option<(Factor, Address)>,
     /// `[columns]`. Only with a batch of one.

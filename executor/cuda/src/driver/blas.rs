@@ -17,7 +17,7 @@ use super::Precision;
 use super::foreign::Owned;
 use super::memory::DeviceMemory;
 use super::stream::Stream;
-use crate::command::{Activation, Address, Factor, Fusion, Matrix, Multiplication};
+use crate::command::{Activation, Address, Factor, Matrix, Multiplication, ProductFusion};
 
 const CACHED_SHAPES: usize = 2048;
 
@@ -53,10 +53,10 @@ struct Stored {
 }
 
 impl Problem {
-    fn of(multiplication: &Multiplication, fusion: Fusion, precision: Precision) -> Self {
+    fn of(multiplication: &Multiplication, fusion: ProductFusion, precision: Precision) -> Self {
         let &Multiplication { dtype, result_dtype, rows, columns, depth, batch, a, b, result, result_stride, .. } =
             multiplication;
-        let Fusion { addend, bias, activation } = fusion;
+        let ProductFusion { addend, bias, activation } = fusion;
         let stored = |matrix: Matrix, dtype: DType, height, width| {
             let batch_stride = if batch > 1 { matrix.batch_stride } else { 0 };
             let (rows, columns) = if matrix.transposed { (height, width) } else { (width, height) };
@@ -118,7 +118,7 @@ impl Blas {
         &mut self,
         stream: &Stream,
         product: &Multiplication,
-        fusion: Fusion,
+        fusion: ProductFusion,
         precision: Precision,
         workspace: &DeviceMemory,
     ) -> Result<bool> {

@@ -10,7 +10,7 @@ use super::memory::DeviceMemory;
 use super::module::Module;
 use super::stream::Stream;
 use crate::Command;
-use crate::command::{Address, Fusion, Product};
+use crate::command::{Address, Product, ProductFusion};
 
 /// More than cuBLASLt asks for on any GPU, and enough for cuDNN's quick algorithms at usual sizes.
 const LARGEST_WORKSPACE: usize = 128 << 20;
@@ -61,7 +61,7 @@ impl Issuer {
                 if allowed.map_or(Ok(false), &mut multiply)? {
                     return Ok(());
                 }
-                if !multiply(Fusion::default())? {
+                if !multiply(ProductFusion::default())? {
                     self.issue(stream, code, table, instead)?;
                 }
                 self.issue(stream, code, table, then)

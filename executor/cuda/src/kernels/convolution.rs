@@ -10,7 +10,7 @@ use millrace_runtime::Packing;
 
 use super::launch::{arguments, type_name};
 use super::map::Epilogue;
-use super::product::{Multiplier, library_type};
+use super::product::Multiplier;
 use super::window::{Placed, Sliding};
 use super::{Node, expression};
 use crate::command::{Convolution, ConvolutionShape};
@@ -35,7 +35,8 @@ struct Convolver {
 }
 
 pub fn lower(node: &Node<'_>) -> Option<Lowered> {
-    let (dtype, activation) = (library_type(node)?, node.wrapper.and_then(|step| step.activation.as_ref()));
+    let dtype = Some(node.result).filter(|dtype| matches!(dtype, DType::F32 | DType::F16))?;
+    let activation = node.wrapper.and_then(|step| step.activation.as_ref());
     let (sliding, transposed) = (Sliding::new(node, node.rank(1)?)?, node.op.is("ConvTranspose"));
     let groups = usize::try_from(node.int_or("group", 1)).ok().filter(|&groups| groups > 0)?;
     let packing = match node.operand(1) {

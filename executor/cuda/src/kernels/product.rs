@@ -9,15 +9,7 @@ mod matmul;
 pub mod tests;
 mod weights;
 
-use millrace_ir::DType;
-
 pub use self::integer::{matmul_integer, quantize_dynamically, quantized_linear, quantized_matmul};
 pub use self::library::Multiplier;
 pub use self::linear::{linear, lookup};
 pub use self::matmul::{gemm, matmul};
-use super::Node;
-
-/// `Some` if the libraries compute in this type.
-pub fn library_type(node: &Node<'_>) -> Option<DType> {
-    Some(node.result).filter(|dtype| matches!(dtype, DType::F32 | DType::F16))
-}

@@ -7,16 +7,17 @@
 template <class T, class Weights, int TILES> struct $name_layer {
     typedef typename Weights::Chunk Chunk;
     static constexpr int WARPS = THREADS / WARP, PIECES = Weights::PIECES, WIDTH = 8 * TILES;
-    // How many steps a lane loads before it multiplies: as many as fit 32 registers.
-    static constexpr int IN_FLIGHT = TILES * sizeof(Chunk) < 128 ? 128 / (TILES * sizeof(Chunk)) : 1;
     typedef f32 Partial[WARPS][16][WIDTH];
 
     const T* __restrict__ x;
     const u8* __restrict__ weights;
     int rows, columns, depth, first_tile;
 
-    // Gives `multiply` each of this warp's runs: where it starts, the tiles' chunks, and its piece of those.
-    template <class Multiply> __device__ __forceinline__ void each_run(Multiply multiply) const {
+    // Gives `multiply` each of this warp's runs: where it starts, the tiles' chunks, and its piece of those. A lane
+    // loads up to `BYTES` before it multiplies, since only many loads in flight keep the memory busy.
+    // Unless it `SKIPS` them, a few runs beyond the depth come too, as zeros: between branches, activations load early.
+    template <int BYTES, bool SKIPS, class Multiply> __device__ __forceinline__ void each_run(Multiply multiply) const {
+        constexpr int IN_FLIGHT = TILES * sizeof(Chunk) < BYTES ? BYTES / (TILES * sizeof(Chunk)) : 1;
         int lane = threadIdx.x % WARP, last_tile = (columns - 1) / 8;
 #pragma unroll 1
         for (int first = threadIdx.x / WARP; 32 * PIECES * first < depth; first += IN_FLIGHT * WARPS) {
@@ -35,7 +36,8 @@ template <class T, class Weights, int TILES> struct $name_layer {
 #pragma unroll
                 for (int piece = 0; piece < PIECES; piece++) {
                     int start = 32 * (PIECES * (first + turn * WARPS) + piece);
-                    if (start < depth) multiply(start, chunks[turn], piece);
+                    if ((SKIPS || (PIECES > 1 && piece % 4 == 0)) && start >= depth) break;
+                    multiply(start, chunks[turn], piece);
                 }
             }
         }
@@ -44,14 +46,18 @@ template <class T, class Weights, int TILES> struct $name_layer {
     template <int ROWS> __device__ __forceinline__ void sum_in_fp32(Partial& partial) const {
         int lane = threadIdx.x % WARP;
         f32 sums[ROWS][TILES] = {};
-        each_run([&](int start, const Chunk (&chunks)[TILES], int index) {
+        each_run<ROWS == 1 ? 128 : 96, ROWS != 1>([&](int start, const Chunk (&chunks)[TILES], int index) {
+            const T* from = x + lane % 4 * Weights::LANE_STRIDE + start;
             Piece pieces[TILES];
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++) pieces[tile] = Weights::piece(chunks[tile], index);
 #pragma unroll
             for (int row = 0; row < ROWS; row++) {
-                const T* from = x + (min(row, rows - 1) * depth + lane % 4 * Weights::LANE_STRIDE + start);
-                Quad<T> quads[2] = {*(const Quad<T>*)from, *(const Quad<T>*)(from + Weights::SECOND_QUAD)};
+                // Rows go in pairs, which bounds the registers. A last row that has no other is taken twice.
+                if (row > 0 && row % 2 == 0 && row >= rows) break;
+                if (row > 0 && row < rows) from += depth;
+                Quad<T> quads[2] = {};
+                if (start < depth) quads[0] = *(const Quad<T>*)from, quads[1] = *(const Quad<T>*)(from + Weights::SECOND_QUAD);
 #pragma unroll
                 for (int i = 0; i < 8 * TILES; i++) {
                     f32& sum = sums[row][i / 8];
@@ -72,11 +78,12 @@ template <class T, class Weights, int TILES> struct $name_layer {
     // goes into two products just as it was loaded.
     __device__ __forceinline__ void sum_on_tensor_cores(Partial& partial) const {
         int lane = threadIdx.x % WARP, row = lane / 4;
+        const T *of_top = x + row * depth + lane % 4 * 8, *of_bottom = of_top + 8 * depth;
         Sums sums[TILES] = {};
-        each_run([&](int start, const Chunk (&chunks)[TILES], int index) {
+        each_run<128, false>([&](int start, const Chunk (&chunks)[TILES], int index) {
             uint4 top = {}, bottom = {};
-            if (row < rows) top = *(const uint4*)(x + (row * depth + lane % 4 * 8 + start));
-            if (row + 8 < rows) bottom = *(const uint4*)(x + ((row + 8) * depth + lane % 4 * 8 + start));
+            if (start < depth && row < rows) top = *(const uint4*)(of_top + start);
+            if (start < depth && row + 8 < rows) bottom = *(const uint4*)(of_bottom + start);
 #pragma unroll
             for (int tile = 0; tile < TILES; tile++) {
                 uint4 pairs;
@@ -96,43 +103,51 @@ template <class T, class Weights, int TILES> struct $name_layer {
             partial[threadIdx.x / WARP][row + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] = sums[i / 4].at[i % 4];
         }
     }
-
-    // Of the first `MOST_ROWS` rows.
-    static constexpr int MOST_ROWS = sizeof(T) == 2 ? 16 : 8;
-    __device__ __forceinline__ void sum(Partial& partial) const {
-        if constexpr (sizeof(T) == 2) sum_on_tensor_cores(partial);
-        else if (rows == 1) sum_in_fp32<1>(partial);
-        else if (rows <= 4) sum_in_fp32<4>(partial);
-        else sum_in_fp32<MOST_ROWS>(partial);
-    }
 };
 
-DEVICE void $name_body(
-    $T* __restrict__ result, const $T* __restrict__ x, const u8* __restrict__ weights,
+// A block takes `ROWS` rows at a time. Its neighbours take the same columns for other rows, and find them in the cache.
+template <int ROWS, class Layer> DEVICE void $name_run(
+    typename Layer::Partial& partial, $T* __restrict__ result, const $T* __restrict__ x, const u8* __restrict__ weights,
     const $T* __restrict__ bias, const $T* __restrict__ residual, int rows, int columns, int depth
 ) {
+    static_assert(ROWS * Layer::WIDTH <= THREADS, "a thread finishes one sum");
     typedef f32 T;
-    typedef $name_layer<$T, $Weights, $tiles> Layer;
-    static_assert(Layer::MOST_ROWS * Layer::WIDTH <= THREADS, "a thread finishes one sum");
-    __shared__ Layer::Partial partial;
-    u32 failure = 0;
-    // Neighbouring blocks take the same columns for other rows, so that they find the weights in the cache.
-    int groups = (rows + Layer::MOST_ROWS - 1) / Layer::MOST_ROWS;
+    [[maybe_unused]] u32 failure = 0;
+    int groups = ROWS == 1 ? 1 : (rows + ROWS - 1) / ROWS;
+#pragma unroll 1
     for (int item = blockIdx.x; item / groups * Layer::WIDTH < columns; item += gridDim.x) {
-        int first_row = item % groups * Layer::MOST_ROWS, first_tile = item / groups * $tiles;
-        int count = min(rows - first_row, (int)Layer::MOST_ROWS);
-        Layer{x + first_row * depth, weights, count, columns, depth, first_tile}.sum(partial);
-        __syncthreads();
+        int first_row = item % groups * ROWS, first_tile = item / groups * $tiles, count = min(rows - first_row, ROWS);
+        Layer layer = {x + first_row * depth, weights, count, columns, depth, first_tile};
         int row = threadIdx.x / Layer::WIDTH, within = threadIdx.x % Layer::WIDTH, column = 8 * first_tile + within;
-        if (row < count && column < columns) {
+        bool finishes = row < count && column < columns;
+        // The addends are asked for first, so that nothing waits for them.
+        $T own_bias = {}, own_residual = {};
+        if (finishes && bias) own_bias = bias[column];
+        if (finishes && residual) own_residual = residual[(first_row + row) * columns + column];
+        if constexpr (ROWS == 16) layer.sum_on_tensor_cores(partial);
+        else layer.template sum_in_fp32<ROWS>(partial);
+        __syncthreads();
+        if (finishes) {
             f32 x0 = 0;
 #pragma unroll
             for (int warp = 0; warp < Layer::WARPS; warp++) x0 += partial[warp][row][within];
-            i64 at = (i64)(first_row + row) * columns + column;
-            if (bias) x0 += widen(bias[column]);
-            if (residual) x0 += widen(residual[at]);
-            result[at] = convert<$T>($activation);
+            x0 = x0 + widen(own_bias) + widen(own_residual);
+            result[(first_row + row) * columns + column] = convert<$T>($activation);
         }
         __syncthreads();
     }
+}
+
+template <class T, class... Arguments> DEVICE void $name_choose(int rows, Arguments... arguments) {
+    typedef $name_layer<T, $Weights, $tiles> Layer;
+    __shared__ typename Layer::Partial partial;
+    if constexpr (sizeof(T) == 2) $name_run<16, Layer>(partial, arguments...);
+    else if (rows == 1) $name_run<1, Layer>(partial, arguments...);
+    else $name_run<8, Layer>(partial, arguments...);
+}
+
+DEVICE void $name_body(
+    $T* result, const $T* x, const u8* weights, const $T* bias, const $T* residual, int rows, int columns, int depth
+) {
+    $name_choose<$T>(rows, result, x, weights, bias, residual, rows, columns, depth);
 }

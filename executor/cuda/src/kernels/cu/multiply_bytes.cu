@@ -26,7 +26,7 @@ DEVICE void $name_body(
     constexpr u32 A_SHIFT = IS_SIGNED<$A> ? 0 : 128, B_SHIFT = IS_SIGNED<$B> ? 0 : 128;
     __shared__ u32 left[WORDS][TILE + 1], right[WORDS][TILE + 1], line_sums[2 * TILE];
     int down = threadIdx.x / 16, across = threadIdx.x % 16;
-    u32 failure = 0;
+    [[maybe_unused]] u32 failure = 0;
     EACH_BLOCK(tile, tiles) {
         i64 matrix = tile, offsets[2] = {};
         i64 first_column = TILE * peel(matrix, (shape.columns + TILE - 1) / TILE);

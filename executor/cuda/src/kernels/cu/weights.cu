@@ -19,6 +19,16 @@ DEVICE uint4 read_once(const void* from) {
 #endif
 }
 
+// With two constants, the compiler would make this two instructions.
+DEVICE u32 masked_into(u32 word, u32 mask, u32 rest) {
+#ifdef __CUDA_ARCH__
+    asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(word) : "r"(mask), "r"(rest));
+    return word;
+#else
+    return (word & mask) | rest;
+#endif
+}
+
 DEVICE u32 word_of(const uint4& words, int at) { return at == 0 ? words.x : at == 1 ? words.y : at == 2 ? words.z : words.w; }
 
 // Floats, as `[columns, depth]`.
@@ -93,7 +103,7 @@ template <int BITS, int BLOCK, bool HAS_ZERO_POINTS> struct Levels {
     // which they count as units.
     DEVICE f32 weight(u32 word, int bit, f32 scale, f32 zero_point) {
         u32 base = (u32)(150 - bit % 16) << 23;
-        f32 raised = bits_as<f32>((word >> bit / 16 * 16 & ((1u << BITS) - 1) << bit % 16) | base);
+        f32 raised = bits_as<f32>(masked_into(word >> bit / 16 * 16, ((1u << BITS) - 1) << bit % 16, base));
         if constexpr (HAS_ZERO_POINTS) return (raised - bits_as<f32>(base) - zero_point) * scale;
         else return (raised - (bits_as<f32>(base) + (1 << (BITS - 1)))) * scale;
     }

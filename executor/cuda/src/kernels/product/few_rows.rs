@@ -13,7 +13,7 @@ use crate::{Call, Source};
 /// From here on a block takes two tiles, which halves the reads of activations and still leaves 256 blocks.
 const WIDE_COLUMNS: usize = 4096;
 
-/// Keeps the kernel's offsets into the activations, and its counts, within 32 bits.
+/// Keeps the kernel's offsets into the activations and the result within 32 bits.
 const LARGEST_SIZE: usize = 1 << 24;
 
 pub struct FewRows {

@@ -4,7 +4,7 @@ use millrace_ir::{DType, Result};
 use millrace_ops::fused::{BIAS, RESIDUAL};
 use millrace_ops::strided::Walk;
 
-use crate::command::{Factor, Fusion, Matrix, Multiplication, Product};
+use crate::command::{Factor, Matrix, Multiplication, Product, ProductFusion};
 use crate::kernels::launch::{arguments, type_name, walk_words};
 use crate::kernels::map::Epilogue;
 use crate::lowered::Stream;
@@ -68,7 +68,7 @@ impl Multiplier {
         &self,
         stream: &mut Stream,
         multiplication: Multiplication,
-        fusion: Option<Fusion>,
+        fusion: Option<ProductFusion>,
         finish: impl FnOnce(&mut Stream) -> Result<()>,
     ) -> Result<()> {
         let Multiplication { a, b, batch, depth, .. } = multiplication;
@@ -93,8 +93,8 @@ impl Multiplier {
     ) -> Result<()> {
         let address = |index| call.optional(index).map(|tensor| tensor.address);
         let (bias, addend) = (address(BIAS), address(RESIDUAL).map(|residual| (Factor(1.0), residual)));
-        let fusion = Some(Fusion { bias, addend, activation: epilogue.library_activation })
-            .filter(|fusion| *fusion != Fusion::default() && epilogue.activates == fusion.activation.is_some());
+        let fusion = Some(ProductFusion { bias, addend, activation: epilogue.library_activation })
+            .filter(|fusion| *fusion != ProductFusion::default() && epilogue.activates == fusion.activation.is_some());
         self.launch_fused(stream, of_linear(call, weights)?, fusion, |stream| epilogue.launch(stream, call, 0))
     }
 }

@@ -6,7 +6,7 @@ use millrace_ops::fused::takes;
 use millrace_ops::strided::Walk;
 
 use super::library::{Multiplier, filling, tiles};
-use crate::command::{Factor, Fusion, Matrix, Multiplication};
+use crate::command::{Factor, Matrix, Multiplication, ProductFusion};
 use crate::kernels::Node;
 use crate::kernels::launch::literal;
 use crate::kernels::map::Map;
@@ -129,8 +129,8 @@ pub fn gemm(node: &Node<'_>) -> Option<Lowered> {
         // A constant has no room for padded rows.
         let is_addend = c.len() == result.len() && !(has_constant_c && call.padded_rows.is_some());
         let fusion = match (is_bias, is_addend) {
-            (true, _) => Some(Fusion { bias: Some(c.address), ..Fusion::default() }),
-            (_, true) => Some(Fusion { addend: Some((Factor(beta), c.address)), ..Fusion::default() }),
+            (true, _) => Some(ProductFusion { bias: Some(c.address), ..ProductFusion::default() }),
+            (_, true) => Some(ProductFusion { addend: Some((Factor(beta), c.address)), ..ProductFusion::default() }),
             _ => None,
         };
         multiplier.launch_fused(stream, product, fusion, |stream| adder.launch(stream, result, &[result, c], 0))

@@ -3,7 +3,7 @@
 use millrace_ir::{ConstId, DType, Fact, Formula, Op, Value, shape_of};
 use millrace_ops::fused::{Blocks, Coding, Linear, Lookup, QuantizedLinear};
 
-use crate::command::{Activation, Factor, Fusion};
+use crate::command::{Activation, Factor, ProductFusion};
 use crate::{Call, Command, DeviceTensor, Lowered, Operand, lower};
 
 type Spec = (DType, Vec<usize>);
@@ -104,7 +104,8 @@ fn the_library_is_offered_the_epilogues_that_it_has() {
         assert_eq!((product.then.len(), product.instead.len()), (1, 1));
         product.fusion
     };
-    let with = |activation| Some(Fusion { bias: Some(3 << 32), addend: Some((Factor(1.0), 4 << 32)), activation });
+    let with =
+        |activation| Some(ProductFusion { bias: Some(3 << 32), addend: Some((Factor(1.0), 4 << 32)), activation });
     let expected = [with(None), with(Some(Activation::Relu)), with(Some(Activation::Gelu)), None];
     assert_eq!(["", "Relu", "Gelu", "Tanh"].map(fusion), expected);
 }
