@@ -260,8 +260,6 @@ fn quantised_weights_stay_so_and_a_tied_table_is_held_once() {
     // With the bits that a weight takes, on average.
     let cases = [(DType::F32, Quantize::Int8, 8.5), (DType::BF16, Quantize::Int4, 6.5)];
     for (dtype, quantize, bits) in cases {
-        // The second is widened in strips.
-        Threshold::shrink(if quantize == Quantize::Int4 { u64::MAX } else { 0 });
         let source = floats(floats(Source::new("ids:INT64[n]", "y"), "t", dtype, &[96, 128]), "w", dtype, &[128, 128]);
         let source = source.ops("r = Gather t ids; h = MatMul r w; u = Transpose t; y = MatMul h u");
         let (program, options) = (source.import().unwrap(), Options { quantize, ..Options::default() });
@@ -269,6 +267,8 @@ fn quantised_weights_stay_so_and_a_tied_table_is_held_once() {
         assert_eq!(gpu.model.device_weights().len() as f64, f64::from((96 + 128) * 128) * bits / 8.0);
         let plan = Arc::new(compile(&program, &options, &LikeCuda).unwrap());
         let plain = Prepared::new(plan, &Plain).unwrap().load_in_memory(&program).unwrap();
+        // The last case is widened in strips.
+        Threshold::shrink(if quantize == Quantize::Int4 { u64::MAX } else { 0 });
         compare(&gpu, &plain, &source, BATCHES, tolerance(dtype));
         compare(&gpu, &oracle(&program), &source, &[&[9]], if bits > 8.0 { 0.02 } else { 0.15 });
         let stray = request(&gpu.model, &[("ids", Tensor::vector(vec![96i64]))], &[]).unwrap();
