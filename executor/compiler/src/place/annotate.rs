@@ -93,6 +93,14 @@ fn choose(block: &Block, shapes: &[Vec<u64>], policy: Policy<'_>, is_nested: boo
         island.has_large_weights |= work.has_large_weights;
         island.has_cache |= step.op.writes_resident();
     }
+    // Between convolutions of bytes on the host, a trip for a few light steps would cost a wait at each layer.
+    let convolves_bytes =
+        |index: usize| ["ConvInteger", "QLinearConv"].iter().any(|name| block.steps[index].op.is(name));
+    if (0..block.steps.len()).any(|index| !willing[index] && convolves_bytes(index)) {
+        let products = (0..block.steps.len()).filter(|&index| sizes.multiplications(&block.steps[index]).is_some());
+        let heavy: HashSet<_> = products.map(|index| sets.find(index)).collect();
+        (0..islands.len()).filter(|name| !heavy.contains(name)).for_each(|name| islands[name].saved_ns = 0.0);
+    }
     let mut counted = HashSet::new();
     for (step, value, borders_host) in copies {
         let name = sets.find(step);

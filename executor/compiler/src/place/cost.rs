@@ -31,7 +31,7 @@ impl Sizes<'_> {
     }
 
     /// For a product or a convolution, how many multiplications it makes.
-    fn multiplications(&self, step: &Step) -> Option<f64> {
+    pub fn multiplications(&self, step: &Step) -> Option<f64> {
         let operand = |position: usize| *step.inputs.get(position)?;
         let shape = |position| Some(&self.shapes[operand(position)?.index()]);
         let each_filter =

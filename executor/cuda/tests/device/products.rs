@@ -6,7 +6,7 @@ use fastrand::Rng;
 use millrace_compiler::{Options, Quantize, compile};
 use millrace_cuda::CudaTarget;
 use millrace_cuda::driver::{Pool, Precision};
-use millrace_ir::{DType, Op, Target, Tensor, Threshold, Value};
+use millrace_ir::{DType, Device, Op, Target, Tensor, Threshold, Value};
 use millrace_ops::fused::cast;
 use millrace_runtime::{Model, Plain, Prepared};
 use millrace_testing::{Source, explained, noise, request, run};
@@ -326,5 +326,31 @@ fn a_dynamically_quantised_layer_has_the_answers_of_the_cpu() {
         )];
         let answer = gpu.run(&[request(&gpu.model, &x, &[]).unwrap()]).remove(0).unwrap();
         assert_close(&answer, &run(&oracle, &x, &[]).unwrap(), 0.0, &format!("{odd}"));
+    }
+}
+
+#[test]
+fn quantised_networks_do_not_go_back_and_forth() {
+    let devices = |layer: &str| {
+        let (source, random) = (Source::new("x0:FP32[n,64,56,56]", "x3"), &mut Rng::with_seed(4));
+        let source = bytes(bytes(source, "w", DType::I8, &[64, 64, 1, 1], random), "m", DType::I8, &[56, 56], random);
+        let source = bytes(bytes(source, "z", DType::U8, &[], random), "zw", DType::I8, &[], random);
+        let layer = format!("{layer}; a# = Add y# x@; x# = Relu a#");
+        let numbered = |at: usize| layer.replace('#', &(at + 1).to_string()).replace('@', &at.to_string());
+        let program = (0..3).fold(source, |source, at| source.ops(&numbered(at))).import().unwrap();
+        let plan = compile(&program, &Options::default(), &CudaTarget).unwrap();
+        Vec::from_iter(plan.root.regions.iter().map(|region| region.device))
+    };
+    let dynamic = |product| {
+        format!("q#,s#,z# = DynamicQuantizeLinear x@; p# = {product} z#; f# = Cast p# to=FP32; y# = Mul f# s#")
+    };
+    let fixed = |step: &str| format!("q# = QuantizeLinear x@ 0.1 z; {step}; y# = DequantizeLinear p# 0.3 z");
+    let qdq =
+        "d# = DequantizeLinear q# 0.1 z; v# = DequantizeLinear w 0.2 zw; c# = Conv d# v#; p# = QuantizeLinear c# 0.3 z";
+    for layer in [dynamic("MatMulInteger q# m"), fixed("p# = QLinearMatMul q# 0.1 z m 0.2 zw 0.3 z"), fixed(qdq)] {
+        assert_eq!(devices(&layer), [Device::Cuda], "{layer}");
+    }
+    for layer in [dynamic("ConvInteger q# w"), fixed("p# = QLinearConv q# 0.1 z w 0.2 zw 0.3 z")] {
+        assert_eq!(devices(&layer), [Device::Cpu], "{layer}");
     }
 }
