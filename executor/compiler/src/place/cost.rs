@@ -31,7 +31,7 @@ impl Sizes<'_> {
     }
 
     /// For a product or a convolution, how many multiplications it makes.
-    fn multiplications(&self, step: &Step) -> Option<f64> {
+    pub fn multiplications(&self, step: &Step) -> Option<f64> {
         let operand = |position: usize| *step.inputs.get(position)?;
         let shape = |position| Some(&self.shapes[operand(position)?.index()]);
         let each_filter =
@@ -39,7 +39,9 @@ impl Sizes<'_> {
         let result = self.elements(*step.outputs.first()?);
         let wrapped = ChannelsLast::of(&step.op);
         Some(match wrapped.as_ref().map_or(&step.op, |it| &it.inner).name.as_str() {
-            "MatMul" | "Linear" | "MatMulInteger" | "QLinearMatMul" => result * *shape(0)?.last()? as f64,
+            "MatMul" | "Linear" | "MatMulInteger" | "QLinearMatMul" | "QuantizedLinear" => {
+                result * *shape(0)?.last()? as f64
+            }
             // Exact for two matrices, however they are transposed.
             "Gemm" | "Einsum" => (result * self.elements(operand(0)?) * self.elements(operand(1)?)).sqrt(),
             "Conv" | "ConvInteger" => result * each_filter(1)?,

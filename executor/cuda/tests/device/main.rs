@@ -3,4 +3,5 @@
 mod convolutions;
 mod copies;
 mod harness;
+mod products;
 mod replay;
