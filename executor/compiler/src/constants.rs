@@ -1,6 +1,7 @@
 //! The constants of the program being compiled: small ones by value, large ones by recipe.
 
 mod folding;
+mod magnitude;
 mod narrowing;
 mod quantizing;
 
@@ -14,6 +15,7 @@ use millrace_ir::{
 use millrace_ops::number::converted;
 
 use self::folding::Folding;
+pub use self::magnitude::Magnitude;
 
 /// The most bytes of a constant that a plan holds itself.
 const INLINE_BYTES: Threshold = Threshold::new(1 << 10, 32);
@@ -29,14 +31,16 @@ pub struct Constants<'a> {
     widened: HashMap<ConstId, DType>,
     /// For those that have been read, whether all their numbers are finite.
     finite: HashMap<ConstId, bool>,
+    /// For those that have been read, how they fit a 16-bit type.
+    magnitudes: HashMap<(ConstId, DType), Magnitude>,
 }
 
 impl<'a> Constants<'a> {
     pub fn new(literals: &'a [Literal]) -> Result<Self> {
         let sizes = literals.iter().map(|it| byte_size(it.dtype(), it.shape())).collect::<Result<Vec<_>>>()?;
         let folding = Folding::new(sizes.iter().copied().fold(0, usize::saturating_add));
-        let (entries, by_source, imported, widened, finite) = Default::default();
-        let mut this = Self { literals, entries, by_source, imported, folding, widened, finite };
+        let (entries, by_source, imported, widened, finite, magnitudes) = Default::default();
+        let mut this = Self { literals, entries, by_source, imported, folding, widened, finite, magnitudes };
         for ((index, literal), size) in (0..).zip(literals).zip(sizes) {
             let source = match size <= INLINE_BYTES.get() || literal.dtype() == DType::Text {
                 true => Source::Inline(literal.to_tensor()?),

@@ -11,6 +11,7 @@ mod lower;
 mod paging;
 mod passes;
 mod place;
+mod precision;
 mod resident;
 mod schedule;
 mod shard;
@@ -21,7 +22,7 @@ mod verify;
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_ir::heap;
-use millrace_ir::{Device, Graph, Order, Plan, Program, Result, Target, ensure};
+use millrace_ir::{DType, Device, Graph, Order, Plan, Program, Result, Target, ensure};
 use millrace_ops::collective::is_rank;
 
 use crate::constants::Constants;
@@ -48,6 +49,8 @@ pub struct Options {
     pub state: Vec<(String, String)>,
     /// A target with no integer products, as a GPU is, keeps its weights as they are.
     pub quantize: Quantize,
+    /// FP16 or BF16, in which a GPU then does an FP32 program's products and the work between them. The CPU ignores it.
+    pub half: Option<DType>,
     /// Makes a [step plan](millrace_ir::step) of a [decoder](is_decoder), and refuses any other program as unsupported,
     /// unless it is a step already.
     pub paged: bool,
@@ -59,7 +62,7 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let (order, priorities, typical_dims, cpu_ops, state, quantize) = Default::default();
-        Self { order, priorities, typical_dims, cpu_ops, state, quantize, paged: false, rank: 0, ranks: 1 }
+        Self { order, priorities, typical_dims, cpu_ops, state, quantize, half: None, paged: false, rank: 0, ranks: 1 }
     }
 }
 
@@ -121,6 +124,9 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
             passes::quantize::apply(&mut graph, &mut context, options.quantize);
             verify_in_tests(&graph, "quantising")?;
         }
+        reserve_tables(&graph);
+        precision::apply(&mut graph, &mut context, program, options)?;
+        verify_in_tests(&graph, "choosing float types")?;
     }
 
     reserve_tables(&graph);

@@ -88,10 +88,10 @@ pub(crate) fn forwarded(attributes: &mut Attributes<'_>, name: &str, operands: u
 }
 
 impl Composite {
-    fn trace(&self, operands: &Facts<'_>, keeps_fp16: bool) -> Inferred<(Expansion, Vec<Shape>)> {
+    fn trace(&self, operands: &Facts<'_>, keeps_halves: bool) -> Inferred<(Expansion, Vec<Shape>)> {
         let dtypes: Vec<_> = (0..operands.count()).map(|index| Some(operands.optional(index)?.dtype)).collect();
         let types = (self.types)(&Types::new(&dtypes, &[]))?;
-        let trace = Trace::new(operands, keeps_fp16);
+        let trace = Trace::new(operands, keeps_halves);
         let results = (self.draw)(&trace)?.into_iter().zip(types).map(|(result, dtype)| result.cast(dtype));
         let results = results.collect::<Inferred<Vec<_>>>()?;
         let shapes = results.iter().map(|result| result.shape()).collect();
@@ -120,8 +120,8 @@ impl Operator for Composite {
         }
     }
 
-    fn expand(&self, operands: &Facts<'_>, keeps_fp16: bool) -> Option<Expansion> {
-        let (expansion, _) = self.trace(operands, keeps_fp16).ok()?;
+    fn expand(&self, operands: &Facts<'_>, keeps_halves: bool) -> Option<Expansion> {
+        let (expansion, _) = self.trace(operands, keeps_halves).ok()?;
         let is_open = |part: &Part| matches!(part, Part::Sizes(sizes) if sizes.iter().any(Dim::is_unknown));
         (!expansion.parts.iter().any(is_open)).then_some(expansion)
     }

@@ -82,8 +82,8 @@ pub trait Operator: Send + Sync {
     }
 
     /// The graph of other operators that this one stands for, if it is composite and enough is known to draw it.
-    /// FP16 is computed in FP32 unless the target `keeps_fp16`.
-    fn expand(&self, _operands: &Facts<'_>, _keeps_fp16: bool) -> Option<Expansion> {
+    /// FP16 and BF16 are computed in FP32 unless the target `keeps_halves`.
+    fn expand(&self, _operands: &Facts<'_>, _keeps_halves: bool) -> Option<Expansion> {
         None
     }
 
@@ -115,8 +115,8 @@ impl Instance {
         if operands.constant_from(0) { 0 } else { self.operator.row_axes(operands) }
     }
 
-    pub fn expand(&self, operands: &Facts<'_>, keeps_fp16: bool) -> Option<Expansion> {
-        self.operator.expand(operands, keeps_fp16)
+    pub fn expand(&self, operands: &Facts<'_>, keeps_halves: bool) -> Option<Expansion> {
+        self.operator.expand(operands, keeps_halves)
     }
 
     pub fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {

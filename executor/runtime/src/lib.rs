@@ -3,6 +3,7 @@
 mod arena;
 mod backend;
 mod binding;
+mod casting;
 mod device;
 mod layout;
 mod ledger;

@@ -28,7 +28,13 @@ impl Section {
     fn shortened(&self, plan: &Plan) -> Option<Self> {
         let Source::Derived { op, inputs, .. } = &plan.constants[self.constant.index()].source else { return None };
         let [Some(constant)] = inputs[..] else { return None };
-        Some(Self { constant, packing: Some(self.packing.as_ref()?.absorb(op)?), bytes: self.bytes.clone() })
+        let packing = match &self.packing {
+            Some(packing) => packing.absorb(op)?,
+            None => {
+                crate::casting::absorb(op, &plan.constants[constant.index()], &plan.constants[self.constant.index()])?
+            }
+        };
+        Some(Self { constant, packing: Some(packing), bytes: self.bytes.clone() })
     }
 
     fn write(&self, constant: View<'_>, weights: &mut [u8]) {

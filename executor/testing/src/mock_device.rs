@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 
 use millrace_compiler::{Options, compile};
-use millrace_ir::{Device, Error, Op, Program, Result, Speeds, Target, Tensor, Value, byte_size};
+use millrace_ir::{Device, Error, Op, Plan, Program, Result, Speeds, Target, Tensor, Value, byte_size};
 use millrace_runtime::{
     Address, Backend, DeviceBackend, DeviceCall, DeviceKernel, DeviceOperand, DeviceView, Model, Prepared, Queue,
     Request, StretchKey, Workspace, poison,
@@ -88,8 +88,11 @@ impl MockDevice {
     }
 
     pub fn load_program(program: &Program, host: &dyn Backend) -> Self {
-        let mut ops = Ops(Vec::new());
-        let plan = Arc::new(compile(program, &Options::default(), &MockTarget).unwrap());
+        Self::load_plan(compile(program, &Options::default(), &MockTarget).unwrap(), program, host)
+    }
+
+    pub fn load_plan(plan: Plan, program: &Program, host: &dyn Backend) -> Self {
+        let (plan, mut ops) = (Arc::new(plan), Ops(Vec::new()));
         let model = Prepared::with_device(plan, host, Some(&mut ops)).unwrap().load_in_memory(program).unwrap();
         let mut memory = Memory { blocks: [(0, model.device_weights().to_vec())].into(), downloads: Vec::new() };
         let (jobs, inbox) = channel::<Job>();

@@ -86,11 +86,28 @@ class Pool(Comparison):
         taps = identity[:, :, None, None] * np.array([1, 1], np.float32)
         program = g.program(g("MatMul", x, identity), g("Conv", x, taps))
         inputs = {"x": np.full((2, 64, 16, 64), fine)}
-        for precision, tolerance in ("exact", 1e-5), ("tf32", 1e-3), ("fp16", 1e-3):
+        for precision, tolerance in ("exact", 1e-5), ("tf32", 1e-3):
             gpu.call_log.write_text("")
             self.pair(gpu, program, tolerance, precision=precision).check(inputs)
             for name in ["cublasLtMatmul", "cudnnConvolutionForward"] if ON_STANDIN else []:
                 self.assertEqual({call["math"] for call in gpu.calls(name)}, {precision}, name)
+        # FP16 holds the second of these, and BF16 neither. Outputs stay FP32.
+        inputs["x"][1] = coarse = 1 + 2**-9
+        for precision, rounded in ("fp16", [1, coarse]), ("bf16", [1, 1]):
+            product, convolution = gpu.infer(gpu.upload(program, precision=precision), inputs).values()
+            for result, terms in (product, 1), (convolution, 2):
+                self.assertEqual(result.dtype, np.float32)
+                self.assertEqual([np.unique(image).tolist() for image in result], [[terms * x] for x in rounded])
+
+    def test_networks_in_16_bits_are_one_region_with_casts_only_at_their_ends(self) -> None:
+        gpu = self.gpu()
+        cases = (networks.transformer(), networks.text(2, 9)), (networks.residual_network(), networks.image(2, 20, 17))
+        for precision, tolerance in ("fp16", 1e-2), ("bf16", 6e-2):
+            for program, inputs in cases:
+                pair = self.pair(gpu, program, tolerance, precision=precision)
+                added = [step for step in gpu.plan(pair.on_gpu)["steps"] if step["op"] == "Cast" and not step["nodes"]]
+                self.assertEqual((pair.devices(), 2 <= len(added) <= 3), (["cuda"], True))
+                pair.check(inputs)
 
     def test_a_restart_reuses_plans_and_cubins(self) -> None:
         gpu = self.gpu()

@@ -13,6 +13,15 @@ impl Constants<'_> {
         self.narrowed_within(id, MAX_MOVES)
     }
 
+    /// A constant in another float type. One that was cast from 16 bits is made from those, or is those.
+    pub fn in_type(&mut self, id: ConstId, dtype: DType) -> Option<ConstId> {
+        let stored = self.narrowed(id).unwrap_or(id);
+        if self.get(stored).dtype == dtype {
+            return Some(stored);
+        }
+        self.apply(Op::new("Cast").with("to", dtype.onnx_code()), &[stored])
+    }
+
     /// Remembers how coarse a single 16-bit number is, before its readers are given it in FP32.
     pub fn note_widening(&mut self, half: ConstId) {
         if self.scalar(half).is_some()

@@ -3,7 +3,7 @@
 //! A value is either rounded to its 16 bits for all its readers, or stays in FP32 for all of them. This comes before
 //! inference, which then folds the casts of constants and respells the operators as in any FP32 program.
 
-mod kinds;
+pub mod kinds;
 mod rounding;
 mod survey;
 

@@ -13,7 +13,7 @@ impl Inference<'_, '_> {
         if self.stays_fused(node) {
             return false;
         }
-        let expanded = |operands: Vec<_>| operator.expand(&Facts::new(&operands), self.mode.fuses_fp16);
+        let expanded = |operands: Vec<_>| operator.expand(&Facts::new(&operands), self.mode.fuses_halves);
         let Some(expansion) = self.operands(node).and_then(expanded) else { return false };
         let (mut values, mut made) = (node.inputs.clone(), Vec::new());
         for part in expansion.parts {

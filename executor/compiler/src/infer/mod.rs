@@ -32,8 +32,8 @@ pub fn infer(
     if optimise {
         regrouping::mark(graph, false);
     }
-    let fuses_fp16 = spelling::fuses_fp16(policy.target);
-    Inference::run(graph, inputs, constants, Mode { policy, optimise, fuses_fp16, lenient })
+    let fuses_halves = spelling::fuses_halves(policy.target);
+    Inference::run(graph, inputs, constants, Mode { policy, optimise, fuses_halves, lenient })
 }
 
 fn adopt_literals(graph: &mut Graph, constants: &Constants<'_>) {
@@ -45,8 +45,8 @@ fn adopt_literals(graph: &mut Graph, constants: &Constants<'_>) {
 struct Mode<'a> {
     policy: Policy<'a>,
     optimise: bool,
-    /// Whether FP16 nodes are spelled for fusing, as FP32 ones are.
-    fuses_fp16: bool,
+    /// Whether 16-bit nodes are spelled for fusing, as FP32 ones are.
+    fuses_halves: bool,
     /// Whether shapes that cannot fit fail a request and not the upload: a nested block may never run, and one rank's
     /// fault is not the program's.
     lenient: bool,

@@ -6,9 +6,10 @@ use millrace_ops::number::converted;
 use millrace_ops::{Role, axis_index, axis_indices};
 
 use super::Inference;
+use crate::halves::is_half;
 
-/// A target that has an FP16 linear layer is taken to have the other fused operators in FP16 too.
-pub(super) fn fuses_fp16(target: &dyn Target) -> bool {
+/// A target that has an FP16 linear layer is taken to have the other fused operators, and BF16, too.
+pub(super) fn fuses_halves(target: &dyn Target) -> bool {
     let matrix = |constant| Value { fact: Fact::new(DType::F16, shape_of(&[64, 64])), constant, ..Value::default() };
     target.supports(&Linear::default().op(), &[Some(&matrix(None)), Some(&matrix(Some(ConstId(0))))])
 }
@@ -52,7 +53,7 @@ impl Inference<'_, '_> {
         {
             node.op.attributes.remove("$flatten");
         }
-        let fuses = dtype == DType::F32 || (dtype == DType::F16 && self.mode.fuses_fp16);
+        let fuses = dtype == DType::F32 || (is_half(dtype) && self.mode.fuses_halves);
         let mut rewrite = Rewrite { inference: self, node, made: Vec::new() };
         let result = match (node.op.standard_name(), fuses) {
             _ if node.outputs.len() != 1 => None,
@@ -109,9 +110,9 @@ impl Rewrite<'_, '_, '_> {
         let (b, c) = (self.node.input(1)?, self.node.input(2).filter(|_| self.node.op.float("beta") != Some(0.0)));
         // With a rank unknown, nothing has checked that these are matrices.
         self.inference.graph.fact(self.node.outputs[0]).rank()?;
-        // In FP16 the product could overflow before it is scaled.
+        // In 16 bits the product would be rounded, and could overflow, before it is scaled.
         let scales = |name| self.node.op.float(name).is_some_and(|factor| factor != 1.0);
-        if self.result_type() == DType::F16 && (scales("alpha") || (c.is_some() && scales("beta"))) {
+        if is_half(self.result_type()) && (scales("alpha") || (c.is_some() && scales("beta"))) {
             return None;
         }
         let [a, b] = [(a, "transA"), (b, "transB")].map(|(matrix, flag)| match self.node.op.flag(flag) {
@@ -141,9 +142,9 @@ impl Rewrite<'_, '_, '_> {
             return None;
         }
         // The statistics are combined in FP32, and rounded once.
-        let is_fp16 = self.result_type() == DType::F16;
+        let is_narrow = is_half(self.result_type());
         let [scale, bias, mean, variance] =
-            [scale, bias, mean, variance].map(|vector| if is_fp16 { self.cast(vector, DType::F32) } else { vector });
+            [scale, bias, mean, variance].map(|vector| if is_narrow { self.cast(vector, DType::F32) } else { vector });
         let epsilon = self.inference.new_constant(Tensor::scalar(self.node.op.float("epsilon").unwrap_or(1e-5)));
         let variance = self.add("Add", [variance, epsilon]);
         let deviation = self.add("Sqrt", [variance]);
@@ -153,7 +154,7 @@ impl Rewrite<'_, '_, '_> {
         let shape = (1..rank).map(|axis| if axis == 1 { -1i64 } else { 1 }).collect();
         let shape = self.inference.new_constant(Tensor::vector(shape));
         let [factor, offset] = [factor, offset].map(|vector| {
-            let vector = if is_fp16 { self.like_result(vector) } else { vector };
+            let vector = if is_narrow { self.like_result(vector) } else { vector };
             self.add("Reshape", [vector, shape])
         });
         let scaled = self.add("Mul", [x, factor]);

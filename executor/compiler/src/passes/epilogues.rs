@@ -11,6 +11,7 @@ pub fn absorb_sums(graph: &mut Graph, context: &mut Context<'_, '_>) {
         let absorb = match node.op.standard_name() {
             "Mul" => scale,
             "Add" => sum,
+            "Reshape" => return unflattened(editor, node),
             _ => return None,
         };
         either_way(node).find_map(|(result, other)| {
@@ -33,6 +34,21 @@ pub fn absorb_activations(graph: &mut Graph, context: &mut Context<'_, '_>) {
 /// The product or convolution that makes a value which is used once, if it has no activation yet.
 fn open_product<'e>(editor: &'e Editor<'_, '_>, value: ValueId) -> Option<&'e Node> {
     editor.sole_maker(value).filter(|node| Product::of(&node.op).is_some_and(|it| it.activation().is_none()))
+}
+
+/// A linear layer whose rows are flattened only for it, as exporters write one around `Gemm`, on the rows as they were.
+fn unflattened(editor: &Editor<'_, '_>, reshape: &Node) -> Option<Replacement> {
+    let product = open_product(editor, reshape.input(0)?).filter(|it| Linear::of(&it.op).is_some())?;
+    let flat = product.input(0).filter(|_| product.input(RESIDUAL).is_none())?;
+    let x = editor.made_by(flat, "Reshape")?.input(0)?;
+    let [Some((depth, rows)), Some((flat_depth, _)), Some((columns, result_rows)), Some((flat_columns, _))] =
+        [x, flat, reshape.outputs[0], product.outputs[0]].map(|id| editor.shape(id)?.split_last())
+    else {
+        return None;
+    };
+    let same_rows = rows.len() == result_rows.len() && rows.iter().zip(result_rows).all(|(a, b)| a.same(b));
+    let fused = Replacement::of(product).with_input(0, x);
+    (same_rows && depth.same(flat_depth) && columns.same(flat_columns) && editor.supported(&fused)).then_some(fused)
 }
 
 /// A constant that varies along the product's last axis alone, as a vector.

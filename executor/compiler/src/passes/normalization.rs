@@ -1,13 +1,15 @@
-//! Recognises layer and RMS normalisation that are written out in means and square roots.
+//! Recognises layer and RMS normalisation that are written out in means and square roots, and drops the casts with
+//! which a 16-bit program does these and its softmax in FP32.
 
 use std::collections::HashSet;
 
-use millrace_ir::{Graph, Node, Op, Tensor, ValueId, known_sizes};
+use millrace_ir::{DType, Graph, Node, Op, Tensor, ValueId, known_sizes};
 use millrace_ops::axis_indices;
 use millrace_ops::fused::cast;
 
 use super::Context;
 use crate::editor::{Editor, Replacement, either_way};
+use crate::halves::is_half;
 
 pub fn recognise(graph: &mut Graph, context: &mut Context<'_, '_>) {
     // Results of the normalisations found so far, whose scale is still all ones.
@@ -15,6 +17,10 @@ pub fn recognise(graph: &mut Graph, context: &mut Context<'_, '_>) {
     Editor::rewrite(graph, context, |editor, node| {
         if let Some(found) = normalisation(editor, node) {
             unscaled.insert(node.outputs[0]);
+            return Some(found);
+        }
+        if let Some(found) = without_casts(editor, node, &unscaled) {
+            unscaled.extend((!found.op.is("Softmax")).then_some(node.outputs[0]));
             return Some(found);
         }
         either_way(node).find_map(|(normalised, factor)| affine(editor, node, normalised, factor, &unscaled))
@@ -57,6 +63,22 @@ fn normalisation(editor: &mut Editor<'_, '_>, node: &Node) -> Option<Replacement
     let op = op.with("axis", -(axes as i64)).with("epsilon", epsilon as f32);
     Some(Replacement::new(op, [uncentred.unwrap_or(x), editor.constant_value(ones)], node.outputs[0]))
         .filter(|found| editor.is_worthwhile(found))
+}
+
+/// A 16-bit kernel computes in FP32 and rounds once, which is what the casts around a softmax or a bare norm ask for.
+fn without_casts(editor: &mut Editor<'_, '_>, node: &Node, unscaled: &HashSet<ValueId>) -> Option<Replacement> {
+    let (wide, half) = (node.input(0).filter(|_| node.op.is("Cast"))?, editor.fact(node.outputs[0]).dtype);
+    let inner = editor.sole_maker(wide).filter(|inner| inner.op.is("Softmax") || unscaled.contains(&wide))?;
+    let x = editor.made_by(inner.input(0)?, "Cast")?.input(0)?;
+    if !(is_half(half) && editor.fact(x).dtype == half && editor.fact(wide).dtype == DType::F32) {
+        return None;
+    }
+    let mut replacement = Replacement::of(inner).with_input(0, x);
+    if let Some(ones) = inner.input(1) {
+        let ones = editor.constants.in_type(editor.constant(ones)?, half)?;
+        replacement = replacement.with_input(1, editor.constant_value(ones));
+    }
+    editor.supported(&replacement).then_some(replacement)
 }
 
 fn sole<'e>(editor: &'e Editor<'_, '_>, value: ValueId, name: &str) -> Option<&'e Node> {

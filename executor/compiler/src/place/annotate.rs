@@ -16,6 +16,7 @@ struct Island {
     saved_ns: f64,
     has_large_weights: bool,
     has_cache: bool,
+    has_half_product: bool,
     /// Whether it exchanges data with work on the host, and not only with the caller.
     borders_host: bool,
 }
@@ -23,7 +24,7 @@ struct Island {
 impl Island {
     /// An island that only the caller feeds and reads is not weighed: the sizes are guesses, and the device was asked for.
     fn goes_to_device(&self) -> bool {
-        self.has_large_weights || self.has_cache || !self.borders_host || self.saved_ns > 0.0
+        self.has_large_weights || self.has_cache || self.has_half_product || !self.borders_host || self.saved_ns > 0.0
     }
 }
 
@@ -91,6 +92,7 @@ fn choose(block: &Block, shapes: &[Vec<u64>], policy: Policy<'_>, is_nested: boo
         let (island, work) = (&mut islands[sets.find(index)], Work::of(step, &sizes));
         island.saved_ns += work.time_ns(host) - work.time_ns(device);
         island.has_large_weights |= work.has_large_weights;
+        island.has_half_product |= work.is_half_product;
         island.has_cache |= step.op.writes_resident();
     }
     let mut counted = HashSet::new();

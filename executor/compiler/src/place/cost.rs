@@ -58,6 +58,8 @@ pub struct Work {
     operations: f64,
     bytes: f64,
     pub has_large_weights: bool,
+    /// The CPU has no kernel for a product in 16 bits.
+    pub is_half_product: bool,
 }
 
 impl Work {
@@ -67,13 +69,15 @@ impl Work {
         let [weights, data] = [weights, data].map(|values| values.iter().map(|&it| sizes.bytes(it)).sum::<f64>());
         if let Some(multiplications) = sizes.multiplications(step) {
             let has_large_weights = weights >= LARGE_WEIGHTS;
-            return Self { operations: 2.0 * multiplications, bytes: weights + data + written, has_large_weights };
+            let is_half_product = crate::halves::is_half(sizes.block.fact(step.outputs[0]).dtype);
+            let (operations, bytes) = (2.0 * multiplications, weights + data + written);
+            return Self { operations, bytes, has_large_weights, is_half_product };
         }
         let terms = Pointwise::of(&step.op).map_or(1, |it| it.formula.terms.len());
         let elements: f64 = step.outputs.iter().map(|&result| sizes.elements(result)).sum();
         // A look-up reads only as much of its table as it writes.
         let bytes = weights.min(written) + data + written;
-        Self { operations: elements * terms as f64, bytes, has_large_weights: false }
+        Self { operations: elements * terms as f64, bytes, has_large_weights: false, is_half_product: false }
     }
 
     pub fn time_ns(&self, speeds: Speeds) -> f64 {

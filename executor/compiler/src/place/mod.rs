@@ -55,6 +55,15 @@ pub fn place(root: &mut Block, symbols: &HashMap<Symbol, usize>, policy: Policy<
     }
 }
 
+/// Only marks the results of each step with the device that [`place`] would give it.
+pub fn foresee(block: &mut Block, symbols: &HashMap<Symbol, usize>, policy: Policy<'_>, is_nested: bool) {
+    for nested in block.steps.iter_mut().flat_map(|step| &mut step.blocks) {
+        foresee(nested, &HashMap::new(), policy, true);
+    }
+    let shapes = sizes::typical_shapes(block, symbols);
+    annotate::annotate(block, &shapes, policy, is_nested);
+}
+
 fn place_block(block: &mut Block, symbols: &HashMap<Symbol, usize>, policy: Policy<'_>, is_nested: bool) {
     for nested in block.steps.iter_mut().flat_map(|step| &mut step.blocks) {
         place_block(nested, &HashMap::new(), policy, true);

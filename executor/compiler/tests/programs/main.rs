@@ -9,6 +9,7 @@ mod halves;
 mod limits;
 mod paging;
 mod patterns;
+mod precision;
 mod quantize;
 mod rewritten;
 mod sharding;

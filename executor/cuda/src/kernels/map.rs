@@ -4,7 +4,7 @@ use millrace_ir::{DType, Formula, Result};
 use millrace_ops::broadcast::broadcast_walk;
 use millrace_ops::fused::{BIAS, RESIDUAL};
 
-use super::launch::{arguments, quads, type_name, walk_words};
+use super::launch::{arguments, type_name, walk_words};
 use super::{Node, expression};
 use crate::command::{Address, Argument};
 use crate::lowered::Stream;
@@ -13,9 +13,14 @@ use crate::{Call, DeviceTensor, Lowered, Source};
 /// Keeps a thread's operands in registers.
 const MAX_OPERANDS: usize = 12;
 
+/// With up to this many operands of 16 bits or fewer, a thread takes eight elements, and so loads 16 bytes at a time.
+const MAX_WIDE_OPERANDS: usize = 4;
+
 #[derive(Clone)]
 pub struct Map {
     pub source: Source,
+    /// The neighbours that a thread takes.
+    width: usize,
 }
 
 impl Map {
@@ -26,26 +31,30 @@ impl Map {
             lines.collect::<Vec<_>>().join(" ")
         };
         let load = |i: usize, _: &str| {
-            format!("auto quad{i} = load_quad(from{i} + offsets[{0}], walk.strides[{0}][0], count);", i + 1)
+            format!("auto pack{i} = load_pack<WIDTH>(from{i} + offsets[{0}], walk.strides[{0}][0], count);", i + 1)
         };
+        let widest = operands.iter().chain([&result]).map(|dtype| dtype.size()).max();
+        let width = if widest == Some(2) && operands.len() <= MAX_WIDE_OPERANDS { 8 } else { 4 };
         let blanks = [
+            ("width", &*width.to_string()),
             ("R", type_name(result)),
             ("T", type_name(*operands.first().filter(|_| operands.len() <= MAX_OPERANDS)?)),
             ("tensors", &(operands.len() + 1).to_string()),
             ("parameters", &each(&|i, dtype| format!("const {dtype}* from{i},"))),
             ("loads", &each(&load)),
-            ("elements", &each(&|i, _| format!("auto x{i} = widen(quad{i}.at[i]);"))),
+            ("elements", &each(&|i, _| format!("auto x{i} = widen(pack{i}.at[i]);"))),
             ("expression", expression),
         ];
-        Some(Self { source: Source::new("map", include_str!("cu/map.cu"), &blanks) })
+        Some(Self { source: Source::new("map", include_str!("cu/map.cu"), &blanks), width })
     }
 
     pub fn launch(&self, stream: &mut Stream, to: &DeviceTensor, from: &[&DeviceTensor], fault: Address) -> Result<()> {
         let tensors = [&[to], from].concat();
         let walk = broadcast_walk(&to.shape, &tensors.iter().map(|tensor| &tensor.shape[..]).collect::<Vec<_>>());
         let mut arguments: Vec<_> = tensors.into_iter().map(Argument::from).collect();
-        arguments.extend(arguments![walk_words(&walk)?, quads(&walk), fault, stream.step]);
-        stream.launch(&self.source, quads(&walk), arguments);
+        let packs = walk.run_len().div_ceil(self.width) * walk.run_count();
+        arguments.extend(arguments![walk_words(&walk)?, packs, fault, stream.step]);
+        stream.launch(&self.source, packs, arguments);
         Ok(())
     }
 

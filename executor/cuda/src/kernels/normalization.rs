@@ -5,7 +5,7 @@ use millrace_ops::shape::extents;
 use millrace_ops::{Attributes, axis_index};
 
 use super::Node;
-use super::launch::{arguments, team_for, type_name};
+use super::launch::{WARP, arguments, team_for, type_name};
 use super::strided::Copier;
 use crate::lowered::Stream;
 use crate::source::THREADS;
@@ -28,6 +28,9 @@ pub fn softmax(node: &Node<'_>) -> Option<Lowered> {
     }))
 }
 
+/// The packs of 16 bytes that a thread of a normalisation keeps in registers.
+const HELD_PACKS: usize = 4;
+
 struct Normalizer {
     source: Source,
     epsilon: f32,
@@ -42,17 +45,25 @@ struct Rows {
 }
 
 impl Normalizer {
-    fn new(node: &Node<'_>) -> Option<Self> {
-        // The kernel relies on FP64 being wider than its elements.
+    /// `by_element` promises that no neighbours share a scale.
+    fn new(node: &Node<'_>, by_element: bool) -> Option<Self> {
+        // The kernel's slow path relies on FP64 being wider than its elements.
         let dtype = node.dtype(0).filter(|&dtype| dtype == node.result && dtype != DType::F64)?;
-        let blanks = [("T", type_name(dtype)), ("centres", &(!node.op.is("RMSNormalization")).to_string())];
+        let blanks = [
+            ("T", type_name(dtype)),
+            ("centres", &(!node.op.is("RMSNormalization")).to_string()),
+            ("by_element", &by_element.to_string()),
+            ("held", &HELD_PACKS.to_string()),
+        ];
         let source = Source::new("normalize", include_str!("cu/normalize.cu"), &blanks);
         Some(Self { source, epsilon: node.op.float("epsilon").unwrap_or(1e-5) })
     }
 
     fn launch(&self, stream: &mut Stream, call: &Call<'_>, [scale, bias]: [Option<&DeviceTensor>; 2], rows: Rows) {
         let (Rows { count, len, period, span }, x) = (rows, call.optional(0));
-        let ([to, means, factors], team) = ([0, 1, 2].map(|index| call.results.get(index)), team_for(len.div_ceil(4)));
+        let [to, means, factors] = [0, 1, 2].map(|index| call.results.get(index));
+        let packs = (len * call.results[0].dtype.size()).div_ceil(16);
+        let team = if packs > HELD_PACKS * WARP { THREADS } else { team_for(packs) };
         let arguments = arguments![to, means, factors, x, scale, bias, count, len, period, span, self.epsilon, team];
         stream.launch_teams(&self.source, count, team, arguments);
     }
@@ -63,7 +74,7 @@ pub fn layer(node: &Node<'_>) -> Option<Lowered> {
     let statistics = Attributes::new(&node.op, 1).dtype("stash_type").ok()?;
     statistics.is_none_or(|dtype| dtype == DType::F32).then_some(())?;
     let axis = axis_index(node.int_or("axis", -1), node.rank(0)?).ok()?;
-    let (normalizer, copier) = (Normalizer::new(node)?, Copier::new(node.result));
+    let (normalizer, copier) = (Normalizer::new(node, true)?, Copier::new(node.result));
     Some(Lowered::new(vec![normalizer.source.clone(), copier.source.clone()], move |call, stream| {
         let (shape, given) = (&call.tensor(0)?.shape, [1, 2].map(|index| call.optional(index)));
         let (count, len) = (shape[..axis].iter().product(), shape[axis..].iter().product());
@@ -81,7 +92,7 @@ pub fn layer(node: &Node<'_>) -> Option<Lowered> {
 
 /// `GroupNormalization` and `InstanceNormalization`.
 pub fn group(node: &Node<'_>) -> Option<Lowered> {
-    let (normalizer, groups) = (Normalizer::new(node)?, node.op.int("num_groups"));
+    let (normalizer, groups) = (Normalizer::new(node, false)?, node.op.int("num_groups"));
     Some(Lowered::new(vec![normalizer.source.clone()], move |call, stream| {
         let (x, scale) = (call.tensor(0)?, call.tensor(1)?);
         let (period, sample) = (groups.map_or(x.shape[1], |groups| groups as usize), x.len() / x.shape[0]);

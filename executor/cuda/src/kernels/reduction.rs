@@ -1,4 +1,4 @@
-//! Sums, extremes and running totals along axes. Floats are summed in FP64, as on the CPU.
+//! Sums, extremes and running totals along axes. Floats are summed as precisely as on the CPU, which uses FP64.
 
 use millrace_ir::{DType, Result};
 use millrace_ops::shape::extents;
@@ -27,28 +27,33 @@ struct Summary<'a> {
     /// The state of `a` and `b` together.
     combine: &'a str,
     finish: &'a str,
+    /// Whether it is a sum whose terms a thread may first try to add up in FP32.
+    is_quick: bool,
 }
 
 impl Summary<'static> {
     fn named(name: &str, dtype: DType) -> Option<Self> {
         let state = if dtype.is_float() { "f64" } else { "T" };
-        let sum = Self { state, identity: "0", term: "(State)x", combine: "plus(a, b)", finish: "state" };
+        let is_quick = dtype.is_float() && dtype != DType::F64;
+        let sum = Self { state, identity: "0", term: "(State)x", combine: "plus(a, b)", finish: "state", is_quick };
+        let other = Self { is_quick: false, ..sum };
         let squares = Self { term: "times((State)x, (State)x)", ..sum };
         Some(match name {
             "ReduceSum" => sum,
-            "ReduceProd" => Self { identity: "1", combine: "times(a, b)", ..sum },
-            "ReduceMin" => Self { state: "T", identity: "highest<T>()", combine: "least(a, b)", ..sum },
-            "ReduceMax" => Self { state: "T", identity: "lowest<T>()", combine: "greatest(a, b)", ..sum },
+            "ReduceProd" => Self { identity: "1", combine: "times(a, b)", ..other },
+            "ReduceMin" => Self { state: "T", identity: "highest<T>()", combine: "least(a, b)", ..other },
+            "ReduceMax" => Self { state: "T", identity: "lowest<T>()", combine: "greatest(a, b)", ..other },
             "ReduceL1" => Self { term: "(State)magnitude(x)", ..sum },
             "ReduceSumSquare" => squares,
             _ if !dtype.is_float() => return None,
             "ReduceLogSum" => Self { finish: "log(state)", ..sum },
             "ReduceLogSumExp" => Self {
-                state: "Pair<f64, f64>",
-                identity: "{lowest<f64>(), 0}",
+                state: "Pair<T, f64>",
+                identity: "{lowest<T>(), 0}",
                 term: "State{x, 1}",
                 combine: "join_exponentials(a, b)",
                 finish: "state.first - state.first == 0 ? state.first + log(state.second) : state.first",
+                is_quick: false,
             },
             // In FP64 these sums can overflow where the result does not.
             _ if dtype == DType::F64 => return None,
@@ -73,6 +78,7 @@ impl Summary<'_> {
             ("term", self.term),
             ("combine", self.combine),
             ("finish", self.finish),
+            ("is_quick", if self.is_quick { "1" } else { "0" }),
         ];
         let source = Source::new("reduce", include_str!("cu/reduce.cu"), &blanks);
         Some(Lowered::new(vec![source.clone()], move |call, stream| launch(&source, call, &axes(call)?, stream)))
@@ -130,8 +136,9 @@ pub fn global_pool(node: &Node<'_>) -> Option<Lowered> {
 pub fn position(node: &Node<'_>) -> Option<Lowered> {
     let axis = node.int_or("axis", 0);
     let combine = &format!("more_extreme<{}, {}>(a, b)", node.op.is("ArgMax"), node.op.flag("select_last_index"));
-    let term = "State{x, 4 * quad + i}";
-    let summary = Summary { state: "Pair<T, i64>", identity: "{0, -1}", term, combine, finish: "state.second" };
+    let term = "State{x, place}";
+    let summary =
+        Summary { state: "Pair<T, i64>", identity: "{0, -1}", term, combine, finish: "state.second", is_quick: false };
     summary.lowered(node, move |call| Ok(vec![axis_index(axis, call.tensor(0)?.shape.len())?]))
 }
 

@@ -100,7 +100,8 @@ fn catalogue() -> Vec<Lowered> {
     let mut all: Vec<_> = [DType::F32, DType::F16].into_iter().flat_map(fused).map(Option::unwrap).collect();
     for name in operators() {
         let everywhere = ["DequantizeLinear", "Div", "Gather", "MaxPool", "Pow", "ReduceMax", "Softmax", "Transpose"]
-            .contains(&name);
+            .contains(&name)
+            || matches!(name, "Gelu" | "LayerNormalization" | "RMSNormalization" | "ReduceMean");
         let is_common = |dtype: &DType| matches!(dtype, DType::F32 | DType::F16 | DType::I64 | DType::Bool);
         let (before, dtypes) = (all.len(), DType::all().filter(|dtype| everywhere || is_common(dtype)));
         all.extend(dtypes.flat_map(|dtype| spellings(name).into_iter().filter_map(move |op| on_type(&op, dtype))));

@@ -26,7 +26,7 @@ pub(super) struct Unfused {
 }
 
 /// The parts of a fused step as ONNX's `Attention` draws it. A pass makes any other only where it has a kernel.
-pub(crate) fn expansion(fused: Attention, operands: &Facts<'_>, keeps_fp16: bool) -> Option<Expansion> {
+pub(crate) fn expansion(fused: Attention, operands: &Facts<'_>, keeps_halves: bool) -> Option<Expansion> {
     let Attention { scale, window, shares_heads, masked_to_zero, .. } = fused;
     (fused == Attention { scale, window, shares_heads, masked_to_zero, ..Attention::default() }).then_some(())?;
     let unfused = Unfused { scale: scale.into(), window, softcap: 0.0, softmax_in_fp64: false, masked_to_zero };
@@ -37,7 +37,7 @@ pub(crate) fn expansion(fused: Attention, operands: &Facts<'_>, keeps_fp16: bool
             [Attention::MASK, Attention::OFFSETS, Attention::LENGTHS].map(|index| trace.optional(index));
         Ok(vec![unfused.draw(Operands { qkv, mask, offsets, lengths }, 0)?[0]])
     });
-    parts.ok()?.expand(operands, keeps_fp16)
+    parts.ok()?.expand(operands, keeps_halves)
 }
 
 impl Unfused {

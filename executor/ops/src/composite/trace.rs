@@ -10,7 +10,7 @@ use crate::{Facts, Inferred, Operand, Stop, Types, build};
 pub struct Trace<'a> {
     pub operands: &'a Facts<'a>,
     /// Whether the target has tuned steps for FP16.
-    pub(super) keeps_fp16: bool,
+    pub(super) keeps_halves: bool,
     parts: RefCell<Vec<Part>>,
     made: RefCell<Vec<Made>>,
     /// Each name, with the position of the first part that has it.
@@ -26,8 +26,8 @@ struct Made {
 }
 
 impl<'t> Trace<'t> {
-    pub(super) fn new(operands: &'t Facts<'t>, keeps_fp16: bool) -> Self {
-        Self { operands, keeps_fp16, parts: RefCell::default(), made: RefCell::default(), scopes: RefCell::default() }
+    pub(super) fn new(operands: &'t Facts<'t>, keeps_halves: bool) -> Self {
+        Self { operands, keeps_halves, parts: RefCell::default(), made: RefCell::default(), scopes: RefCell::default() }
     }
 
     pub(super) fn into_parts(self) -> Vec<Part> {

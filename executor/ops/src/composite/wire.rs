@@ -74,7 +74,7 @@ impl<'t> Wire<'t> {
 
     /// As FP32, if this is a 16-bit float that has no tuned steps.
     pub fn widened(self) -> Inferred<Self> {
-        let is_narrow = self.dtype() == DType::BF16 || (self.dtype() == DType::F16 && !self.trace.keeps_fp16);
+        let is_narrow = matches!(self.dtype(), DType::F16 | DType::BF16) && !self.trace.keeps_halves;
         if is_narrow { self.cast(DType::F32) } else { Ok(self) }
     }
 

@@ -258,8 +258,8 @@ impl Operator for Attention {
     }
 
     /// For a target that has no kernel for it.
-    fn expand(&self, operands: &Facts<'_>, keeps_fp16: bool) -> Option<Expansion> {
-        unfused::expansion(*self, operands, keeps_fp16)
+    fn expand(&self, operands: &Facts<'_>, keeps_halves: bool) -> Option<Expansion> {
+        unfused::expansion(*self, operands, keeps_halves)
     }
 
     fn operations(&self, operands: &Inputs<'_>, result: &[usize]) -> u64 {

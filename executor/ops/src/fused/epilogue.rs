@@ -9,7 +9,7 @@ use crate::Facts;
 /// A product or convolution computes `activation(result + bias + residual)`, where each of the three is optional.
 pub const BIAS: usize = 2;
 pub const RESIDUAL: usize = 3;
-pub(super) const ACTIVATION: &str = "$activation";
+pub const ACTIVATION: &str = "$activation";
 
 /// The operators that have an epilogue.
 #[derive(Clone, Debug)]

@@ -265,6 +265,7 @@ impl Settings {
             cpu_ops: self.cpu_ops.iter().cloned().collect(),
             state: self.state.iter().map(|pair| (pair.input.clone(), pair.output.clone())).collect(),
             quantize: self.quantize,
+            half: self.precision.half(),
             paged: false,
             rank: 0,
             ranks: self.ranks,

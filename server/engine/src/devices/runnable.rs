@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use millrace_cuda::driver::{self, Pool, Program, Task};
-use millrace_ir::{Plan, Result, Tensor};
+use millrace_ir::{DType, Plan, Result, Tensor};
 use millrace_runtime::{Model, Request, Workspace};
 use serde::{Deserialize, Serialize};
 
 use crate::memory::Charge;
 
-/// How much a GPU may round. The CPU is always exact.
+/// How a GPU computes an FP32 model. `tf32` rounds the operands of products, and `fp16` and `bf16` turn its weights and
+/// activations to 16 bits. The CPU is always exact.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
@@ -18,6 +19,18 @@ pub enum Precision {
     Exact,
     Tf32,
     Fp16,
+    Bf16,
+}
+
+impl Precision {
+    /// The type that the compiler gives products.
+    pub fn half(self) -> Option<DType> {
+        match self {
+            Self::Exact | Self::Tf32 => None,
+            Self::Fp16 => Some(DType::F16),
+            Self::Bf16 => Some(DType::BF16),
+        }
+    }
 }
 
 /// A plan's kernels, and its weights once it has run, on the GPUs. It outlasts the model's eviction from the host.
@@ -51,9 +64,9 @@ impl Runnable {
             return self.model.run(workspace, requests, answer);
         };
         let precision = match precision {
-            Precision::Exact => driver::Precision::Exact,
+            // What the compiler has left in FP32 must not be rounded.
+            Precision::Exact | Precision::Fp16 | Precision::Bf16 => driver::Precision::Exact,
             Precision::Tf32 => driver::Precision::Tf32,
-            Precision::Fp16 => driver::Precision::Fp16,
         };
         pool.run(Task { model: &self.model, program, precision, gpu }, workspace, requests, answer);
     }

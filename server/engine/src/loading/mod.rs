@@ -65,7 +65,7 @@ impl Recipe {
     }
 
     fn digest(&self, rank: u32, paged: bool, more: &[&str]) -> Digest {
-        let Options { order, priorities, typical_dims, cpu_ops, state, quantize, paged: _, rank: _, ranks } =
+        let Options { order, priorities, typical_dims, cpu_ops, state, quantize, half, paged: _, rank: _, ranks } =
             &self.options;
         let options = serde_json::json!([
             order,
@@ -74,6 +74,7 @@ impl Recipe {
             cpu_ops,
             state,
             quantize,
+            half,
             paged,
             rank,
             ranks,
@@ -244,6 +245,8 @@ mod tests {
             |recipe| recipe.options.state = [("x".into(), "y".into())].into(),
             |recipe| recipe.choices.normalize = Some(true),
             |recipe| recipe.options.quantize = millrace_compiler::Quantize::Int8,
+            |recipe| recipe.options.half = Some(millrace_ir::DType::F16),
+            |recipe| recipe.options.half = Some(millrace_ir::DType::BF16),
             |recipe| recipe.options.paged = true,
             |recipe| recipe.options.rank = 1,
             |recipe| recipe.options.ranks = 2,

@@ -22,7 +22,10 @@ fn check_fused(shape: &[usize], constants: &[Json], text: &str, expected: &str) 
     let computing = on_cpu.iter().filter(|op| !op.is("Cast") && !op.is("Transpose"));
     assert_eq!(computing.count(), expected.split(' ').count(), "{on_cpu:?}");
     let single = |_: &Op, operands: &[Option<&Value>]| operands.iter().flatten().all(|it| it.fact.dtype != DType::F16);
-    assert_eq!(steps(compile(&case.program, &case.options, &MockGpu { takes: single, ..EAGER }).unwrap()), written);
+    let mut unfused = steps(compile(&case.program, &case.options, &MockGpu { takes: single, ..EAGER }).unwrap());
+    // Its products and its softmax are done in FP32.
+    unfused.retain(|op| !op.is("Cast"));
+    assert_eq!(unfused, written);
 }
 
 #[test]

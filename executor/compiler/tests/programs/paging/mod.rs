@@ -1,6 +1,7 @@
 //! Decoders with past and present tensors, as step plans.
 
 mod decoders;
+mod precision;
 
 use std::sync::Arc;
 

@@ -59,10 +59,14 @@ template <class T> DEVICE T* pointer_at(u64 address) { return (T*)standin::trans
 DEVICE f32 widen(bf16 x) { return bits_as<f32>((u32)x.bits << 16); }
 template <class T> DEVICE T widen(T x) { return x; }
 
+#if __CUDA_ARCH__ >= 800
+DEVICE bf16 to_bf16(f32 x) { bf16 y; asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(y.bits) : "f"(x)); return y; }
+#else
 DEVICE bf16 to_bf16(f32 x) {
     u32 bits = bits_as<u32>(x);
     return {(u16)(x != x ? bits >> 16 | 0x40 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
+#endif
 
 // Rounds to odd, so that rounding again to 16 bits gives what rounding once would.
 DEVICE f32 to_odd_f32(f64 x) {

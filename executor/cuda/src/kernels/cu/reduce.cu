@@ -11,21 +11,35 @@ DEVICE void $name_body(
     EACH_TEAM(item, count * parts, team) {
         i64 row = item, part = parts > 1 ? peel(row, parts) : 0, start[1] = {0};
         advance(rows, 0, row, start);
-        State state = $identity;
-        for (i64 quad = part * team + member; quad < quads && row < count; quad += parts * team) {
-            if (joins) {
-                state = combine(state, ((const State*)partial)[row * quads + quad]);
-                continue;
-            }
-            i64 offset[1];
-            int filled = find_quad(along, quad, offset);
-            Quad<$T> elements = load_quad(from + start[0] + offset[0], along.strides[0][0], filled);
+        i64 first = part * team + member, end = row < count ? quads : 0;
+        auto each_element = [&](auto visit) {
+            for (i64 quad = first; quad < end; quad += parts * team) {
+                i64 offset[1];
+                int filled = find_quad(along, quad, offset);
+                Quad<$T> elements = load_quad(from + start[0] + offset[0], along.strides[0][0], filled);
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                T x = widen(elements.at[i]);
-                if (i < filled) state = combine(state, $term);
+                for (int i = 0; i < 4; i++) {
+                    if (i < filled) visit(widen(elements.at[i]), 4 * quad + i);
+                }
             }
+        };
+        State state = $identity;
+        bool is_done = joins;
+        for (i64 quad = first; quad < end && joins; quad += parts * team) {
+            state = combine(state, ((const State*)partial)[row * quads + quad]);
         }
+#if $is_quick
+        // Most GPUs are slow in FP64. A thread turns to that only if its own share overflows or may have underflowed.
+        if (!joins) {
+            typedef f32 State;
+            CompensatedSum<f32> sum;
+            bool is_zero = true;
+            each_element([&](T x, i64) { sum.add($term), is_zero &= x == 0; });
+            is_done = is_zero || (fabs(sum.rounded) >= 1e-25f && fabs(sum.rounded + sum.lost) < highest<f32>());
+            if (is_done) state = (f64)sum.rounded + sum.lost;
+        }
+#endif
+        if (!is_done) each_element([&](T x, [[maybe_unused]] i64 place) { state = combine(state, $term); });
         state = across_team(state, (int)team, combine);
         if (member != 0 || row >= count) continue;
         if (parts > 1) ((State*)partial)[item] = state;

@@ -101,9 +101,20 @@ template <class Level, class T> DEVICE Level quantized(T x, i32 zero_point) {
     return (Level)((i32)rint(x > low ? least(x, high) : low) + zero_point);
 }
 
+// A sum that also adds up what each addition rounds away, which about doubles its precision.
+template <class T> struct CompensatedSum {
+    T rounded = 0, lost = 0;
+
+    __device__ __forceinline__ void add(T x) {
+        T sum = rounded + x, taken = sum - rounded;
+        lost += (rounded - (sum - taken)) + (x - taken);
+        rounded = sum;
+    }
+};
+
 // Joins two sums of exponentials, each held as its greatest exponent and the sum relative to that.
-DEVICE Pair<f64, f64> join_exponentials(Pair<f64, f64> a, Pair<f64, f64> b) {
-    f64 ratio = a.first == b.first ? 1 : exp(-fabs(a.first - b.first));
+template <class T> DEVICE Pair<T, f64> join_exponentials(Pair<T, f64> a, Pair<T, f64> b) {
+    f64 ratio = a.first == b.first ? T(1) : exp(-fabs(a.first - b.first));
     return {greatest(a.first, b.first), a.first > b.first ? a.second + b.second * ratio : a.second * ratio + b.second};
 }
 

@@ -14,16 +14,16 @@ DEVICE void $name_body(
             for (int i = 0; i < 4; i++) peak = greatest(peak, widen(x.at[i]));
         }
         peak = across_team(peak, (int)team, [](T a, T b) { return greatest(a, b); });
-        f64 total = 0;
+        CompensatedSum<T> own;
         for (i64 at = first; at < end; at += 4 * team) {
             Quad<$T> x = load_quad(from + start + at * inner, inner, (int)least(end - at, 4ll));
             T sum = 0;
 #pragma unroll
             for (int i = 0; i < 4; i++) sum += at + i < end ? exp(widen(x.at[i]) - peak) : T(0);
-            total += sum;
+            own.add(sum);
         }
-        total = across_team(total, (int)team, [](f64 a, f64 b) { return a + b; });
-        T summary = (T)(LOGARITHM ? log(total) : 1 / total);
+        T total = across_team(own.rounded + own.lost, (int)team, [](T a, T b) { return a + b; });
+        T summary = LOGARITHM ? log(total) : 1 / total;
         for (i64 at = first; at < end; at += 4 * team) {
             int filled = (int)least(end - at, 4ll);
             Quad<$T> x = load_quad(from + start + at * inner, inner, filled);

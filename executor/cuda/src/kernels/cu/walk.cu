@@ -1,5 +1,5 @@
 
-// Strided access, four elements at a time.
+// Strided access, a few elements at a time.
 
 constexpr int MAX_AXES = 8;
 
@@ -26,38 +26,50 @@ template <int N> DEVICE void advance(const Walk<N>& walk, int first, i64 item, i
     }
 }
 
-// Finds a quad, which is up to four neighbours along the innermost axis, and gives how many it has.
-template <int N> DEVICE int find_quad(const Walk<N>& walk, i64 quad, i64 (&offsets)[N]) {
-    i64 start = 4 * (walk.rank > 1 ? peel(quad, (walk.sizes[0] + 3) / 4) : quad);
+// Finds a pack, which is up to WIDTH neighbours along the innermost axis, and gives how many it has.
+template <int WIDTH, int N> DEVICE int find_pack(const Walk<N>& walk, i64 pack, i64 (&offsets)[N]) {
+    i64 start = WIDTH * (walk.rank > 1 ? peel(pack, (walk.sizes[0] + WIDTH - 1) / WIDTH) : pack);
 #pragma unroll
     for (int tensor = 0; tensor < N; tensor++) offsets[tensor] = start * walk.strides[tensor][0];
-    advance(walk, 1, quad, offsets);
-    return walk.sizes[0] - start < 4 ? (int)(walk.sizes[0] - start) : 4;
+    advance(walk, 1, pack, offsets);
+    return walk.sizes[0] - start < WIDTH ? (int)(walk.sizes[0] - start) : WIDTH;
 }
 
-template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Quad { T at[4]; };
+template <class T, int WIDTH> struct alignas(WIDTH * sizeof(T) < 16 ? WIDTH * sizeof(T) : 16) Pack { T at[WIDTH]; };
 
-template <class T> DEVICE bool is_whole_quad(const T* first, i64 step, int count) {
-    return step == 1 && count >= 4 && (u64)first % alignof(Quad<T>) == 0;
+template <int WIDTH, class T> DEVICE bool is_whole_pack(const T* first, i64 step, int count) {
+    return step == 1 && count >= WIDTH && (u64)first % alignof(Pack<T, WIDTH>) == 0;
 }
 
 // Places beyond `count` repeat the first element.
-template <class T> DEVICE Quad<T> load_quad(const T* first, i64 step, int count) {
-    if (is_whole_quad(first, step, count)) return *(const Quad<T>*)first;
-    Quad<T> quad;
-    quad.at[0] = *first;
+template <int WIDTH, class T> DEVICE Pack<T, WIDTH> load_pack(const T* first, i64 step, int count) {
+    if (is_whole_pack<WIDTH>(first, step, count)) return *(const Pack<T, WIDTH>*)first;
+    Pack<T, WIDTH> pack;
+    pack.at[0] = *first;
 #pragma unroll
-    for (int i = 1; i < 4; i++) quad.at[i] = step != 0 && i < count ? first[i * step] : quad.at[0];
-    return quad;
+    for (int i = 1; i < WIDTH; i++) pack.at[i] = step != 0 && i < count ? first[i * step] : pack.at[0];
+    return pack;
 }
 
-template <class T> DEVICE void store_quad(T* first, i64 step, int count, const Quad<T>& quad) {
-    if (is_whole_quad(first, step, count)) {
-        *(Quad<T>*)first = quad;
+template <int WIDTH, class T> DEVICE void store_pack(T* first, i64 step, int count, const Pack<T, WIDTH>& pack) {
+    if (is_whole_pack<WIDTH>(first, step, count)) {
+        *(Pack<T, WIDTH>*)first = pack;
         return;
     }
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-        if (i < count) first[i * step] = quad.at[i];
+    for (int i = 0; i < WIDTH; i++) {
+        if (i < count) first[i * step] = pack.at[i];
     }
+}
+
+// Most kernels take packs of four.
+template <class T> using Quad = Pack<T, 4>;
+template <int N> DEVICE int find_quad(const Walk<N>& walk, i64 quad, i64 (&offsets)[N]) {
+    return find_pack<4>(walk, quad, offsets);
+}
+template <class T> DEVICE Quad<T> load_quad(const T* first, i64 step, int count) {
+    return load_pack<4>(first, step, count);
+}
+template <class T> DEVICE void store_quad(T* first, i64 step, int count, const Quad<T>& quad) {
+    store_pack(first, step, count, quad);
 }
