@@ -1,28 +1,35 @@
-//! Writes weights whose recipe ends in a cast between float types, a strip at a time.
+//! Writes weights whose recipe ends in a cast between float types, with no whole copy in either type.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use millrace_ir::{Constant, DType, Data, DataMut, Op, View, heap};
+use millrace_ir::{ConstId, DType, Data, DataMut, Plan, Source, View, heap};
 use millrace_ops::fused::takes;
 use millrace_ops::number::convert;
 
 use crate::Packing;
 
-/// The elements of a strip.
-const STRIP: usize = 1 << 14;
+/// The elements that are converted at a time.
+const RUN: usize = 1 << 14;
 
-struct Casting {
+/// Some of the elements of the constant that is cast.
+struct Strip {
+    elements: Range<usize>,
     to: DType,
-    size_bytes: usize,
 }
 
-/// For a constant that `op` makes from `ingredient`: a packing that writes it, in its own layout, straight from that.
-pub(crate) fn absorb(op: &Op, ingredient: &Constant, constant: &Constant) -> Option<Arc<dyn Packing>> {
-    let is_between_floats = op.is("Cast") && takes(ingredient.dtype) && takes(constant.dtype);
-    is_between_floats.then(|| Arc::new(Casting { to: constant.dtype, size_bytes: constant.size_bytes() }) as _)
+/// For a constant that is cast from another: that one, and packings that each write the next part straight from it.
+pub(crate) fn strips(plan: &Plan, id: ConstId) -> Option<(ConstId, impl Iterator<Item = Arc<dyn Packing>>)> {
+    let constant = &plan.constants[id.index()];
+    let Source::Derived { op, inputs, .. } = &constant.source else { return None };
+    let ([Some(ingredient)], to) = (&inputs[..], constant.dtype) else { return None };
+    let (len, step) = (constant.shape.iter().product(), heap::MAPPED_BYTES / to.size());
+    let strip = move |start: usize| Arc::new(Strip { elements: start..(start + step).min(len), to }) as _;
+    let is_between_floats = op.is("Cast") && takes(plan.constants[ingredient.index()].dtype) && takes(to);
+    is_between_floats.then(|| (*ingredient, (0..len).step_by(step).map(strip)))
 }
 
-impl Packing for Casting {
+impl Packing for Strip {
     fn operand(&self) -> usize {
         0
     }
@@ -32,7 +39,7 @@ impl Packing for Casting {
     }
 
     fn size_bytes(&self) -> usize {
-        self.size_bytes
+        self.elements.len() * self.to.size()
     }
 
     fn reads_in_place(&self) -> bool {
@@ -40,9 +47,10 @@ impl Packing for Casting {
     }
 
     fn pack(&self, weights: View<'_>, into: &mut [u8]) {
-        let dtype = weights.dtype;
-        for (from, into) in weights.bytes().chunks(STRIP * dtype.size()).zip(into.chunks_mut(STRIP * self.to.size())) {
-            let aligned = View { dtype, shape: &[from.len() / dtype.size()], raw: Data::Bytes(from) }.to_tensor();
+        let (dtype, width) = (weights.dtype, weights.dtype.size());
+        let runs = weights.bytes()[self.elements.start * width..self.elements.end * width].chunks(RUN * width);
+        for (from, into) in runs.zip(into.chunks_mut(RUN * self.to.size())) {
+            let aligned = View { dtype, shape: &[from.len() / width], raw: Data::Bytes(from) }.to_tensor();
             heap::has_read_mapped(from.len());
             convert(aligned.view(), self.to, DataMut::Bytes(into));
         }

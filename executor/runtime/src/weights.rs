@@ -10,7 +10,7 @@ use millrace_ir::{
     ALIGNMENT, ConstId, Constant, DType, Data, Device, Error, Op, Plan, Program, Result, Source, Tensor, View,
 };
 
-use crate::Packing;
+use crate::{Packing, casting};
 
 /// What GPU libraries ask of their fastest operands.
 pub(crate) const DEVICE_ALIGNMENT: usize = 256;
@@ -28,13 +28,7 @@ impl Section {
     fn shortened(&self, plan: &Plan) -> Option<Self> {
         let Source::Derived { op, inputs, .. } = &plan.constants[self.constant.index()].source else { return None };
         let [Some(constant)] = inputs[..] else { return None };
-        let packing = match &self.packing {
-            Some(packing) => packing.absorb(op)?,
-            None => {
-                crate::casting::absorb(op, &plan.constants[constant.index()], &plan.constants[self.constant.index()])?
-            }
-        };
-        Some(Self { constant, packing: Some(packing), bytes: self.bytes.clone() })
+        Some(Self { constant, packing: Some(self.packing.as_ref()?.absorb(op)?), bytes: self.bytes.clone() })
     }
 
     fn write(&self, constant: View<'_>, weights: &mut [u8]) {
@@ -114,6 +108,15 @@ impl WeightLayout {
         heap::reserve(256 * (plan.constants.len() + self.sections.len()));
         let mut sections = vec![Vec::new(); plan.constants.len()];
         for section in &self.sections {
+            if let (None, Some((constant, strips))) = (&section.packing, casting::strips(plan, section.constant)) {
+                let mut end = section.bytes.start;
+                for strip in strips {
+                    let bytes = end..end + strip.size_bytes();
+                    end = bytes.end;
+                    heap::push(&mut sections[constant.index()], Section { constant, packing: Some(strip), bytes });
+                }
+                continue;
+            }
             let section = section.shortened(plan).unwrap_or_else(|| section.clone());
             sections[section.constant.index()].push(section);
         }

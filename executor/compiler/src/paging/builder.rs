@@ -6,6 +6,7 @@ use millrace_ir::{
     ConstId, DType, DeclaredOutput, Graph, Literal, Node, Op, Origin, Program, Result, Source, Tensor, Value, ValueId,
     heap, step,
 };
+use millrace_ops::fused::PagedAttention;
 
 use super::refuse;
 use crate::constants::Constants;
@@ -191,9 +192,19 @@ impl<'p> Builder<'p> {
         }
         self.graph.outputs = vec![self.select(logits, rows, &mut selected)];
         crate::passes::dead::prune(&mut self.graph);
+        self.attend_by_given_positions();
         let outputs = vec![DeclaredOutput { name: step::LOGITS.to_owned(), dtype: Some(DType::F32), shape: None }];
         heap::reserve_for::<[Literal; 2]>(self.literals.len());
         Ok(Program { graph: self.graph, literals: self.literals.to_vec(), inputs: step::inputs(), outputs })
+    }
+
+    /// A GPU's cache is laid out from the request's own positions. They are still checked, if any other node reads them.
+    fn attend_by_given_positions(&mut self) {
+        let (given, checked) = (self.input(step::POSITIONS), self.positions);
+        let (layers, others): (Vec<_>, Vec<_>) = self.graph.nodes.iter_mut().partition(|it| it.op.writes_resident());
+        if others.iter().any(|node| node.operands().any(|operand| operand == checked)) {
+            layers.into_iter().for_each(|layer| layer.inputs[PagedAttention::POSITIONS] = Some(given));
+        }
     }
 
     fn select(&mut self, value: ValueId, rows: ValueId, selected: &mut HashMap<ValueId, ValueId>) -> ValueId {

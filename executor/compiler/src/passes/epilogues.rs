@@ -2,6 +2,7 @@
 
 use millrace_ir::{ConstId, Graph, Node, Op, ValueId};
 use millrace_ops::fused::{BIAS, ChannelsLast, Linear, Pointwise, Product, RESIDUAL};
+use millrace_ops::shape::COMPUTED_AXES;
 
 use super::Context;
 use crate::editor::{Editor, Replacement, bare_copy, either_way};
@@ -40,7 +41,10 @@ fn open_product<'e>(editor: &'e Editor<'_, '_>, value: ValueId) -> Option<&'e No
 fn unflattened(editor: &Editor<'_, '_>, reshape: &Node) -> Option<Replacement> {
     let product = open_product(editor, reshape.input(0)?).filter(|it| Linear::of(&it.op).is_some())?;
     let flat = product.input(0).filter(|_| product.input(RESIDUAL).is_none())?;
-    let x = editor.made_by(flat, "Reshape")?.input(0)?;
+    let flattening = editor.made_by(flat, "Reshape")?;
+    // These must stay, to refuse the requests for which their sizes would be untrue.
+    let is_checked = [flattening, reshape].iter().any(|node| node.op.attributes.contains_key(COMPUTED_AXES));
+    let x = flattening.input(0).filter(|_| !is_checked)?;
     let [Some((depth, rows)), Some((flat_depth, _)), Some((columns, result_rows)), Some((flat_columns, _))] =
         [x, flat, reshape.outputs[0], product.outputs[0]].map(|id| editor.shape(id)?.split_last())
     else {

@@ -11,6 +11,7 @@ use millrace_ir::{
 use millrace_ops::Role;
 use millrace_ops::fused::{ChannelsLast, Linear, cast};
 use millrace_ops::number::converted;
+use millrace_runtime::{DeviceBackend, DeviceKernel, Plain, Prepared};
 use millrace_testing::mock_device::MockDevice;
 use millrace_testing::{Source, noise, request, run};
 use serde_json::json;
@@ -44,6 +45,12 @@ impl Target for Gpu {
 
     fn host_operands(&self, op: &Op) -> &[usize] {
         if op.writes_resident() { &[3, 4, 5] } else { &[] }
+    }
+}
+
+impl DeviceBackend for Gpu {
+    fn prepare(&mut self, _: &Op, _: &[Option<&Value>]) -> millrace_ir::Result<DeviceKernel> {
+        Ok(DeviceKernel { id: 0, packing: None, pads_rows: false })
     }
 }
 
@@ -158,13 +165,14 @@ fn a_decoder_has_no_cast_between_its_layers_and_holds_its_table_once() {
 #[test]
 fn a_large_matrix_is_cast_a_strip_at_a_time() {
     let mut program = Source::new("x:FP32[1,1000]", "y").weights("w", &[1, 1]).ops("y = MatMul x w").import().unwrap();
-    let matrix = noise(&[1000, 1000], 3);
+    let matrix = noise(&[1000, 1100], 3);
     program.literals[0] = Literal::Tensor(matrix.clone());
     let plan = compile(&program, &in_type(DType::BF16), &Gpu).unwrap();
-    let (device, peak) = heap::measure_peak(|| MockDevice::load_plan(plan, &program, &Cpu::new(1)));
-    assert_eq!(device.model.device_weights(), cast(matrix.view(), DType::BF16).unwrap().view().bytes());
-    // The mock's own copy takes 2 MB.
-    assert!(peak < 2_300_000, "{peak}");
+    let prepared = Prepared::with_device(plan.into(), &Plain, Some(&mut Gpu)).unwrap();
+    let (model, peak) = heap::measure_peak(|| prepared.load_in_memory(&program).unwrap());
+    assert_eq!(model.device_weights(), cast(matrix.view(), DType::BF16).unwrap().view().bytes());
+    // The weights themselves take 2.2 MB.
+    assert!(peak < 2_500_000, "{peak}");
 }
 
 #[test]

@@ -18,8 +18,9 @@ fn the_cache_has_the_type_that_is_asked_for_or_written() {
         let plan = compile(&source.import().unwrap(), &options, &Gpu).unwrap();
         let cache = Vec::from_iter(plan.resident.iter().map(|value| (value.device, value.dtype)));
         assert_eq!(cache, [(Device::Cuda, expected); LAYERS]);
-        // Only the logits are cast.
+        // The logits are cast. So are the first norm's operand and result, if its tiny tables stay in FP32.
         let found = steps(&plan.root);
-        assert!(found.matches("Cast").count() <= 1 + usize::from(half.is_some()), "{found}");
+        let casts = if half.is_some() { 3 } else { usize::from(expected != DType::F32) };
+        assert_eq!(found.matches("Cast").count(), casts, "{found}");
     }
 }

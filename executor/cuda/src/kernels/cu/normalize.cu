@@ -61,13 +61,13 @@ DEVICE void $name_body(
         }
         Sums sums = {0, 0};
         each_pack([&](i64, int filled, Elements x) {
-            Sums own = {0, 0};
+            Sums more = {0, 0};
 #pragma unroll
             for (int i = 0; i < WIDTH; i++) {
                 f32 distance = i < filled ? widen(x.at[i]) - centre : 0.f;
-                own = {CENTRES ? own.first + distance : 0.f, own.second + distance * distance};
+                more = {CENTRES ? more.first + distance : 0.f, more.second + distance * distance};
             }
-            sums = {sums.first + own.first, sums.second + own.second};
+            sums = {sums.first + more.first, sums.second + more.second};
         });
         sums = across_team(sums, (int)team, [](Sums a, Sums b) { return Sums{a.first + b.first, a.second + b.second}; });
         f32 drift = CENTRES ? sums.first / (f32)len : 0.f, variance = sums.second / (f32)len - drift * drift;

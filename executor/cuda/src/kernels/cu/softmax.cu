@@ -14,15 +14,15 @@ DEVICE void $name_body(
             for (int i = 0; i < 4; i++) peak = greatest(peak, widen(x.at[i]));
         }
         peak = across_team(peak, (int)team, [](T a, T b) { return greatest(a, b); });
-        CompensatedSum<T> own;
+        CompensatedSum<T> share;
         for (i64 at = first; at < end; at += 4 * team) {
             Quad<$T> x = load_quad(from + start + at * inner, inner, (int)least(end - at, 4ll));
             T sum = 0;
 #pragma unroll
             for (int i = 0; i < 4; i++) sum += at + i < end ? exp(widen(x.at[i]) - peak) : T(0);
-            own.add(sum);
+            share.add(sum);
         }
-        T total = across_team(own.rounded + own.lost, (int)team, [](T a, T b) { return a + b; });
+        T total = across_team(share.rounded + share.lost, (int)team, [](T a, T b) { return a + b; });
         T summary = LOGARITHM ? log(total) : 1 / total;
         for (i64 at = first; at < end; at += 4 * team) {
             int filled = (int)least(end - at, 4ll);
