@@ -120,7 +120,7 @@ fn narrowings(graph: &Graph, context: &mut Context<'_, '_>, goal: Goal, survey: 
             Class::Table => is_wanted && !constant.is_some_and(|table| wide_matrices.contains(&table)),
             Class::Cast if graph.fact(result).dtype == DType::F32 => {
                 descends[result.index()] = node.input(0).is_some_and(|id| graph.fact(id).dtype == goal.half);
-                return if is_wanted { Choice::Both(offer) } else { Choice::Keep };
+                return if is_wanted || descends[result.index()] { Choice::Both(offer) } else { Choice::Keep };
             }
             Class::Move if data.is_empty() && is_wanted => return Choice::Both(offer),
             // After the last product, only moves go on in 16 bits.

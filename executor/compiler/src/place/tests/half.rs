@@ -24,7 +24,7 @@ fn check_fused(shape: &[usize], constants: &[Json], text: &str, expected: &str) 
     let single = |_: &Op, operands: &[Option<&Value>]| operands.iter().flatten().all(|it| it.fact.dtype != DType::F16);
     let mut unfused = steps(compile(&case.program, &case.options, &MockGpu { takes: single, ..EAGER }).unwrap());
     // Its products and its softmax are done in FP32.
-    unfused.retain(|op| !op.is("Cast"));
+    unfused.retain(|op| !op.is("Cast") && !op.is_fused("Transfer"));
     assert_eq!(unfused, written);
 }
 
