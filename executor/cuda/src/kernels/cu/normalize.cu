@@ -1,6 +1,37 @@
 // A team normalises a contiguous row. Scales and biases repeat every `period` rows, and `span` neighbours share one.
 // It works in FP32: one pass finds the mean, and a second the moments about that, which also mend the mean's rounding.
-// A thread keeps its first packs in registers for all passes, and reads any others again.
+
+// A thread's packs of a row. It keeps the first few in registers for all passes, and reads any others again.
+struct $name_share {
+    static constexpr int WIDTH = 16 / sizeof($T), HELD = $held;
+    Pack<$T, WIDTH> held[HELD];
+    const $T* row;
+    int first, stride;
+    i64 end;
+
+    __device__ __forceinline__ int filled(i64 at) const { return (int)least(end - at, (i64)WIDTH); }
+
+    __device__ __forceinline__ void load(const $T* its_row, int its_first, int its_stride, i64 its_end) {
+        row = its_row, first = its_first, stride = its_stride, end = its_end;
+#pragma unroll
+        for (int turn = 0; turn < HELD; turn++) {
+            int at = first + turn * stride;
+            held[turn] = at < end ? load_pack<WIDTH>(row + at, 1, filled(at)) : Pack<$T, WIDTH>{};
+        }
+    }
+
+    template <class Visit> __device__ __forceinline__ void each(Visit visit) const {
+#pragma unroll
+        for (int turn = 0; turn < HELD; turn++) {
+            int at = first + turn * stride;
+            if (at < end) visit(at, filled(at), held[turn]);
+        }
+#pragma unroll 1
+        for (i64 at = first + HELD * stride; at < end; at += stride) {
+            visit(at, filled(at), load_pack<WIDTH>(row + at, 1, filled(at)));
+        }
+    }
+};
 
 // For a row whose FP32 moments overflow, vanish or cancel. About its first element, FP64 sums do none of those.
 // The whole block must call it, with an `end` of 0 for the other rows.
@@ -24,34 +55,18 @@ DEVICE void $name_body(
     const $T* __restrict__ biases, i64 count, i64 len, i64 period, i64 span, f32 epsilon, i64 team
 ) {
     constexpr bool CENTRES = $centres;
-    constexpr int WIDTH = 16 / sizeof($T), HELD = $held;
+    constexpr int WIDTH = $name_share::WIDTH;
     typedef Pack<$T, WIDTH> Elements;
     typedef Pair<f32, f32> Sums;
-    int member = threadIdx.x % (int)team, first = WIDTH * member, stride = WIDTH * (int)team;
+    int member = threadIdx.x % (int)team;
     EACH_TEAM(row, count, team) {
         i64 start = row * len, end = row < count ? len : 0;
-        auto filled = [&](i64 at) { return (int)least(end - at, (i64)WIDTH); };
-        Elements held[HELD];
-#pragma unroll
-        for (int turn = 0; turn < HELD; turn++) {
-            int at = first + turn * stride;
-            held[turn] = at < end ? load_pack<WIDTH>(from + start + at, 1, filled(at)) : Elements{};
-        }
-        auto each_pack = [&](auto visit) {
-#pragma unroll
-            for (int turn = 0; turn < HELD; turn++) {
-                int at = first + turn * stride;
-                if (at < end) visit(at, filled(at), held[turn]);
-            }
-#pragma unroll 1
-            for (i64 at = first + HELD * stride; at < end; at += stride) {
-                visit(at, filled(at), load_pack<WIDTH>(from + start + at, 1, filled(at)));
-            }
-        };
+        $name_share share;
+        share.load(from + start, WIDTH * member, WIDTH * (int)team, end);
 
         f32 centre = 0;
         if (CENTRES) {
-            each_pack([&](i64, int filled, Elements x) {
+            share.each([&](i64, int filled, Elements x) {
                 f32 sum = 0;
 #pragma unroll
                 for (int i = 0; i < WIDTH; i++) sum += i < filled ? widen(x.at[i]) : 0.f;
@@ -60,7 +75,7 @@ DEVICE void $name_body(
             centre = across_team(centre, (int)team, [](f32 a, f32 b) { return a + b; }) / (f32)len;
         }
         Sums sums = {0, 0};
-        each_pack([&](i64, int filled, Elements x) {
+        share.each([&](i64, int filled, Elements x) {
             Sums more = {0, 0};
 #pragma unroll
             for (int i = 0; i < WIDTH; i++) {
@@ -69,14 +84,15 @@ DEVICE void $name_body(
             }
             sums = {sums.first + more.first, sums.second + more.second};
         });
-        sums = across_team(sums, (int)team, [](Sums a, Sums b) { return Sums{a.first + b.first, a.second + b.second}; });
+        auto add = [](Sums a, Sums b) { return Sums{a.first + b.first, a.second + b.second}; };
+        sums = across_team(sums, (int)team, add);
         f32 drift = CENTRES ? sums.first / (f32)len : 0.f, variance = sums.second / (f32)len - drift * drift;
         f32 spread = variance + epsilon, mean = centre + drift, factor = rsqrtf(spread);
         bool is_odd = row < count && !(spread >= 1e-30f && spread <= 1e37f && drift * drift <= variance);
 
         i64 cycle = row, phase = peel(cycle, period) * len;
         if (!is_odd) {
-            each_pack([&](i64 at, int filled, Elements x) {
+            share.each([&](i64 at, int filled, Elements x) {
                 Elements scale, bias = {};
                 if ($by_element || span == 1) {
                     scale = load_pack<WIDTH>(scales + phase + at, 1, filled);

@@ -1,3 +1,23 @@
+// A thread's quads of a row.
+struct $name_share {
+    const $T* row;
+    const Walk<1>& along;
+    i64 first, end, stride;
+
+    // Visits each element, and its place in the row.
+    template <class Visit> __device__ __forceinline__ void each(Visit visit) const {
+        for (i64 quad = first; quad < end; quad += stride) {
+            i64 offset[1];
+            int filled = find_quad(along, quad, offset);
+            Quad<$T> elements = load_quad(row + offset[0], along.strides[0][0], filled);
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                if (i < filled) visit(widen(elements.at[i]), 4 * quad + i);
+            }
+        }
+    }
+};
+
 // A team sums up one of the `parts` of a row. With several parts, a first launch writes their states to `partial`,
 // and a second, with `joins` set, reads those in place of the row's quads.
 DEVICE void $name_body(
@@ -12,17 +32,7 @@ DEVICE void $name_body(
         i64 row = item, part = parts > 1 ? peel(row, parts) : 0, start[1] = {0};
         advance(rows, 0, row, start);
         i64 first = part * team + member, end = row < count ? quads : 0;
-        auto each_element = [&](auto visit) {
-            for (i64 quad = first; quad < end; quad += parts * team) {
-                i64 offset[1];
-                int filled = find_quad(along, quad, offset);
-                Quad<$T> elements = load_quad(from + start[0] + offset[0], along.strides[0][0], filled);
-#pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    if (i < filled) visit(widen(elements.at[i]), 4 * quad + i);
-                }
-            }
-        };
+        $name_share share = {from + start[0], along, first, end, parts * team};
         State state = $identity;
         bool is_done = joins;
         for (i64 quad = first; quad < end && joins; quad += parts * team) {
@@ -34,12 +44,12 @@ DEVICE void $name_body(
             typedef f32 State;
             CompensatedSum<f32> sum;
             bool is_zero = true;
-            each_element([&](T x, i64) { sum.add($term), is_zero &= x == 0; });
+            share.each([&](T x, i64) { sum.add($term), is_zero &= x == 0; });
             is_done = is_zero || (fabs(sum.rounded) >= 1e-25f && fabs(sum.rounded + sum.lost) < highest<f32>());
             if (is_done) state = (f64)sum.rounded + sum.lost;
         }
 #endif
-        if (!is_done) each_element([&](T x, [[maybe_unused]] i64 place) { state = combine(state, $term); });
+        if (!is_done) share.each([&](T x, [[maybe_unused]] i64 place) { state = combine(state, $term); });
         state = across_team(state, (int)team, combine);
         if (member != 0 || row >= count) continue;
         if (parts > 1) ((State*)partial)[item] = state;
