@@ -4,7 +4,7 @@
 // A thread's packs of a row. It keeps the first few in registers for all passes, and reads any others again.
 struct $name_share {
     static constexpr int WIDTH = 16 / sizeof($T), HELD = $held;
-    Pack<$T, WIDTH> held[HELD];
+    PackWords<$T, WIDTH> held[HELD];
     const $T* row;
     int first, stride;
     i64 end;
@@ -16,7 +16,7 @@ struct $name_share {
 #pragma unroll
         for (int turn = 0; turn < HELD; turn++) {
             int at = first + turn * stride;
-            held[turn] = at < end ? load_pack<WIDTH>(row + at, 1, filled(at)) : Pack<$T, WIDTH>{};
+            held[turn] = at < end ? load_words<WIDTH>(row + at, 1, filled(at)) : PackWords<$T, WIDTH>{};
         }
     }
 
@@ -24,7 +24,7 @@ struct $name_share {
 #pragma unroll
         for (int turn = 0; turn < HELD; turn++) {
             int at = first + turn * stride;
-            if (at < end) visit(at, filled(at), held[turn]);
+            if (at < end) visit(at, filled(at), bits_as<Pack<$T, WIDTH>>(held[turn]));
         }
 #pragma unroll 1
         for (i64 at = first + HELD * stride; at < end; at += stride) {

@@ -51,6 +51,14 @@ template <int WIDTH, class T> DEVICE Pack<T, WIDTH> load_pack(const T* first, i6
     return pack;
 }
 
+// A pack as whole words. Narrow elements would take a register each, and parting them would wait for their load.
+template <class T, int WIDTH> using PackWords = Pack<u32, WIDTH * sizeof(T) / 4>;
+
+template <int WIDTH, class T> DEVICE PackWords<T, WIDTH> load_words(const T* first, i64 step, int count) {
+    if (is_whole_pack<WIDTH>(first, step, count)) return bits_as<PackWords<T, WIDTH>>(*(const Pack<T, WIDTH>*)first);
+    return bits_as<PackWords<T, WIDTH>>(load_pack<WIDTH>(first, step, count));
+}
+
 template <int WIDTH, class T> DEVICE void store_pack(T* first, i64 step, int count, const Pack<T, WIDTH>& pack) {
     if (is_whole_pack<WIDTH>(first, step, count)) {
         *(Pack<T, WIDTH>*)first = pack;
