@@ -60,6 +60,18 @@ class Family:
         return tensors
 
 
+class InBf16(Family):
+    """NumPy has no BF16, so each case's operands are cast to it from FP32, and its results back."""
+
+    def add(self, case: Case, dtype: str) -> None:
+        operands = [self.operand(operand, dtype) for operand in case.operands]
+        for position, given in enumerate(case.operands):
+            if isinstance(given, float | int) or (isinstance(given, Input) and not given.dtype):
+                operands[position] = self.graph("Cast", operands[position], to="BF16")
+        for result in self.graph.results(case.op, case.results, *operands, **case.attributes):
+            self.outputs[self.graph("Cast", result, to="FP32")] = f"{case.op} {case.attributes}"
+
+
 class Operators(Comparison):
     def compare(self, family: list[Case], special: bool = True, gpu: Gpu | None = None) -> None:
         """Alone, repeated until a graph is replayed, and in a batch. `special` adds NaN and the like."""
@@ -108,6 +120,14 @@ class Operators(Comparison):
 
     def test_normalisations(self) -> None:
         self.compare(cases.NORMALISATIONS)
+
+    def test_bf16(self) -> None:
+        kinds = cases.ACTIVATIONS + cases.REDUCTIONS + cases.NORMALISATIONS + cases.POOLS
+        program = InBf16([(case, "float32") for case in kinds if "float16" in case.dtypes])
+        pair = self.pair(self.gpu(), program.graph.program(*program.outputs), 2e-2)
+        self.assertEqual(pair.devices(), ["cuda"])
+        pair.check(program.request(3))
+        pair.check(program.request(6, special=True))
 
     def test_pools(self) -> None:
         self.compare(cases.POOLS)
