@@ -149,6 +149,12 @@ fn nvrtc_compiles_every_kernel_without_spills() {
 }
 
 #[test]
+fn what_has_a_kernel_for_fp16_has_one_for_bf16() {
+    let lacks = |op: &Op| on_type(op, DType::F16).is_some() && on_type(op, DType::BF16).is_none();
+    assert_eq!(Vec::from_iter(operators().into_iter().flat_map(spellings).filter(lacks).map(|op| op.name)), [""; 0]);
+}
+
+#[test]
 fn at_least_ninety_operators_have_kernels() {
     assert!(operators().len() >= 90, "{:?}", operators());
 }
