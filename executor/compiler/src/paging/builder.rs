@@ -198,7 +198,7 @@ impl<'p> Builder<'p> {
         Ok(Program { graph: self.graph, literals: self.literals.to_vec(), inputs: step::inputs(), outputs })
     }
 
-    /// A GPU's cache is laid out from the request's own positions. They are still checked, if any other node reads them.
+    /// A GPU lays out its cache from the request's own positions. That needs another node to keep their check alive.
     fn attend_by_given_positions(&mut self) {
         let (given, checked) = (self.input(step::POSITIONS), self.positions);
         let (layers, others): (Vec<_>, Vec<_>) = self.graph.nodes.iter_mut().partition(|it| it.op.writes_resident());
