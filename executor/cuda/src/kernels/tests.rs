@@ -105,7 +105,8 @@ fn catalogue() -> Vec<Lowered> {
     all.extend(super::product::tests::catalogue());
     for name in operators() {
         let everywhere = ["DequantizeLinear", "Div", "Gather", "MaxPool", "Pow", "ReduceMax", "Softmax", "Transpose"]
-            .contains(&name);
+            .contains(&name)
+            || matches!(name, "Gelu" | "LayerNormalization" | "RMSNormalization" | "ReduceMean");
         let is_common = |dtype: &DType| matches!(dtype, DType::F32 | DType::F16 | DType::I64 | DType::Bool);
         let (before, dtypes) = (all.len(), DType::all().filter(|dtype| everywhere || is_common(dtype)));
         all.extend(dtypes.flat_map(|dtype| spellings(name).into_iter().filter_map(move |op| on_type(&op, dtype))));
@@ -150,6 +151,12 @@ fn nvrtc_compiles_every_kernel_without_spills() {
     let mut child = script.stdin(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
     assert!(child.wait().unwrap().success());
+}
+
+#[test]
+fn what_has_a_kernel_for_fp16_has_one_for_bf16() {
+    let lacks = |op: &Op| on_type(op, DType::F16).is_some() && on_type(op, DType::BF16).is_none();
+    assert_eq!(Vec::from_iter(operators().into_iter().flat_map(spellings).filter(lacks).map(|op| op.name)), [""; 0]);
 }
 
 #[test]

@@ -3,5 +3,6 @@
 mod convolutions;
 mod copies;
 mod harness;
+mod narrow;
 mod products;
 mod replay;
