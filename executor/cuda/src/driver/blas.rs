@@ -73,9 +73,8 @@ impl Problem {
 
     fn compute(&self) -> Compute {
         match (self.matrices[0].dtype, self.precision) {
-            (DType::F16 | DType::BF16, _) | (_, Precision::Exact) => Compute::CUBLAS_COMPUTE_32F,
+            (DType::F16 | DType::BF16, _) | (_, Precision::Exact | Precision::Narrowed) => Compute::CUBLAS_COMPUTE_32F,
             (_, Precision::Tf32) => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
-            (_, Precision::Fp16) => Compute::CUBLAS_COMPUTE_32F_FAST_16F,
         }
     }
 

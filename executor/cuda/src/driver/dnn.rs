@@ -303,10 +303,9 @@ fn describe(shape: &ConvolutionShape, precision: Precision) -> Result<Solution, 
     let (data, math) = match (shape.dtype, precision) {
         (DType::BF16, _) => (DataType::CUDNN_DATA_BFLOAT16, Math::CUDNN_TENSOR_OP_MATH),
         (DType::F16, _) => (DataType::CUDNN_DATA_HALF, Math::CUDNN_TENSOR_OP_MATH),
-        (_, Precision::Exact) => (DataType::CUDNN_DATA_FLOAT, Math::CUDNN_FMA_MATH),
+        (_, Precision::Exact | Precision::Narrowed) => (DataType::CUDNN_DATA_FLOAT, Math::CUDNN_FMA_MATH),
         // cuDNN's default allows TF32.
         (_, Precision::Tf32) => (DataType::CUDNN_DATA_FLOAT, Math::CUDNN_DEFAULT_MATH),
-        (_, Precision::Fp16) => (DataType::CUDNN_DATA_FLOAT, Math::CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION),
     };
     // SAFETY: each descriptor is paired with its destructor, and is alive when it is set.
     unsafe {

@@ -36,11 +36,13 @@ pub use self::nvrtc::CubinCache;
 pub use self::pool::{Pool, Task};
 pub use self::program::{Kernels, Program};
 
-/// How much products and convolutions of FP32 tensors may round their operands. Sums are always in FP32.
+/// What the libraries may do. Any but `Exact` lets them apply their own ReLU and GELU. Sums are always in FP32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Precision {
     #[default]
     Exact,
+    /// Products and convolutions of FP32 tensors round their operands.
     Tf32,
-    Fp16,
+    /// For a plan that the compiler has turned to 16 bits. What that has left in FP32 is not rounded.
+    Narrowed,
 }

@@ -82,8 +82,8 @@ impl Runnable {
             return self.model.run(workspace, requests, answer);
         };
         let precision = match precision {
-            // What the compiler has left in FP32 must not be rounded.
-            Precision::Exact | Precision::Fp16 | Precision::Bf16 => driver::Precision::Exact,
+            Precision::Exact => driver::Precision::Exact,
+            Precision::Fp16 | Precision::Bf16 => driver::Precision::Narrowed,
             Precision::Tf32 => driver::Precision::Tf32,
         };
         pool.run(Task { model: &self.model, program, precision, gpu }, workspace, requests, answer);
