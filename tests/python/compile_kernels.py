@@ -16,7 +16,8 @@ def open_nvrtc() -> ctypes.CDLL:
     return ctypes.CDLL(paths["libnvrtc.so.13"])
 
 
-def compile_log(nvrtc: ctypes.CDLL, source: str, architecture: str) -> str:
+def compile_program(nvrtc: ctypes.CDLL, source: str, architecture: str) -> tuple[str, bytes]:
+    """Gives the log and the cubin."""
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernels.cu", 0, None, None) == 0
     options = [f"--gpu-architecture={architecture}".encode(), b"--std=c++17", b"--ptxas-options=-v"]
@@ -25,17 +26,22 @@ def compile_log(nvrtc: ctypes.CDLL, source: str, architecture: str) -> str:
     log = ctypes.create_string_buffer(size.value)
     assert nvrtc.nvrtcGetProgramLog(program, log) == 0
     assert status == 0, log.value.decode()
-    return log.value.decode()
+    assert nvrtc.nvrtcGetCUBINSize(program, ctypes.byref(size)) == 0
+    cubin = ctypes.create_string_buffer(size.value)
+    assert nvrtc.nvrtcGetCUBIN(program, cubin) == 0
+    return log.value.decode(), cubin.raw
 
 
-def check(nvrtc: ctypes.CDLL, source: str, architecture: str) -> None:
-    log = compile_log(nvrtc, source, architecture)
+def check(nvrtc: ctypes.CDLL, source: str, architecture: str) -> bytes:
+    """Gives the cubin."""
+    log, cubin = compile_program(nvrtc, source, architecture)
     spilled = dict(re.findall(r"Function properties for (\w+)\n.*?(\d+) bytes spill stores", log))
     kernels = re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)", source)
     assert kernels and spilled.keys() >= set(kernels), f"ptxas did not report on every kernel:\n{log}"
     spills = {name: count for name, count in spilled.items() if count != "0"}
     assert not spills, f"bytes spilled on {architecture}: {spills}"
     print(f"{len(kernels)} kernels compile to {architecture} with no spills")
+    return cubin
 
 
 def main() -> None:

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use millrace_ir::heap;
 use millrace_ir::{Axis, Block, ConstId, Device, Error, ErrorKind, Order, Plan, Result, Step, StepKind};
-use millrace_ops::fused::{ChannelsLast, Linear, Lookup, Pointwise};
+use millrace_ops::fused::{ChannelsLast, Linear, Lookup, Pointwise, Sliced};
 
 use crate::{Options, schedule, sizes};
 
@@ -120,7 +120,8 @@ fn transfers(block: &Block) -> Vec<ExplainedTransfer> {
 
 pub fn explain_step(block: &Block, step: &Step) -> ExplainedStep {
     // These fused operators are their main node with others around it. The rest have names of their own.
-    let op = &step.op;
+    let sliced = Sliced::of(&step.op);
+    let op = sliced.as_ref().map_or(&step.op, |sliced| &sliced.inner);
     let led_by_a_node = Linear::of(op).is_some()
         || Lookup::of(op).is_some()
         || ChannelsLast::of(op).is_some()

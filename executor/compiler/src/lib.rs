@@ -121,6 +121,7 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
             passes::quantize::apply(&mut graph, &mut context, options.quantize);
             verify_in_tests(&graph, "quantising")?;
         }
+        apply(passes::LAST, &mut graph, &mut context)?;
     }
 
     reserve_tables(&graph);

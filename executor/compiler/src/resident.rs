@@ -1,13 +1,13 @@
 //! Finds the resident values that a graph's nodes keep their caches in.
 
-use millrace_ir::{Block, Device, Error, Graph, ResidentValue, Result, ensure};
-use millrace_ops::fused::PagedAttention;
+use millrace_ir::{Block, Device, Error, Graph, Op, ResidentValue, Result, ensure};
+use millrace_ops::fused::{PagedAttention, Sliced};
 
 /// By number. Each belongs to one node of the root block, so no order of steps can change what a step reads.
 pub fn declare(graph: &Graph, ranks: u32) -> Result<Vec<ResidentValue>> {
     let mut blocks = graph.nodes.iter().flat_map(|node| &node.blocks);
     ensure!(!blocks.any(writes), "paged attention cannot be inside a branch or a loop");
-    let mut layers: Vec<_> = graph.nodes.iter().filter_map(|node| PagedAttention::of(&node.op)).collect();
+    let mut layers: Vec<_> = graph.nodes.iter().filter_map(|node| layer_of(&node.op)).collect();
     if ranks > 1 && !layers.is_empty() {
         let message = format!("a model that generates keeps its cache on one device, so it cannot have {ranks} ranks");
         return Err(Error::unsupported(message));
@@ -21,11 +21,15 @@ pub fn declare(graph: &Graph, ranks: u32) -> Result<Vec<ResidentValue>> {
 /// Moves the values to the device that placement has given their steps, where they keep those steps' type.
 pub fn follow_steps(values: &mut [ResidentValue], root: &Block) {
     for step in root.steps.iter().filter(|step| root.device(step) != Device::Cpu) {
-        if let Some(layer) = PagedAttention::of(&step.op) {
+        if let Some(layer) = layer_of(&step.op) {
             let value = &mut values[layer.resident];
             (value.device, value.dtype) = (root.device(step), root.fact(step.outputs[0]).dtype);
         }
     }
+}
+
+fn layer_of(op: &Op) -> Option<PagedAttention> {
+    op.writes_resident().then(|| PagedAttention::of(&Sliced::or_whole(op).inner))?
 }
 
 fn writes(graph: &Graph) -> bool {

@@ -10,6 +10,7 @@ mod layout;
 mod linear;
 mod lookups;
 mod normalization;
+mod projections;
 pub mod quantize;
 mod selections;
 mod shares;
@@ -60,3 +61,6 @@ pub const FUSION: &[Pass] = &[
     Pass { name: "absorbing activations", run: epilogues::absorb_activations },
     Pass { name: "selecting rows early", run: selections::hoist },
 ];
+
+/// These come after all that choose types and encodings.
+pub const LAST: &[Pass] = &[Pass { name: "joining Q, K and V", run: projections::join }];

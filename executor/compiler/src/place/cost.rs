@@ -1,7 +1,7 @@
 //! Estimates of the time that steps and copies take: compute, launches and bytes moved.
 
 use millrace_ir::{Block, Speeds, Step, ValueId};
-use millrace_ops::fused::{Attention, ChannelsLast, Pointwise};
+use millrace_ops::fused::{Attention, ChannelsLast, Pointwise, Sliced};
 
 /// A product or convolution with this many bytes of weights always pays for the GPU.
 const LARGE_WEIGHTS: f64 = (1 << 20) as f64;
@@ -49,6 +49,8 @@ impl Sizes<'_> {
                 let keys = Attention::of(&step.op).unwrap_or_default().perms[1][2];
                 (self.elements(operand(0)?) + result) * *shape(1)?.get(keys)? as f64
             }
+            // Its operands hold more than the queries, which are about as large as the result.
+            "Sliced" => 2.0 * result * *shape(1)?.get(Attention::of(&Sliced::of(&step.op)?.inner)?.perms[1][2])? as f64,
             _ => return None,
         })
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use millrace_ir::{Error, ErrorKind, Result, View};
+use millrace_ir::{Error, ErrorKind, ResidentValue, Result};
 use millrace_runtime::{DevicePages, Resident, poison};
 use parking_lot::Mutex;
 
@@ -46,8 +46,14 @@ impl OpenCache {
     }
 
     /// Finds memory for a step's new pages, and sends what has changed in its description, whose address it gives.
-    pub fn describe(&self, gpu: &Gpu, lane: &mut Lane, operands: &[View<'_>], max_pages: usize) -> Result<Address> {
-        let (cache, paging) = (&self.0, Paging::new(operands, max_pages)?);
+    pub fn describe(
+        &self,
+        gpu: &Gpu,
+        lane: &mut Lane,
+        paging: &Paging<'_>,
+        values: &[ResidentValue],
+    ) -> Result<Address> {
+        let cache = &self.0;
         let mut frames = cache.frames.lock();
         for page in paging.pages() {
             while frames.get(page).is_none() {
@@ -66,10 +72,10 @@ impl OpenCache {
         if paging.pages().any(|page| frames.get(page).is_none()) {
             return Err(Error::internal("a page was released while a step was using it"));
         }
-        let words = paging.words(|page| frames.get(page).map_or(0, |frame| cache.address(frame)));
+        let words = paging.words(values, |page| frames.get(page).map_or(0, |frame| cache.address(frame)));
         drop(frames);
         let mut description = cache.description.lock();
-        lane.write_mirror(gpu, &mut description, &words).map(|()| description.address())
+        lane.write_mirror(gpu, &mut description, &words).map(|()| description.address() + Paging::origin(values))
     }
 }
 

@@ -106,9 +106,8 @@ impl Pool {
             let weights = installed.weights.hold(|| lane.load(gpu, model.device_weights()));
             let outcome = weights.map(|weights| {
                 let code = Code { module: &installed.module, precision, serials: [program.serial, weights.serial] };
-                let (lane, page_bytes, caches) =
-                    (RefCell::new(&mut lane), model.plan().page_bytes(), RefCell::default());
-                let queue = LaneQueue { gpu, lane, program, code, weights: &weights, page_bytes, caches };
+                let (lane, plan, caches) = (RefCell::new(&mut lane), model.plan(), RefCell::default());
+                let queue = LaneQueue { gpu, lane, program, code, weights: &weights, plan, caches };
                 model.run_on(Some(&queue), workspace, requests, answer);
             });
             gpu.return_lane(lane);

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use millrace_ir::{Error, Result, View};
+use millrace_ir::{Error, Plan, Result, View};
 use millrace_ops::collective::Group;
 use millrace_runtime::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, StretchKey};
 
@@ -13,6 +13,7 @@ use super::gpu::{Gpu, Resident};
 use super::issuer::Code;
 use super::lane::Lane;
 use super::program::Program;
+use crate::paging::Paging;
 use crate::{Call, DeviceTensor, Fault, Operand};
 
 pub struct LaneQueue<'a> {
@@ -21,7 +22,7 @@ pub struct LaneQueue<'a> {
     pub program: &'a Program,
     pub code: Code<'a>,
     pub weights: &'a Resident,
-    pub page_bytes: Option<usize>,
+    pub plan: &'a Plan,
     pub caches: RefCell<Vec<OpenCache>>,
 }
 
@@ -51,9 +52,10 @@ impl Queue for LaneQueue<'_> {
     }
 
     fn open_cache(&self, resident: &millrace_runtime::Resident, operands: &[View<'_>]) -> Result<Address> {
-        let page_bytes = self.page_bytes.ok_or_else(|| Error::internal("the plan has no resident values"))?;
+        let page_bytes = self.plan.page_bytes().ok_or_else(|| Error::internal("the plan has no resident values"))?;
+        let paging = Paging::new(operands, resident.max_pages())?;
         let cache = OpenCache::new(self.gpu, resident, page_bytes)?;
-        let described = cache.describe(self.gpu, &mut self.lane.borrow_mut(), operands, resident.max_pages());
+        let described = cache.describe(self.gpu, &mut self.lane.borrow_mut(), &paging, &self.plan.resident);
         self.caches.borrow_mut().push(cache);
         described
     }

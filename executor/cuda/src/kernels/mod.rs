@@ -23,7 +23,7 @@ mod window;
 
 use millrace_ir::{DType, Op, Value};
 use millrace_ops::Types;
-use millrace_ops::fused::{Attention, ChannelsLast, Linear, Pointwise, RotaryEmbedding};
+use millrace_ops::fused::{Attention, ChannelsLast, Linear, PagedAttention, Pointwise, RotaryEmbedding, Sliced};
 
 use crate::Lowered;
 use launch::MAX_AXES;
@@ -73,11 +73,15 @@ pub fn lower(op: &Op, operands: &[Option<&Value>]) -> Option<Lowered> {
         return None;
     }
     let node = Node { op: op.clone(), wrapper: None, operands, result };
-    if let Some(settings) = Attention::of(op) {
-        return attention::lower(&node, settings);
+    let Sliced { inner, slices } = Sliced::or_whole(op);
+    if let Some(settings) = Attention::of(&inner) {
+        return attention::dense::lower(&node, settings, slices);
     }
-    if let Some(settings) = RotaryEmbedding::of(op) {
-        return Some(rotary::lower(&node, settings));
+    if let Some(settings) = PagedAttention::of(&inner) {
+        return attention::paged::lower(&node, settings, slices);
+    }
+    if let Some(settings) = RotaryEmbedding::of(&inner) {
+        return rotary::lower(&node, settings, &slices);
     }
     if let Some(step) = Linear::of(op) {
         return product::linear(&node, &step);

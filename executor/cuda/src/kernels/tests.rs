@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::Stdio;
 
 use millrace_ir::{ConstId, DType, Fact, Formula, Op, Tensor, Term, Value, shape_of};
-use millrace_ops::fused::{Attention, ChannelsLast, Linear, Pointwise, RotaryEmbedding, Window};
+use millrace_ops::fused::{ChannelsLast, Linear, Pointwise, RotaryEmbedding};
 
 use super::{lower, operators};
 use crate::command::Factor;
@@ -15,7 +15,7 @@ type Spec<'a> = (DType, &'a [usize]);
 const IMAGE: &[usize] = &[8, 8, 3, 3];
 const LIST: Spec<'static> = (DType::I64, &[1]);
 
-fn lowered(op: &Op, operands: &[Spec<'_>]) -> Option<Lowered> {
+pub(super) fn lowered(op: &Op, operands: &[Spec<'_>]) -> Option<Lowered> {
     let value = |&(dtype, shape): &Spec<'_>| Value {
         fact: Fact::new(dtype, shape_of(shape)),
         constant: Some(ConstId(0)),
@@ -80,14 +80,6 @@ fn fused(dtype: DType) -> Vec<Option<Lowered>> {
     ];
     let convolutions = ["Conv", "ConvTranspose"].into_iter().flat_map(spellings);
     all.extend(convolutions.map(|op| lowered(&wrapped(op), &alike(dtype, &[IMAGE, IMAGE, &[8], IMAGE]))));
-    for (depth, nan_to_zero) in [(5, true), (32, false), (64, false), (64, true), (80, false), (128, true)] {
-        let mut attention =
-            Attention { nan_to_zero, masked_to_zero: !nan_to_zero && depth > 32, ..Attention::default() };
-        attention.perms[0] = [0, 2, 1, 3];
-        for window in [Window::default(), Window::CAUSAL] {
-            all.push(lowered(&Attention { window, ..attention }.op(), &alike(dtype, &[&[1, 2, 2, depth][..]; 3])));
-        }
-    }
     for flag in [false, true] {
         let op = RotaryEmbedding { heads_first: flag, interleaved: flag }.op();
         all.push(lowered(&op, &alike(dtype, &[&[1, 2, 2, 8], &[1, 2, 4], &[1, 2, 4]])));
@@ -163,7 +155,7 @@ fn what_no_kernel_implements_is_left_to_the_cpu() {
         (Op::new("BatchNormalization").with("training_mode", true), &[x; 5]),
         (Op::new("QuantizeLinear").with("block_size", 2), &[x, x]),
         (Op::new("TopK"), &[x, LIST]),
-        (Op::fused("Attention"), &[(DType::F32, &[1, 1, 4, 256][..]); 3]),
+        (Op::fused("Attention"), &[(DType::F32, &[1, 1, 4, 257][..]); 3]),
     ];
     for (op, operands) in refused {
         assert!(lowered(&op, operands).is_none(), "{op:?}");

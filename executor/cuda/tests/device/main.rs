@@ -1,4 +1,7 @@
 //! Runs programs on a GPU, and compares them with plain evaluation. The GPU is the stand-in, unless `TEST_REAL_GPU` is set.
 
+mod attention;
 mod harness;
+mod paged;
+mod projections;
 mod replay;

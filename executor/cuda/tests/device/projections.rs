@@ -1,0 +1,106 @@
+//! One product makes Q, K and V, and gives what three would.
+
+use fastrand::Rng;
+use millrace_compiler::{Options, compile};
+use millrace_cpu::CpuTarget;
+use millrace_cuda::CudaTarget;
+use millrace_ir::DType::{F16, F32};
+use millrace_ir::{Op, Plan, Program, StepKind, step};
+use millrace_ops::composite::draw_program;
+use millrace_ops::fused::{PagedAttention, cast};
+use millrace_testing::{Source, noise, request, run};
+
+use crate::attention::{input, spoilt};
+use crate::harness::{OnGpu, assert_close, oracle, pool};
+use crate::paged::Decoding;
+
+/// `more` makes `rq` and `rk` of `q` and `k`.
+fn layer(outputs: &str, more: &str) -> Program {
+    let mut source = Source::new("x:FP32[b,n,20] at:INT64[b,n]", outputs);
+    for (name, shape) in [("wq", [20, 32]), ("wk", [20, 16]), ("wv", [20, 16]), ("cos", [40, 4]), ("sin", [40, 4])] {
+        source = source.weights(name, &shape);
+    }
+    let source = source.weights("bq", &[32]).weights("bv", &[16]);
+    let source =
+        source.ops("pq = MatMul x wq; q = Add pq bq; k = MatMul x wk; pv = MatMul x wv; v = Add pv bv").ops(more);
+    source.ops("y = Attention rq rk v q_num_heads=4 kv_num_heads=2 is_causal=1").import().unwrap()
+}
+
+const PLAIN: &str = "rq = Identity q; rk = Identity k";
+const ROTATED: &str = "rq = RotaryEmbedding q cos sin at num_heads=4; rk = RotaryEmbedding k cos sin at num_heads=2";
+
+/// How many steps are products, and how many read slices.
+fn counts(plan: &Plan) -> [usize; 2] {
+    let computed = || plan.root.steps.iter().filter(|step| step.kind == StepKind::Compute);
+    ["Linear", "Sliced"].map(|name| computed().filter(|step| step.op.is_fused(name)).count())
+}
+
+#[test]
+fn attention_and_rotary_embedding_read_the_joined_result() {
+    let Some(pool) = pool() else { return };
+    for (more, expected) in [(PLAIN, [1, 1]), (ROTATED, [1, 2])] {
+        let (program, random) = (layer("y", more), &mut Rng::with_seed(0));
+        let (gpu, oracle) = (OnGpu::load(&pool, &program, &Options::default()), oracle(&program));
+        assert_eq!(counts(gpu.model.plan()), expected, "{more}");
+        assert!(!gpu.model.plan().root.steps.iter().any(|step| step.op.is("Slice") || step.op.is("Transpose")));
+        for turn in 0..4 {
+            let batch = [[1, 70], [2, 3 + turn], [0, 4], [1, 1]].map(|[batch, len]| {
+                let at = Vec::from_iter((0..batch * len).map(|_| random.i64(0..40)));
+                let at = millrace_ir::Tensor::from_vec(vec![batch, len], at);
+                [("x", spoilt(random, F32, &[batch, len, 20], turn / 3)), ("at", at)]
+            });
+            let requests = batch.each_ref().map(|inputs| request(&gpu.model, inputs, &[]).unwrap());
+            for (answer, inputs) in gpu.run(&requests).into_iter().zip(&batch) {
+                assert_close(&answer.unwrap(), &run(&oracle, inputs, &[]).unwrap(), 1e-4, more);
+            }
+        }
+    }
+}
+
+#[test]
+fn products_stay_apart_where_joining_would_add_a_copy_or_leave_the_gpu() {
+    let on_gpu = |program, options| counts(&compile(&program, &options, &CudaTarget).unwrap());
+    let other_angles = "rq = RotaryEmbedding q cos sin at num_heads=4; rk = RotaryEmbedding k sin cos at num_heads=2";
+    for (outputs, more) in [
+        ("y k", PLAIN),
+        ("y", other_angles),
+        ("y", "rq = RotaryEmbedding q cos sin at num_heads=4; rk = Identity k"),
+        ("y", "rq = RMSNormalization q bq; rk = Identity k"),
+        ("y", "rq = Relu q; rk = Identity k"),
+    ] {
+        assert_eq!(on_gpu(layer(outputs, more), Options::default()), [3, 0], "{outputs}: {more}");
+    }
+    assert_eq!(
+        on_gpu(layer("y", PLAIN), Options { cpu_ops: ["Attention".into()].into(), ..Options::default() }),
+        [3, 0]
+    );
+    assert_eq!(counts(&compile(&layer("y", PLAIN), &Options::default(), &CpuTarget).unwrap()), [3, 0]);
+}
+
+#[test]
+fn a_step_of_generation_has_one_product_before_its_attention() {
+    let Some(pool) = pool() else { return };
+    let layer =
+        PagedAttention { resident: 0, heads: 6, key_heads: 2, depth: 16, value_depth: 16, scale: 0.1, reach: None };
+    let mut inputs = vec![input("x", F16, &[1, 0, 12]), input("angles", F16, &[1, 0, 8])];
+    inputs.extend_from_slice(&step::inputs()[1..4]);
+    let program = draw_program(inputs, |trace| {
+        let (x, angles) = (trace.operand(0)?, trace.operand(1)?);
+        let [q, k, v] = [(6, 0), (2, 1), (2, 2)].map(|(heads, seed)| {
+            let weights = trace.constant(cast(noise(&[heads * 16, 12], seed).view(), F16)?);
+            let product = x.with("MatMul", weights.transposed(&[1, 0])?)?;
+            let rotary = Op::new("RotaryEmbedding").with("num_heads", heads as i64);
+            if seed < 2 { trace.apply(rotary, [product, angles, angles]) } else { Ok(product) }
+        });
+        Ok(vec![("y", trace.apply(layer.op(), [q?, k?, v?, trace.operand(2)?, trace.operand(3)?, trace.operand(4)?])?)])
+    });
+    let random = &mut Rng::with_seed(0);
+    let decoding = Decoding::new(&pool, &program.unwrap(), random, &[140, 9]);
+    assert_eq!(counts(decoding.gpu.model.plan()), [1, 2]);
+    for chunks in [[(0, 0..138), (1, 0..1)], [(0, 138..139), (1, 1..8)], [(1, 8..9), (0, 139..140)]] {
+        let tokens = chunks.iter().map(|it| it.1.len()).sum();
+        let inputs =
+            [("x", 12), ("angles", 8)].map(|(name, width)| (name, spoilt(random, F16, &[1, tokens, width], 0)));
+        decoding.check(&chunks, &inputs, 5e-3, "");
+    }
+}
