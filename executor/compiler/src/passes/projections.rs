@@ -3,9 +3,7 @@
 //! It comes last, so that other passes see only plain attention, and the weights are joined in their final encoding.
 
 use millrace_ir::{ConstId, Dim, Fact, Graph, Node, Op, Tensor, Value, ValueId};
-use millrace_ops::fused::{
-    Attention, BIAS, IntegerLinear, Linear, PagedAttention, RESIDUAL, RotaryEmbedding, Sliced, Slices,
-};
+use millrace_ops::fused::{Attention, BIAS, Linear, PagedAttention, RESIDUAL, RotaryEmbedding, Sliced, Slices};
 
 use super::{Context, dead};
 
@@ -72,7 +70,7 @@ impl<'g> Path<'g> {
 
 /// For a linear layer, the axis of its weights that has one place for each column of the result.
 fn columns_axis(op: &Op) -> Option<usize> {
-    Linear::of(op).map(|linear| usize::from(!linear.transposed)).or(IntegerLinear::of(op).map(|_| 0))
+    Linear::of(op).map(|linear| usize::from(!linear.transposed))
 }
 
 /// Some of the columns of a tensor whose rows have `width` elements, on one axis or on several.

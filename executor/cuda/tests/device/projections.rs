@@ -1,13 +1,16 @@
 //! One product makes Q, K and V, and gives what three would.
 
+use std::sync::Arc;
+
 use fastrand::Rng;
 use millrace_compiler::{Options, compile};
 use millrace_cpu::CpuTarget;
 use millrace_cuda::CudaTarget;
 use millrace_ir::DType::{F16, F32};
-use millrace_ir::{Op, Plan, Program, StepKind, step};
+use millrace_ir::{Op, Plan, Program, StepKind, Target, Value, step};
 use millrace_ops::composite::draw_program;
 use millrace_ops::fused::{PagedAttention, cast};
+use millrace_runtime::{Plain, Prepared};
 use millrace_testing::{Source, noise, request, run};
 
 use crate::attention::{input, spoilt};
@@ -82,12 +85,12 @@ fn a_step_of_generation_has_one_product_before_its_attention() {
     let Some(pool) = pool() else { return };
     let layer =
         PagedAttention { resident: 0, heads: 6, key_heads: 2, depth: 16, value_depth: 16, scale: 0.1, reach: None };
-    let mut inputs = vec![input("x", F16, &[1, 0, 12]), input("angles", F16, &[1, 0, 8])];
+    let mut inputs = vec![input("x", F16, &[1, 0, 20]), input("angles", F16, &[1, 0, 8])];
     inputs.extend_from_slice(&step::inputs()[1..4]);
     let program = draw_program(inputs, |trace| {
         let (x, angles) = (trace.operand(0)?, trace.operand(1)?);
         let [q, k, v] = [(6, 0), (2, 1), (2, 2)].map(|(heads, seed)| {
-            let weights = trace.constant(cast(noise(&[heads * 16, 12], seed).view(), F16)?);
+            let weights = trace.constant(cast(noise(&[heads * 16, 20], seed).view(), F16)?);
             let product = x.with("MatMul", weights.transposed(&[1, 0])?)?;
             let rotary = Op::new("RotaryEmbedding").with("num_heads", heads as i64);
             if seed < 2 { trace.apply(rotary, [product, angles, angles]) } else { Ok(product) }
@@ -100,7 +103,37 @@ fn a_step_of_generation_has_one_product_before_its_attention() {
     for chunks in [[(0, 0..138), (1, 0..1)], [(0, 138..139), (1, 1..8)], [(1, 8..9), (0, 139..140)]] {
         let tokens = chunks.iter().map(|it| it.1.len()).sum();
         let inputs =
-            [("x", 12), ("angles", 8)].map(|(name, width)| (name, spoilt(random, F16, &[1, tokens, width], 0)));
+            [("x", 20), ("angles", 8)].map(|(name, width)| (name, spoilt(random, F16, &[1, tokens, width], 0)));
         decoding.check(&chunks, &inputs, 5e-3, "");
     }
+}
+
+#[test]
+fn weights_in_blocks_are_joined_too() {
+    struct ReadsSlices;
+
+    impl Target for ReadsSlices {
+        fn name(&self) -> &str {
+            "slices"
+        }
+
+        fn supports(&self, op: &Op, operands: &[Option<&Value>]) -> bool {
+            op.is_fused("Sliced") || CpuTarget.supports(op, operands)
+        }
+    }
+
+    let mut source = Source::new("x:FP32[b,n,32]", "y");
+    for (y, columns) in [("q", 32), ("k", 16), ("v", 16)] {
+        source = source.weights(&format!("{y}w"), &[columns, 2, 8]).weights(&format!("{y}s"), &[columns * 2]);
+        source = source.ops(&format!(
+            "{y}m = Mul {y}w 127; {y}a = Abs {y}m; {y}c = Cast {y}a to=UINT8;
+             {y} = com.microsoft.MatMulNBits x {y}c {y}s K=32 N={columns} block_size=16"
+        ));
+    }
+    let program = source.ops("y = Attention q k v q_num_heads=4 kv_num_heads=2 scale=0.01").import().unwrap();
+    let plan = compile(&program, &Options::default(), &ReadsSlices).unwrap();
+    assert_eq!(counts(&plan), [1, 1]);
+    let model = Prepared::new(Arc::new(plan), &Plain).unwrap().load_in_memory(&program).unwrap();
+    let inputs = [("x", noise(&[2, 5, 32], 0))];
+    assert_close(&run(&model, &inputs, &[]).unwrap(), &run(&oracle(&program), &inputs, &[]).unwrap(), 1e-4, "");
 }

@@ -83,12 +83,12 @@ impl Attender {
         if fields.iter().any(|&field| i32::try_from(field).is_err()) {
             return Err(Error::too_large("an axis of attention, or one step along it, has 2^31 elements or more"));
         }
-        let fields = Vec::from_iter(fields.chunks(2).map(|pair| (pair[0] | pair[1] << 32) as i64));
         let (tiles, [before, after]) = (batch * heads * queries.div_ceil(self.rows), self.attention.window.reach());
-        let mut arguments =
-            arguments![q.address, k.address, v.address, mask.address, result.address, lists[0], lists[1]];
-        arguments.extend(arguments![fields, tiles, self.attention.scale, before, after]);
-        stream.launch_blocks(&self.source, tiles, arguments);
+        let addresses = [q, k, v, mask, result].map(|heads| heads.address).into_iter();
+        let addresses = addresses.chain(lists.map(|list| list.map_or(0, |list| list.address)));
+        let mut words = Vec::from_iter(addresses.map(|address| address as i64).chain([tiles as i64, before, after]));
+        words.extend(fields.chunks(2).map(|pair| (pair[0] | pair[1] << 32) as i64));
+        stream.launch_blocks(&self.source, tiles, arguments![words, self.attention.scale]);
         Ok(())
     }
 }

@@ -49,9 +49,8 @@ impl Tiling {
         let (multiple, rows, keys, threads, resident_blocks) = match (dtype, deepest) {
             _ if depth == 0 || value_depth == 0 || deepest > MAX_DEPTH => return None,
             (DType::F32, ..=64) => (32, 64, 32, 256, 2),
-            (DType::F32, ..=96) => (32, 32, 32, 256, 2),
-            (DType::F32, ..=128) => (32, 32, 32, 256, 1),
-            (DType::F32, _) => (64, 16, 16, 256, 1),
+            (DType::F32, ..=128) => (32, 32, 32, 256, 2),
+            (DType::F32, _) => (64, 16, 16, 256, 2),
             (_, ..=64) => (16, 64, 64, 128, 3),
             (_, ..=128) => (16, 64, 64, 128, 2),
             _ => (32, 32, 32, 128, 2),

@@ -60,7 +60,9 @@ impl Layer {
         if [tokens.saturating_mul(heads.max(columns)), room].iter().any(|&count| count >= 1 << 30) {
             return Err(Error::too_large("a step has too many tokens for the length of its sequences"));
         }
-        let sizes = [resident, sequences, table_columns(columns), tokens].map(|size| size as i64).to_vec();
+        let step = [description as usize, resident, sequences, table_columns(columns), tokens]
+            .map(|size| size as i64)
+            .to_vec();
 
         let Tiling { rows, keys, resident_blocks, dtype, .. } = self.tiling;
         let parts = (MULTIPROCESSORS * resident_blocks / key_heads).clamp(1, MULTIPROCESSORS);
@@ -68,7 +70,7 @@ impl Layer {
         let counters = stream.scratch(DType::U32, vec![parts, heads])?;
         let ((q, q_row), (k, k_row), (v, v_row)) = (self.rows(call, 0)?, self.rows(call, 1)?, self.rows(call, 2)?);
         let quads = tokens * key_heads * (depth.div_ceil(4) + value_depth.div_ceil(4));
-        let arguments = arguments![k, v, k_row, v_row, description, sizes.clone(), &counters, counters.len()];
+        let arguments = arguments![k, v, k_row, v_row, step.clone(), &counters, counters.len()];
         stream.launch(&self.store, quads.max(counters.len()), arguments);
 
         let lengths = [q_row, depth, value_depth].map(|len| (len * dtype.size()) as Address);
@@ -76,9 +78,14 @@ impl Layer {
         let (group, chunks) = (heads / key_heads, sequences.min(tokens));
         let splits = parts.min((chunks * room).div_ceil(keys));
         let items = tokens * group / rows + chunks + group.div_ceil(rows) * splits;
-        let mut arguments = arguments![q, q_row, result, is_aligned, description, sizes, &partials, &counters];
-        arguments.extend(arguments![parts, scale, reach.unwrap_or(usize::MAX).min(i32::MAX as usize)]);
-        stream.launch_blocks(&self.attend, items * key_heads, arguments);
+        let addresses = [q, result.address, partials.address, counters.address].map(|address| address as i64);
+        let reach = reach.unwrap_or(usize::MAX).min(i32::MAX as usize);
+        let settings = [q_row, parts, reach, is_aligned.into()].map(|setting| setting as i64);
+        stream.launch_blocks(
+            &self.attend,
+            items * key_heads,
+            arguments![[&step[..], &addresses, &settings].concat(), scale],
+        );
         Ok(())
     }
 }

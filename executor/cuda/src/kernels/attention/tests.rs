@@ -33,7 +33,7 @@ fn sixteen_bit_attention_has_tensor_core_instructions_and_no_kernel_spills() {
         dense(BF16, 128, Some((BF16, &[2, 2]))),
         dense(F16, 256, Some((F32, &[2, 2]))),
         dense(F32, 64, Some((F32, &[2, 2]))),
-        dense(F32, 96, None),
+        dense(F32, 128, None),
         paged(F16, 64, 7),
         paged(BF16, 128, 4),
         paged(F16, 256, 2),

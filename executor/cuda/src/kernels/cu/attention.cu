@@ -12,17 +12,21 @@ struct Strides {
 };
 
 struct Call {
+    // Addresses.
+    u64 q, k, v, mask, result, offsets, lengths;
+    i64 tiles, before, after;
     // Neighbouring heads of queries share each head of keys.
     u32 heads, heads_of_key, queries, keys;
     u32 offset_step, length_step;
     // Whether the rows of Q, K, V and the result have no gaps, and start at multiples of 16 bytes.
     u32 is_aligned, unused;
-    Strides q, k, v, mask, result;
+    Strides of_q, of_k, of_v, of_mask, of_result;
 };
 
 struct Layout {
     Matrix of_keys, of_values;
-    u32 query_step, mask_step, result_step;
+    u32 query_step, result_step, last_of_mask;
+    f32 scale;
     bool is_aligned;
 
     DEVICE Matrix from(Matrix all, u64 key) { return {all.first + key * all.row, all.row, all.column}; }
@@ -34,39 +38,40 @@ DEVICE i64 within(i64 number, i64 low, i64 high) { return number < low ? low : l
 
 }
 
-DEVICE void $name_body(
-    const $T* q, const $T* k, const $T* v, const $M* mask, $T* to, const i64* offsets, const i64* lengths,
-    const $name_parts::Call& call, i64 tiles, f32 scale, i64 before, i64 after
-) {
+DEVICE void $name_body(const $name_parts::Call& call, f32 scale) {
     using namespace $name_parts;
     __shared__ Tile tile;
     __shared__ Layout layout;
-    EACH_BLOCK(number, tiles) {
+    EACH_BLOCK(number, call.tiles) {
         // Later queries see more keys if attention is causal, so they start first.
-        i64 sample = tiles - 1 - number;
+        i64 sample = call.tiles - 1 - number;
         u32 top = ROWS * peel(sample, (call.queries + ROWS - 1) / ROWS), head = peel(sample, call.heads);
         __syncthreads();
         if (threadIdx.x < ROWS) {
             u32 query = least(top + threadIdx.x, call.queries - 1);
-            i64 position = query, length = call.keys;
-            if (offsets) position += within(offsets[sample * call.offset_step], -(1ll << 60), 1ll << 60);
-            if (lengths) length = within(lengths[sample * call.length_step], 0, length);
+            i64 position = query, length = call.keys, far = 1ll << 60;
+            if (call.offsets) position += within(generic_at<i64>(call.offsets)[sample * call.offset_step], -far, far);
+            if (call.lengths) length = within(generic_at<i64>(call.lengths)[sample * call.length_step], 0, length);
             tile.rows[threadIdx.x] = {
-                q + call.q.at(sample, head, query), mask + call.mask.at(sample, head, query),
-                to + call.result.at(sample, head, query),
-                (u32)within(position - before, 0, length), (u32)within(position + after + 1, 0, length),
+                generic_at<T>(call.q) + call.of_q.at(sample, head, query),
+                generic_at<Shift>(call.mask) + call.of_mask.at(sample, head, query),
+                generic_at<T>(call.result) + call.of_result.at(sample, head, query),
+                (u32)within(position - call.before, 0, length),
+                (u32)within(position + call.after + 1, 0, length),
             };
         } else if (threadIdx.x == ROWS) {
-            u32 key_head = head / call.heads_of_key;
+            auto matrix = [&](u64 address, const Strides& strides) {
+                const T* first = generic_at<T>(address) + strides.at(sample, head / call.heads_of_key, 0);
+                return Matrix{first, strides.row, strides.column};
+            };
             tile.count = least(call.queries - top, (u32)ROWS);
             layout = {
-                {k + call.k.at(sample, key_head, 0), call.k.row, call.k.column},
-                {v + call.v.at(sample, key_head, 0), call.v.row, call.v.column},
-                call.q.column, call.mask.column, call.result.column, call.is_aligned != 0,
+                matrix(call.k, call.of_k), matrix(call.v, call.of_v), call.of_q.column, call.of_result.column,
+                (call.keys - 1) * call.of_mask.column, scale, call.is_aligned != 0,
             };
         }
         __syncthreads();
-        stream_keys(tile, layout, scale, nullptr);
-        settle(tile, layout, scale);
+        stream_keys(tile, layout, nullptr);
+        settle(tile, layout);
     }
 }

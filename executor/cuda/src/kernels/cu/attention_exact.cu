@@ -38,7 +38,7 @@ template <int HEIGHT> struct Share {
 };
 
 // Writes the rows' results, or their partial results if there is a place for those.
-template <class Layout> DEVICE void stream_keys(Tile& tile, const Layout& layout, f32 scale, f32* partials) {
+template <class Layout> DEVICE void stream_keys(Tile& tile, const Layout& layout, f32* partials) {
     // The spare quads spread rows over the banks. Keys and values take turns in one buffer.
     __shared__ Quad<f32> queries[ROWS][QUADS + 1], streamed[KEYS][QUADS + 1], weights[ROWS][KEYS / 4 + 1];
     int member = threadIdx.x % TEAM, top = threadIdx.x / TEAM * OWN_ROWS;
@@ -88,8 +88,8 @@ template <class Layout> DEVICE void stream_keys(Tile& tile, const Layout& layout
                 for (int i = 0; i < OWN_KEYS; i++) {
                     u32 key = first_key + i * TEAM + member;
                     bool is_seen = tile.rows[top + row].sees(key);
-                    f32 score = is_seen ? times(scores[row][i], scale) : lowest<f32>();
-                    if (MASK != NO_MASK && is_seen) score += tile.rows[top + row].mask[(u64)key * layout.mask_step];
+                    f32 score = is_seen ? times(scores[row][i], layout.scale) : lowest<f32>();
+                    if (MASK != NO_MASK && is_seen) score += tile.rows[top + row].shift(key, layout);
                     scores[row][i] = score;
                     peak = fmax(peak, score);
                 }

@@ -24,24 +24,30 @@ DEVICE f32 quick_exp(f32 x) {
 #endif
 }
 
-// Starts to fill this warp's strip. `row_at` gives each of its rows, or null for one of zeros.
+// Starts to fill this warp's strip. `row_at` gives each row's address, and whether it is wanted in place of zeros.
 template <int COLUMNS, class RowAt> DEVICE void start_strip(Buffer& buffer, bool is_aligned, u32 step, RowAt row_at) {
     auto strip = buffer.at + threadIdx.x / WARP * STRIP;
     u32 lane = threadIdx.x % WARP;
     if (COLUMNS % 8 == 0 && is_aligned) {
+        // So many lanes share a row. Any eight that write together take rows as far apart, and so other banks.
+        constexpr int LANES = PIECES % 8 == 0 ? 8 : PIECES % 4 == 0 ? 4 : 2;
+        u32 first_row = lane % 8 / LANES * LANES + lane / 8 % LANES + lane / (8 * LANES) * 8, left = lane % LANES * 8;
 #pragma unroll
-        for (int i = 0; i < STRIP * PIECES / WARP; i++) {
-            u32 row = (i * WARP + lane) / PIECES, column = (i * WARP + lane) % PIECES * 8;
-            const T* from = row_at(row);
-            if (from && column < COLUMNS) start_copy(&strip[row][column], from + column);
-            else *(Bytes16*)&strip[row][column] = {};
+        for (int down = 0; down < STRIP; down += WARP / LANES) {
+            Pair<const T*, bool> row = row_at(first_row + down);
+#pragma unroll
+            for (int across = 0; across < WIDTH; across += 8 * LANES) {
+                bool is_inside = across + 8 * LANES <= COLUMNS || left + across < COLUMNS;
+                const T* from = is_inside ? row.first + left + across : row.first;
+                start_copy(&strip[first_row][left] + down * (WIDTH + 8) + across, from, row.second && is_inside);
+            }
         }
     } else {
 #pragma unroll 1
         for (u32 at = lane; at < STRIP * WIDTH; at += WARP) {
-            u32 row = at / WIDTH, column = at % WIDTH;
-            const T* from = row_at(row);
-            strip[row][column] = from && column < COLUMNS ? from[(u64)column * step] : T{};
+            u32 column = at % WIDTH;
+            Pair<const T*, bool> row = row_at(at / WIDTH);
+            strip[at / WIDTH][column] = row.second && column < COLUMNS ? row.first[(u64)column * step] : T{};
         }
     }
     group_copies();
@@ -50,10 +56,11 @@ template <int COLUMNS, class RowAt> DEVICE void start_strip(Buffer& buffer, bool
 template <bool VALUES, class Layout>
 DEVICE void start_keys(Buffer& buffer, const Tile& tile, const Layout& layout, u32 first_key) {
     u32 start = tile.start(), end = tile.end(), top = first_key + threadIdx.x / WARP * STRIP;
-    u32 nearest = least(top < start ? start : top, end - 1);
+    u32 nearest = min(max(top, start), end - 1);
     Matrix matrix = VALUES ? layout.values(nearest) : layout.keys(nearest);
     start_strip<VALUES ? VALUE_DEPTH : DEPTH>(buffer, layout.is_aligned, matrix.column, [&](u32 row) {
-        return top + row >= start && top + row < end ? matrix.first + (u64)(top + row - nearest) * matrix.row : nullptr;
+        bool is_seen = top + row - start < end - start;
+        return Pair<const T*, bool>{matrix.first + (u64)(is_seen ? top + row - nearest : 0) * matrix.row, is_seen};
     });
 }
 
@@ -73,7 +80,7 @@ template <class Layout> DEVICE void write_results(const Buffer& buffer, const Ti
 }
 
 // Writes the rows' results, or their partial results if there is a place for those.
-template <class Layout> DEVICE void stream_keys(Tile& tile, const Layout& layout, f32 scale, f32* partials) {
+template <class Layout> DEVICE void stream_keys(Tile& tile, const Layout& layout, f32* partials) {
     __shared__ Buffer keys, values;
     __shared__ float2 shifts[KEYS / 2];
     // If tiles have few rows, as in decoding, this spreads their busy warps over a multiprocessor's four schedulers.
@@ -85,8 +92,7 @@ template <class Layout> DEVICE void stream_keys(Tile& tile, const Layout& layout
 
     u32 end = tile.end(), first_key = tile.start() < end ? tile.start() / PAGE_TOKENS * PAGE_TOKENS : end;
     start_strip<DEPTH>(values, layout.is_aligned, layout.query_step, [&](u32 row) {
-        row += threadIdx.x / WARP * STRIP;
-        return row < tile.count ? tile.rows[row].query : nullptr;
+        return Pair<const T*, bool>{tile.rows[threadIdx.x / WARP * STRIP + row].query, true};
     });
     if (first_key < end) start_keys<false>(keys, tile, layout, first_key);
     await_copies<0>();
@@ -107,9 +113,7 @@ template <class Layout> DEVICE void stream_keys(Tile& tile, const Layout& layout
         __syncthreads();
         start_keys<true>(values, tile, layout, first_key);
         Shift shift = {};
-        if (MASK == MASK_OF_KEYS && threadIdx.x < KEYS) {
-            shift = tile.rows[0].mask[(u64)least(first_key + threadIdx.x, end - 1) * layout.mask_step];
-        }
+        if (MASK == MASK_OF_KEYS && threadIdx.x < KEYS) shift = tile.rows[0].shift(first_key + threadIdx.x, layout);
         bool is_busy = has_rows && first_key < tile.rows[top + 15].end && first_key + KEYS > tile.rows[top].start;
         Sums scores[KEYS / 8] = {};
         if (is_busy) {
@@ -130,17 +134,17 @@ template <class Layout> DEVICE void stream_keys(Tile& tile, const Layout& layout
         bool sees_all = first_key >= tile.rows[top + 15].start && first_key + KEYS <= tile.rows[top].end;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const Row& row = own[8 * half];
+            Row row = own[8 * half];
             auto score = [&](int i) -> f32& { return scores[i / 2].at[2 * half + i % 2]; };
             auto key_of = [&](int i) { return first_key + i / 2 * 8 + lane % 4 * 2 + i % 2; };
 #pragma unroll
             for (int i = 0; i < KEYS / 4; i++) {
-                score(i) *= scale;
+                score(i) *= layout.scale;
                 if (MASK == MASK_OF_KEYS) {
                     float2 pair = shifts[i / 2 * 4 + lane % 4];
                     score(i) += i % 2 ? pair.y : pair.x;
                 } else if (MASK == MASK_OF_SCORES) {
-                    score(i) += widen(row.mask[(u64)least(key_of(i), end - 1) * layout.mask_step]);
+                    score(i) += widen(row.shift(key_of(i), layout));
                 }
             }
             if (!sees_all) {

@@ -2,7 +2,8 @@
 // its sums whenever a row's greatest score grows. Keys that none of the tile's queries sees are never read.
 //
 // A kernel is this file, then one that defines `stream_keys` for its type, and then one that finds the tiles. That one
-// has a `Layout`, which says where the keys and values are, and how far apart the elements of a row lie.
+// has a `Layout`, which says where the keys and values are, how far apart the elements of a row lie, and the scale.
+// Both lie in shared memory, as arguments are read only when needed, to leave the registers for sums.
 namespace $name_parts {
 
 typedef $T T;
@@ -13,7 +14,7 @@ enum Mask { NO_MASK, MASK_OF_KEYS, MASK_OF_SCORES };
 constexpr Mask MASK = $kind_of_mask;
 constexpr bool NAN_TO_ZERO = $nan_to_zero, ZEROES = NAN_TO_ZERO || ($masked_to_zero && MASK != NO_MASK);
 // A `Matrix` of keys or values holds up to the next multiple of this many.
-constexpr int PAGE_TOKENS = $page_tokens;
+[[maybe_unused]] constexpr int PAGE_TOKENS = $page_tokens;
 // A row's result over some of its keys is its sums, and then a quad that starts with its peak and its total.
 constexpr int PARTIAL_SUMS = (VALUE_DEPTH + 3) / 4 * 4, PARTIAL = PARTIAL_SUMS + 4;
 
@@ -32,7 +33,11 @@ struct Row {
     u32 start, end;
     u32 doubts;
 
-    __device__ __forceinline__ bool sees(u32 key) const { return key >= start && key < end; }
+    __device__ __forceinline__ bool sees(u32 key) const { return key - start < end - start; }
+    // Any key may be asked for, also where the mask has one column.
+    template <class Layout> __device__ __forceinline__ Shift shift(u32 key, const Layout& layout) const {
+        return mask[min(key, layout.last_of_mask)];
+    }
 };
 
 // In shared memory. The rows from `count` on repeat the last one, and are not written.
@@ -55,9 +60,9 @@ DEVICE f32 conclude(Row& row, f32 total, f32 probe) {
 }
 
 // Writes a row's result as the operator defines it, from only the keys that the row sees. It takes a warp.
-template <class Layout> DEVICE void attend_plainly(const Row& row, const Layout& layout, f32 scale) {
+template <class Layout> DEVICE void attend_plainly(const Row& row, const Layout& layout) {
     int lane = threadIdx.x % WARP;
-    auto shift = [&](u32 key) { return MASK == NO_MASK ? 0 : widen(row.mask[(u64)key * layout.mask_step]); };
+    auto shift = [&](u32 key) { return MASK == NO_MASK ? 0 : widen(row.shift(key, layout)); };
     bool is_masked = ZEROES;
 #pragma unroll 1
     for (u32 key = row.start + lane; is_masked && key < row.end; key += WARP) is_masked = shift(key) == lowest<f32>();
@@ -79,7 +84,7 @@ template <class Layout> DEVICE void attend_plainly(const Row& row, const Layout&
                 for (u64 i = 0; i < DEPTH; i++) {
                     score += widen(row.query[i * layout.query_step]) * widen(key.first[i * key.column]);
                 }
-                score = times(score, scale) + shift(first + lane);
+                score = times(score, layout.scale) + shift(first + lane);
                 if (pass == 0) peak = fmax(peak, score);
                 weight = exp(score - peak);
             }
@@ -108,11 +113,11 @@ template <class Layout> DEVICE void attend_plainly(const Row& row, const Layout&
 }
 
 // Writes the doubtful rows again. A weight of 0 does not hide a value that is not finite, and sums can overflow.
-template <class Layout> DEVICE void settle(const Tile& tile, const Layout& layout, f32 scale) {
+template <class Layout> DEVICE void settle(const Tile& tile, const Layout& layout) {
     __syncthreads();
 #pragma unroll 1
     for (int row = threadIdx.x / WARP; row < tile.count; row += BLOCK / WARP) {
-        if (tile.rows[row].doubts) attend_plainly(tile.rows[row], layout, scale);
+        if (tile.rows[row].doubts) attend_plainly(tile.rows[row], layout);
     }
 }
 

@@ -10,38 +10,54 @@ using namespace $name_step;
 
 constexpr u32 GROUP = $group, HEADS = GROUP * KEY_HEADS, TILES_OF_TOKEN = (GROUP + ROWS - 1) / ROWS;
 
+struct Call {
+    Step step;
+    // Addresses. The last two have a place for each part and each head.
+    u64 q, result, partials, counters;
+    i64 q_row, parts, reach, is_aligned;
+};
+
 struct Layout {
     const u64* pages;
     u64 offset;
+    f32 scale;
     bool is_aligned;
-    static constexpr u32 query_step = 1, mask_step = 0, result_step = 1;
+    static constexpr u32 query_step = 1, result_step = 1, last_of_mask = 0;
 
-    __device__ __forceinline__ const T* head(u32 key) const { return pointer_at<T>(pages[key / SLOTS] + offset); }
+    __device__ __forceinline__ const T* head(u32 key) const { return generic_at<T>(pages[key / SLOTS] + offset); }
     __device__ __forceinline__ Matrix keys(u32 key) const { return {head(key) + key % SLOTS * DEPTH, DEPTH, 1}; }
     __device__ __forceinline__ Matrix values(u32 key) const {
         return {head(key) + KEYS_LEN + key % SLOTS * VALUE_DEPTH, VALUE_DEPTH, 1};
     }
 };
 
-// One block's work, for any head of keys. It has none if `count` is 0.
+// One block's work. It has none if `count` is 0.
 struct Item {
     u32 first_token, top, count;
     // The keys that it takes, if there are several splits.
     u32 start, end;
-    u32 splits, split, first_part;
+    u32 splits, split;
+    // Of its first split and its first row, among the partial results and the counters.
+    u32 place;
 };
 
 // Items are numbered so that a chunk's first number follows from its own word. That leaves a few numbers unused.
 struct Numbering {
-    Step step;
+    const Step& step;
     u32 span;
 
+    __device__ __forceinline__ Numbering(const Step& step, u32 parts)
+        : step(step), span(max((step.decoded_pages() + parts - 1) / parts, KEYS / SLOTS)) {}
+
+    __device__ __forceinline__ u32 items() const {
+        return (u32)step.tokens * GROUP / ROWS + step.chunks() + TILES_OF_TOKEN * (step.decoded_pages() / span);
+    }
     __device__ __forceinline__ u32 first_part(u32 chunk) const { return step.decoded_before(chunk) / span; }
     __device__ __forceinline__ u32 first_item(u32 chunk) const {
         return step.first_token(chunk) * GROUP / ROWS + chunk + TILES_OF_TOKEN * first_part(chunk);
     }
 
-    __device__ __forceinline__ Item item(u32 chunk, u32 number, u32 reach) const {
+    __device__ __forceinline__ Item item(u32 chunk, u32 number, u32 key_head, u32 reach) const {
         u32 token = step.first_token(chunk), rows = (step.first_token(chunk + 1) - token) * GROUP;
         u32 parts = max(first_part(chunk + 1) - first_part(chunk), 1u), own = number - first_item(chunk);
         u32 top = own / parts * ROWS, split = own % parts;
@@ -50,7 +66,8 @@ struct Numbering {
         u32 share = ((keys + parts - 1) / parts + KEYS - 1) / KEYS * KEYS, splits = (keys + share - 1) / share;
         u32 count = top < rows && split < splits ? least(rows - top, (u32)ROWS) : 0;
         base += split * share;
-        return {token, top, count, max(base, start), least(base + share, position + 1), splits, split, first_part(chunk)};
+        u32 place = first_part(chunk) * HEADS + key_head * GROUP + top;
+        return {token, top, count, max(base, start), least(base + share, position + 1), splits, split, place};
     }
 };
 
@@ -83,54 +100,55 @@ DEVICE void join(Tile& tile, const f32* partials, u32 splits) {
 
 }
 
-// `partials` and `counters` have a place for each part and each head.
-DEVICE void $name_body(
-    const $T* q, i64 q_row, $T* to, bool is_aligned, const u64* description, const $name_step::Sizes& sizes,
-    f32* partials, u32* counters, u32 parts, f32 scale, u32 reach
-) {
+DEVICE void $name_body(const $name_parts::Call& call, f32 scale) {
     using namespace $name_parts;
     __shared__ Tile tile;
     __shared__ Layout layout;
     __shared__ Item item;
-    Step step = {description, sizes};
-    Numbering numbering = {step, max((step.decoded_pages() + parts - 1) / parts, KEYS / SLOTS)};
-    u32 items = (u32)sizes.tokens * GROUP / ROWS + step.chunks() + TILES_OF_TOKEN * (step.decoded_pages() / numbering.span);
-    EACH_BLOCK(turn, (i64)items * KEY_HEADS) {
+    for (u32 turn = blockIdx.x;; turn += gridDim.x) {
+        const Step& step = call.step;
+        Numbering numbering(step, call.parts);
+        if (turn / KEY_HEADS >= numbering.items()) break;
         // The later tokens of a prompt see more keys, so they start first.
-        u32 key_head = turn % KEY_HEADS, number = items - 1 - turn / KEY_HEADS;
+        u32 key_head = turn % KEY_HEADS, number = numbering.items() - 1 - turn / KEY_HEADS;
         __syncthreads();
+#pragma unroll 1
         for (u32 chunk = threadIdx.x; chunk < step.chunks(); chunk += BLOCK) {
             if (number < numbering.first_item(chunk) || number >= numbering.first_item(chunk + 1)) continue;
-            item = numbering.item(chunk, number, reach);
+            item = numbering.item(chunk, number, key_head, call.reach);
             tile.count = item.count;
-            layout = {step.pages(item.first_token), step.head_offset(key_head), is_aligned};
+            layout = {step.pages(item.first_token), step.head_offset(key_head), scale, call.is_aligned != 0};
         }
         __syncthreads();
         if (item.count == 0) continue;
         auto describe_rows = [&](bool is_split) {
             if (threadIdx.x >= ROWS) return;
             u32 row = item.top + least((u32)threadIdx.x, item.count - 1);
-            u64 token = item.first_token + row / GROUP, head = key_head * GROUP + row % GROUP;
+            u32 token = item.first_token + row / GROUP, head = key_head * GROUP + row % GROUP;
             u32 position = step.position(token);
             tile.rows[threadIdx.x] = {
-                q + token * q_row + head * DEPTH, nullptr, to + (token * HEADS + head) * VALUE_DEPTH,
-                is_split ? item.start : position - least(position, reach), is_split ? item.end : position + 1,
+                generic_at<T>(call.q) + token * call.q_row + head * DEPTH,
+                nullptr,
+                generic_at<T>(call.result) + (u64)(token * HEADS + head) * VALUE_DEPTH,
+                is_split ? item.start : position - least(position, (u32)call.reach),
+                is_split ? item.end : position + 1,
             };
         };
-        auto place = [&](u32 split) { return (u64)(item.first_part + split) * HEADS + key_head * GROUP + item.top; };
+        auto partials = [&](u32 split) { return generic_at<f32>(call.partials) + (u64)(item.place + split * HEADS) * PARTIAL; };
         describe_rows(item.splits > 1);
         __syncthreads();
-        stream_keys(tile, layout, scale, item.splits > 1 ? partials + place(item.split) * PARTIAL : nullptr);
+        stream_keys(tile, layout, item.splits > 1 ? partials(item.split) : nullptr);
         if (item.splits > 1) {
             // The block that counts last finds all the partial results written.
             __threadfence();
             __syncthreads();
             describe_rows(false);
-            bool is_last = threadIdx.x == 0 && atomicAdd(counters + place(0), 1u) == item.splits - 1;
+            u32* counter = generic_at<u32>(call.counters) + item.place;
+            bool is_last = threadIdx.x == 0 && atomicAdd(counter, 1u) == item.splits - 1;
             __threadfence();
             if (!__syncthreads_or(is_last)) continue;
-            join(tile, partials + place(0) * PARTIAL, item.splits);
+            join(tile, partials(0), item.splits);
         }
-        settle(tile, layout, scale);
+        settle(tile, layout);
     }
 }

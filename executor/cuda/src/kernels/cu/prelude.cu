@@ -56,6 +56,15 @@ DEVICE f64 rounded_product(f64 a, f64 b) { return a * b; }
 template <class T> DEVICE T* pointer_at(u64 address) { return (T*)standin::translate(address); }
 #endif
 
+// As `pointer_at`, for an address that a kernel keeps in shared memory. With that hint there, NVRTC 13.0 may never end.
+template <class T> DEVICE T* generic_at(u64 address) {
+#ifdef __CUDA_ARCH__
+    return (T*)address;
+#else
+    return pointer_at<T>(address);
+#endif
+}
+
 DEVICE f32 widen(bf16 x) { return bits_as<f32>((u32)x.bits << 16); }
 template <class T> DEVICE T widen(T x) { return x; }
 
