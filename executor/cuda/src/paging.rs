@@ -1,4 +1,4 @@
-//! Describes a step of generation to the kernels of paged attention, as words in device memory. `paged_step.cu` reads it.
+//! Describes a step of generation as words in device memory, which paged attention reads through `paged_step.cu`.
 //!
 //! | words | hold |
 //! |---|---|

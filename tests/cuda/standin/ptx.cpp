@@ -56,7 +56,7 @@ struct Ldmatrix {
   const uint16_t* p;
 };
 
-// Threads 0 to 7 give the rows of the first matrix, and so on. Each four threads receive a row, or with .trans a column.
+// Threads 0 to 7 give the rows of the first matrix, and so on. Four threads receive each row, or column if .trans.
 void load(void* const* lanes) {
   auto of = [&](int thread) -> Ldmatrix& { return *static_cast<Ldmatrix*>(lanes[thread]); };
   for (int thread = 0; thread < 32; thread++) {

@@ -54,12 +54,13 @@ class Transformers(Comparison):
     def test_attention_takes_mixed_lengths_in_one_launch(self) -> None:
         gpu = self.gpu()
         pair = self.pair(gpu, networks.transformer())
-        # No length repeats, so nothing is hidden in a graph.
         for turn in range(4):
             gpu.send_together(pair.on_gpu, [networks.text(1, 8 * turn + length) for length in range(1, 9)])
         runs = gpu.metric("millrace_batch_size_count")
         self.assertLess(runs, 32)
-        self.assertEqual(sum("attention" in call["kernel"] for call in gpu.calls("cuLaunchKernel")), 2 * runs)
+        # A run that replays a graph makes no launch.
+        issued = runs - len(gpu.calls("cuGraphLaunch")) + len(gpu.calls("cuStreamEndCapture"))
+        self.assertEqual(sum("attention" in call["kernel"] for call in gpu.calls("cuLaunchKernel")), 2 * issued)
 
 
 class Convolutional(Comparison):

@@ -81,7 +81,7 @@ fn products_stay_apart_where_joining_would_add_a_copy_or_leave_the_gpu() {
 }
 
 #[test]
-fn a_step_of_generation_has_one_product_before_its_attention() {
+fn a_step_of_generation_has_one_product_before_each_attention() {
     let Some(pool) = pool() else { return };
     let layer =
         PagedAttention { resident: 0, heads: 6, key_heads: 2, depth: 16, value_depth: 16, scale: 0.1, reach: None };
@@ -89,17 +89,21 @@ fn a_step_of_generation_has_one_product_before_its_attention() {
     inputs.extend_from_slice(&step::inputs()[1..4]);
     let program = draw_program(inputs, |trace| {
         let (x, angles) = (trace.operand(0)?, trace.operand(1)?);
-        let [q, k, v] = [(6, 0), (2, 1), (2, 2)].map(|(heads, seed)| {
-            let weights = trace.constant(cast(noise(&[heads * 16, 20], seed).view(), F16)?);
-            let product = x.with("MatMul", weights.transposed(&[1, 0])?)?;
-            let rotary = Op::new("RotaryEmbedding").with("num_heads", heads as i64);
-            if seed < 2 { trace.apply(rotary, [product, angles, angles]) } else { Ok(product) }
-        });
-        Ok(vec![("y", trace.apply(layer.op(), [q?, k?, v?, trace.operand(2)?, trace.operand(3)?, trace.operand(4)?])?)])
+        let draw = |resident: usize| {
+            let [q, k, v] = [(6, 0), (2, 1), (2, 2)].map(|(heads, part)| {
+                let weights = noise(&[heads * 16, 20], 3 * resident as u64 + part);
+                let product = x.with("MatMul", trace.constant(cast(weights.view(), F16)?).transposed(&[1, 0])?)?;
+                let rotary = Op::new("RotaryEmbedding").with("num_heads", heads as i64);
+                if part < 2 { trace.apply(rotary, [product, angles, angles]) } else { Ok(product) }
+            });
+            let operands = [q?, k?, v?, trace.operand(2)?, trace.operand(3)?, trace.operand(4)?];
+            trace.apply(PagedAttention { resident, ..layer }.op(), operands)
+        };
+        Ok(vec![("first", draw(0)?), ("second", draw(1)?)])
     });
     let random = &mut Rng::with_seed(0);
     let decoding = Decoding::new(&pool, &program.unwrap(), random, &[140, 9]);
-    assert_eq!(counts(decoding.gpu.model.plan()), [1, 2]);
+    assert_eq!(counts(decoding.gpu.model.plan()), [2, 4]);
     for chunks in [[(0, 0..138), (1, 0..1)], [(0, 138..139), (1, 1..8)], [(1, 8..9), (0, 139..140)]] {
         let tokens = chunks.iter().map(|it| it.1.len()).sum();
         let inputs =

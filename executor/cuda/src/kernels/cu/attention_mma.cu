@@ -92,7 +92,8 @@ template <class Layout> DEVICE void stream_keys(Tile& tile, const Layout& layout
 
     u32 end = tile.end(), first_key = tile.start() < end ? tile.start() / PAGE_TOKENS * PAGE_TOKENS : end;
     start_strip<DEPTH>(values, layout.is_aligned, layout.query_step, [&](u32 row) {
-        return Pair<const T*, bool>{tile.rows[threadIdx.x / WARP * STRIP + row].query, true};
+        row += threadIdx.x / WARP * STRIP;
+        return Pair<const T*, bool>{tile.rows[row].query, (int)row < tile.count};
     });
     if (first_key < end) start_keys<false>(keys, tile, layout, first_key);
     await_copies<0>();
@@ -120,7 +121,8 @@ template <class Layout> DEVICE void stream_keys(Tile& tile, const Layout& layout
 #pragma unroll
             for (int at = 0; at < STEPS * KEYS / 16; at++) {
                 int step = at / (KEYS / 16), part = at % (KEYS / 16);
-                Blocks b = load_blocks<false>(&keys.at[part * 16 + lane / 16 * 8 + lane % 8][step * 16 + lane / 8 % 2 * 8]);
+                int key = part * 16 + lane / 16 * 8 + lane % 8;
+                Blocks b = load_blocks<false>(&keys.at[key][step * 16 + lane / 8 % 2 * 8]);
                 multiply_add<T>(scores[2 * part], queries[step], b.at[0], b.at[1]);
                 multiply_add<T>(scores[2 * part + 1], queries[step], b.at[2], b.at[3]);
             }

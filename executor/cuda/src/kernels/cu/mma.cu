@@ -49,8 +49,9 @@ template <class T> DEVICE void multiply_add(Sums& sums, const Blocks& a, u32 b_l
     if constexpr (Same<T, f16>::value) MMA("f16");
     else MMA("bf16");
 #elif __CUDA_ARCH__ >= 750
-#define MMA(top, bottom, b)                                                                                       \
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+#define MMA(top, bottom, b)                                             \
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 "    \
+                 "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"  \
                  : SUMS : "r"(top), "r"(bottom), "r"(b))
     if constexpr (Same<T, f16>::value) {
         MMA(a.at[0], a.at[1], b_left);
@@ -75,7 +76,8 @@ template <bool TRANSPOSES> DEVICE Blocks load_blocks_by_shuffles(const void* row
 #pragma unroll
     for (int block = 0; block < 4; block++) {
         auto row_of = [&](int number) { return (const u16*)__shfl_sync(0xffffffffu, (u64)row, 8 * block + number); };
-        if (TRANSPOSES) blocks.at[block] = row_of(lane % 4 * 2)[lane / 4] | (u32)row_of(lane % 4 * 2 + 1)[lane / 4] << 16;
+        auto transposed = [&](int half) { return (u32)row_of(lane % 4 * 2 + half)[lane / 4] << 16 * half; };
+        if (TRANSPOSES) blocks.at[block] = transposed(0) | transposed(1);
         else blocks.at[block] = ((const u32*)row_of(lane / 4))[lane % 4];
     }
     return blocks;

@@ -134,7 +134,9 @@ DEVICE void $name_body(const $name_parts::Call& call, f32 scale) {
                 is_split ? item.end : position + 1,
             };
         };
-        auto partials = [&](u32 split) { return generic_at<f32>(call.partials) + (u64)(item.place + split * HEADS) * PARTIAL; };
+        auto partials = [&](u32 split) {
+            return generic_at<f32>(call.partials) + (u64)(item.place + split * HEADS) * PARTIAL;
+        };
         describe_rows(item.splits > 1);
         __syncthreads();
         stream_keys(tile, layout, item.splits > 1 ? partials(item.split) : nullptr);
