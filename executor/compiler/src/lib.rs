@@ -126,6 +126,7 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
         reserve_tables(&graph);
         precision::apply(&mut graph, &mut context, program, options)?;
         verify_in_tests(&graph, "choosing float types")?;
+        apply(passes::LAST, &mut graph, &mut context)?;
     }
 
     reserve_tables(&graph);

@@ -70,8 +70,7 @@ impl Issuer {
             Command::Launch(launch) => unsafe { code.module.launch(stream, launch, table) },
             Command::Product(Product { multiplication, fusion, then, instead }) => {
                 let (precision, workspace) = (code.precision, lent(&self.workspace)?);
-                let mut multiply =
-                    |fusion| self.blas.multiply(stream, multiplication, fusion, precision, workspace);
+                let mut multiply = |fusion| self.blas.multiply(stream, multiplication, fusion, precision, workspace);
                 let allowed = fusion.filter(|fusion| fusion.activation.is_none() || precision != Precision::Exact);
                 if allowed.map_or(Ok(false), &mut multiply)? {
                     return Ok(());
