@@ -1,18 +1,15 @@
 //! One version's loop: take in jobs, run a step, sample its rows, and send out what they give.
 
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
-use futures_util::future::join_all;
 use millrace_generation::{Batcher, Generator, Next, Output, Request, Schedule, SequenceId, Step};
-use millrace_ir::{Axis, Tensor, step};
 use tokio::sync::{Notify, mpsc};
 
 use super::budget::Budget;
 use super::cache::Cache;
+use super::sampling::row_bytes;
 use super::stream::{Event, Outlet};
 use crate::catalog::{Assets, Settings, Version};
 use crate::devices::Runnable;
@@ -30,8 +27,6 @@ const IDLE_LIFE: Duration = Duration::from_secs(5 * 60);
 const HELD_RECHECK: Duration = Duration::from_millis(100);
 /// A step of no more tokens than this is not made smaller while a sequence could give up its pages instead.
 const SMALL_STEP_TOKENS: usize = 16;
-/// So many rows are worth a lane of their own.
-const ROWS_A_LANE: usize = 8;
 
 /// A request's sequences.
 pub(super) struct Job {
@@ -55,29 +50,22 @@ struct Running {
     is_held: bool,
 }
 
-struct Sequence {
+pub(super) struct Sequence {
     job: u64,
     number: usize,
     prompt_tokens: usize,
     /// It is away while it samples.
-    generator: Option<Generator>,
+    pub generator: Option<Generator>,
     last_token: Option<Instant>,
 }
 
-/// One sequence's rows of a step.
-struct Rows {
-    id: SequenceId,
-    range: Range<usize>,
-    generator: Generator,
-}
-
 pub(super) struct Driver {
-    runner: Arc<Runner>,
+    pub runner: Arc<Runner>,
     cache: Arc<Cache>,
     step_timeout: Duration,
     budget: Budget,
     jobs: BTreeMap<u64, Running>,
-    sequences: HashMap<SequenceId, Sequence>,
+    pub sequences: HashMap<SequenceId, Sequence>,
     arrivals: u64,
     /// Held while there are jobs, so that they need no store even if their version is deleted.
     model: Option<Arc<Runnable>>,
@@ -195,7 +183,7 @@ impl Driver {
         Ok(())
     }
 
-    fn fail(&mut self, sequence: SequenceId, error: Error) {
+    pub(super) fn fail(&mut self, sequence: SequenceId, error: Error) {
         if let Some(job) = self.sequences.get(&sequence).map(|sequence| sequence.job) {
             self.end(job, Some(error));
         }
@@ -264,15 +252,11 @@ impl Driver {
     fn schedule(&mut self, settings: &Settings, steps: &Loaded) -> Schedule {
         let streams =
             self.sequences.values().filter(|it| it.last_token.is_some() && !self.jobs[&it.job].is_held).count();
-        let row_bytes = match steps.plan.outputs[0].shape.as_deref() {
-            Some([_, Axis::Fixed(logits)]) => logits * size_of::<f32>(),
-            _ => 0,
-        };
         // The default is for whole requests, and would keep streams from starting for as long as others last.
         let is_limited = settings.max_batch_requests != Settings::default().max_batch_requests;
         let budget = self.budget.next(
             streams,
-            row_bytes,
+            row_bytes(&steps.plan),
             if is_limited { settings.max_batch_requests as usize } else { usize::MAX },
         );
         loop {
@@ -315,14 +299,7 @@ impl Driver {
         model: Arc<Runnable>,
         step: &Step,
     ) -> Result<Option<Finished>> {
-        let vector = |name: &str, elements: &Vec<i64>| (name.to_owned(), Tensor::vector(elements.clone()));
-        let inputs = vec![
-            vector(step::TOKENS, &step.tokens),
-            vector(step::POSITIONS, &step.positions),
-            vector(step::SEQUENCES, &step.sequences),
-            (step::PAGES.to_owned(), Tensor::from_vec(step.pages_shape.into(), step.pages.clone())),
-            vector(step::ROWS, &step.rows),
-        ];
+        let inputs = self.step_inputs(version, &steps.plan, step).await;
         let request =
             millrace_runtime::Request::new(&steps.plan, inputs, &[])?.with_resident(self.cache.resident.clone())?;
         let (params, tokens) = (RunParams::new(0, self.step_timeout), step.tokens.len());
@@ -347,33 +324,7 @@ impl Driver {
         Ok(None)
     }
 
-    /// Gives each sequence its rows of logits, on lanes, and sends out what comes of them.
-    async fn sample(&mut self, version: &Version, step: &Step, Finished { mut outputs, charge, .. }: Finished) {
-        let (logits, mut first, mut all) = (outputs.remove(0), 0, Vec::new());
-        for rows in step.row_sequences.chunk_by(|one, other| one == other) {
-            let generator = self.sequences.get_mut(&rows[0]).and_then(|sequence| sequence.generator.take());
-            all.extend(generator.map(|generator| Rows { id: rows[0], range: first..first + rows.len(), generator }));
-            first += rows.len();
-        }
-        let cpu = self.runner.scheduler.cpu().clone();
-        let (each, mut parts) = (all.len().div_ceil(cpu.lanes()).max(ROWS_A_LANE), Vec::new());
-        while !all.is_empty() {
-            let (part, logits) = (Vec::from_iter(all.drain(..each.min(all.len()))), logits.clone());
-            let ids = Vec::from_iter(part.iter().map(|rows| rows.id));
-            let work = move || Vec::from_iter(part.into_iter().map(|rows| rows.read(&logits)));
-            // It goes before the model's other work, since every stream waits for it.
-            parts.push(cpu.compute(&version.queue, 0, work).map(|sampled| (ids, sampled)));
-        }
-        for (ids, sampled) in join_all(parts).await {
-            match sampled {
-                Ok(sampled) => sampled.into_iter().for_each(|(rows, outputs)| self.send(rows, outputs)),
-                Err(error) => ids.into_iter().for_each(|id| self.fail(id, error.clone())),
-            }
-        }
-        drop(charge);
-    }
-
-    fn send(&mut self, Rows { id, generator, .. }: Rows, outputs: millrace_ir::Result<Vec<Output>>) {
+    pub(super) fn send(&mut self, id: SequenceId, generator: Generator, outputs: millrace_ir::Result<Vec<Output>>) {
         let outputs = match outputs {
             Ok(outputs) => outputs,
             Err(error) => return self.fail(id, error.into()),
@@ -418,13 +369,5 @@ impl Driver {
                 }
             }
         }
-    }
-}
-
-impl Rows {
-    fn read(mut self, logits: &Tensor) -> (Self, millrace_ir::Result<Vec<Output>>) {
-        let rows = logits.data::<f32>().chunks(logits.shape()[1].max(1)).skip(self.range.start).take(self.range.len());
-        let outputs = rows.map(|row| self.generator.advance(row)).collect();
-        (self, outputs)
     }
 }

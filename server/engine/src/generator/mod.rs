@@ -5,6 +5,7 @@
 mod budget;
 mod cache;
 mod driver;
+mod sampling;
 mod stream;
 
 use std::sync::Arc;
