@@ -73,7 +73,7 @@ fn main() -> Result {
 fn name_build() -> Result {
     let mut hasher = blake3::Hasher::new();
     // The back ends decide what is fused and where it runs, so they count too.
-    for name in ["ir", "ops", "formats", "checkpoints", "compiler", "cpu", "cuda"] {
+    for name in ["ir", "sampling", "ops", "formats", "checkpoints", "compiler", "cpu", "cuda"] {
         let source = format!("executor/{name}/src");
         println!("cargo::rerun-if-changed={source}");
         hash_folder(Path::new(&source), &mut hasher)?;

@@ -12,6 +12,7 @@ mod paging;
 mod passes;
 mod place;
 mod resident;
+mod sampling;
 mod schedule;
 mod shard;
 mod signature;
@@ -51,6 +52,8 @@ pub struct Options {
     /// Makes a [step plan](millrace_ir::step) of a [decoder](is_decoder), and refuses any other program as unsupported,
     /// unless it is a step already.
     pub paged: bool,
+    /// Makes a step plan [choose its tokens](Plan::sampled_logits), if the target has a kernel for that.
+    pub samples: bool,
     /// The plan is for this one of the `ranks` devices that run each request together.
     pub rank: u32,
     pub ranks: u32,
@@ -59,7 +62,18 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let (order, priorities, typical_dims, cpu_ops, state, quantize) = Default::default();
-        Self { order, priorities, typical_dims, cpu_ops, state, quantize, paged: false, rank: 0, ranks: 1 }
+        Self {
+            order,
+            priorities,
+            typical_dims,
+            cpu_ops,
+            state,
+            quantize,
+            paged: false,
+            samples: false,
+            rank: 0,
+            ranks: 1,
+        }
     }
 }
 
@@ -123,18 +137,35 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
         }
     }
 
+    let mut signature = sampling::Signature { inputs: program.inputs.clone(), outputs, needs };
+    let sampled_logits = if options.samples { sampling::append(&mut graph, &mut signature, target)? } else { None };
+    let sampling::Signature { inputs, outputs, needs } = signature;
+
     reserve_tables(&graph);
     let (size, mut resident) = (graph.size(), resident::declare(&graph, ranks)?);
     let mut root = lower::lower(graph, &constants)?;
     let constants = constants.finish(&mut root);
     heap::reserve(size * TABLE_BYTES);
-    let named = sizes::named_symbols(&root, &program.inputs, &options.typical_dims);
+    let named = sizes::named_symbols(&root, &inputs, &options.typical_dims);
     place::place(&mut root, &named, policy);
     resident::follow_steps(&mut resident, &root);
     lower::schedule(&mut root, &named, options);
     let target = target.name().to_owned();
-    let inputs = program.inputs.clone();
-    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, needs, resident, max_context, constants, root })
+    Ok(Plan {
+        target,
+        order,
+        rank,
+        ranks,
+        unsharded,
+        inputs,
+        outputs,
+        needs,
+        resident,
+        max_context,
+        sampled_logits,
+        constants,
+        root,
+    })
 }
 
 /// Charges, before a stage starts, the tables that it makes of the whole graph.

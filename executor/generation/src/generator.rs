@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use llguidance::toktrie::SimpleVob;
 use millrace_ir::{Error, Result};
+use millrace_sampling::{Choice, Draw, Drawn, Fault, Logprobs};
 
 use crate::delta::Delta;
 use crate::grammar::Grammar;
-use crate::logits::Logprobs;
 use crate::sampling::Sampler;
 use crate::text::ReplyText;
 use crate::vocabulary::Vocabulary;
@@ -75,6 +76,8 @@ pub struct Generator {
     rules: Arc<Rules>,
     sampler: Sampler,
     grammar: Option<Grammar>,
+    /// What the grammar allows next, once that has been found.
+    allowed: Option<Result<SimpleVob>>,
     text: ReplyText,
     /// The prompt's next token to score.
     scored: usize,
@@ -85,17 +88,60 @@ pub struct Generator {
 impl Generator {
     pub(crate) fn new(rules: Arc<Rules>, sampler: Sampler, grammar: Option<Grammar>, text: ReplyText) -> Self {
         let scored = if rules.scores_prompt { 1 } else { rules.prompt.len() };
-        Self { rules, sampler, grammar, text, scored, sampled: 0, is_over: false }
+        Self { rules, sampler, grammar, allowed: None, text, scored, sampled: 0, is_over: false }
     }
 
     /// Takes the sequence's next row of logits. An error ends this sequence, and says nothing about the others.
     pub fn advance(&mut self, logits: &[f32]) -> Result<Output> {
+        let expected = self.rules.vocabulary.logits;
+        if logits.len() != expected {
+            self.is_over = true;
+            return Err(Error::internal(format!("a row has {} logits, not {expected}", logits.len())));
+        }
+        if self.scored == self.rules.prompt.len() {
+            self.prepare();
+        }
+        let drawn = self.draw(0).sample(logits);
+        self.accept(drawn)
+    }
+
+    /// The draws of its next rows: any that score its prompt, and then one that samples. They stay the same until
+    /// [`Self::accept`], so a step that is abandoned can ask again.
+    pub fn draws(&mut self) -> impl Iterator<Item = Draw<'_>> {
+        self.prepare();
+        let this = &*self;
+        (0..=this.rules.prompt.len() - this.scored).map(|ahead| this.draw(ahead))
+    }
+
+    /// Takes what came of its next draw. An error ends this sequence, and says nothing about the others.
+    pub fn accept(&mut self, drawn: Drawn) -> Result<Output> {
         if self.is_over {
             return Err(Error::internal("a sequence was given logits after its end"));
         }
-        let output = self.read(logits);
+        let output = self.read(drawn.map_err(Fault::error));
         self.is_over = !matches!(output, Ok(Output { next: Next::Prompt | Next::Token(_), .. }));
         output
+    }
+
+    /// Finds the tokens that its grammar allows next, which is work for a compute thread.
+    pub fn prepare(&mut self) {
+        if !self.is_prepared() {
+            self.allowed = self.grammar.as_mut().map(|grammar| grammar.allowed(&self.rules.vocabulary));
+        }
+    }
+
+    /// Whether [`Self::draws`] has no such work to do.
+    pub fn is_prepared(&self) -> bool {
+        self.grammar.is_none() || self.allowed.is_some() || self.is_over
+    }
+
+    /// Whether [`Self::accept`] takes only microseconds, whatever the token.
+    pub fn is_quick(&self) -> bool {
+        self.grammar.is_none() && self.text.is_quick()
+    }
+
+    pub fn has_logprobs(&self) -> bool {
+        self.rules.logprobs.is_some()
     }
 
     /// How many tokens have been sampled. An end token counts.
@@ -103,26 +149,33 @@ impl Generator {
         self.sampled
     }
 
-    fn read(&mut self, logits: &[f32]) -> Result<Output> {
+    fn draw(&self, ahead: usize) -> Draw<'_> {
         let (rules, vocabulary) = (&*self.rules, &*self.rules.vocabulary);
-        if logits.len() != vocabulary.logits {
-            return Err(Error::internal(format!("a row has {} logits, not {}", logits.len(), vocabulary.logits)));
+        let (tokens, logprobs) = (vocabulary.token_count(), rules.logprobs);
+        match (rules.prompt.get(self.scored + ahead), &self.allowed) {
+            (Some(&token), _) => Draw { forced: Some(token), logprobs, ..Draw::greedy(tokens) },
+            (None, Some(Ok(allowed))) => Draw { mask: allowed.as_slice(), logprobs, ..self.sampler.draw(tokens) },
+            // If a grammar has failed, `read` says so and ignores the result.
+            (None, _) => {
+                Draw { mask: &vocabulary.present, gaps: &vocabulary.gaps, logprobs, ..self.sampler.draw(tokens) }
+            }
         }
-        let tokens = vocabulary.token_count();
-        let score = |token| rules.logprobs.map(|top| Logprobs::new(logits, tokens, token, top)).transpose();
+    }
+
+    fn read(&mut self, drawn: Result<Choice>) -> Result<Output> {
+        let (rules, vocabulary) = (&*self.rules, &*self.rules.vocabulary);
         let mut deltas = Vec::new();
-        if let Some(&token) = rules.prompt.get(self.scored) {
+        if self.scored < rules.prompt.len() {
             self.scored += 1;
-            return Ok(Output { next: Next::Prompt, logprobs: score(token)?, deltas });
+            return Ok(Output { next: Next::Prompt, logprobs: drawn?.logprobs, deltas });
         }
         if rules.max_tokens == 0 {
             return Ok(Output { next: Next::Finished(FinishReason::Length), logprobs: None, deltas });
         }
 
-        let mask = self.grammar.as_mut().map(|grammar| grammar.allowed(vocabulary)).transpose()?;
-        let allowed = mask.as_ref().map(|mask| mask.as_slice()).or(vocabulary.present.as_deref());
-        let token = self.sampler.sample(&logits[..tokens], allowed)?;
-        let logprobs = score(token)?;
+        self.allowed.take().transpose()?;
+        let Choice { token, logprobs } = drawn?;
+        self.sampler.accept(token);
         self.sampled += 1;
 
         let mut is_complete = rules.stop_tokens.contains(&token);

@@ -21,6 +21,9 @@
 //!     }
 //! }
 //! ```
+//!
+//! A model that samples for itself is given [`Generator::draws`] with the step, and its results go to
+//! [`Generator::accept`] in place of `advance`.
 
 #![forbid(unsafe_code)]
 
@@ -29,7 +32,6 @@ mod decoder;
 mod delta;
 mod generator;
 mod grammar;
-mod logits;
 mod options;
 mod pages;
 mod prefixes;
@@ -51,7 +53,7 @@ use millrace_ir::{Error, ErrorKind};
 pub use batcher::{Batcher, NewSequence};
 pub use delta::Delta;
 pub use generator::{FinishReason, Generator, Next, Output};
-pub use logits::Logprobs;
+pub use millrace_sampling::Logprobs;
 pub use options::{Chat, Options, ResponseFormat, ToolChoice};
 pub use pages::PageMemory;
 pub use request::Request;

@@ -12,7 +12,7 @@ use crate::grammar::{self, Calls, Grammar};
 use crate::invalid;
 use crate::options::{Chat, Options, ResponseFormat, ToolChoice};
 use crate::reasoning::{self, ReasoningParser};
-use crate::sampling::{Sampler, Sampling, check_ids};
+use crate::sampling::{Sampler, Shared, check_ids};
 use crate::stop::StopStrings;
 use crate::text::ReplyText;
 use crate::tool_form::ToolForm;
@@ -24,7 +24,7 @@ const MAX_TOP_LOGPROBS: usize = 20;
 /// One prompt with its options, checked. Making one may compile a grammar, which is work for a compute thread.
 pub struct Request {
     rules: Arc<Rules>,
-    sampling: Arc<Sampling>,
+    sampling: Arc<Shared>,
     grammar: Option<Grammar>,
     text: ReplyText,
 }
@@ -112,7 +112,7 @@ impl Request {
             stop_tokens: stop_tokens.into_iter().collect(),
             names_tool: chat.is_some_and(|chat| matches!(chat.tool_choice, ToolChoice::Named(_))),
         };
-        Ok(Self { rules: rules.into(), sampling: options.sampling.into(), grammar, text })
+        Ok(Self { rules: rules.into(), sampling: Arc::new(options.sampling.into()), grammar, text })
     }
 }
 

@@ -1,14 +1,13 @@
-//! Chooses a token from a row of logits.
+//! The options of sampling, and what a sequence keeps between its draws.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use millrace_ir::Result;
+use millrace_sampling::{Draw, Shifts};
 
 use crate::invalid;
-use crate::logits::{BLOCK, best_first, exp, largest, peak, sum};
 
 /// The filters, in the order that they apply. By default none changes anything.
 #[derive(Clone, Debug, PartialEq)]
@@ -76,6 +75,7 @@ pub(crate) fn check_ids<'a>(field: &str, ids: impl IntoIterator<Item = &'a u32>,
 }
 
 /// SplitMix64. A seed must give the same words in every release, so this must never change.
+#[derive(Clone)]
 struct Random(u64);
 
 impl Random {
@@ -96,152 +96,77 @@ impl Random {
     }
 }
 
-// A new row for every token would spend more time in page faults than in sampling.
-thread_local!(static SCRATCH: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
+/// A request's options, in the form that its choices share.
+pub(crate) struct Shared {
+    /// Its `logit_bias` has moved to `biased` and `biases`.
+    options: Sampling,
+    biased: Vec<u32>,
+    biases: Vec<f32>,
+}
 
-/// One sequence's sampling.
+impl From<Sampling> for Shared {
+    fn from(mut options: Sampling) -> Self {
+        let (biased, biases) = std::mem::take(&mut options.logit_bias).into_iter().unzip();
+        Self { options, biased, biases }
+    }
+}
+
+/// What one sequence's next draw depends on. Its lists are in order, and a draw borrows them.
 pub(crate) struct Sampler {
-    options: Arc<Sampling>,
+    shared: Arc<Shared>,
     random: Random,
     /// The tokens of the prompt and the reply, if there is a repetition penalty.
-    seen: BTreeSet<u32>,
-    /// How often each token is in the reply, if there is a penalty for that.
-    counts: BTreeMap<u32, u32>,
+    seen: Vec<u32>,
+    /// The reply's tokens, if there is a penalty for them, with how often each is there and what that adds to its logit.
+    said: Vec<u32>,
+    counts: Vec<u32>,
+    penalties: Vec<f32>,
 }
 
 impl Sampler {
-    pub fn new(options: Arc<Sampling>, prompt: &[u32], choice: u32) -> Self {
-        let random = Random::new(options.seed.unwrap_or_else(|| fastrand::u64(..)), choice);
-        let seen = if options.repetition_penalty == 1.0 { BTreeSet::new() } else { prompt.iter().copied().collect() };
-        Self { options, random, seen, counts: BTreeMap::new() }
+    pub fn new(shared: Arc<Shared>, prompt: &[u32], choice: u32) -> Self {
+        let random = Random::new(shared.options.seed.unwrap_or_else(|| fastrand::u64(..)), choice);
+        let penalized = if shared.options.repetition_penalty == 1.0 { &[] } else { prompt };
+        let seen = BTreeSet::from_iter(penalized).into_iter().copied().collect();
+        Self { shared, random, seen, said: Vec::new(), counts: Vec::new(), penalties: Vec::new() }
     }
 
-    /// `allowed` has a bit for each token, lowest first.
-    pub fn sample(&mut self, logits: &[f32], allowed: Option<&[u32]>) -> Result<u32> {
-        // This also checks the row, before a mask can hide a NaN.
-        let (best, max) = peak(logits)?;
-        let is_plain = self.options.logit_bias.is_empty() && self.seen.is_empty() && self.counts.is_empty();
-        let is_plain = is_plain && allowed.is_none();
-        let is_greedy = self.options.temperature == 0.0;
-        let token = if is_plain && is_greedy {
-            best
-        } else {
-            SCRATCH.with_borrow_mut(|row| -> Result<u32> {
-                row.clear();
-                row.extend_from_slice(logits);
-                self.adjust(row);
-                allowed.inspect(|allowed| mask(row, allowed));
-                let (best, max) = if is_plain { (best, max) } else { peak(row)? };
-                Ok(if is_greedy { best } else { self.draw(row, max) })
-            })?
-        };
-        if self.options.repetition_penalty != 1.0 {
-            self.seen.insert(token);
-        }
-        if self.options.frequency_penalty != 0.0 || self.options.presence_penalty != 0.0 {
-            *self.counts.entry(token).or_default() += 1;
-        }
-        Ok(token)
-    }
-
-    fn adjust(&self, row: &mut [f32]) {
-        let options = &*self.options;
-        for (&token, bias) in &options.logit_bias {
-            row[token as usize] += bias;
-        }
-        for &token in self.seen.range(..row.len() as u32) {
-            let (logit, penalty) = (&mut row[token as usize], options.repetition_penalty);
-            if logit.is_finite() {
-                *logit = if *logit < 0.0 { *logit * penalty } else { *logit / penalty }.clamp(f32::MIN, f32::MAX);
-            }
-        }
-        for (&token, &count) in &self.counts {
-            row[token as usize] -= options.frequency_penalty * count as f32 + options.presence_penalty;
+    /// The next draw among so many tokens. It stays the same until [`Self::accept`].
+    pub fn draw(&self, tokens: usize) -> Draw<'_> {
+        let Sampling { repetition_penalty, temperature, top_k, top_p, min_p, .. } = self.shared.options;
+        Draw {
+            bias: Shifts { tokens: &self.shared.biased, amounts: &self.shared.biases },
+            repeated: &self.seen,
+            repetition_penalty,
+            penalties: Shifts { tokens: &self.said, amounts: &self.penalties },
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            fraction: self.random.clone().fraction(),
+            ..Draw::greedy(tokens)
         }
     }
 
-    fn draw(&mut self, row: &mut Vec<f32>, max: f32) -> u32 {
-        let Sampling { temperature, top_k, top_p, min_p, .. } = *self.options;
-        let ids = (1..row.len()).contains(&top_k).then(|| keep_top_k(row, top_k));
-        // From here on the row holds weights, of which the largest is 1.
-        row.iter_mut().for_each(|logit| *logit = exp((*logit - max) / temperature));
-        if top_p < 1.0 {
-            keep_top_p(row, top_p);
+    pub fn accept(&mut self, token: u32) {
+        let Sampling { repetition_penalty, frequency_penalty, presence_penalty, .. } = self.shared.options;
+        self.random.next();
+        if repetition_penalty != 1.0
+            && let Err(place) = self.seen.binary_search(&token)
+        {
+            self.seen.insert(place, token);
         }
-        if min_p > 0.0 {
-            keep_from(row, min_p);
-        }
-        let place = pick(row, self.random.fraction());
-        ids.map_or(place as u32, |ids| ids[place])
-    }
-}
-
-fn mask(row: &mut [f32], allowed: &[u32]) {
-    for (logits, &bits) in row.chunks_mut(32).zip(allowed).filter(|&(_, &bits)| bits != u32::MAX) {
-        for (bit, logit) in logits.iter_mut().enumerate() {
-            *logit = if bits & (1 << bit) == 0 { f32::NEG_INFINITY } else { *logit };
+        if frequency_penalty != 0.0 || presence_penalty != 0.0 {
+            let place = self.said.binary_search(&token).unwrap_or_else(|place| {
+                self.said.insert(place, token);
+                self.counts.insert(place, 0);
+                self.penalties.insert(place, 0.0);
+                place
+            });
+            self.counts[place] += 1;
+            self.penalties[place] = -(frequency_penalty * self.counts[place] as f32 + presence_penalty);
         }
     }
-}
-
-/// Shortens the row to its largest logits, and returns their ids.
-fn keep_top_k(row: &mut Vec<f32>, count: usize) -> Vec<u32> {
-    let mut kept = largest(row, count);
-    kept.sort_unstable_by_key(|&(id, _)| id);
-    row.clear();
-    row.extend(kept.iter().map(|&(_, logit)| logit));
-    kept.into_iter().map(|(id, _)| id).collect()
-}
-
-/// Weights are summed in buckets by their leading bits, so only the bucket in which the cut falls is sorted.
-fn keep_top_p(weights: &mut [f32], share: f32) {
-    const SHIFT: u32 = 19;
-    const BUCKETS: usize = (1f32.to_bits() >> SHIFT) as usize + 1;
-    let bucket = |weight: f32| ((weight.to_bits() >> SHIFT) as usize).min(BUCKETS - 1);
-    let mut masses = [0.0; BUCKETS];
-    weights.iter().for_each(|&weight| masses[bucket(weight)] += f64::from(weight));
-
-    let mut wanted = f64::from(share) * masses.iter().sum::<f64>();
-    let mut last = BUCKETS - 1;
-    while last > 0 && masses[last] < wanted {
-        wanted -= masses[last];
-        last -= 1;
-    }
-    let mut border: Vec<_> = (0..).zip(weights.iter().copied()).filter(|&(_, it)| bucket(it) == last).collect();
-    border.sort_unstable_by(best_first);
-    keep_from(weights, f32::from_bits((last as u32 + 1) << SHIFT));
-    for (place, weight) in border {
-        weights[place as usize] = weight;
-        wanted -= f64::from(weight);
-        if wanted <= 0.0 {
-            break;
-        }
-    }
-}
-
-fn keep_from(weights: &mut [f32], least: f32) {
-    weights.iter_mut().for_each(|weight| *weight = if *weight < least { 0.0 } else { *weight });
-}
-
-/// The place at which the running sum of weights passes a fraction of their total.
-fn pick(weights: &[f32], fraction: f64) -> usize {
-    let sums: Vec<f64> = weights.chunks(BLOCK).map(sum).collect();
-    let mut left = fraction * sums.iter().sum::<f64>();
-    let start = BLOCK * pass(sums.into_iter(), &mut left);
-    start + pass(weights[start..].iter().take(BLOCK).map(|&weight| weight.into()), &mut left)
-}
-
-/// Takes weights from `left` until one is larger. If rounding leaves none so, the last that is not 0 is chosen.
-fn pass(weights: impl Iterator<Item = f64>, left: &mut f64) -> usize {
-    let mut chosen = 0;
-    for (place, weight) in weights.enumerate().filter(|&(_, weight)| weight > 0.0) {
-        chosen = place;
-        if weight > *left {
-            break;
-        }
-        *left -= weight;
-    }
-    chosen
 }
 
 #[cfg(test)]
@@ -294,7 +219,8 @@ mod tests {
                 seed: Some(seed),
             };
             let prompt: Vec<u32> = (0..20).map(|_| random.u32(..size as u32 + 5)).collect();
-            let (mut sampler, mut twin) = (Sampler::new(options.clone().into(), &prompt, 2), Random::new(seed, 2));
+            let (mut sampler, mut twin) =
+                (Sampler::new(Arc::new(options.clone().into()), &prompt, 2), Random::new(seed, 2));
             let mut reply = Vec::new();
             // Few distinct values, so that there are ties.
             let logits: Vec<f32> = (0..size).map(|_| random.i32(-40..40) as f32 / 4.0).collect();
@@ -303,7 +229,9 @@ mod tests {
                 let word = |_| if is_masked { random.u32(..) | 1 } else { u32::MAX };
                 let allowed: Vec<u32> = (0..size.div_ceil(32)).map(word).collect();
                 let odds = plainly(&options, &logits, &prompt, &reply, &allowed);
-                let token = sampler.sample(&logits, is_masked.then_some(&allowed)).unwrap() as usize;
+                let draw = Draw { mask: if is_masked { &allowed } else { &[] }, ..sampler.draw(size) };
+                let token = draw.sample(&logits).unwrap().token as usize;
+                sampler.accept(token as u32);
                 let (before, drawn) = (odds[..token].iter().sum::<f64>(), twin.fraction());
                 let is_right = odds[token] > 0.0 && (before - 1e-5..before + odds[token] + 1e-5).contains(&drawn);
                 assert!(is_right, "seed {seed}: {options:?}");

@@ -8,6 +8,7 @@ use crate::invalid;
 
 const MAX_STOPS: usize = 64;
 const MAX_STOP_BYTES: usize = 1024;
+const QUICK_BYTES: usize = 256;
 
 #[derive(Clone)]
 pub(crate) struct StopStrings {
@@ -22,6 +23,11 @@ impl StopStrings {
             return Err(invalid("stop", format!("takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_BYTES} bytes")));
         }
         Ok(Self { stops: stops.into(), held: String::new() })
+    }
+
+    /// Whether the work on a token is slight. It grows with the square of a string's length.
+    pub fn is_quick(&self) -> bool {
+        self.stops.iter().map(String::len).sum::<usize>() <= QUICK_BYTES
     }
 
     /// The text that can be let out, and whether a stop string follows it.

@@ -27,6 +27,11 @@ impl ReplyText {
         Self { decoder, stops, reasoning, tools, has_ended: false }
     }
 
+    /// Whether the work on a token is always slight. The end of a call may have all of it parsed.
+    pub fn is_quick(&self) -> bool {
+        self.tools.is_none() && self.stops.is_quick()
+    }
+
     pub fn push(&mut self, vocabulary: &Vocabulary, token: u32, deltas: &mut Vec<Delta>) {
         let text = self.decoder.push(vocabulary, token);
         self.push_decoded(&text, deltas);

@@ -9,6 +9,9 @@ use serde_json::Value;
 use crate::decoder::Decoder;
 use crate::grammar::TokenTrie;
 
+/// A GPU tests each token against each gap, so for more a mask is quicker.
+const MOST_GAPS: usize = 32;
+
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) enum TokenKind {
     /// The tokeniser has no token with this id.
@@ -36,8 +39,10 @@ pub struct Vocabulary {
     offsets: Vec<usize>,
     kinds: Vec<TokenKind>,
     pub(crate) specials: Vec<u32>,
-    /// A bit for each id that has a token, if any has none.
-    pub(crate) present: Option<Vec<u32>>,
+    /// The ranges of ids that have no token, if they are few.
+    pub(crate) gaps: Vec<[u32; 2]>,
+    /// Otherwise, a bit for each id that has one.
+    pub(crate) present: Vec<u32>,
     pub(crate) logits: usize,
     pub(crate) end_tokens: Vec<u32>,
     pub(crate) leading_space: LeadingSpace,
@@ -57,9 +62,14 @@ impl Vocabulary {
         }
         let bits =
             |kinds: &[TokenKind]| kinds.iter().rfold(0, |bits, &it| bits << 1 | u32::from(it != TokenKind::Missing));
+        let (gaps, present) = match gaps(&kinds) {
+            gaps if gaps.len() <= MOST_GAPS => (gaps, Vec::new()),
+            _ => (Vec::new(), kinds.chunks(32).map(bits).collect()),
+        };
         Ok(Self {
             specials: (0..).zip(&kinds).filter(|(_, kind)| **kind == TokenKind::Special).map(|(id, _)| id).collect(),
-            present: kinds.contains(&TokenKind::Missing).then(|| kinds.chunks(32).map(bits).collect()),
+            gaps,
+            present,
             end_tokens: end_tokens.iter().copied().filter(|&id| (id as usize) < kinds.len()).collect(),
             bytes,
             offsets,
@@ -112,6 +122,17 @@ impl Vocabulary {
     pub(crate) fn trie(&self) -> Result<&TokenTrie> {
         self.trie.get_or_init(|| TokenTrie::new(self)).as_ref().map_err(Error::clone)
     }
+}
+
+fn gaps(kinds: &[TokenKind]) -> Vec<[u32; 2]> {
+    let mut gaps: Vec<[u32; 2]> = Vec::new();
+    for (id, _) in (0..).zip(kinds).filter(|(_, kind)| **kind == TokenKind::Missing) {
+        match gaps.last_mut() {
+            Some([_, end]) if *end == id => *end += 1,
+            _ => gaps.push([id, id + 1]),
+        }
+    }
+    gaps
 }
 
 type Token = (TokenKind, Vec<u8>);

@@ -37,6 +37,8 @@ pub struct Plan {
     pub resident: Vec<ResidentValue>,
     /// For a step plan that the compiler made of a decoder, the most tokens that a sequence may have.
     pub max_context: Option<usize>,
+    /// For a step plan that chooses its rows' tokens itself, how many logits a row has.
+    pub sampled_logits: Option<usize>,
     /// By `ConstId`, each after those that it is derived from.
     #[serde(deserialize_with = "heap::deserialize_list")]
     pub constants: Vec<Constant>,

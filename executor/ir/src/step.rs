@@ -17,6 +17,16 @@ pub const ROWS: &str = "rows";
 /// The output, FP32 `[R, vocabulary]`.
 pub const LOGITS: &str = "logits";
 
+/// UINT32 `[R, 20]`: how each row's token is chosen. Only a plan that [samples](crate::Plan::sampled_logits) has
+/// this input and the next two. The crate `millrace-sampling` says what their words mean.
+pub const DRAWS: &str = "draws";
+/// UINT32 `[L]`: the biases, penalties and masks of the draws that have any.
+pub const LISTS: &str = "lists";
+/// UINT32 `[K, 0]`, which has no bytes to copy: each result has room for `K` of the likeliest tokens.
+pub const TOP: &str = "top";
+/// The output in place of [`LOGITS`], UINT32 `[R, 4 + 2 K]`: each row's token, or its fault.
+pub const DRAWN: &str = "drawn";
+
 /// How many neighbouring tokens of a sequence have their keys and values in one page.
 pub const PAGE_TOKENS: usize = 16;
 

@@ -19,6 +19,7 @@ mod paged;
 mod pointwise;
 mod quantized;
 mod rotary;
+mod sample;
 mod transfer;
 
 use millrace_ir::{DType, Dim, Op, Result, Shape, Tensor, View, ensure, show_shape};
@@ -37,6 +38,7 @@ pub use self::paged::{Chunk, PagedAttention};
 pub use self::pointwise::Pointwise;
 pub use self::quantized::QuantizedLinear;
 pub use self::rotary::RotaryEmbedding;
+pub use self::sample::Sample;
 pub use self::transfer::Transfer;
 use crate::{Definition, Inputs, NoBlocks, Output, Types, evaluate};
 
@@ -53,6 +55,7 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("QuantizeWeights", (1, 1), |attributes| Ok(Box::new(QuantizeWeights::read(attributes)?))),
     Definition::new("QuantizedLinear", (5, 7), |attributes| Ok(Box::new(QuantizedLinear::read(attributes)?))),
     Definition::new("RotaryEmbedding", (3, 3), |attributes| Ok(Box::new(RotaryEmbedding::read(attributes)?))),
+    Definition::new("Sample", (4, 4), |_| Ok(Box::new(Sample))),
     Definition::new("Transfer", (1, 1), |_| Ok(Box::new(Transfer))),
 ];
 

@@ -146,6 +146,7 @@ impl Dispatcher {
 
         if let Some(steps) = version.steps().filter(|_| profile.is_some() && step_profile::is_step(&inputs)) {
             let cache = Box::pin(step_profile::cache_for(steps, &inputs, memory)).await?;
+            Box::pin(step_profile::add_draws(&steps.plan, &mut inputs, memory)).await?;
             let mut request = Request::new(&steps.plan, inputs, &[])?.with_resident(cache)?;
             request.control.profile = profile;
             let Finished { charge, queued, ran, .. } =

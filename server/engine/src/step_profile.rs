@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use millrace_ir::{DType, Tensor, step};
+use millrace_ir::{DType, Plan, Tensor, step};
 use millrace_runtime::Resident;
+use millrace_sampling::{DRAW_WORDS, Draw, Draws};
 
 use crate::error::Result;
 use crate::loading::Loaded;
@@ -21,4 +22,16 @@ pub async fn cache_for(steps: &Loaded, inputs: &[(String, Tensor)], memory: &mut
     let pages = last.max(0) as usize + 1;
     memory.grow(pages.saturating_mul(steps.plan.page_bytes().unwrap_or(0)), "the step's pages").await?;
     Ok(Arc::new(Resident::new(&steps.plan, pages)?))
+}
+
+/// If the plan samples, makes each row greedy, so that the same inputs serve on any device.
+pub async fn add_draws(plan: &Plan, inputs: &mut Vec<(String, Tensor)>, memory: &mut Charge) -> Result<()> {
+    let len = |wanted| inputs.iter().find(|(name, _)| name == wanted).map(|(_, tensor)| tensor.view().len());
+    if let (Some(logits), Some(rows), None) = (plan.sampled_logits, len(step::ROWS), len(step::DRAWS)) {
+        memory.grow(2 * rows * size_of::<[u32; DRAW_WORDS]>(), "the step's draws").await?;
+        let (mut draws, greedy) = (Draws::default(), Draw::greedy(logits));
+        (0..rows).for_each(|_| draws.push(&greedy));
+        inputs.extend(draws.into_inputs());
+    }
+    Ok(())
 }

@@ -16,6 +16,7 @@ mod pooling;
 mod product;
 mod reduction;
 mod rotary;
+mod sample;
 mod strided;
 #[cfg(test)]
 mod tests;
@@ -91,6 +92,7 @@ pub fn lower(op: &Op, operands: &[Option<&Value>]) -> Option<Lowered> {
         return standard(name).filter(|_| name.starts_with("Conv") || name.ends_with("Pool"))?(&node);
     }
     match op.name.as_str() {
+        "Sample" if op.is_fused("Sample") => sample::lower(&node),
         _ if op.is_joint() => collective::lower(op, operands.len(), result),
         _ if op.domain.is_empty() => standard(&op.name).unwrap_or(pointwise::lower)(&node),
         _ => None,

@@ -98,6 +98,11 @@ fn fused(dtype: DType) -> Vec<Option<Lowered>> {
 /// Every operator on the commonest types, and on every type where its code could differ.
 fn catalogue() -> Vec<Lowered> {
     let mut all: Vec<_> = [DType::F32, DType::F16].into_iter().flat_map(fused).map(Option::unwrap).collect();
+    let words = |shape| (DType::U32, shape);
+    all.push(
+        lowered(&Op::fused("Sample"), &[(DType::F32, &[1, 9]), words(&[1, 20][..]), words(&[0]), words(&[0, 0])])
+            .unwrap(),
+    );
     for name in operators() {
         let everywhere = ["DequantizeLinear", "Div", "Gather", "MaxPool", "Pow", "ReduceMax", "Softmax", "Transpose"]
             .contains(&name);

@@ -2,3 +2,4 @@
 
 mod harness;
 mod replay;
+mod sampling;

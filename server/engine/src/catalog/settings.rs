@@ -266,6 +266,7 @@ impl Settings {
             state: self.state.iter().map(|pair| (pair.input.clone(), pair.output.clone())).collect(),
             quantize: self.quantize,
             paged: false,
+            samples: false,
             rank: 0,
             ranks: self.ranks,
         }

@@ -8,7 +8,6 @@ use millrace_generation::StepBudget;
 const LEAST_TOKENS: usize = 32;
 const MOST_TOKENS: usize = 512;
 const MOST_ROWS: usize = 256;
-const MOST_LOGITS_BYTES: usize = 32 << 20;
 /// What prompts may add to a step while there are streams that wait for their next token, and while there are none.
 const BESIDE_STREAMS: Duration = Duration::from_millis(400);
 const ALONE: Duration = Duration::from_secs(2);
@@ -28,11 +27,12 @@ impl Budget {
         Self { token_time: None, most_tokens: usize::MAX, steps_with_room: 0 }
     }
 
-    /// `streams` have had a token and want another. `most_rows` is the version's own limit.
-    pub fn next(&self, streams: usize, row_bytes: usize, most_rows: usize) -> StepBudget {
+    /// `streams` have had a token and want another. `plan_rows` is what the plan's logits allow, and `most_rows` is the
+    /// version's own limit.
+    pub fn next(&self, streams: usize, plan_rows: usize, most_rows: usize) -> StepBudget {
         let time = if streams > 0 { BESIDE_STREAMS } else { ALONE };
         let fitting = self.token_time.map_or(2 * LEAST_TOKENS, |each| time.div_duration_f64(each) as usize);
-        let rows = (MOST_LOGITS_BYTES / row_bytes.max(1)).min(MOST_ROWS).min(most_rows);
+        let rows = plan_rows.min(MOST_ROWS).min(most_rows);
         let tokens = (streams.min(rows) + fitting.clamp(LEAST_TOKENS, MOST_TOKENS)).min(self.most_tokens);
         StepBudget { tokens, rows: rows.min(tokens) }
     }
@@ -59,7 +59,7 @@ mod tests {
 
     #[test]
     fn a_slow_model_takes_prompts_in_smaller_chunks_and_a_tight_one_recovers() {
-        let (mut budget, tokens) = (Budget::new(), |budget: &Budget, streams| budget.next(streams, 1 << 20, 99).tokens);
+        let (mut budget, tokens) = (Budget::new(), |budget: &Budget, streams| budget.next(streams, 32, 99).tokens);
         budget.ran(64, Duration::from_millis(64));
         assert_eq!([0, 5, 100].map(|streams| tokens(&budget, streams)), [512, 405, 432]);
         budget.ran(64, Duration::from_secs(64));

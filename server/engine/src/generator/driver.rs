@@ -9,7 +9,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::budget::Budget;
 use super::cache::Cache;
-use super::sampling::row_bytes;
+use super::sampling::most_rows;
 use super::stream::{Event, Outlet};
 use crate::catalog::{Assets, Settings, Version};
 use crate::devices::Runnable;
@@ -256,7 +256,7 @@ impl Driver {
         let is_limited = settings.max_batch_requests != Settings::default().max_batch_requests;
         let budget = self.budget.next(
             streams,
-            row_bytes(&steps.plan),
+            most_rows(&steps.plan),
             if is_limited { settings.max_batch_requests as usize } else { usize::MAX },
         );
         loop {

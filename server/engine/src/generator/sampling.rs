@@ -1,4 +1,7 @@
-//! What goes into a step plan, and how its outputs become each sequence's tokens.
+//! What goes into a step plan, and how its output becomes each sequence's tokens.
+//!
+//! A plan either gives logits, which are sampled on lanes, or is given its rows' draws and samples for itself. Then only
+//! grammars and other slow work on a reply need a lane.
 
 use std::ops::Range;
 
@@ -6,6 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 use millrace_generation::{Generator, Output, SequenceId, Step};
 use millrace_ir::{Axis, Plan, Tensor, step};
+use millrace_sampling::{Draw, Draws, read_drawn};
 
 use super::driver::Driver;
 use crate::catalog::Version;
@@ -13,6 +17,9 @@ use crate::scheduler::Finished;
 
 /// So many rows are worth a lane of their own.
 const ROWS_A_LANE: usize = 8;
+/// Of one step, if they are its output, and if they stay on a GPU. There, sampling takes twice as much again.
+const MOST_LOGITS_BYTES: usize = 32 << 20;
+const MOST_SAMPLED_BYTES: usize = 256 << 20;
 
 /// One sequence's rows of a step.
 struct Rows {
@@ -21,65 +28,121 @@ struct Rows {
     generator: Generator,
 }
 
-/// The size of one row of logits.
-pub(super) fn row_bytes(plan: &Plan) -> usize {
-    match plan.outputs[0].shape.as_deref() {
-        Some([_, Axis::Fixed(logits)]) => logits * size_of::<f32>(),
-        _ => 0,
-    }
+/// How many rows of logits a step may have.
+pub(super) fn most_rows(plan: &Plan) -> usize {
+    let (bytes, logits) = match (plan.sampled_logits, plan.outputs[0].shape.as_deref()) {
+        (Some(logits), _) => (MOST_SAMPLED_BYTES, logits),
+        (None, Some(&[_, Axis::Fixed(logits)])) => (MOST_LOGITS_BYTES, logits),
+        _ => return usize::MAX,
+    };
+    bytes / size_of::<f32>() / logits.max(1)
+}
+
+/// Each sequence that has rows in the step, with those rows.
+fn ranges(step: &Step) -> impl Iterator<Item = (SequenceId, Range<usize>)> {
+    step.row_sequences.chunk_by(|one, other| one == other).scan(0, |end, rows| {
+        *end += rows.len();
+        Some((rows[0], *end - rows.len()..*end))
+    })
 }
 
 impl Driver {
     /// The step may be abandoned afterwards, and its rows scheduled again.
-    pub(super) async fn step_inputs(&mut self, _: &Version, _: &Plan, step: &Step) -> Vec<(String, Tensor)> {
+    pub(super) async fn step_inputs(&mut self, version: &Version, plan: &Plan, step: &Step) -> Vec<(String, Tensor)> {
         let vector = |name: &str, elements: &Vec<i64>| (name.to_owned(), Tensor::vector(elements.clone()));
-        vec![
+        let mut inputs = vec![
             vector(step::TOKENS, &step.tokens),
             vector(step::POSITIONS, &step.positions),
             vector(step::SEQUENCES, &step.sequences),
             (step::PAGES.to_owned(), Tensor::from_vec(step.pages_shape.into(), step.pages.clone())),
             vector(step::ROWS, &step.rows),
-        ]
+        ];
+        if plan.sampled_logits.is_some() {
+            inputs.extend(self.draws(version, step).await.into_inputs());
+        }
+        inputs
     }
 
-    /// Gives each sequence its rows of logits, on lanes, and sends out what comes of them.
-    pub(super) async fn sample(
+    async fn draws(&mut self, version: &Version, step: &Step) -> Draws {
+        let unprepared = self.take_rows(step, |generator| !generator.is_prepared());
+        for (Rows { id, generator, .. }, ()) in self.on_lanes(version, unprepared, |it| it.generator.prepare()).await {
+            if let Some(sequence) = self.sequences.get_mut(&id) {
+                sequence.generator = Some(generator);
+            }
+        }
+        let mut draws = Draws::default();
+        for (id, range) in ranges(step) {
+            let generator = self.sequences.get_mut(&id).and_then(|sequence| sequence.generator.as_mut());
+            // Nobody reads the rows of a sequence that has just failed.
+            let all = generator.into_iter().flat_map(Generator::draws).chain(std::iter::repeat(Draw::greedy(1)));
+            all.take(range.len()).for_each(|draw| draws.push(&draw));
+        }
+        draws
+    }
+
+    /// Gives each sequence its rows of the output, and sends out what comes of them.
+    pub(super) async fn sample(&mut self, version: &Version, step: &Step, finished: Finished) {
+        let Finished { mut outputs, charge, .. } = finished;
+        let output = outputs.remove(0);
+        let is_drawn = !output.dtype().is_float();
+        for mut rows in self.take_rows(step, |generator| is_drawn && generator.is_quick()) {
+            let outputs = rows.accept(&output);
+            self.send(rows.id, rows.generator, outputs);
+        }
+        let read = move |rows: &mut Rows| if is_drawn { rows.accept(&output) } else { rows.advance(&output) };
+        let others = self.take_rows(step, |generator| !(is_drawn && generator.is_quick()));
+        for (rows, outputs) in self.on_lanes(version, others, read).await {
+            self.send(rows.id, rows.generator, outputs);
+        }
+        drop(charge);
+    }
+
+    fn take_rows(&mut self, step: &Step, is_wanted: impl Fn(&Generator) -> bool) -> Vec<Rows> {
+        let take = |(id, range)| {
+            let generator = self.sequences.get_mut(&id)?.generator.take_if(|generator| is_wanted(generator))?;
+            Some(Rows { id, range, generator })
+        };
+        ranges(step).filter_map(take).collect()
+    }
+
+    /// Sequences whose work fails are ended, and left out.
+    async fn on_lanes<T: Send + 'static>(
         &mut self,
         version: &Version,
-        step: &Step,
-        Finished { mut outputs, charge, .. }: Finished,
-    ) {
-        let (logits, mut first, mut all) = (outputs.remove(0), 0, Vec::new());
-        for rows in step.row_sequences.chunk_by(|one, other| one == other) {
-            let generator = self.sequences.get_mut(&rows[0]).and_then(|sequence| sequence.generator.take());
-            all.extend(generator.map(|generator| Rows { id: rows[0], range: first..first + rows.len(), generator }));
-            first += rows.len();
-        }
+        mut all: Vec<Rows>,
+        work: impl Fn(&mut Rows) -> T + Clone + Send + 'static,
+    ) -> Vec<(Rows, T)> {
         let cpu = self.runner.scheduler.cpu().clone();
-        let (each, mut parts) = (all.len().div_ceil(cpu.lanes()).max(ROWS_A_LANE), Vec::new());
+        let (each, mut parts, mut done) = (all.len().div_ceil(cpu.lanes()).max(ROWS_A_LANE), Vec::new(), Vec::new());
         while !all.is_empty() {
-            let (part, logits) = (Vec::from_iter(all.drain(..each.min(all.len()))), logits.clone());
+            let (mut part, work) = (Vec::from_iter(all.drain(..each.min(all.len()))), work.clone());
             let ids = Vec::from_iter(part.iter().map(|rows| rows.id));
-            let work = move || Vec::from_iter(part.into_iter().map(|rows| rows.read(&logits)));
+            let work = move || (Vec::from_iter(part.iter_mut().map(work)), part);
             // It goes before the model's other work, since every stream waits for it.
-            parts.push(cpu.compute(&version.queue, 0, work).map(|sampled| (ids, sampled)));
+            parts.push(cpu.compute(&version.queue, 0, work).map(|outcome| (ids, outcome)));
         }
-        for (ids, sampled) in join_all(parts).await {
-            match sampled {
-                Ok(sampled) => {
-                    sampled.into_iter().for_each(|(rows, outputs)| self.send(rows.id, rows.generator, outputs))
-                }
+        for (ids, outcome) in join_all(parts).await {
+            match outcome {
+                Ok((results, part)) => done.extend(part.into_iter().zip(results)),
                 Err(error) => ids.into_iter().for_each(|id| self.fail(id, error.clone())),
             }
         }
-        drop(charge);
+        done
     }
 }
 
 impl Rows {
-    fn read(mut self, logits: &Tensor) -> (Self, millrace_ir::Result<Vec<Output>>) {
+    fn advance(&mut self, logits: &Tensor) -> millrace_ir::Result<Vec<Output>> {
         let rows = logits.data::<f32>().chunks(logits.shape()[1].max(1)).skip(self.range.start).take(self.range.len());
-        let outputs = rows.map(|row| self.generator.advance(row)).collect();
-        (self, outputs)
+        rows.map(|row| self.generator.advance(row)).collect()
+    }
+
+    fn accept(&mut self, drawn: &Tensor) -> millrace_ir::Result<Vec<Output>> {
+        let rows = drawn.data::<u32>().chunks(drawn.shape()[1]).skip(self.range.start).take(self.range.len());
+        let has_logprobs = self.generator.has_logprobs();
+        let outputs = rows.map(|row| self.generator.accept(read_drawn(row, has_logprobs))).collect();
+        // This spares the next step a visit to a lane.
+        self.generator.prepare();
+        outputs
     }
 }

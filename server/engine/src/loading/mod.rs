@@ -52,20 +52,24 @@ impl Recipe {
     /// Of the plan that generates.
     #[must_use]
     pub fn for_steps(&self) -> Self {
-        Self { options: Options { paged: true, ..self.options.clone() }, defers_weights: false, ..self.clone() }
+        Self {
+            options: Options { paged: true, samples: true, ..self.options.clone() },
+            defers_weights: false,
+            ..self.clone()
+        }
     }
 
     fn key(&self, target: &str, build: &str) -> String {
-        self.digest(self.options.rank, self.options.paged, &[target, build]).to_string()
+        self.digest(self.options.rank, [self.options.paged, self.options.samples], &[target, build]).to_string()
     }
 
     /// Stands for the versions that have this recipe, for any of their plans, targets and builds.
     fn owner(&self) -> String {
-        self.digest(0, false, &[]).as_str().trim_start_matches("sha256:").into()
+        self.digest(0, [false; 2], &[]).as_str().trim_start_matches("sha256:").into()
     }
 
-    fn digest(&self, rank: u32, paged: bool, more: &[&str]) -> Digest {
-        let Options { order, priorities, typical_dims, cpu_ops, state, quantize, paged: _, rank: _, ranks } =
+    fn digest(&self, rank: u32, of_steps: [bool; 2], more: &[&str]) -> Digest {
+        let Options { order, priorities, typical_dims, cpu_ops, state, quantize, paged: _, samples: _, rank: _, ranks } =
             &self.options;
         let options = serde_json::json!([
             order,
@@ -74,7 +78,7 @@ impl Recipe {
             cpu_ops,
             state,
             quantize,
-            paged,
+            of_steps,
             rank,
             ranks,
             self.choices
@@ -231,7 +235,7 @@ mod tests {
 
     #[test]
     fn everything_that_changes_a_plan_changes_its_key() {
-        let changes: [fn(&mut Recipe); 15] = [
+        let changes: [fn(&mut Recipe); 16] = [
             |_| {},
             |recipe| recipe.content.program = Blob::of(b"other"),
             |recipe| recipe.content.files = [("w".into(), Blob::of(b"1"))].into(),
@@ -245,6 +249,7 @@ mod tests {
             |recipe| recipe.choices.normalize = Some(true),
             |recipe| recipe.options.quantize = millrace_compiler::Quantize::Int8,
             |recipe| recipe.options.paged = true,
+            |recipe| recipe.options.samples = true,
             |recipe| recipe.options.rank = 1,
             |recipe| recipe.options.ranks = 2,
         ];

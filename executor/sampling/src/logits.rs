@@ -1,6 +1,6 @@
 //! Passes over a row of logits. They keep fixed lanes, so the compiler vectorises them and a sum has one order.
 
-use millrace_ir::{Error, ErrorKind, Result};
+use crate::Fault;
 
 const LANES: usize = 16;
 pub(crate) const BLOCK: usize = 256;
@@ -17,7 +17,7 @@ pub struct Logprobs {
 
 impl Logprobs {
     /// Only the first `tokens` logits belong to tokens, but all count towards the total, as in transformers.
-    pub(crate) fn new(logits: &[f32], tokens: usize, token: u32, top: usize) -> Result<Self> {
+    pub(crate) fn new(logits: &[f32], tokens: usize, token: u32, top: usize) -> Result<Self, Fault> {
         let (_, max) = peak(logits)?;
         let mut weights = [0.0; BLOCK];
         let mut total = 0.0;
@@ -34,7 +34,7 @@ impl Logprobs {
 }
 
 /// The largest logit and its first place. It fails unless the row can be made into probabilities.
-pub(crate) fn peak(logits: &[f32]) -> Result<(u32, f32)> {
+pub(crate) fn peak(logits: &[f32]) -> Result<(u32, f32), Fault> {
     let (mut best, mut start) = (f32::NEG_INFINITY, 0);
     for (index, block) in logits.chunks(BLOCK).enumerate() {
         let max = block_max(block);
@@ -42,12 +42,11 @@ pub(crate) fn peak(logits: &[f32]) -> Result<(u32, f32)> {
             (best, start) = (max, index * BLOCK);
         }
     }
-    let fault = match logits[start..].iter().position(|&logit| logit == best) {
-        Some(offset) if best.is_finite() => return Ok(((start + offset) as u32, best)),
-        _ if best < 0.0 => "the model's logits rule out every token that is allowed",
-        _ => "the model's logits hold NaN or infinity",
-    };
-    Err(Error::new(ErrorKind::ExecutionFailed, fault))
+    match logits[start..].iter().position(|&logit| logit == best) {
+        Some(offset) if best.is_finite() => Ok(((start + offset) as u32, best)),
+        _ if best < 0.0 => Err(Fault::NothingAllowed),
+        _ => Err(Fault::NotFinite),
+    }
 }
 
 /// NaN counts as infinity.
@@ -110,6 +109,7 @@ pub(crate) fn largest(values: &[f32], count: usize) -> Vec<(u32, f32)> {
 /// e to the power `x`, for `x` up to 0, within 3 parts in 10 million. It is 0 below -87.
 ///
 /// With x = n ln 2 + r, it is 2^n times Taylor's series for e^r. Unlike the standard library's, it vectorises.
+/// The GPU's kernels take the same steps, so that their weights have the same bits.
 #[inline(always)]
 pub(crate) fn exp(x: f32) -> f32 {
     // Adding this rounds to a whole number, and leaves that in the lowest bits.
