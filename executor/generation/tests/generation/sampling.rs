@@ -108,3 +108,51 @@ fn requests_and_generators_can_cross_threads() {
         scope.spawn(move || assert_eq!(generator.advance(&favouring(9, LOGITS)).unwrap().next, Next::Token(9)));
     });
 }
+
+#[test]
+fn draws_stay_the_same_until_they_are_accepted_and_give_the_same_reply() {
+    for seed in 0..24 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let sampling = Sampling {
+            seed: Some(seed),
+            repetition_penalty: 1.3,
+            frequency_penalty: 0.5,
+            logit_bias: [(97, 2.0)].into(),
+            ..Sampling::default()
+        };
+        let response_format = if random.bool() { ResponseFormat::JsonObject } else { ResponseFormat::Text };
+        let (logprobs, echo) = (random.bool().then_some(2), random.bool());
+        let request = request(Options { sampling, response_format, logprobs, echo, ..Options::default() });
+        let (mut plain, mut split) = (request.choice(1), request.choice(1));
+        let mut is_over = false;
+        while !is_over {
+            let rows = Vec::from_iter(
+                (0..random.usize(1..4)).map(|_| Vec::from_iter((0..LOGITS).map(|_| random.f32() * 4.0))),
+            );
+            let mut run = || Vec::from_iter(split.draws().zip(&rows).map(|(draw, row)| draw.sample(row)));
+            let (abandoned, drawn) = (run(), run());
+            assert_eq!(abandoned, drawn);
+            for (drawn, row) in drawn.into_iter().zip(&rows) {
+                let output = split.accept(drawn).unwrap();
+                assert_eq!(output, plain.advance(row).unwrap(), "seed {seed}");
+                is_over = output.finish_reason().is_some();
+            }
+        }
+    }
+}
+
+#[test]
+fn ids_with_no_token_are_never_drawn_and_a_few_need_no_mask() {
+    for (every, mask_words, gaps) in [(100, 0, 4), (2, 13, 0)] {
+        let ids = (0..400).filter(|id| id % every > 0).map(|id| (format!("t{id}"), id.into()));
+        let file =
+            serde_json::json!({"decoder": {"type": "Fuse"}, "model": {"vocab": serde_json::Map::from_iter(ids)}});
+        let vocabulary = Vocabulary::new(&file.to_string(), 410, &[]).unwrap();
+        let mut generator = Request::completion(vocabulary.into(), vec![1], greedy()).unwrap().choice(0);
+        let draw = generator.draws().next().unwrap();
+        assert_eq!((draw.mask.len(), draw.gaps.len()), (mask_words, gaps));
+        let logits =
+            Vec::from_iter((0..410).map(|id| if id % 100 == 0 || id > 400 { 9.0 } else { f32::from(id == 201) }));
+        assert_eq!(generator.advance(&logits).unwrap().next, Next::Token(201));
+    }
+}

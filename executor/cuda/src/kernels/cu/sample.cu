@@ -8,6 +8,9 @@
 //
 // A row leaves a kernel at once if its draw has no use for it. Weights are summed as integers, so no result depends on
 // the order in which threads arrive.
+//
+// NVRTC 13.0 may never finish compiling a struct that is carried round a loop, or returned from two places. So such
+// values are kept as separate numbers.
 #ifndef SAMPLING
 #define SAMPLING
 namespace sampling {
@@ -154,15 +157,7 @@ struct Tally {
 template <class T> DEVICE T block_sum(T x) { return across_team(x, THREADS, [](T a, T b) { return a + b; }); }
 template <class T> DEVICE T block_max(T x) { return across_team(x, THREADS, [](T a, T b) { return a > b ? a : b; }); }
 
-// An amount, and a share of a total, rounded up.
-struct Wanted {
-    u64 amount;
-    f32 share;
-
-    __device__ __forceinline__ u64 operator()(u64 total) const {
-        return share > 0 ? amount + (u64)ceil((f64)share * (f64)total) : amount;
-    }
-};
+DEVICE u64 share_of(f32 share, u64 total) { return (u64)ceil((f64)share * (f64)total); }
 
 // `left` is what the item at `index` had to make up.
 struct Reached { u64 left; u32 index; };

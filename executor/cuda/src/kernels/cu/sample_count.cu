@@ -5,9 +5,7 @@ DEVICE u32 fault_of(f32 peak) {
 }
 
 // A row with several faults gets the one that the CPU would find first.
-DEVICE Summary summarise(const Draw& draw, const Operands& on, i64 row) {
-    Summary summary = {0, 0, 0, 0, BAD_DRAW, 0};
-    if (!is_valid(draw, on)) return summary;
+DEVICE void summarise(Summary& summary, const Draw& draw, const Operands& on, i64 row) {
     Survey own = {0, 0, lowest<f32>(), lowest<f32>(), 0, 0};
     if (threadIdx.x < on.slices) own = row_of<Survey>(on.surveys, row, on.slices)[threadIdx.x];
     summary.fault = 0;
@@ -21,14 +19,14 @@ DEVICE Summary summarise(const Draw& draw, const Operands& on, i64 row) {
         summary.fault = fault_of(summary.peak);
         summary.log_total = log(block_sum(own.total * exponential(own.peak - summary.peak)));
     }
-    return summary;
 }
 
 DEVICE void count(const Operands& on, i64 row, u32 slice) {
     const Draw draw = *row_of<Draw>(on.draws, row, 1);
     bool has_cut = is_random(draw) && (has_top_k(draw) || has_top_p(draw));
     if (slice > 0 && !has_cut) return;
-    Summary summary = summarise(draw, on, row);
+    Summary summary = {0, 0, 0, 0, BAD_DRAW, 0};
+    if (is_valid(draw, on)) summarise(summary, draw, on, row);
     if (slice == 0 && threadIdx.x == 0) *row_of<Summary>(on.summaries, row, 1) = summary;
     if (summary.fault || !has_cut) return;
 

@@ -3,22 +3,19 @@ namespace sampling {
 // A key, and an amount.
 typedef Pair<u64, u64> Entry;
 
-// The key at which the candidates' amounts, from the largest key down, reach what is wanted. It is a radix selection
-// whose digit is always the first 8 bits in which the keys that are left differ.
-template <class EntryOf> DEVICE u64 select(const u32* candidates, u32 count, Wanted wanted, EntryOf entry_of) {
+// The key at which the candidates' amounts, from the largest key down, reach `wanted`, or if that is 0 a `share` of their
+// total. It is a radix selection, whose digit is the first 8 bits of the range of the keys that are left.
+template <class EntryOf> DEVICE u64 select(const u32* candidates, u32 count, u64 wanted, f32 share, EntryOf entry_of) {
     __shared__ Tally bins[THREADS];
     for (u64 low = 0, high = ~0ull;;) {
         auto is_left = [&](Entry entry) { return entry.second && entry.first >= low && entry.first <= high; };
-        Pair<u64, u64> ends = {~0ull, 0};
+        u64 smallest = ~0ull, largest = 0;
 #pragma unroll 2
         for (u32 at = threadIdx.x; at < count; at += THREADS) {
             Entry entry = entry_of(candidates[at]);
-            if (is_left(entry)) ends = {least(ends.first, entry.first), greatest(ends.second, entry.first)};
+            if (is_left(entry)) smallest = least(smallest, entry.first), largest = greatest(largest, entry.first);
         }
-        ends = across_team(ends, THREADS, [](Pair<u64, u64> a, Pair<u64, u64> b) {
-            return Pair<u64, u64>{least(a.first, b.first), greatest(a.second, b.second)};
-        });
-        low = ends.first, high = ends.second;
+        low = ~block_max(~smallest), high = block_max(largest);
         if (low >= high) return high;
 
         int shift = greatest(56 - __clzll((i64)(high - low)), 0);
@@ -31,8 +28,8 @@ template <class EntryOf> DEVICE u64 select(const u32* candidates, u32 count, Wan
         }
         __syncthreads();
         u64 own[] = {bins[threadIdx.x].sum()};
-        Reached reached = reach(own, wanted);
-        wanted = {reached.left, 0};
+        Reached reached = reach(own, [&](u64 total) { return wanted ? wanted : share_of(share, total); });
+        wanted = reached.left;
         high -= (u64)reached.index << shift;
         low = high - least(high - low, (1ull << shift) - 1);
     }
@@ -45,11 +42,11 @@ DEVICE u32 draw_token(const Draw& draw, const Summary& summary, const Operands& 
     u64 by_logit = 0, by_weight = 0;
     if (has_top_k(draw)) {
         auto entry_of = [&](u32 token) { return Entry{key_of(logits[token], token), 1}; };
-        by_logit = select(candidates, summary.candidates, {summary.wanted, 0}, entry_of);
+        by_logit = select(candidates, summary.candidates, summary.wanted, 0, entry_of);
     }
     if (has_top_p(draw)) {
-        Wanted wanted = has_top_k(draw) ? Wanted{0, draw.top_p} : Wanted{summary.wanted, 0};
-        by_weight = select(candidates, summary.candidates, wanted, [&](u32 token) {
+        u64 wanted = has_top_k(draw) ? 0 : summary.wanted;
+        by_weight = select(candidates, summary.candidates, wanted, draw.top_p, [&](u32 token) {
             f32 logit = logits[token], weight = weight_of(draw, logit, best);
             return Entry{key_of(weight, token), key_of(logit, token) >= by_logit ? mass_of(weight) : 0};
         });
@@ -78,7 +75,7 @@ DEVICE u32 draw_token(const Draw& draw, const Summary& summary, const Operands& 
     load(own, logits, first, 1, draw.tokens);
 #pragma unroll
     for (int i = 0; i < OWN; i++) masses[i] = kept_mass(own[i], first + i);
-    return start + reach(masses, Wanted{slice.left, 0}).index;
+    return start + reach(masses, [&](u64) { return slice.left; }).index;
 }
 
 DEVICE u32 logprob_bits(const Summary& summary, f32 logit) {

@@ -29,7 +29,7 @@ DEVICE void sift(const Operands& on, i64 row, u32 slice) {
         u64 amounts[OWN];
 #pragma unroll
         for (int i = 0; i < OWN; i++) amounts[i] = row_of<u64>(on.histograms, row, BUCKETS)[threadIdx.x * OWN + i];
-        Reached cut = reach(amounts, has_top_k(draw) ? Wanted{draw.top_k, 0} : Wanted{0, draw.top_p});
+        Reached cut = reach(amounts, [&](u64 all) { return has_top_k(draw) ? draw.top_k : share_of(draw.top_p, all); });
         // Top-p may yet cut any token that top-k keeps.
         bool has_both = has_top_k(draw) && has_top_p(draw);
         sure = has_both ? 0 : cut.index;
