@@ -1,5 +1,8 @@
 //! Runs programs on a GPU, and compares them with plain evaluation. The GPU is the stand-in, unless `TEST_REAL_GPU` is set.
 
+mod attention;
 mod harness;
+mod paged;
+mod projections;
 mod replay;
 mod sampling;
