@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +60,8 @@ class Generation(Comparison):
     def compare(self, *bodies: Body) -> list[Any]:
         """Sends them together, and gives the GPU's choices.
 
-        The two devices' logits differ in their last bits, so a random draw may fall on either side of a boundary. About
-        one in a thousand does, and one reply may part ways for that.
+        The two devices' logits differ in their last bits, so a random draw may fall on either side of a boundary. That is
+        rare, and among many random replies one may differ.
         """
         replies = zip(bodies, ask(self.server, "llama", *bodies), ask(self.cpu, "llama", *bodies), strict=True)
         choices, parted = [], []
@@ -152,10 +153,26 @@ class Generation(Comparison):
         step = {name: np.array([0]) for name in ("tokens", "positions", "sequences", "rows")}
         message = encode(step | {"pages": np.array([[0]])})
         (reply,) = self.server.exchange("POST", "/v1/models/llama/versions/latest/profile", [message])
-        self.assertIn("Sample", json.dumps(reply.json()))
+        self.assertGreater(reply.json()["run_seconds"], 0)
 
     @needs_standin
-    def test_a_decoding_step_moves_no_logits(self) -> None:
-        self.server.call_log.write_text("")
-        self.compare(body(temperature=0.7, seed=1, top_k=20, top_p=0.9))
-        self.assertLess(max(int(call["bytes"]) for call in self.server.calls("cuMemcpyDtoHAsync_v2")), 4 * LOGITS)
+    def test_a_warm_decoding_step_is_one_replay_and_moves_no_logits(self) -> None:
+        def cost(steps: int) -> Counter[str]:
+            self.server.call_log.write_text("")
+            asked = body(prompt="mill", max_tokens=steps, temperature=0.7, seed=1, top_k=20, top_p=0.9, logprobs=5)
+            ask(self.server, "llama", asked)[0].json()
+            spent = Counter(line.split()[0] for line in self.server.call_log.read_text().splitlines())
+            for way in "HtoD", "DtoH":
+                spent[way] = sum(int(call["bytes"]) for call in self.server.calls(f"cuMemcpy{way}Async_v2"))
+            return spent
+
+        for _ in range(12):
+            cost(12)
+        # What the two have in common is the prompt's.
+        steps = 10
+        more = cost(2 + steps) - cost(2)
+        waits = sum(count for name, count in more.items() if name.endswith("Synchronize"))
+        self.assertEqual((more["cuGraphLaunch"], waits), (steps, steps), more)
+        self.assertEqual((more["cuLaunchKernel"], more["cublasLtMatmul"]), (0, 0), more)
+        for way in "HtoD", "DtoH":
+            self.assertIn(more[way], range(1, 1024 * steps), more)
