@@ -21,12 +21,12 @@ PERIOD = 1_048_573
 START, END = 256, 257
 
 
-def llama(folder: Path, dtype: str = "float32", seed: int = 0, tokens: int | None = None, **config: Any) -> Path:
-    """`config` replaces keys of `config.json`. The tokeniser has `tokens` ids, by default one for each logit.
+def llama(folder: Path, dtype: str = "float32", seed: int = 0, tokens: int | None = None, **changes: Any) -> Path:
+    """`changes` replace keys of `config.json`. The tokeniser has `tokens` ids, by default one for each logit.
 
     Each byte is a token whose id is its value. START and END follow, and then words that no text is split into.
     """
-    config = {
+    config: dict[str, Any] = {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
         "vocab_size": 320,
@@ -39,7 +39,8 @@ def llama(folder: Path, dtype: str = "float32", seed: int = 0, tokens: int | Non
         "tie_word_embeddings": False,
         "bos_token_id": START,
         "eos_token_id": END,
-    } | config
+    }
+    config |= changes
     width, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     depth = config.get("head_dim", width // config["num_attention_heads"])
     queries, keys = depth * config["num_attention_heads"], depth * config["num_key_value_heads"]
@@ -64,9 +65,9 @@ def llama(folder: Path, dtype: str = "float32", seed: int = 0, tokens: int | Non
     return folder
 
 
-def bert(folder: Path, dtype: str = "float32", seed: int = 0, **config: Any) -> Path:
-    """It embeds. `config` replaces keys of `config.json`. Each character is a token."""
-    config = {
+def bert(folder: Path, dtype: str = "float32", seed: int = 0, **changes: Any) -> Path:
+    """It embeds. `changes` replace keys of `config.json`. Each character is a token."""
+    config: dict[str, Any] = {
         "model_type": "bert",
         "architectures": ["BertModel"],
         "vocab_size": 160,
@@ -75,7 +76,8 @@ def bert(folder: Path, dtype: str = "float32", seed: int = 0, **config: Any) -> 
         "num_hidden_layers": 2,
         "num_attention_heads": 2,
         "max_position_embeddings": 512,
-    } | config
+    }
+    config |= changes
     width, inner = config["hidden_size"], config["intermediate_size"]
     rows = {"word": config["vocab_size"], "position": config["max_position_embeddings"], "token_type": 2}
     shapes: Shapes = {f"embeddings.{kind}_embeddings.weight": (count, width) for kind, count in rows.items()}

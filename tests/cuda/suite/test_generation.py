@@ -60,8 +60,8 @@ class Generation(Comparison):
     def compare(self, *bodies: Body) -> list[Any]:
         """Sends them together, and gives the GPU's choices.
 
-        The two devices' logits differ in their last bits, so a random draw may fall on either side of a boundary. That is
-        rare, and among many random replies one may differ.
+        The two devices' logits differ in their last bits, so a random draw may fall on either side of a boundary. That
+        is rare, and among many random replies one may differ.
         """
         replies = zip(bodies, ask(self.server, "llama", *bodies), ask(self.cpu, "llama", *bodies), strict=True)
         choices, parted = [], []
