@@ -15,7 +15,7 @@ use super::program::{Kernels, Program};
 use super::queue::LaneQueue;
 use super::{Precision, dnn};
 
-type Answer<'a> = dyn FnMut(usize, Result<Vec<Tensor>>) + 'a;
+pub(super) type Answer<'a> = dyn FnMut(usize, Result<Vec<Tensor>>) + 'a;
 
 pub struct Pool {
     gpus: Vec<Gpu>,
@@ -108,7 +108,7 @@ impl Pool {
                 let code = Code { module: &installed.module, precision, serials: [program.serial, weights.serial] };
                 let (lane, plan, caches) = (RefCell::new(&mut lane), model.plan(), RefCell::default());
                 let queue = LaneQueue { gpu, lane, program, code, weights: &weights, plan, caches };
-                model.run_on(Some(&queue), workspace, requests, answer);
+                queue.run(model, workspace, requests, answer);
             });
             gpu.return_lane(lane);
             outcome

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use millrace_ir::{Error, Plan, Result, View};
 use millrace_ops::collective::Group;
-use millrace_runtime::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, StretchKey};
+use millrace_runtime::{Address, DeviceCall, DeviceOperand, DeviceView, Model, Queue, Request, StretchKey, Workspace};
 
 use super::cache::OpenCache;
 use super::communicator::Buffers;
@@ -12,6 +12,7 @@ use super::exchange::Exchange;
 use super::gpu::{Gpu, Resident};
 use super::issuer::Code;
 use super::lane::Lane;
+use super::pool::Answer;
 use super::program::Program;
 use crate::paging::Paging;
 use crate::{Call, DeviceTensor, Fault, Operand};
@@ -24,6 +25,25 @@ pub struct LaneQueue<'a> {
     pub weights: &'a Resident,
     pub plan: &'a Plan,
     pub caches: RefCell<Vec<OpenCache>>,
+}
+
+impl LaneQueue<'_> {
+    /// Closes the caches before it answers, since an answer may at once bring the next step.
+    pub fn run(&self, model: &Model, workspace: &mut Workspace, requests: &[Request], answer: &mut Answer<'_>) {
+        let mut failures = Vec::new();
+        model.run_on(Some(self), workspace, requests, &mut |position, outcome| {
+            // Results come when the GPU has done all its work, but an error may come sooner.
+            if outcome.is_ok() {
+                self.caches.take();
+            }
+            match self.caches.borrow().is_empty() {
+                true => answer(position, outcome),
+                false => failures.push((position, outcome)),
+            }
+        });
+        self.caches.take();
+        failures.into_iter().for_each(|(position, outcome)| answer(position, outcome));
+    }
 }
 
 impl Queue for LaneQueue<'_> {
