@@ -166,13 +166,16 @@ class Generation(Comparison):
                 spent[way] = sum(int(call["bytes"]) for call in self.server.calls(f"cuMemcpy{way}Async_v2"))
             return spent
 
-        for _ in range(12):
-            cost(12)
-        # What the two have in common is the prompt's.
         steps = 10
-        more = cost(2 + steps) - cost(2)
+        # A step may take any stream, and each captures graphs of its own.
+        for _ in range(30):
+            long, short = cost(2 + steps), cost(2)
+            if not (long + short)["cuLaunchKernel"]:
+                break
+        # What the two have in common is the prompt's.
+        more = long - short
         waits = sum(count for name, count in more.items() if name.endswith("Synchronize"))
         self.assertEqual((more["cuGraphLaunch"], waits), (steps, steps), more)
-        self.assertEqual((more["cuLaunchKernel"], more["cublasLtMatmul"]), (0, 0), more)
+        self.assertEqual((long["cuLaunchKernel"], long["cublasLtMatmul"]), (0, 0), long)
         for way in "HtoD", "DtoH":
             self.assertIn(more[way], range(1, 1024 * steps), more)
