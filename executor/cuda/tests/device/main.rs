@@ -9,3 +9,4 @@ mod paged;
 mod products;
 mod projections;
 mod replay;
+mod sampling;

@@ -267,6 +267,7 @@ impl Settings {
             quantize: self.quantize,
             half: self.precision.half(),
             paged: false,
+            samples: false,
             rank: 0,
             ranks: self.ranks,
         }
