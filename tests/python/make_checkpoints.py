@@ -67,6 +67,8 @@ def cases() -> dict[str, Case]:
     biased = {"attention_bias": True}
     window = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
     modern = {"norm_bias": True, "mlp_bias": True, "classifier_bias": True, "classifier_activation": "silu"}
+    # Two ranks share the middle head of keys, and each has matrices that are large enough to be quantised.
+    odd_groups = {"hidden_size": 144, "intermediate_size": 192, "num_attention_heads": 6, "num_key_value_heads": 3}
     gpt2 = {"n_inner": 40, "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False}
     return {
         **{f"{family}{head}": Case(family, head, dtype=types[at % 3]) for at, (family, head) in enumerate(plain)},
@@ -77,6 +79,7 @@ def cases() -> dict[str, Case]:
         # It reaches across the padding, since a pad token that sees only padding has no defined answer.
         "modernbert-window": Case("modernbert", added={"sliding_window": 6}),
         "llama-biases": Case("llama", "CausalLM", biased | {"mlp_bias": True, "rms_norm_eps": 0.1}),
+        "llama-odd-groups": Case("llama", "CausalLM", odd_groups, torch.bfloat16),
         "llama-linear": scaled("linear", factor=3.0),
         "llama-llama3": scaled("llama3", **LLAMA3),
         "llama-yarn": scaled("yarn", **YARN),

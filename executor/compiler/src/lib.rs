@@ -95,7 +95,6 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     let mut graph = program.graph.copied();
     let mut common_outputs = None;
     if ranks > 1 {
-        resident::declare(&graph, ranks)?;
         shard::agreement::fix(&mut graph, ranks)?;
         // What holds for any rank decides whether the program is valid, and what its signature is.
         if shard::has(&graph, is_rank) {
@@ -124,7 +123,7 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     }
 
     reserve_tables(&graph);
-    let (size, mut resident) = (graph.size(), resident::declare(&graph, ranks)?);
+    let (size, mut resident) = (graph.size(), resident::declare(&graph)?);
     let mut root = lower::lower(graph, &constants)?;
     let constants = constants.finish(&mut root);
     heap::reserve(size * TABLE_BYTES);

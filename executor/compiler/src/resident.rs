@@ -1,17 +1,13 @@
 //! Finds the resident values that a graph's nodes keep their caches in.
 
-use millrace_ir::{Block, Device, Error, Graph, ResidentValue, Result, ensure};
+use millrace_ir::{Block, Device, Graph, ResidentValue, Result, ensure};
 use millrace_ops::fused::PagedAttention;
 
 /// By number. Each belongs to one node of the root block, so no order of steps can change what a step reads.
-pub fn declare(graph: &Graph, ranks: u32) -> Result<Vec<ResidentValue>> {
+pub fn declare(graph: &Graph) -> Result<Vec<ResidentValue>> {
     let mut blocks = graph.nodes.iter().flat_map(|node| &node.blocks);
     ensure!(!blocks.any(writes), "paged attention cannot be inside a branch or a loop");
     let mut layers: Vec<_> = graph.nodes.iter().filter_map(|node| PagedAttention::of(&node.op)).collect();
-    if ranks > 1 && !layers.is_empty() {
-        let message = format!("a model that generates keeps its cache on one device, so it cannot have {ranks} ranks");
-        return Err(Error::unsupported(message));
-    }
     layers.sort_by_key(|layer| layer.resident);
     let is_numbered = layers.iter().map(|layer| layer.resident).eq(0..layers.len());
     ensure!(is_numbered, "each node of paged attention needs a resident value of its own, numbered from 0");

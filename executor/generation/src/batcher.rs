@@ -293,6 +293,14 @@ impl<M: PageMemory> Batcher<M> {
         self.pages.release_blank();
     }
 
+    /// Releases every page, as their contents have been lost. No step may be running.
+    pub fn forget_pages(&mut self) {
+        self.preempt_all();
+        self.evict_idle(usize::MAX);
+        // What they found in the cache has spared them nothing.
+        self.sequences.values_mut().filter(|it| it.last_step == 0).for_each(|it| it.cached_tokens = None);
+    }
+
     /// Releases up to `count` idle pages, least recently used first, and says how many.
     pub fn evict_idle(&mut self, count: usize) -> usize {
         self.pages.evict_idle(count)
@@ -318,10 +326,13 @@ impl<M: PageMemory> Batcher<M> {
         self.page_tokens.saturating_mul(self.max_pages as usize)
     }
 
-    /// How many sequences have pages, and how many wait for them.
-    pub fn running_and_waiting(&self) -> (usize, usize) {
-        let running = self.sequences.values().filter(|it| it.is_admitted()).count();
-        (running, self.sequences.len() - running)
+    /// How many of a prompt's pages a new sequence would find in the cache.
+    pub fn known_pages(&self, new: NewSequence<'_>) -> usize {
+        let names = new.prompt.chunks_exact(self.page_tokens).scan(PageName::root(new.owner), |name, page| {
+            *name = name.next(page);
+            Some(*name)
+        });
+        names.take_while(|name| self.pages.contains(name)).count()
     }
 
     /// How often a sequence has had to give up its pages.

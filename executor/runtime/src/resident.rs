@@ -17,6 +17,9 @@ use crate::poison;
 pub trait DevicePages: Any + Send + Sync {
     /// As [`Resident::release`].
     fn release(&self, page: usize);
+
+    /// As [`Resident::trim`].
+    fn trim(&self) {}
 }
 
 /// Whoever owns it decides what each page holds. On the host, the owner also charges [`Plan::page_bytes`] for each that
@@ -83,6 +86,11 @@ impl Resident {
             Some(memory) => memory.release(page),
             None => state.released.push(page),
         }
+    }
+
+    /// Frees what a device has kept of released pages. That may wait for the device.
+    pub fn trim(&self) {
+        self.on_device.get().into_iter().for_each(|pages| pages.trim());
     }
 
     pub(crate) fn suits(&self, plan: &Plan) -> bool {

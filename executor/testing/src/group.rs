@@ -7,7 +7,7 @@ use millrace_compiler::{Options, compile};
 use millrace_cpu::{Cpu, CpuTarget};
 use millrace_ir::{Error, Plan, Program, Result, Tensor, View};
 use millrace_ops::collective::{Collective, Group, Kind};
-use millrace_runtime::{Model, Prepared, Workspace};
+use millrace_runtime::{Model, Prepared, Request, Workspace};
 
 use crate::request;
 
@@ -76,10 +76,18 @@ impl Ranks {
 
     /// Each rank's answer, and the collectives that rank 0 issued.
     pub fn run(&self, inputs: &[(&str, Tensor)], outputs: &[&str]) -> (Vec<Result<Vec<Tensor>>>, Vec<Collective>) {
+        self.run_each(|_, model| request(model, inputs, outputs))
+    }
+
+    /// As [`Self::run`], with a request that is made for each rank.
+    pub fn run_each(
+        &self,
+        request: impl Fn(usize, &Model) -> Result<Request> + Sync,
+    ) -> (Vec<Result<Vec<Tensor>>>, Vec<Collective>) {
         let logs = Arc::new((Mutex::new(self.0.iter().map(|_| Log::default()).collect::<Vec<_>>()), Condvar::new()));
         let run = |rank, model| {
             let member = Arc::new(Member { rank, logs: logs.clone() });
-            let mut request = request(model, inputs, outputs)?;
+            let mut request = request(rank, model)?;
             request.control = request.control.with_group(member.clone());
             let mut answer = None;
             let run = || model.run(&mut Workspace::new(1 << 30), &[request], &mut |_, results| answer = Some(results));

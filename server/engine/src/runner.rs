@@ -39,6 +39,26 @@ impl RunParams {
         let deadline = arrived + timeout.min(LONGEST_TIMEOUT);
         Self { priority: priority.wrapping_sub(1), arrived, deadline, input_bytes: 0, overdraft: 0 }
     }
+
+    /// For one rank, with nothing reserved.
+    pub fn task(self, slot: QueueSlot, loaded: &Loaded, model: Arc<Runnable>, request: Request) -> Task {
+        let Self { priority, arrived, deadline, input_bytes, overdraft } = self;
+        let (weights_bytes, reserved, group, cache) = (loaded.model_bytes(), None, None, None);
+        Task {
+            slot,
+            model,
+            weights_bytes,
+            input_bytes,
+            overdraft,
+            request,
+            priority,
+            arrived,
+            deadline,
+            reserved,
+            group,
+            cache,
+        }
+    }
 }
 
 pub struct Runner {
@@ -57,7 +77,6 @@ impl Runner {
         params: RunParams,
         group: Option<Arc<Group>>,
     ) -> Result<Finished> {
-        let RunParams { priority, arrived, deadline, input_bytes, overdraft } = params;
         let (mut need, mut tries, is_counted) = (None, 0, slot.is_counted);
         loop {
             tries += 1;
@@ -72,7 +91,7 @@ impl Runner {
             };
             let (model, mut reserved) = match ready {
                 // The ledger does not wait for a step that is waiting for other ranks, but that step will end.
-                Err(error) if error.code == Code::Overloaded && group.is_some() && Instant::now() < deadline => {
+                Err(error) if error.code == Code::Overloaded && group.is_some() && Instant::now() < params.deadline => {
                     inputs.while_waiting(back_off(tries)).await;
                     continue;
                 }
@@ -82,19 +101,7 @@ impl Runner {
                 // With no margin, a run that keeps growing would be begun again for every step.
                 host.grow_if_free(host.bytes() / 2);
             }
-            let task = Task {
-                slot,
-                model,
-                weights_bytes: loaded.model_bytes(),
-                input_bytes,
-                overdraft,
-                request,
-                priority,
-                arrived,
-                deadline,
-                reserved,
-                group: group.clone(),
-            };
+            let task = Task { reserved, group: group.clone(), ..params.task(slot, loaded, model, request) };
             let lacked;
             (request, lacked) = match device.run(task).await? {
                 Outcome::Finished(finished) => return Ok(finished),
@@ -110,30 +117,9 @@ impl Runner {
         }
     }
 
-    /// Runs a request that has its model, and leaves it to the caller to make room if it is handed back.
-    pub async fn run_once(
-        &self,
-        version: &Version,
-        loaded: &Loaded,
-        model: Arc<Runnable>,
-        request: Request,
-        RunParams { priority, arrived, deadline, input_bytes, overdraft }: RunParams,
-    ) -> Result<Outcome> {
-        let (slot, weights_bytes, reserved, group) = (version.queue.uncounted(), loaded.model_bytes(), None, None);
-        let task = Task {
-            slot,
-            model,
-            weights_bytes,
-            input_bytes,
-            overdraft,
-            request,
-            priority,
-            arrived,
-            deadline,
-            reserved,
-            group,
-        };
-        self.scheduler.choose(loaded.on_gpus.as_deref(), None)?.run(task).await
+    /// Runs a task on its `own` GPU or on any, and leaves it to the caller to make room if it is handed back.
+    pub async fn run_once(&self, loaded: &Loaded, own: Option<usize>, task: Task) -> Result<Outcome> {
+        self.scheduler.choose(loaded.on_gpus.as_deref(), own)?.run(task).await
     }
 
     /// Makes the model resident, and reserves what a request that was handed back needs.

@@ -138,16 +138,17 @@ pub async fn start(request: &Admitted, caller: &Caller, prompts: &[Prompt], aske
         tokens.push(ids);
     }
     let vocabulary = generating(&request.assets)?.vocabulary.clone();
-    let mut stream = request.generate(caller, requests, asked.choices, (memory, share))?;
+    let mut stream = request.generate(caller, requests, asked.choices, (memory, share)).await?;
     let first = stream.next().await.unwrap_or_else(|| Err(Error::panicked("generating")))?;
     Ok(Started { first, stream, prompts: tokens, vocabulary })
 }
 
 #[derive(Clone, Copy)]
 struct Limits {
-    /// The most tokens of a prompt and its reply that the model takes, and that the memory could hold.
+    /// The most tokens of a prompt and its reply that the model takes.
     context: usize,
-    cache: usize,
+    /// The most that the memory could hold, and the flag that limits that.
+    cache: (usize, &'static str),
     is_cut: bool,
 }
 
@@ -166,7 +167,7 @@ impl Limits {
 
     /// How long the reply to a prompt of so many tokens may be.
     fn max_tokens(self, assets: &Assets, prompt: usize, asked: &Asked) -> Result<usize> {
-        let (Self { context, cache, .. }, reply) = (self, asked.max_tokens.unwrap_or(1));
+        let (Self { context, cache: (cache, flag), .. }, reply) = (self, asked.max_tokens.unwrap_or(1));
         let both = prompt.saturating_add(reply);
         if both > context {
             let remedy =
@@ -175,7 +176,7 @@ impl Limits {
         }
         if both > cache {
             let message =
-                format!("with its reply it needs a cache of {both} tokens, and --memory-limit leaves room for {cache}");
+                format!("with its reply it needs a cache of {both} tokens, and {flag} leaves room for {cache}");
             return Err(Code::TooLarge.error(message));
         }
         let default = task_of(assets)?.description.generation.max_new_tokens.unwrap_or(asked.default_max_tokens);

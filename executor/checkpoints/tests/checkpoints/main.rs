@@ -2,6 +2,7 @@
 
 mod against_transformers;
 mod files;
+mod sharded;
 mod steps;
 
 use std::sync::Arc;

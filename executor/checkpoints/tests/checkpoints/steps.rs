@@ -1,5 +1,6 @@
 //! A step program gives a whole program's logits, and the same bits however its tokens are shared out among steps.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use crate::against_transformers::{exchanges, read_checkpoint};
 
 /// The inputs of one step.
 #[derive(Default)]
-struct Step {
+pub struct Step {
     tokens: Vec<i64>,
     positions: Vec<i64>,
     sequences: Vec<i64>,
@@ -27,7 +28,7 @@ struct Step {
 }
 
 impl Step {
-    fn request(&self, model: &Model, cache: &Arc<Resident>) -> Result<Request> {
+    pub fn request(&self, model: &Model, cache: &Arc<Resident>) -> Result<Request> {
         let inputs = [
             (step::TOKENS, Tensor::vector(self.tokens.clone())),
             (step::POSITIONS, Tensor::vector(self.positions.clone())),
@@ -38,15 +39,23 @@ impl Step {
         request(model, &inputs, &[step::LOGITS])?.with_resident(cache.clone())
     }
 
-    fn run(&self, model: &Model, cache: &Arc<Resident>) -> Result<Tensor> {
+    pub fn run(&self, model: &Model, cache: &Arc<Resident>) -> Result<Tensor> {
         Ok(run_batch(model, &[self.request(model, cache)?]).remove(0)?.remove(0))
     }
 
     /// All of one sequence, in the first pages.
-    fn whole(tokens: &[i64]) -> Self {
+    pub fn whole(tokens: &[i64]) -> Self {
         let all: Vec<_> = (0..tokens.len() as i64).collect();
         let pages = vec![(0..tokens.len().div_ceil(PAGE_TOKENS) as i64).collect()];
         Self { tokens: tokens.to_vec(), positions: all.clone(), sequences: vec![0; all.len()], pages, rows: all }
+    }
+
+    /// Some of its tokens, with the logits of all or of none.
+    pub fn part(&self, tokens: Range<usize>, wants_logits: bool) -> Self {
+        let rows = (0..tokens.len() as i64).filter(|_| wants_logits).collect();
+        let [tokens, positions, sequences] =
+            [&self.tokens, &self.positions, &self.sequences].map(|all| all[tokens.clone()].to_vec());
+        Self { tokens, positions, sequences, pages: self.pages.clone(), rows }
     }
 }
 
@@ -55,7 +64,7 @@ fn load(program: &Program, threads: usize) -> Result<Model> {
     Prepared::new(Arc::new(plan), &Cpu::new(threads))?.load_in_memory(program)
 }
 
-fn cache(model: &Model) -> Arc<Resident> {
+pub fn cache(model: &Model) -> Arc<Resident> {
     Arc::new(Resident::new(&model.plan().outline(), 32).unwrap())
 }
 
@@ -161,10 +170,6 @@ fn what_cannot_step_is_refused() {
 
     let (config, files) = read("gpt2CausalLM");
     let program = import_step(&config, &files).unwrap();
-    refuses(
-        compile(&program, &Options { ranks: 2, ..Options::default() }, &CpuTarget).map(drop),
-        "cannot have 2 ranks",
-    );
     let (model, one) = (load(&program, 1).unwrap(), || Step::whole(&[5]));
     let far = Step { positions: vec![4000], pages: vec![vec![0; 256]], ..one() };
     let [late, negative] = [1, -1].map(|row| Step { rows: vec![row], ..one() });

@@ -101,6 +101,11 @@ impl Group {
         self.ended.is_cancelled()
     }
 
+    /// Whether new requests go to another epoch.
+    pub fn is_retired(&self) -> bool {
+        self.retired.is_cancelled()
+    }
+
     /// Whether this node has had no part in a request of the group for so long.
     pub fn has_been_idle_for(&self, time: Duration) -> bool {
         self.activity.has_been_idle_for(time)
@@ -128,7 +133,7 @@ impl Group {
         self.idle_links.lock().clear();
     }
 
-    pub(super) fn why_ended(&self) -> Error {
+    pub fn why_ended(&self) -> Error {
         self.why_ended.get().cloned().unwrap_or_else(|| unavailable("this server has lost its sidecar"))
     }
 

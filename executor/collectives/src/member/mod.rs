@@ -45,6 +45,7 @@ pub struct Work {
     pub outputs: Vec<String>,
     pub timeout: Duration,
     pub priority: u64,
+    pub cache: Option<proto::CacheUse>,
 }
 
 #[derive(Default)]

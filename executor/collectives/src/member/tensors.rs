@@ -99,6 +99,7 @@ impl RequestHead {
             outputs: work.outputs.clone(),
             timeout_micros: work.timeout.as_micros() as u64,
             priority: work.priority,
+            cache: work.cache.clone(),
         }
     }
 
@@ -119,7 +120,7 @@ impl RequestHead {
             inputs.push(input.read(link).await?);
         }
         let timeout = Duration::from_micros(self.timeout_micros);
-        Ok(Work { inputs, outputs: self.outputs, timeout, priority: self.priority })
+        Ok(Work { inputs, outputs: self.outputs, timeout, priority: self.priority, cache: self.cache })
     }
 }
 

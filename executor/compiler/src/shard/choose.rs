@@ -117,7 +117,7 @@ impl<'a> Chooser<'a, '_> {
     fn block_ending_in(&self, node: &Node, product: Product, ranks: usize) -> Option<(Cut, Block)> {
         let input = node.input(0)?;
         let cut = Cut::even(self.graph.fact(input).rank()?.checked_sub(1)?, product.depth, ranks)?;
-        let block = product.rows_for(cut).map(|_| self.trace(input, cut))?;
+        let block = product.rows_for(cut).map(|_| self.trace(input, cut, ranks))?;
         // A classifier or a low-rank adapter saves too little to pay for an all-reduce.
         let is_narrow = product.depth / 16 > product.columns;
         let pays = block.bytes > 0 && (!is_narrow || self.scale.is_heavy(block.bytes + product.bytes));
@@ -125,7 +125,7 @@ impl<'a> Chooser<'a, '_> {
     }
 
     /// Goes back from a part, latest node first, so that all of a value's readers have been seen before its maker.
-    fn trace(&self, input: ValueId, cut: Cut) -> Block {
+    fn trace(&self, input: ValueId, cut: Cut, ranks: usize) -> Block {
         let mut block = Block::default();
         let mut asked: BTreeMap<usize, Vec<(ValueId, Cut)>> = BTreeMap::new();
         asked.extend(self.makers[input.index()].map(|maker| (maker, vec![(input, cut)])));
@@ -137,8 +137,9 @@ impl<'a> Chooser<'a, '_> {
             if is_taken || wanted.len() > MAX_PARTS || !node.outputs.iter().all(is_private) {
                 continue;
             }
-            let part =
-                |(result, cut)| Some(Part { result, cut, rule: rule(self.graph, self.constants, node, result, cut)? });
+            let part = |(result, cut)| {
+                Some(Part { result, cut, rule: rule(self.graph, self.constants, node, (result, cut), ranks)? })
+            };
             let Some(parts) = wanted.into_iter().map(part).collect::<Option<Vec<_>>>() else { continue };
             let mut seen = BTreeSet::new();
             for (position, cut) in parts.iter().flat_map(|part| part.rule.operands.iter().enumerate()) {
@@ -153,7 +154,8 @@ impl<'a> Chooser<'a, '_> {
             match Product::of(self.graph, node) {
                 Some(product) => block.bytes += product.bytes,
                 None => {
-                    block.attends |= Attention::of(&node.op).is_some() || node.op.is("MatMul") || node.op.is("Einsum")
+                    let is_fused = Attention::of(&node.op).is_some() || node.op.writes_resident();
+                    block.attends |= is_fused || node.op.is("MatMul") || node.op.is("Einsum");
                 }
             }
             block.parts.push((index, parts));

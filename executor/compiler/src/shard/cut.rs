@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use millrace_ir::{Dim, Fact};
 
-/// Along `axis`, rank `r` takes `len` indices from `first + r * len` on, in each run of `period`.
+/// Along `axis`, rank `r` takes `len` indices from `first + r / sharers * len` on, in each run of `period`.
 ///
 /// The period divides the axis. It is less than the whole where heads share an axis with something outer, as in
 /// `batch * heads`, and `first` is above 0 where a value is one of several that were made side by side.
@@ -14,12 +14,15 @@ pub struct Cut {
     pub period: usize,
     pub first: usize,
     pub len: usize,
+    /// How many neighbouring ranks take the same part, as those do whose queries share a head of keys.
+    pub sharers: usize,
 }
 
 impl Cut {
     /// Equal shares of a whole axis.
     pub fn even(axis: usize, size: usize, ranks: usize) -> Option<Self> {
-        (size > 0 && size.is_multiple_of(ranks)).then_some(Self { axis, period: size, first: 0, len: size / ranks })
+        let cut = Self { axis, period: size, first: 0, len: size / ranks, sharers: 1 };
+        (size > 0 && size.is_multiple_of(ranks)).then_some(cut)
     }
 
     /// Whether the ranks' parts, joined in order, are the whole value.
@@ -44,7 +47,8 @@ impl Cut {
     }
 
     pub fn range(self, rank: usize) -> Range<usize> {
-        self.first + rank * self.len..self.first + (rank + 1) * self.len
+        let start = self.first + rank / self.sharers * self.len;
+        start..start + self.len
     }
 
     /// What is left of an axis of this size.

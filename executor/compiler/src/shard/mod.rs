@@ -4,6 +4,7 @@ pub mod agreement;
 mod builder;
 mod choose;
 mod cut;
+mod heads;
 mod product;
 mod rewrite;
 mod rules;

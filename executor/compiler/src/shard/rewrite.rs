@@ -49,7 +49,7 @@ impl Writer<'_, '_> {
             return;
         }
         let mut inputs = node.inputs.clone();
-        let mut is_distributed = Product::of(self.builder.graph, node).is_some();
+        let mut is_distributed = Product::of(self.builder.graph, node).is_some() || node.op.writes_resident();
         for (input, cut) in inputs.iter_mut().zip(rule.operands) {
             if let Some((whole, cut)) = input.zip(cut) {
                 is_distributed |= self.distributed.contains_key(&whole);
@@ -59,12 +59,18 @@ impl Writer<'_, '_> {
         let made: Vec<_> = if rule.form == Form::Alias {
             inputs[0].map(|part| (result, part)).into_iter().collect()
         } else {
+            let mut op = node.op.clone();
             if rule.form == Form::Resized {
                 inputs[1] = inputs[1].map(|target| self.builder.resized_target(node, target, cut));
+            } else if let Form::Paged(heads) = rule.form {
+                op = heads.layer().op();
+                for operand in [1, 2] {
+                    inputs[operand] = inputs[operand].map(|part| heads.arrange(&mut self.builder, operand, part));
+                }
             }
             let part_of = |&whole: &ValueId| self.builder.value(whole, cut.fact(self.builder.graph.fact(whole)));
             let outputs: Vec<_> = node.outputs.iter().map(part_of).collect();
-            self.builder.graph.nodes.push(Node { inputs, outputs: outputs.clone(), ..node.clone() });
+            self.builder.graph.nodes.push(Node { op, inputs, outputs: outputs.clone(), ..node.clone() });
             node.outputs.iter().copied().zip(outputs).collect()
         };
         for (whole, part) in made {
@@ -97,7 +103,10 @@ impl Writer<'_, '_> {
                 exchanges.push((Op::new("Broadcast"), *output, whole));
             }
         }
-        self.builder.graph.nodes.push(node);
+        // A node that writes a cache is never dead, and its part has taken that over.
+        if exchanges.is_empty() || !node.op.writes_resident() {
+            self.builder.graph.nodes.push(node);
+        }
         exchanges.into_iter().for_each(|(op, operand, result)| self.builder.collective(op, operand, result));
     }
 
@@ -136,7 +145,7 @@ impl Writer<'_, '_> {
             (node.outputs[0], self.builder.fact(node.outputs[0]), self.builder.shape(node.outputs[0]));
         let all = shape.last().and_then(|columns| Cut::even(shape.len() - 1, columns.size()?, 1));
         let found =
-            all.and_then(|all| Some((all, rule(self.builder.graph, self.builder.constants, &node, result, all)?)));
+            all.and_then(|all| Some((all, rule(self.builder.graph, self.builder.constants, &node, (result, all), 1)?)));
         let Some((Cut { axis, period: columns, .. }, rule)) = found else { return self.whole(node) };
         let (most, mine) = self.share(columns);
         for (input, cut) in node.inputs.iter_mut().zip(rule.operands) {

@@ -1,11 +1,12 @@
 //! For each operator, how to compute a part of its result from parts of its operands.
 
 use millrace_ir::{Dim, Graph, Node, ValueId};
-use millrace_ops::fused::{Attention, RotaryEmbedding};
+use millrace_ops::fused::{Attention, PagedAttention, RotaryEmbedding};
 use millrace_ops::number::converted;
 use millrace_ops::{Role, axis_index, axis_indices};
 
 use super::cut::Cut;
+use super::heads::Heads;
 use super::product::Product;
 use super::role;
 use crate::constants::Constants;
@@ -17,7 +18,7 @@ pub struct Rule {
     pub form: Form,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     /// The same operator gives the part of each of its results.
     Same,
@@ -25,14 +26,22 @@ pub enum Form {
     Alias,
     /// The same operator, once the sizes in its second operand are those of the part.
     Resized,
+    /// Paged attention over fewer heads, with a cache of only those.
+    Paged(Heads),
 }
 
 /// `None` if the part cannot be had without the whole.
-pub fn rule(graph: &Graph, constants: &Constants<'_>, node: &Node, result: ValueId, cut: Cut) -> Option<Rule> {
+pub fn rule(
+    graph: &Graph,
+    constants: &Constants<'_>,
+    node: &Node,
+    (result, cut): (ValueId, Cut),
+    ranks: usize,
+) -> Option<Rule> {
     let shape = graph.fact(result).shape.as_deref()?;
     let is_ranked = node.operands().all(|operand| graph.fact(operand).shape.is_some());
     (is_ranked && node.blocks.is_empty()).then_some(())?;
-    Question { graph, constants, node, result, shape, cut }.answer()
+    Question { graph, constants, node, result, shape, cut, ranks }.answer()
 }
 
 struct Question<'a, 'p> {
@@ -43,6 +52,7 @@ struct Question<'a, 'p> {
     /// Of the whole result.
     shape: &'a [Dim],
     cut: Cut,
+    ranks: usize,
 }
 
 impl Question<'_, '_> {
@@ -53,6 +63,9 @@ impl Question<'_, '_> {
         }
         if let Some(attention) = Attention::of(&node.op) {
             return self.attention(attention);
+        }
+        if let Some(layer) = PagedAttention::of(&node.op) {
+            return self.paged_attention(layer);
         }
         if let Some(rotary) = RotaryEmbedding::of(&node.op) {
             return self.first(cut).filter(|_| cut.axis == rotary.heads_axis());
@@ -159,7 +172,25 @@ impl Question<'_, '_> {
         }
         let group = self.shape[self.cut.axis].size()?.checked_div(shared)?;
         let period = self.cut.period.checked_div(group).filter(|_| self.cut.period.is_multiple_of(group))?;
-        Some(Some(self.cut.rescaled(period)?.on(axis)))
+        let Cut { first, len, sharers, .. } = self.cut;
+        let within_one = || {
+            let is_within = first.is_multiple_of(group) && group.is_multiple_of(len);
+            is_within.then_some(Cut { axis, period, first: first / group, len: 1, sharers: sharers * (group / len) })
+        };
+        Some(Some(self.cut.rescaled(period).or_else(within_one)?.on(axis)))
+    }
+
+    /// Only by equal shares of all its heads, since a layer has one cache and so runs once.
+    fn paged_attention(&self, layer: PagedAttention) -> Option<Rule> {
+        let is_even =
+            self.cut.axis + 1 == self.shape.len() && self.cut.is_even(self.graph.fact(self.result), self.ranks);
+        let heads = Heads::new(layer, self.ranks).filter(|_| is_even)?;
+        let rule = self.each(|operand| match operand {
+            1 | 2 if layer.key_heads == 1 => Some(None),
+            0..PagedAttention::POSITIONS => heads.cut(operand, self.shape_of(operand)?.len().checked_sub(1)?).map(Some),
+            _ => Some(None),
+        });
+        Some(Rule { form: Form::Paged(heads), ..rule? })
     }
 
     fn einsum(&self) -> Option<Rule> {

@@ -106,4 +106,8 @@ impl DevicePages for Cache {
     fn release(&self, page: usize) {
         self.frames.lock().release(page);
     }
+
+    fn trim(&self) {
+        while self.take_idle_slab().is_some() {}
+    }
 }

@@ -51,6 +51,11 @@ impl Weights {
         Ok(resident)
     }
 
+    /// As [`Self::hold`], if they are there already.
+    pub fn uploaded(&self) -> Option<Arc<Resident>> {
+        self.0.try_lock()?.as_ref().map(|(resident, _)| resident.clone())
+    }
+
     /// Weights that are locked are being uploaded or taken up, perhaps by this thread.
     fn idle_since(&self) -> Option<Instant> {
         let place = self.0.try_lock()?;

@@ -36,6 +36,8 @@ impl DeviceBackend for Kernels {
 
 /// A plan's kernels and weights, across the pool.
 pub struct Program {
+    /// What its weights take of each GPU.
+    pub weights_bytes: usize,
     pub(super) serial: u64,
     pub(super) kernels: Vec<Lowered>,
     /// In the order of the pool's GPUs. `None` for one that had failed, or whose memory the weights exceed.
@@ -84,7 +86,12 @@ impl Program {
             let module = is_usable().then(|| load(gpu)).filter(|_| is_usable()).transpose()?;
             copies.push(module.map(|module| Installed { module, weights: gpu.weights(prepared.weights_key()) }));
         }
-        Ok(Self { serial: next_serial(), kernels, copies })
+        Ok(Self { weights_bytes: len, serial: next_serial(), kernels, copies })
+    }
+
+    /// Keeps the weights that are on a GPU from being evicted, until the result is dropped.
+    pub fn hold_weights(&self, gpu: usize) -> Option<Arc<dyn Send + Sync>> {
+        Some(self.copies.get(gpu)?.as_ref()?.weights.uploaded()?)
     }
 
     /// Takes the weights off every GPU, once no run holds them. The next run sends them again.

@@ -38,6 +38,8 @@ pub(crate) struct Shared {
 #[derive(Default)]
 struct Rank {
     loaded: OnceLock<Arc<Loaded>>,
+    /// The plan that generates, which is loaded with the other.
+    steps: OnceLock<Arc<Loaded>>,
     refusal: Mutex<Option<Refusal>>,
 }
 
@@ -69,8 +71,6 @@ pub struct Version {
     is_left_out: AtomicBool,
     is_stalled: AtomicBool,
     ranks: Vec<Rank>,
-    /// The plan that generates, which is loaded with rank 0's.
-    steps: OnceLock<Arc<Loaded>>,
     /// Whatever the generator keeps for this version.
     pub(crate) generator: Mutex<Option<Box<dyn Any + Send + Sync>>>,
 }
@@ -102,7 +102,6 @@ impl Version {
             labels: OnceCell::new(),
             initial_state: OnceCell::new(),
             assets: Arc::default(),
-            steps: OnceLock::new(),
             generator: Mutex::default(),
             is_unloaded: AtomicBool::new(false),
             is_deleted: AtomicBool::new(false),
@@ -116,15 +115,19 @@ impl Version {
         self.ranks[0].loaded.get()
     }
 
-    /// The plan that generates, once the version is loaded.
+    /// Rank 0's plan that generates, once the version is loaded.
     pub fn steps(&self) -> Option<&Arc<Loaded>> {
-        self.steps.get()
+        self.ranks[0].steps.get()
     }
 
     /// As [`Self::load`], but gives the plan that generates if there is one. That is the one which is kept ready.
     pub async fn load_main(self: &Arc<Self>, loader: &Arc<Loader>) -> Result<Arc<Loaded>> {
-        let loaded = self.load(loader).await?;
-        Ok(self.steps().cloned().unwrap_or(loaded))
+        self.load_main_of_rank(loader, 0).await
+    }
+
+    pub async fn load_main_of_rank(self: &Arc<Self>, loader: &Arc<Loader>, rank: usize) -> Result<Arc<Loaded>> {
+        let loaded = self.load_rank(loader, rank).await?;
+        Ok(self.ranks[rank].steps.get().cloned().unwrap_or(loaded))
     }
 
     /// Why this server cannot run it, if its last load failed for a reason that is likely to last.
@@ -139,7 +142,7 @@ impl Version {
 
     /// Of every plan that this server has loaded.
     pub fn loads(&self) -> impl Iterator<Item = &Arc<Loaded>> {
-        self.ranks.iter().filter_map(|rank| rank.loaded.get()).chain(self.steps())
+        self.ranks.iter().flat_map(|rank| rank.loaded.get().into_iter().chain(rank.steps.get()))
     }
 
     /// Whether a request would run with no load first.
@@ -257,7 +260,7 @@ impl Version {
     }
 
     pub async fn load_rank(self: &Arc<Self>, loader: &Arc<Loader>, rank: usize) -> Result<Arc<Loaded>> {
-        let Rank { loaded, refusal } = &self.ranks[rank];
+        let Rank { loaded, refusal, .. } = &self.ranks[rank];
         if let Some(loaded) = loaded.get() {
             return Ok(loaded.clone());
         }
@@ -280,7 +283,7 @@ impl Version {
         let loaded = loader.load(recipe.clone(), LocalBlobs::new()).await?;
         if recipe.defers_weights {
             let steps = loader.load(recipe.for_steps(), LocalBlobs::new()).await?;
-            self.steps.get_or_init(|| steps);
+            self.ranks[rank].steps.get_or_init(|| steps);
         }
         if rank == 0 {
             self.initial_state(&loaded.plan).await?;

@@ -52,7 +52,7 @@ impl Cluster {
         (group_key(&version) == key).then_some(version)
     }
 
-    pub(super) async fn group(&self, version: &Arc<Version>) -> Result<Arc<Group>> {
+    pub(crate) async fn group(&self, version: &Arc<Version>) -> Result<Arc<Group>> {
         let group = self.member(version)?.group(&group_key(version), version.settings.ranks).await;
         let group = group.map_err(|error| cannot_run(version, error))?;
         group.kept.get_or_init(|| Box::new(version.clone()));

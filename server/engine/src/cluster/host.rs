@@ -5,6 +5,8 @@ use std::time::Instant;
 
 use millrace_collectives::async_trait;
 use millrace_collectives::member::{Done, Group, Hold, Host, Step, Work};
+use millrace_collectives::proto::CacheUse;
+use millrace_collectives::proto::cache_use::Purpose;
 use millrace_ir::ErrorKind;
 use millrace_runtime::{Control, Request};
 
@@ -14,7 +16,8 @@ use crate::catalog::Version;
 use crate::error::{Code, Error, Result};
 use crate::memory::{Charge, Kind};
 use crate::runner::RunParams;
-use crate::scheduler::{Finished, Following};
+use crate::scheduler::{Finished, Following, Outcome, Task};
+use crate::step_profile;
 
 struct Ranks(Arc<Cluster>);
 
@@ -25,7 +28,7 @@ pub(super) async fn serve(cluster: Arc<Cluster>) {
 
 impl Cluster {
     /// The group keeps it, so that requests in flight get their answers though it is deleted.
-    async fn version_of(&self, group: &Group) -> Result<Arc<Version>> {
+    pub(super) async fn version_of(&self, group: &Group) -> Result<Arc<Version>> {
         if let Some(version) = kept_version(group) {
             return Ok(version.clone());
         }
@@ -38,34 +41,95 @@ impl Cluster {
         Ok(version)
     }
 
-    async fn lead(&self, group: &Arc<Group>, work: Work, inputs: &mut Charge) -> Result<Done> {
+    pub(super) async fn lead(&self, group: &Arc<Group>, work: Work, inputs: &mut Charge) -> Result<Done> {
+        let Finished { outputs, mut charge, ran, .. } = match work.cache.as_ref().map(CacheUse::purpose) {
+            None => self.lead_request(group, work, inputs).await?,
+            Some(Purpose::Step) => self.lead_step(group, work, inputs).await?,
+            Some(_) => return self.lead_notice(group, work).await.map(|()| Done::default()),
+        };
+        // The node that asked may have to wait for room before it reads them.
+        charge.set_kind(Kind::Waiting);
+        Ok(Done { outputs, ran, memory: Some(Box::new(charge)) })
+    }
+
+    async fn lead_request(&self, group: &Arc<Group>, work: Work, inputs: &mut Charge) -> Result<Finished> {
         let (version, arrived) = (self.version_of(group).await?, Instant::now());
         let slot = version.join_queue()?;
         let loaded = inputs.while_waiting(version.load(&self.loader)).await?;
         let request = Request::new(&loaded.plan, work.inputs, &work.outputs)?;
         let (deadline, input_bytes) = (arrived + work.timeout, request.size_bytes());
         let params = RunParams { priority: work.priority, arrived, deadline, input_bytes, overdraft: 0 };
-        let Finished { outputs, mut charge, ran, .. } =
-            self.runner.run(&version, &loaded, slot, (request, inputs), params, Some(group.clone())).await?;
-        // The node that asked may have to wait for room before it reads them.
-        charge.set_kind(Kind::Waiting);
-        Ok(Done { outputs, ran, memory: Some(Box::new(charge)) })
+        self.runner.run(&version, &loaded, slot, (request, inputs), params, Some(group.clone())).await
     }
 
-    async fn follow(&self, group: &Group, step: &Arc<Step>, batch: Vec<Work>, mut inputs: Charge) -> Result<()> {
+    /// Runs a step of generation once. If any rank lacks room, its driver decides what gives way.
+    async fn lead_step(&self, group: &Arc<Group>, mut work: Work, inputs: &mut Charge) -> Result<Finished> {
+        let (version, arrived) = (self.version_of(group).await?, Instant::now());
+        let steps = inputs.while_waiting(version.load_main(&self.loader)).await?;
+        let model = inputs.while_waiting(self.loader.reload(&steps)).await?;
+        let (cache, resident) = self.open_cache(group, 0, (&steps, &model), &mut work).await?;
+        let request = Request::new(&steps.plan, work.inputs, &work.outputs)?.with_resident(resident)?;
+        let (deadline, input_bytes) = (arrived + work.timeout, inputs.bytes());
+        let params = RunParams { priority: work.priority, arrived, deadline, input_bytes, overdraft: 0 };
+        let task = params.task(version.queue.uncounted(), &steps, model, request);
+        let task = Task { group: Some(group.clone()), cache: work.cache, ..task };
+        let outcome = self.runner.run_once(&steps, Some(group.device(0)), task).await;
+        cache.close(&steps);
+        match outcome? {
+            Outcome::Finished(finished) => Ok(finished),
+            Outcome::HandedBack { .. } => Err(Code::Overloaded.error("other work fills the memory of a rank")),
+        }
+    }
+
+    /// Tells every rank something about a cache, in a step that runs nothing.
+    async fn lead_notice(&self, group: &Arc<Group>, work: Work) -> Result<()> {
+        self.take_notice(0, &work).await;
+        let group = group.clone();
+        let pass_on = move || {
+            let step = group.begin(&[work], Box::new(()))?;
+            step.close();
+            step.check(0)
+        };
+        Ok(tokio::task::spawn_blocking(pass_on).await??)
+    }
+
+    async fn follow(
+        &self,
+        group: &Arc<Group>,
+        step: &Arc<Step>,
+        mut batch: Vec<Work>,
+        mut inputs: Charge,
+    ) -> Result<()> {
         let (arrived, priority) = (Instant::now(), batch.first().map_or(0, |work| work.priority));
         let version = self.version_of(group).await?;
-        let loaded = inputs.while_waiting(version.load_rank(&self.loader, step.rank())).await?;
+        let rank = step.rank();
+        // A step of generation is alone in its batch. One that is profiled has no cache, and is given one for the run.
+        let is_step = |work: &Work| work.cache.is_some() || step_profile::is_step(&work.inputs);
+        let loaded = match batch.iter().any(is_step) {
+            true => inputs.while_waiting(version.load_main_of_rank(&self.loader, rank)).await?,
+            false => inputs.while_waiting(version.load_rank(&self.loader, rank)).await?,
+        };
         let model = inputs.while_waiting(self.loader.reload(&loaded)).await?;
+        let (cache, resident) = match &mut batch[..] {
+            [work] if work.cache.is_some() => {
+                Some(self.open_cache(group, rank, (&loaded, &model), work).await?).unzip()
+            }
+            [work] if !loaded.plan.resident.is_empty() => {
+                (None, Some(step_profile::cache_for(&loaded, &work.inputs, &mut inputs).await?))
+            }
+            _ => (None, None),
+        };
         let request = |work: Work| {
             let mut request = Request::new(&loaded.plan, work.inputs, &work.outputs)?;
             request.control = Control::new(Some(arrived + work.timeout));
-            Ok(request)
+            Ok(resident.iter().cloned().try_fold(request, Request::with_resident)?)
         };
         let requests = batch.into_iter().map(request).collect::<Result<_>>()?;
-        let device = self.runner.scheduler.choose(loaded.on_gpus.as_deref(), Some(group.device(step.rank())))?;
+        let device = self.runner.scheduler.choose(loaded.on_gpus.as_deref(), Some(group.device(rank)))?;
         let (queue, step, weights_bytes) = (version.queue.clone(), step.clone(), loaded.model_bytes());
-        device.follow(Following { queue, model, weights_bytes, step, requests }, priority).await
+        let followed = device.follow(Following { queue, model, weights_bytes, step, requests }, priority).await;
+        cache.into_iter().for_each(|cache| cache.close(&loaded));
+        followed
     }
 }
 
@@ -73,7 +137,8 @@ impl Cluster {
 impl Host for Ranks {
     async fn prepare(&self, group: &Arc<Group>, rank: usize) -> millrace_ir::Result<()> {
         let (cluster, loader) = (&self.0, &self.0.loader);
-        let load = async { loader.reload(&cluster.version_of(group).await?.load_rank(loader, rank).await?).await };
+        let load =
+            async { loader.reload(&cluster.version_of(group).await?.load_main_of_rank(loader, rank).await?).await };
         load.await.map(drop).map_err(for_peers)
     }
 
@@ -95,6 +160,14 @@ impl Host for Ranks {
     }
 
     async fn follow(&self, group: &Arc<Group>, step: Arc<Step>, batch: Vec<Work>, memory: millrace_ir::Result<Hold>) {
+        // A notice may free memory, so it is heeded even if it was refused its own.
+        if let [work] = &batch[..]
+            && work.cache.as_ref().is_some_and(|cache| cache.purpose() != Purpose::Step)
+        {
+            self.0.take_notice(step.rank(), work).await;
+            let _ = tokio::task::spawn_blocking(move || step.close()).await;
+            return;
+        }
         let requests = batch.len();
         let followed = async {
             let inputs = *memory?.downcast().expect("it is what was admitted");

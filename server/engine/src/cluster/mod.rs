@@ -1,10 +1,14 @@
 //! Owns this server's membership among others: the list of nodes, and requests that run on several ranks.
 
+mod caches;
 mod directory;
+mod generation;
 mod groups;
 mod host;
 mod nodes;
+mod rank_cache;
 mod requests;
+mod tables;
 
 use std::sync::Arc;
 
@@ -13,7 +17,9 @@ use millrace_collectives::{PATIENCE, Secret, proto};
 use millrace_store::Store;
 use tokio::task::JoinSet;
 
+use self::caches::Caches;
 pub use self::directory::StoredDirectory;
+pub(crate) use self::generation::SharedCache;
 pub use self::nodes::Node;
 use crate::catalog::Catalog;
 use crate::devices::Devices;
@@ -35,6 +41,7 @@ pub struct Cluster {
     loader: Arc<Loader>,
     catalog: Arc<Catalog>,
     runner: Arc<Runner>,
+    caches: Caches,
     node: Node,
     /// Both are there if the server has a sidecar.
     member: Option<Member>,
@@ -67,7 +74,7 @@ impl Cluster {
             };
             Member::new(member::Config { sidecar: address, secret, node, patience: PATIENCE })
         });
-        Arc::new(Self { store, feed, ledger, loader, catalog, runner, node, member, name })
+        Arc::new(Self { store, feed, ledger, loader, catalog, runner, caches: Caches::default(), node, member, name })
     }
 
     /// The server is in the cluster until the set is dropped.
@@ -78,6 +85,7 @@ impl Cluster {
         }
         if self.member.is_some() {
             tasks.spawn(host::serve(self.clone()));
+            tasks.spawn(caches::free_abandoned(self.clone()));
             tasks.spawn(groups::forget_deleted(self.clone()));
         }
         tasks

@@ -46,7 +46,7 @@ impl Cluster {
         Err(cannot_run(version, Code::Unavailable.error("its group keeps changing; try again shortly")))
     }
 
-    async fn admit_outputs(&self, bytes: usize, overdraft: usize) -> millrace_ir::Result<Hold> {
+    pub(super) async fn admit_outputs(&self, bytes: usize, overdraft: usize) -> millrace_ir::Result<Hold> {
         let mut charge = self.ledger.nothing();
         charge.allow_overdraft(overdraft);
         charge.grow(bytes, "the request's outputs").await.map_err(super::host::for_peers)?;

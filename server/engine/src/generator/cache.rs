@@ -1,99 +1,96 @@
-//! A version's pages of keys and values, on the ledger.
+//! A driver's batcher, with its pages of keys and values as the ledger and the metrics see them.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
-use millrace_generation::{Batcher, PageMemory};
+use millrace_generation::Batcher;
 use millrace_ir::step::PAGE_TOKENS;
 use millrace_runtime::Resident;
 use parking_lot::Mutex;
 
+use super::pages::{HostPages, Pages, RemotePages};
 use crate::error::Result;
 use crate::loading::Loaded;
-use crate::memory::{Charge, Evictable, Idle, Ledger};
+use crate::memory::{Evictable, Idle, Ledger};
 use crate::metrics::GenerationMetrics;
+use crate::scheduler::{Device, HEADROOM_PARTS, page_bytes};
 
-/// Pages leave one part in so many of the room beside their model, for steps and for requests as they arrive.
-const HEADROOM_PARTS: usize = 8;
 /// Pages that are kept only for their prefixes take no more than one part in so many of the limit.
 const IDLE_PARTS: usize = 4;
 /// About how much one eviction frees.
 const EVICTED_BYTES: usize = 4 << 20;
 
-/// How many pages could be had, beside the model and `other_bytes`.
-pub(super) fn max_pages(ledger: &Ledger, steps: &Loaded, other_bytes: usize) -> usize {
-    let room = ledger.limit().saturating_sub(steps.model_bytes() + other_bytes);
-    ((room - room / HEADROOM_PARTS) / page_bytes(steps)).min(u32::MAX as usize)
-}
-
-fn page_bytes(steps: &Loaded) -> usize {
-    steps.plan.page_bytes().unwrap_or(usize::MAX)
-}
-
-pub(super) struct Pages {
-    resident: Arc<Resident>,
-    page_bytes: usize,
-    headroom: usize,
-    pub charge: Charge,
-    /// Room that was waited for, and that the next pages take.
-    pub granted: Charge,
-    /// Since this was last cleared.
-    pub has_refused: bool,
-}
-
-impl PageMemory for Pages {
-    /// It evicts nothing, since an eviction may need the batcher.
-    fn acquire(&mut self, _: u32) -> bool {
-        if self.granted.bytes() >= self.page_bytes {
-            self.charge.absorb(self.granted.split(self.page_bytes));
-            return true;
-        }
-        let is_acquired = self.charge.grow_leaving(self.page_bytes, self.headroom);
-        self.has_refused |= !is_acquired;
-        is_acquired
-    }
-
-    fn release(&mut self, page: u32) {
-        self.resident.release(page as usize);
-        self.charge.shrink_to(self.charge.bytes() - self.page_bytes);
-    }
-}
-
 pub(super) struct Cache {
+    /// The host's or a GPU's. Ranks have their own, whose limits are taken to be like this one's.
     pub ledger: Arc<Ledger>,
-    pub resident: Arc<Resident>,
+    /// `None` if ranks have the pages.
+    pub resident: Option<Arc<Resident>>,
     pub page_bytes: usize,
     /// Whoever holds it must do nothing that could evict.
     pub batcher: Mutex<Batcher<Pages>>,
     pub metrics: GenerationMetrics,
+    /// Whether a step has it on a GPU, where no memory can be freed meanwhile.
+    pub is_open: AtomicBool,
     /// The pages in use, the idle ones, and the preemptions, as the metrics have them.
     reported: Mutex<(usize, usize, u64)>,
 }
 
 impl Cache {
-    pub fn new(ledger: &Arc<Ledger>, steps: &Loaded, metrics: GenerationMetrics) -> Result<Arc<Self>> {
-        // Other models come and go, and only addresses are set aside.
-        let (page_bytes, count) =
-            (page_bytes(steps), (ledger.whole_limit() / page_bytes(steps)).clamp(1, u32::MAX as usize));
-        let resident = Arc::new(Resident::new(&steps.plan, count)?);
-        let pages = Pages {
-            resident: resident.clone(),
-            page_bytes,
-            headroom: ledger.limit().saturating_sub(steps.model_bytes()) / HEADROOM_PARTS,
-            charge: ledger.nothing(),
-            granted: ledger.nothing(),
-            has_refused: false,
+    /// In a device's own memory.
+    pub fn on_device(device: &Device, steps: &Loaded, metrics: GenerationMetrics) -> Result<Arc<Self>> {
+        let (ledger, page_bytes) = (device.own_ledger(), page_bytes(steps));
+        let count = match device.gpu() {
+            Some(_) => device.max_pages(steps, 0),
+            // Other models come and go, and only addresses are set aside.
+            None => ledger.whole_limit() / page_bytes,
         };
-        let batcher = Mutex::new(Batcher::new(pages, PAGE_TOKENS, count as u32));
-        let cache = Arc::new(Self {
-            ledger: ledger.clone(),
+        let resident = Arc::new(Resident::new(&steps.plan, count.clamp(1, u32::MAX as usize))?);
+        let pages = match device.gpu() {
+            Some(_) => Pages::Remote(RemotePages::new(Some(resident.clone()))),
+            None => Pages::Host(HostPages {
+                resident: resident.clone(),
+                page_bytes,
+                headroom: ledger.limit().saturating_sub(steps.model_bytes()) / HEADROOM_PARTS,
+                charge: ledger.nothing(),
+                granted: ledger.nothing(),
+                has_refused: false,
+            }),
+        };
+        let batcher = Batcher::new(pages, PAGE_TOKENS, resident.max_pages() as u32);
+        let cache = Self::new(ledger, Some(resident), steps, batcher, metrics);
+        ledger.may_evict(Arc::downgrade(&cache) as _);
+        Ok(cache)
+    }
+
+    /// `device` is this node's counterpart of a rank's.
+    pub fn on_ranks(device: &Device, steps: &Loaded, count: u32, metrics: GenerationMetrics) -> Arc<Self> {
+        let batcher = Batcher::new(Pages::Remote(RemotePages::new(None)), PAGE_TOKENS, count);
+        Self::new(device.own_ledger(), None, steps, batcher, metrics)
+    }
+
+    fn new(
+        ledger: &Arc<Ledger>,
+        resident: Option<Arc<Resident>>,
+        steps: &Loaded,
+        batcher: Batcher<Pages>,
+        metrics: GenerationMetrics,
+    ) -> Arc<Self> {
+        let (ledger, page_bytes, batcher) = (ledger.clone(), page_bytes(steps), Mutex::new(batcher));
+        Arc::new(Self {
+            ledger,
             resident,
             page_bytes,
             batcher,
             metrics,
+            is_open: false.into(),
             reported: Mutex::default(),
-        });
-        ledger.may_evict(Arc::downgrade(&cache) as _);
-        Ok(cache)
+        })
+    }
+
+    /// `None` on the host.
+    pub fn with_remote<T>(&self, change: impl FnOnce(&mut RemotePages) -> T) -> Option<T> {
+        self.batcher.lock().memory().remote().map(change)
     }
 
     /// Changes the batcher, and then keeps the idle pages within their share and the metrics true.
@@ -114,7 +111,13 @@ impl Cache {
         let would_help = |batcher: &Batcher<_>| {
             (batcher.idle_pages() + 1..=batcher.idle_pages() + batcher.used_pages()).contains(&lacking)
         };
-        let has_made_way = lacking > 0 && self.change(|batcher| would_help(batcher) && batcher.preempt_newest());
+        let is_in_way = lacking > 0 && self.resident.is_some();
+        let has_made_way = is_in_way && self.change(|batcher| would_help(batcher) && batcher.preempt_newest());
+        // On a GPU, whoever waits may never come between two steps.
+        if is_in_way && self.with_remote(|_| ()).is_some() && self.idle().is_some() {
+            self.evict();
+            self.with_remote(RemotePages::lower_ceiling);
+        }
         if has_made_way {
             self.ledger.wake();
         }
@@ -139,10 +142,11 @@ impl Drop for Cache {
 
 impl Evictable for Cache {
     fn idle(&self) -> Option<Idle> {
-        (self.batcher.lock().idle_pages() > 0).then_some(Idle::Pages)
+        (!self.is_open.load(SeqCst) && self.batcher.lock().idle_pages() > 0).then_some(Idle::Pages)
     }
 
     fn evict(&self) {
         self.change(|batcher| batcher.evict_idle(EVICTED_BYTES.div_ceil(self.page_bytes)));
+        self.resident.iter().for_each(|resident| resident.trim());
     }
 }

@@ -1,32 +1,34 @@
-//! One version's loop: take in jobs, run a step, sample its rows, and send out what they give.
+//! A version's loop for one place: take in jobs, run a step, sample its rows, and send out what they give.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_generation::{Batcher, Generator, Next, Output, Request, Schedule, SequenceId, Step};
+use millrace_generation::{Generator, Next, Output, Request, Schedule, SequenceId, Step};
 use tokio::sync::{Notify, mpsc};
 
 use super::budget::Budget;
 use super::cache::Cache;
+use super::pages::RemotePages;
+use super::room::Trouble;
 use super::sampling::row_bytes;
+use super::stepping::Stepper;
 use super::stream::{Event, Outlet};
 use crate::catalog::{Assets, Settings, Version};
-use crate::devices::Runnable;
-use crate::error::{Code, Error, Result};
+use crate::error::Error;
 use crate::inference::Dispatcher;
 use crate::loading::Loaded;
-use crate::memory::{Charge, Idle};
-use crate::runner::{RunParams, Runner};
-use crate::scheduler::{Finished, Outcome, QueueSlot};
-use crate::sharing::{PromptShare, Sharing, Wait};
+use crate::memory::{Charge, Idle, Ledger};
+use crate::runner::Runner;
+use crate::scheduler::QueueSlot;
+use crate::sharing::{PromptShare, Sharing};
 
 /// How long prefixes are kept after the last request.
 const IDLE_LIFE: Duration = Duration::from_secs(5 * 60);
 /// While all clients are behind, how often it looks whether others want their pages.
-const HELD_RECHECK: Duration = Duration::from_millis(100);
-/// A step of no more tokens than this is not made smaller while a sequence could give up its pages instead.
-const SMALL_STEP_TOKENS: usize = 16;
+pub(super) const HELD_RECHECK: Duration = Duration::from_millis(100);
+/// How often an idle one looks whether its group and its version are still there.
+const IDLE_RECHECK: Duration = Duration::from_secs(1);
 
 /// A request's sequences.
 pub(super) struct Job {
@@ -40,11 +42,13 @@ pub(super) struct Job {
     /// Held until the first token.
     pub slot: Option<QueueSlot>,
     pub outlet: Outlet,
+    /// Counts it among its driver's jobs.
+    pub load: Arc<()>,
     pub _held: (Arc<Assets>, (Charge, PromptShare)),
 }
 
-struct Running {
-    job: Job,
+pub(super) struct Running {
+    pub job: Job,
     /// Those that have not finished.
     sequences: Vec<SequenceId>,
     is_held: bool,
@@ -57,56 +61,84 @@ pub(super) struct Sequence {
     /// It is away while it samples.
     pub generator: Option<Generator>,
     last_token: Option<Instant>,
+    /// Whether a GPU or a rank has refused it even alone.
+    pub was_too_large: bool,
 }
 
 pub(super) struct Driver {
     pub runner: Arc<Runner>,
-    cache: Arc<Cache>,
-    step_timeout: Duration,
-    budget: Budget,
-    jobs: BTreeMap<u64, Running>,
+    /// The host's.
+    pub ledger: Arc<Ledger>,
+    pub cache: Arc<Cache>,
+    pub stepper: Stepper,
+    pub step_timeout: Duration,
+    pub budget: Budget,
+    pub trouble: Trouble,
+    /// Whether the last refusal by a GPU or a rank was met with a smaller step.
+    pub was_halved: bool,
+    pub jobs: BTreeMap<u64, Running>,
     pub sequences: HashMap<SequenceId, Sequence>,
     arrivals: u64,
-    /// Held while there are jobs, so that they need no store even if their version is deleted.
-    model: Option<Arc<Runnable>>,
-    generators: Arc<Sharing>,
-    clients: Arc<Notify>,
+    pub generators: Arc<Sharing>,
+    pub clients: Arc<Notify>,
 }
 
 impl Driver {
-    pub fn new(dispatcher: &Dispatcher, cache: Arc<Cache>) -> Self {
-        let (jobs, sequences, arrivals, model, clients) = Default::default();
-        let (runner, generators) = (dispatcher.runner.clone(), dispatcher.generators.clone());
-        let (step_timeout, budget) = (dispatcher.request_timeout, Budget::new());
-        Self { runner, cache, step_timeout, budget, jobs, sequences, arrivals, model, generators, clients }
+    pub fn new(dispatcher: &Dispatcher, cache: Arc<Cache>, stepper: Stepper) -> Self {
+        Self {
+            runner: dispatcher.runner.clone(),
+            ledger: dispatcher.ledger.clone(),
+            cache,
+            stepper,
+            step_timeout: dispatcher.request_timeout,
+            budget: Budget::new(),
+            trouble: Trouble::default(),
+            was_halved: false,
+            jobs: BTreeMap::new(),
+            sequences: HashMap::new(),
+            arrivals: 0,
+            generators: dispatcher.generators.clone(),
+            clients: Arc::default(),
+        }
     }
 
     pub async fn run(mut self, mut intake: mpsc::UnboundedReceiver<Job>) {
-        let mut is_open = true;
+        let (mut is_open, mut last_busy) = (true, Instant::now());
         while is_open || !self.jobs.is_empty() {
             while let Ok(job) = intake.try_recv() {
                 self.add(job);
             }
             self.follow_clients();
             if self.advance().await {
+                last_busy = Instant::now();
                 continue;
             }
-            if self.jobs.is_empty() {
+            let is_idle = self.jobs.is_empty();
+            if is_idle {
                 self.release_model();
+                self.trouble = Trouble::default();
+                self.cache.with_remote(|pages| pages.raise_ceiling(usize::MAX));
+                if last_busy.elapsed() >= IDLE_LIFE || !self.stepper.has_future() {
+                    // The jobs that are on their way are still taken.
+                    intake.close();
+                }
             }
+            let recheck = match self.stepper {
+                Stepper::Local { .. } if is_idle => IDLE_LIFE,
+                Stepper::Ranks(_) if is_idle && last_busy.elapsed() >= HELD_RECHECK => IDLE_RECHECK,
+                _ => HELD_RECHECK,
+            };
             tokio::select! {
                 job = intake.recv(), if is_open => match job {
                     Some(job) => self.add(job),
                     None => is_open = false,
                 },
-                () = self.clients.notified(), if !self.jobs.is_empty() => {}
-                () = tokio::time::sleep(HELD_RECHECK), if !self.jobs.is_empty() => {}
-                () = tokio::time::sleep(IDLE_LIFE), if is_open => {
-                    self.cache.change(|batcher| batcher.evict_idle(usize::MAX));
-                }
-                else => return,
+                () = self.clients.notified(), if !is_idle => {}
+                () = tokio::time::sleep(recheck), if is_open || !is_idle => self.pause().await,
+                else => break,
             }
         }
+        self.forget_pages().await;
     }
 
     fn add(&mut self, mut job: Job) {
@@ -126,6 +158,7 @@ impl Driver {
                             prompt_tokens: new.prompt.len(),
                             generator,
                             last_token: None,
+                            was_too_large: false,
                         },
                     );
                     sequences.push(id);
@@ -157,30 +190,8 @@ impl Driver {
         self.generators.note_end();
     }
 
-    /// Lets the weights be evicted, unless there are jobs that could not load them again.
-    fn release_model(&mut self) {
-        if !self.jobs.values().any(|it| it.job.version.is_deleted()) && self.model.take().is_some() {
-            self.cache.ledger.wake();
-        }
-    }
-
-    /// After a refusal for want of room that another generator holds, gives up all that this one does, and waits.
-    /// Any other error is given back.
-    async fn yield_to_others(&mut self, wait: Wait, error: Error) -> Result<()> {
-        if !wait.was_contested(self.cache.ledger.patience()) || error.code != Code::Overloaded {
-            return Err(error);
-        }
-        self.cache.change(|batcher| {
-            batcher.preempt_all();
-            batcher.memory().granted.shrink_to(0);
-        });
-        self.release_model();
-        self.cache.ledger.wake();
-        tokio::select! {
-            () = self.generators.await_end() => {}
-            () = self.clients.notified() => {}
-        }
-        Ok(())
+    pub(super) fn end_all(&mut self, error: &Error) {
+        Vec::from_iter(self.jobs.keys().copied()).into_iter().for_each(|job| self.end(job, Some(error.clone())));
     }
 
     pub(super) fn fail(&mut self, sequence: SequenceId, error: Error) {
@@ -189,61 +200,52 @@ impl Driver {
         }
     }
 
-    async fn load_model(&mut self, steps: &Arc<Loaded>) {
-        let wait = self.generators.wait();
-        let outcome = match self.runner.loader.reload(steps).await {
-            Ok(model) => return self.model = Some(model),
-            Err(error) => self.yield_to_others(wait, error).await,
-        };
-        if let Err(error) = outcome {
-            Vec::from_iter(self.jobs.keys().copied()).into_iter().for_each(|job| self.end(job, Some(error.clone())));
-        }
-    }
-
     /// Says whether there was anything to do.
     async fn advance(&mut self) -> bool {
         let Some(Running { job, .. }) = self.jobs.values().next() else { return false };
         let (version, steps) = (job.version.clone(), job.steps.clone());
+        if let Some(error) = self.stepper.failure() {
+            self.end_all(&error);
+            return false;
+        }
+        self.follow_group().await;
         if self.jobs.values().all(|it| it.is_held) {
-            if self.cache.ledger.lacking() > 0 {
+            if self.ledger.lacking() + self.cache.ledger.lacking() > 0 {
                 self.release_model();
             }
             return self.cache.make_way();
         }
-        let Some(model) = self.model.clone() else {
-            self.load_model(&steps).await;
+        if !self.has_model(&steps).await {
             return true;
-        };
+        }
         match self.schedule(&version.settings, &steps) {
-            Schedule::Idle => self.cache.make_way(),
-            Schedule::Starved { sequence, pages } => {
-                drop(model);
-                match self
-                    .await_room(&steps, pages.max(1) * self.cache.page_bytes, "the cache of keys and values")
-                    .await
-                {
-                    Ok(Some(room)) => self.cache.change(|batcher| batcher.memory().granted.absorb(room)),
-                    Ok(None) => {}
-                    Err(error) => self.fail(sequence, error),
-                }
-                true
-            }
+            Schedule::Idle => return self.cache.make_way(),
+            Schedule::Starved { sequence, pages } => self.find_pages(&steps, sequence, pages).await,
             Schedule::Step(step) => {
-                match self.run_step(&version, &steps, model, &step).await {
-                    Ok(Some(finished)) => {
-                        self.cache.change(|batcher| batcher.complete(&step));
-                        self.generators.count_step();
-                        self.budget.ran(step.tokens.len(), finished.ran);
-                        self.sample(&version, &step, finished).await;
-                    }
-                    Ok(None) => {}
-                    Err(error) => {
-                        self.cache.change(Batcher::abandon);
-                        step.members.iter().for_each(|&id| self.fail(id, error.clone()));
-                    }
-                }
+                self.take_step(&version, &steps, &step).await;
                 self.cache.make_way();
-                true
+            }
+        }
+        true
+    }
+
+    async fn take_step(&mut self, version: &Version, steps: &Loaded, step: &Step) {
+        let new_pages = self.cache.with_remote(|pages| pages.write(step)).unwrap_or_default();
+        match self.run_step(version, steps, step).await {
+            Ok(finished) => {
+                self.cache.change(|batcher| batcher.complete(step));
+                self.cache.with_remote(RemotePages::found_room);
+                self.generators.count_step();
+                self.budget.ran(step.tokens.len(), finished.ran);
+                if !step.row_sequences.is_empty() {
+                    self.trouble = Trouble::default();
+                }
+                self.sample(version, step, finished).await;
+            }
+            Err(setback) => {
+                if let Err(error) = self.recover(steps, step, &new_pages, setback).await {
+                    step.members.iter().for_each(|&id| self.fail(id, error.clone()));
+                }
             }
         }
     }
@@ -262,66 +264,17 @@ impl Driver {
         loop {
             let (schedule, is_short) = self.cache.change(|batcher| {
                 let schedule = batcher.schedule(budget);
+                let Some(pages) = batcher.memory().host() else { return (schedule, false) };
                 if !matches!(schedule, Schedule::Starved { .. }) {
-                    batcher.memory().granted.shrink_to(0);
+                    pages.granted.shrink_to(0);
                 }
-                (schedule, std::mem::take(&mut batcher.memory().has_refused) && batcher.idle_pages() == 0)
+                (schedule, std::mem::take(&mut pages.has_refused) && batcher.idle_pages() == 0)
             });
             // The arenas are this version's own, as likely as not.
             if !is_short || !self.cache.ledger.evict_one_of(|idle| matches!(idle, Idle::Pages | Idle::Model { .. })) {
                 return schedule;
             }
         }
-    }
-
-    /// `None` if it is time to look at the jobs again. Meanwhile nobody waits for what this version holds.
-    async fn await_room(&mut self, steps: &Loaded, bytes: usize, what: &str) -> Result<Option<Charge>> {
-        let ledger = &self.cache.ledger;
-        let pages = self.cache.change(|batcher| batcher.used_pages()) * self.cache.page_bytes;
-        let (wait, stalled) = (self.generators.wait(), ledger.stall(steps.model_bytes() + pages));
-        let taken = tokio::select! {
-            biased;
-            taken = ledger.take(bytes, what) => taken,
-            () = self.clients.notified() => return Ok(None),
-        };
-        drop(stalled);
-        match taken {
-            Ok(room) => Ok(Some(room)),
-            Err(error) => self.yield_to_others(wait, error).await.map(|()| None),
-        }
-    }
-
-    /// `None` if there was no room for the step, and the next will need less.
-    async fn run_step(
-        &mut self,
-        version: &Version,
-        steps: &Arc<Loaded>,
-        model: Arc<Runnable>,
-        step: &Step,
-    ) -> Result<Option<Finished>> {
-        let inputs = self.step_inputs(version, &steps.plan, step).await;
-        let request =
-            millrace_runtime::Request::new(&steps.plan, inputs, &[])?.with_resident(self.cache.resident.clone())?;
-        let (params, tokens) = (RunParams::new(0, self.step_timeout), step.tokens.len());
-        let lacked = match self.runner.run_once(version, steps, model, request, params).await {
-            Ok(Outcome::Finished(finished)) => return Ok(Some(finished)),
-            Ok(Outcome::HandedBack { need, .. }) => need.host,
-            Err(error) if error.code == Code::TooLarge && tokens > 1 => 0,
-            Err(error) => return Err(error),
-        };
-        self.cache.change(Batcher::abandon);
-        if lacked > 0 && tokens <= SMALL_STEP_TOKENS && self.cache.change(Batcher::preempt_newest) {
-            return Ok(None);
-        }
-        if tokens == 1 {
-            // Only others can make room now, on the host or on a GPU.
-            match lacked {
-                0 => tokio::time::sleep(HELD_RECHECK).await,
-                _ => drop(self.await_room(steps, lacked, "a step's working memory").await?),
-            }
-        }
-        self.budget.halve(tokens);
-        Ok(None)
     }
 
     pub(super) fn send(&mut self, id: SequenceId, generator: Generator, outputs: millrace_ir::Result<Vec<Output>>) {

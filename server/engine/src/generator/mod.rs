@@ -1,21 +1,24 @@
-//! Owns generation: for each version, one loop that runs steps for all its sequences, and the streams that it feeds.
+//! Owns generation: for each place where a version has a cache, one loop that runs steps for all the sequences there,
+//! and the streams that it feeds.
 //!
 //! A step is an ordinary request to the version's step plan, and waits for a lane like any other, so models stay fair.
 
 mod budget;
 mod cache;
 mod driver;
+mod pages;
+mod places;
+mod room;
 mod sampling;
+mod stepping;
 mod stream;
 
 use std::sync::Arc;
 
 use millrace_generation::Request;
 use millrace_ir::step::PAGE_TOKENS;
-use tokio::sync::mpsc;
 
-use self::cache::{Cache, max_pages};
-use self::driver::{Driver, Job};
+use self::driver::Job;
 pub use self::stream::{Event, Stream};
 use crate::admitted::Admitted;
 use crate::error::{Error, Result};
@@ -23,9 +26,6 @@ use crate::keys::Caller;
 use crate::loading::Loaded;
 use crate::memory::Charge;
 pub use crate::sharing::PromptShare;
-
-/// Takes jobs to a version's driver, which ends once this is dropped and its jobs are done.
-type Intake = mpsc::UnboundedSender<Job>;
 
 impl Admitted {
     fn steps(&self) -> Result<&Arc<Loaded>> {
@@ -38,9 +38,9 @@ impl Admitted {
         Ok(stated.min(self.steps()?.plan.max_context.unwrap_or(usize::MAX)))
     }
 
-    /// The most tokens that one sequence could have within the memory limit.
-    pub fn cache_tokens(&self) -> Result<usize> {
-        Ok(max_pages(&self.dispatcher.ledger, self.steps()?, self.assets.size_bytes()) * PAGE_TOKENS)
+    /// The most tokens that one sequence could have within a memory limit, and the flag that sets that.
+    pub fn cache_tokens(&self) -> Result<(usize, &'static str)> {
+        self.max_pages(self.steps()?).map(|(pages, flag)| (pages * PAGE_TOKENS, flag))
     }
 
     /// Waits until the requests that are generating leave room for prompts of about this size.
@@ -51,7 +51,7 @@ impl Admitted {
     /// Starts `choices` sequences for each prompt. They are numbered through, prompt after prompt.
     ///
     /// `memory` is held until the last has ended. Dropping the stream ends them all.
-    pub fn generate(
+    pub async fn generate(
         &self,
         caller: &Caller,
         prompts: Vec<Request>,
@@ -60,19 +60,7 @@ impl Admitted {
     ) -> Result<Stream> {
         let (steps, dispatcher) = (self.steps()?, &self.dispatcher);
         self.assets.charge_growth(&dispatcher.ledger);
-        let mut kept = self.version.generator.lock();
-        // A driver that has panicked is replaced.
-        let running = kept.as_ref().and_then(|kept| kept.downcast_ref::<Intake>()).filter(|it| !it.is_closed());
-        let intake = match running {
-            Some(intake) => intake.clone(),
-            None => {
-                let cache = Cache::new(&dispatcher.ledger, steps, self.version.metrics.generation())?;
-                let (intake, jobs) = mpsc::unbounded_channel();
-                tokio::spawn(Driver::new(dispatcher, cache).run(jobs));
-                *kept = Some(Box::new(intake.clone()));
-                intake
-            }
-        };
+        let places = self.places(steps).await?;
         let (outlet, stream) = stream::channel(prompts.len() * choices as usize, dispatcher);
         let job = Job {
             version: self.version.clone(),
@@ -83,9 +71,9 @@ impl Admitted {
             arrived: self.params.arrived,
             slot: self.slot.lock().take(),
             outlet,
+            load: Arc::default(),
             _held: (self.assets.clone(), memory),
         };
-        intake.send(job).map_err(|_| Error::panicked("generating"))?;
-        Ok(stream)
+        self.hand_over(job, places).map(|()| stream)
     }
 }

@@ -123,6 +123,11 @@ impl Ledger {
         self.high_water.fetch_update(Relaxed, Relaxed, |peak| (peak > used + FALL_BYTES).then_some(used)).is_ok()
     }
 
+    /// The flag that sets the limit.
+    pub fn flag(&self) -> &'static str {
+        self.flag
+    }
+
     pub fn patience(&self) -> Duration {
         self.patience
     }

@@ -41,7 +41,7 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
     let least_input = jobs.iter().map(|job| job.task.input_bytes).min().unwrap_or(0);
     let overdraft = jobs.iter().map(|job| job.task.overdraft).min().unwrap_or(0);
     let limit = device.ledger.limit().saturating_add(overdraft).saturating_sub(weights_bytes + least_input);
-    let params: Vec<_> = group.iter().flat_map(|_| &jobs).map(|job| (job.task.priority, job.task.deadline)).collect();
+    let batch: Vec<_> = group.iter().flat_map(|_| &jobs).map(|job| steps::for_followers(&job.task)).collect();
     let (mut requests, mut waiters, mut reserved) = (Vec::new(), Vec::new(), None);
     for Job { task, reply } in jobs {
         requests.push(task.request);
@@ -53,12 +53,15 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
     // What is reserved is enough only if no oversized arena eats into it.
     pooled.workspace.set_frugal(reserved.is_some());
     let (on_host, on_gpu) = reserved.map_or((None, None), |reserved| (Some(reserved.host), reserved.gpu));
-    let claim = device.gpu.as_ref().map(|memory| on_gpu.unwrap_or_else(|| memory.claim()).enter(&pooled.account));
+    let claim = device.gpu.as_ref().map(|memory| on_gpu.unwrap_or_else(|| memory.claim_for(model.plan())));
+    let claim = claim.map(|claim| claim.enter(&pooled.account));
     pooled.account.begin_run(limit, overdraft, on_host);
     let may_be_held_up = is_shared && has_loop(&model.plan().root);
     pooled.workspace.set_pause(Some(Box::new(pause(lane.clone(), may_be_held_up))));
 
     let mut needs = vec![Need::default(); requests.len()];
+    // A step of generation is answered last, so that the next finds its cache, its stream and its arena free.
+    let (is_step, mut late) = (!model.plan().resident.is_empty(), None);
     let mut answer = |index: usize, outputs: Outputs| match outputs.as_ref().map_err(|error| error.kind) {
         Err(ErrorKind::NoRoom) if !is_shared => {
             needs[index] = Need { host: pooled.account.needed(), gpu: claim.as_ref().map_or(0, |it| it.needed()) };
@@ -67,14 +70,17 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
         Err(ErrorKind::NoRoom | ErrorKind::TooLarge | ErrorKind::Internal | ErrorKind::Cancelled) if is_shared => {}
         _ => {
             if let Some((reply, arrived)) = waiters[index].take() {
-                // This fails only if the client has left.
-                let _ = reply.send(finish(&queue, outputs, arrived, started));
+                match finish(&queue, outputs, arrived, started) {
+                    outcome if is_step => late = Some((reply, outcome)),
+                    // This fails only if the client has left.
+                    outcome => _ = reply.send(outcome),
+                }
             }
         }
     };
     let (workspace, account) = (&mut pooled.workspace, &pooled.account);
     let waiter = || RankWaiter::new(device, lane, account, weights_bytes, true);
-    let run = || match group.map(|group| steps::begin(&group, &requests, &params, waiter())) {
+    let run = || match group.map(move |group| group.begin(&batch, waiter())) {
         None => model.run(queue.precision, device.gpu_index(), workspace, &requests, &mut |index, outputs| {
             answer(index, outputs.and_then(|outputs| account.hand_over(outputs)));
         }),
@@ -93,6 +99,7 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
     }
     // A request that is handed back must not keep its model from being evicted.
     drop(model);
+    late.into_iter().for_each(|(reply, outcome)| _ = reply.send(outcome));
     for ((request, waiter), need) in requests.into_iter().zip(waiters).zip(needs) {
         // Dropping a reply's channel reports the panic.
         if let Some((reply, _)) = waiter.filter(|_| is_sound || is_shared) {

@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use millrace_cuda::driver::{Budget, Gpu, Hold, Pool};
-use millrace_ir::ErrorKind;
+use millrace_ir::{ErrorKind, Plan};
 
+use super::paging::is_cache_on_gpu;
 use super::workspaces::Account;
 use crate::error::Result;
 use crate::memory::{Charge, Evictable, Idle, Ledger};
@@ -59,7 +60,16 @@ impl GpuMemory {
     /// A claim with nothing set aside.
     pub fn claim(self: &Arc<Self>) -> Claim {
         self.claims.fetch_add(1, SeqCst);
-        Claim { memory: self.clone(), left: self.ledger.nothing(), reserved: 0, taken: 0, needed: 0 }
+        self.new_claim(1)
+    }
+
+    /// For a run of this plan. A step whose cache is here is counted already, by the claim that the cache has.
+    pub fn claim_for(self: &Arc<Self>, plan: &Plan) -> Claim {
+        if is_cache_on_gpu(plan) { self.new_claim(0) } else { self.claim() }
+    }
+
+    fn new_claim(self: &Arc<Self>, counts: usize) -> Claim {
+        Claim { memory: self.clone(), counts, left: self.ledger.nothing(), reserved: 0, taken: 0, needed: 0 }
     }
 
     /// Waits for room for a run's weights, arena and scratch memory together.
@@ -133,6 +143,8 @@ impl Evictable for GpuMemory {
 /// One run's place on a GPU, from when it reserves or starts until it ends.
 pub struct Claim {
     memory: Arc<GpuMemory>,
+    /// Its part of the GPU's count of claims.
+    counts: usize,
     /// The part of `reserved` that it has not allocated.
     left: Charge,
     reserved: usize,
@@ -151,7 +163,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.memory.claims.fetch_sub(1, SeqCst);
+        self.memory.claims.fetch_sub(self.counts, SeqCst);
         // Its lane and weights are idle now.
         self.memory.ledger.wake();
     }

@@ -4,6 +4,7 @@ mod batch;
 mod device;
 mod gpu_memory;
 mod hardware;
+mod paging;
 mod queues;
 mod scratch;
 mod statistics;
@@ -19,12 +20,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use millrace_collectives::member::Group;
+use millrace_collectives::proto::CacheUse;
 use millrace_ir::Tensor;
 use millrace_runtime::Request;
 
 pub use self::device::Device;
 use self::gpu_memory::{Claim, GpuMemory};
 use self::hardware::Streams;
+pub use self::paging::{HEADROOM_PARTS, Tenancy, is_cache_on_gpu, page_bytes};
 use self::scratch::KeptScratch;
 pub use self::statistics::{Statistics, Timing};
 pub use self::steps::{Following, work_of};
@@ -55,7 +58,7 @@ impl Scheduler {
 
     /// The CPU for a plan with no steps on a GPU, and otherwise the working GPU that has the fewest requests.
     ///
-    /// One of several ranks has its `own` GPU.
+    /// One of several ranks has its `own` GPU, as does a step whose cache is on one.
     pub fn choose(&self, on_gpus: Option<&OnGpus>, own: Option<usize>) -> Result<&Arc<Device>> {
         let Some(OnGpus { pool, program }) = on_gpus else { return Ok(&self.cpu) };
         let first = self.choices.fetch_add(1, Relaxed) % self.gpus.len();
@@ -94,6 +97,8 @@ pub struct Task {
     pub reserved: Option<Reserved>,
     /// For a model with several ranks, of which this is the first.
     pub group: Option<Arc<Group>>,
+    /// For a step of generation, what the other ranks are told of its cache.
+    pub cache: Option<CacheUse>,
 }
 
 /// Bytes of working memory that a run lacked room for.

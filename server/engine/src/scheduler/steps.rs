@@ -4,15 +4,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_collectives::member::{Group, Hold, Step, Waiter, Work};
+use millrace_collectives::member::{Hold, Step, Waiter, Work};
 use millrace_ir::Error;
+use millrace_ir::step::PAGES;
 use millrace_runtime::{Request, Workspace};
 use parking_lot::Mutex;
 
-use super::VersionQueue;
 use super::batch::{Outputs, pause};
 use super::device::{Device, Lane};
 use super::workspaces::Account;
+use super::{Task, VersionQueue};
 use crate::devices::Runnable;
 use crate::memory::{Ledger, Stalled};
 
@@ -80,16 +81,12 @@ impl Waiter for RankWaiter {
     }
 }
 
-/// Sends a batch to the other ranks. `params` has each request's priority and deadline.
-pub(super) fn begin(
-    group: &Arc<Group>,
-    requests: &[Request],
-    params: &[(u64, Instant)],
-    waiter: Box<RankWaiter>,
-) -> millrace_ir::Result<Arc<Step>> {
-    let batch =
-        requests.iter().zip(params).map(|(request, &(priority, deadline))| work_of(request, priority, deadline));
-    group.begin(&batch.collect::<Vec<_>>(), waiter)
+/// What rank 0 sends the other ranks for a task.
+pub(super) fn for_followers(task: &Task) -> Work {
+    let mut work = Work { cache: task.cache.clone(), ..work_of(&task.request, task.priority, task.deadline) };
+    // They make the page tables from the last step's, as this rank did.
+    work.inputs.retain(|(name, _)| task.cache.is_none() || name != PAGES);
+    work
 }
 
 /// Failures are answered at once, and results only when every rank has succeeded, since one rank's failure fails all.
@@ -125,7 +122,7 @@ pub(super) fn follow(device: &Device, following: Following, lane: Arc<Mutex<Lane
     let least_input = requests.iter().map(Request::size_bytes).min().unwrap_or(0);
     let mut pooled = device.workspaces.take(&device.ledger);
     step.set_waiter(RankWaiter::new(device, lane.clone(), &pooled.account, weights_bytes, false));
-    let _claim = device.gpu.as_ref().map(|memory| memory.claim().enter(&pooled.account));
+    let _claim = device.gpu.as_ref().map(|memory| memory.claim_for(model.plan()).enter(&pooled.account));
     pooled.account.begin_run(device.ledger.limit().saturating_sub(weights_bytes + least_input), 0, None);
     pooled.workspace.set_pause(Some(Box::new(pause(lane, false))));
     let run = || run(&step, (&queue, &model), (&mut pooled.workspace, &pooled.account), &mut requests, &mut |_, _| {});
@@ -141,5 +138,6 @@ pub fn work_of(request: &Request, priority: u64, deadline: Instant) -> Work {
         outputs: request.output_names().map(String::from).collect(),
         timeout: deadline.saturating_duration_since(Instant::now()),
         priority,
+        cache: None,
     }
 }

@@ -85,6 +85,7 @@ impl Bench {
                 deadline,
                 reserved,
                 group: None,
+                cache: None,
             })
             .await
     }

@@ -1,6 +1,7 @@
 //! Decoders with past and present tensors, as step plans.
 
 mod decoders;
+mod sharded;
 
 use std::sync::Arc;
 
