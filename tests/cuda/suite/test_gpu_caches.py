@@ -4,7 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from client import Server
+from client import Array, Server
 from comparison import needs_standin
 from generating import ENDLESS, Generating, asking, cached, send
 from graph import Graph, ints
@@ -18,6 +18,10 @@ TWO = {"STANDIN_DEVICES": "2"}
 
 def resident(server: Server, device: str) -> float:
     return server.metric("millrace_resident_bytes", device)
+
+
+def held(server: Server) -> Array:
+    return np.array([resident(server, f"cuda:{index}") for index in range(2)])
 
 
 class ShortMemory(Generating):
@@ -59,18 +63,18 @@ class TwoGpus(Generating):
     def test_a_request_goes_to_its_prefix_and_a_crowd_to_both(self) -> None:
         gpu = self.gpu(env=TWO)
         model = self.publish(gpu, self.checkpoint())
+        before = held(gpu)
         for found in 0, 32, 32, 32:
             self.assertEqual(cached(*self.check(gpu, asking(model, 0, 40, 2))), found)
-        one, other = sorted(resident(gpu, f"cuda:{index}") for index in range(2))
-        self.assertLess(one, other / 2)
+        self.assertEqual(sum(held(gpu) > before), 1)
         self.check(gpu, *(asking(model, 0, 40 + turn, 20) for turn in range(8)))
-        self.assertGreater(min(resident(gpu, f"cuda:{index}") for index in range(2)), other / 2)
+        self.assertEqual(sum(held(gpu) > before), 2)
 
     def test_a_failed_gpu_ends_only_its_own_streams(self) -> None:
         gpu = self.gpu(env=TWO)
         model = self.publish(gpu, self.checkpoint())
         doomed = self.stream(gpu, asking(model, 0, 5, ENDLESS))
-        index = int(resident(gpu, "cuda:1") > resident(gpu, "cuda:0"))
+        index = held(gpu).argmax()
         spared = self.stream(gpu, asking(model, 1, 5, ENDLESS))
         with gpu.fault(f"fatal-{index}"):
             self.assert_ends_unavailable(doomed, f"cuda:{index}")

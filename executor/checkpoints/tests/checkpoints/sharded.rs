@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use millrace_checkpoints::{import, import_step};
-use millrace_compiler::{Options, Quantize};
-use millrace_ir::{Result, Tensor, ensure};
+use millrace_compiler::{Options, Quantize, compile};
+use millrace_cpu::{Cpu, CpuTarget};
+use millrace_ir::{Program, Result, Tensor, ensure};
 use millrace_ops::collective::Collective;
 use millrace_ops::fused::PagedAttention;
+use millrace_runtime::Prepared;
 use millrace_testing::group::Ranks;
 use millrace_testing::{difference, explained, run};
 
@@ -75,6 +77,17 @@ fn check_steps(folder: &Path, ranks: u32, heads: [usize; 2]) -> Result<()> {
     check_whole(folder, ranks)
 }
 
+/// Plans with one key have one file of weights, which is mapped once.
+fn check_one_copy(folder: &Path, ranks: u32) -> Result<()> {
+    let (config, files) = read_checkpoint(folder);
+    let key = |program: Program| -> Result<_> {
+        let plan = compile(&program, &Options { rank: ranks - 1, ranks, ..Options::default() }, &CpuTarget)?;
+        Ok(Prepared::new(plan.into(), &Cpu::new(1))?.weights_key().to_owned())
+    };
+    ensure!(key(import(&config, &files)?)? == key(import_step(&config, &files)?)?, "each plan has its own weights");
+    Ok(())
+}
+
 /// Ranks quantise in other groups than one rank does, so each is compared with the exact answer.
 fn check_quantised(folder: &Path) -> Result<()> {
     let (config, files) = read_checkpoint(folder);
@@ -118,6 +131,8 @@ fn checkpoints_on_several_ranks_answer_as_on_one() {
     let outcomes = decoders.map(|(case, ranks, heads)| (case, ranks, check_steps(&folder(case), ranks, heads)));
     let outcomes = outcomes.into_iter().chain(encoders.map(|case| (case, 2, check_whole(&folder(case), 2))));
     let outcomes = outcomes.chain([("quantised", 2, check_quantised(&folder("llama-odd-groups")))]);
+    let shared = [("qwen2CausalLM", 1), ("qwen2CausalLM", 2), ("qwen3CausalLM", 4), ("llama-odd-groups", 3)];
+    let outcomes = outcomes.chain(shared.map(|(case, ranks)| (case, ranks, check_one_copy(&folder(case), ranks))));
     let failures = outcomes.filter_map(|(case, ranks, outcome)| Some(format!("{case} on {ranks}: {}", outcome.err()?)));
     let failures = Vec::from_iter(failures);
     assert!(failures.is_empty(), "{}", failures.join("\n"));
