@@ -21,6 +21,21 @@ use crate::scheduler::Finished;
 
 /// How often a driver whose group is retired asks for another.
 const MOVE_INTERVAL: Duration = Duration::from_secs(1);
+/// A group that has failed, or could not load, is then taken only if it is the best. It tries to load again within this.
+const AVOIDED_FOR: Duration = Duration::from_secs(90);
+
+impl Cluster {
+    /// The groups that a request which generates may go to, with the one that any other request would take first.
+    pub(crate) async fn groups_for_cache(&self, version: &Arc<Version>) -> Result<Vec<Arc<Group>>> {
+        let (first, lately) = (self.group(version).await?, Instant::now().checked_sub(AVOIDED_FOR));
+        let mut groups = self.groups(version).await?;
+        let has_failed =
+            |group: &Group| group.is_retired() || lately.is_some_and(|since| group.has_failed_since(since));
+        groups.retain(|group| !Arc::ptr_eq(group, &first) && !has_failed(group));
+        groups.insert(0, first);
+        Ok(groups)
+    }
+}
 
 /// One use is in flight at a time.
 pub(crate) struct SharedCache {
@@ -52,6 +67,11 @@ impl SharedCache {
 
     pub fn is_retired(&self) -> bool {
         self.group.is_retired()
+    }
+
+    /// Has new requests avoid the group.
+    pub fn note_failure(&self) {
+        self.group.note_failure();
     }
 
     /// Whether it is worth keeping for requests to come.

@@ -68,7 +68,10 @@ impl Cluster {
         let steps = inputs.while_waiting(version.load_main(&self.loader)).await?;
         let model = inputs.while_waiting(self.loader.reload(&steps)).await?;
         let (cache, resident) = self.open_cache(group, 0, (&steps, &model), &mut work).await?;
-        let request = Request::new(&steps.plan, work.inputs, &work.outputs)?.with_resident(resident)?;
+        // A plan for a GPU samples for itself, and so takes other inputs.
+        let request = Request::new(&steps.plan, work.inputs, &work.outputs)
+            .map_err(|error| error.within("only a node with the ranks' kind of device can generate on them"))?
+            .with_resident(resident)?;
         let (deadline, input_bytes) = (arrived + work.timeout, inputs.bytes());
         let params = RunParams { priority: work.priority, arrived, deadline, input_bytes, overdraft: 0 };
         let task = params.task(version.queue.uncounted(), &steps, model, request);

@@ -42,6 +42,8 @@ pub struct Cluster {
     catalog: Arc<Catalog>,
     runner: Arc<Runner>,
     caches: Caches,
+    devices: Devices,
+    /// As it was at the start.
     node: Node,
     /// Both are there if the server has a sidecar.
     member: Option<Member>,
@@ -71,10 +73,12 @@ impl Cluster {
                 device_count: node.devices.len() as u32,
                 build: format!("{} {build}", env!("CARGO_PKG_VERSION")),
                 is_leaving: false,
+                failed_devices: Vec::new(),
             };
             Member::new(member::Config { sidecar: address, secret, node, patience: PATIENCE })
         });
-        Arc::new(Self { store, feed, ledger, loader, catalog, runner, caches: Caches::default(), node, member, name })
+        let (caches, devices) = (Caches::default(), devices.clone());
+        Arc::new(Self { store, feed, ledger, loader, catalog, runner, caches, devices, node, member, name })
     }
 
     /// The server is in the cluster until the set is dropped.
@@ -87,6 +91,7 @@ impl Cluster {
             tasks.spawn(host::serve(self.clone()));
             tasks.spawn(caches::free_abandoned(self.clone()));
             tasks.spawn(groups::forget_deleted(self.clone()));
+            tasks.spawn(nodes::withdraw_failed_gpus(self.clone()));
         }
         tasks
     }

@@ -62,7 +62,8 @@ impl Admitted {
     /// Never empty. Among equals, the first is best.
     pub(super) async fn places(&self, steps: &Loaded) -> Result<Vec<Place>> {
         if self.version.settings.ranks > 1 {
-            return Ok(vec![Place::Ranks(self.dispatcher.cluster.group(&self.version).await?)]);
+            let groups = self.dispatcher.cluster.groups_for_cache(&self.version).await?;
+            return Ok(groups.into_iter().map(Place::Ranks).collect());
         }
         let devices = self.dispatcher.runner.scheduler.all_for_cache(steps)?;
         Ok(devices.into_iter().cloned().map(Place::Device).collect())

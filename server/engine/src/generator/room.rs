@@ -83,14 +83,15 @@ impl Driver {
         }
         match setback {
             // The first time, a rank has evicted the cache, as likely as not.
-            Setback::Failed(error) if error.code == Code::Unavailable => match &self.stepper {
-                Stepper::Ranks(shared) if !shared.is_retired() => {
-                    self.start_afresh().await;
-                    self.trouble.has_lost_cache ^= true;
-                    if self.trouble.has_lost_cache { Ok(()) } else { Err(error) }
+            Setback::Failed(error) if error.code == Code::Unavailable => {
+                let Stepper::Ranks(shared) = &self.stepper else { return Err(error) };
+                self.trouble.has_lost_cache = !self.trouble.has_lost_cache && !shared.is_retired();
+                if !self.trouble.has_lost_cache {
+                    shared.note_failure();
                 }
-                _ => Err(error),
-            },
+                self.start_afresh().await;
+                if self.trouble.has_lost_cache { Ok(()) } else { Err(error) }
+            }
             Setback::Failed(error) => Err(error),
             Setback::NoRoom(0) | Setback::TooLarge(_) if is_remote && self.shed(step, new.len()) => Ok(()),
             // The first time, its pages may be spread over slabs that are otherwise empty.
