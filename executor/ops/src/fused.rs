@@ -19,6 +19,7 @@ mod paged;
 mod pointwise;
 mod quantized;
 mod rotary;
+mod sample;
 mod sliced;
 mod transfer;
 
@@ -38,6 +39,7 @@ pub use self::paged::{Chunk, PagedAttention};
 pub use self::pointwise::Pointwise;
 pub use self::quantized::QuantizedLinear;
 pub use self::rotary::RotaryEmbedding;
+pub use self::sample::Sample;
 pub use self::sliced::{Sliced, Slices};
 pub use self::transfer::Transfer;
 use crate::{Definition, Inputs, NoBlocks, Output, Types, evaluate};
@@ -55,6 +57,7 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("QuantizeWeights", (1, 1), |attributes| Ok(Box::new(QuantizeWeights::read(attributes)?))),
     Definition::new("QuantizedLinear", (5, 7), |attributes| Ok(Box::new(QuantizedLinear::read(attributes)?))),
     Definition::new("RotaryEmbedding", (3, 3), |attributes| Ok(Box::new(RotaryEmbedding::read(attributes)?))),
+    Definition::new("Sample", (4, 4), |_| Ok(Box::new(Sample))),
     Definition::new("Sliced", (3, 6), |attributes| Ok(Box::new(Sliced::read(attributes)?))),
     Definition::new("Transfer", (1, 1), |_| Ok(Box::new(Transfer))),
 ];

@@ -7,3 +7,4 @@ mod harness;
 mod paged;
 mod projections;
 mod replay;
+mod sampling;

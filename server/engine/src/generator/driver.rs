@@ -11,7 +11,7 @@ use super::budget::Budget;
 use super::cache::Cache;
 use super::pages::RemotePages;
 use super::room::Trouble;
-use super::sampling::row_bytes;
+use super::sampling::most_rows;
 use super::stepping::Stepper;
 use super::stream::{Event, Outlet};
 use crate::catalog::{Assets, Settings, Version};
@@ -258,7 +258,7 @@ impl Driver {
         let is_limited = settings.max_batch_requests != Settings::default().max_batch_requests;
         let budget = self.budget.next(
             streams,
-            row_bytes(&steps.plan),
+            most_rows(&steps.plan),
             if is_limited { settings.max_batch_requests as usize } else { usize::MAX },
         );
         loop {
