@@ -265,7 +265,7 @@ API int cublasLtMatmul(void* library, void* operation, const float* alpha, const
 }
 
 API int cublasLtDestroy(void* handle) {
-  return blas_call(__func__, [&] { break_captures(libraries[handle].device), libraries.destroy(handle); });
+  return blas_call(__func__, [&] { break_captures(*libraries[handle]), libraries.destroy(handle); });
 }
 
 API int cublasLtMatrixLayoutDestroy(void* handle) {
