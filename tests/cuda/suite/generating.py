@@ -20,7 +20,7 @@ ENDLESS = 60_000
 
 
 def asking(model: str, seed: int, length: int, count: int) -> Body:
-    """A greedy reply of `count` tokens to a prompt of `length`. Prompts with one seed start alike, and others do not."""
+    """A greedy reply of `count` tokens to a prompt of `length`. Only prompts with one seed start alike."""
     prompt = np.random.default_rng(seed).integers(0, 256, length).tolist()
     return {"model": model, "prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 
@@ -38,7 +38,7 @@ class Generating(Comparison):
 
     def checkpoint(self, **config: Any) -> Path:
         folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        return checkpoints.llama(folder, **{"max_position_embeddings": 1 << 16} | config)
+        return checkpoints.llama(folder, max_position_embeddings=1 << 16, **config)
 
     def publish(self, server: Server, folder: Path, **settings: Any) -> str:
         model = checkpoints.upload(server, folder, **settings)

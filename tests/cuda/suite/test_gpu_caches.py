@@ -10,7 +10,7 @@ from generating import ENDLESS, Generating, asking, cached, send
 from graph import Graph, ints
 
 # A page then takes 32 KiB.
-DEEP = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 2}
+DEEP = {"head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 1}
 PAGE_BYTES = 32 << 10
 LIMIT = 2 << 20
 TWO = {"STANDIN_DEVICES": "2"}

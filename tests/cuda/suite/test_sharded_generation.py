@@ -86,6 +86,18 @@ class OnCpus(Ranks):
         got, want = (np.array([item["embedding"] for item in reply.json()["data"]]) for reply in replies)
         np.testing.assert_allclose(got, want, atol=1e-4)
 
+    def test_a_crowd_spreads_over_groups_and_a_prefix_is_found(self) -> None:
+        nodes = self.cluster([], [], [], [])
+        model = self.share(self.checkpoint())
+
+        def all_take_part() -> bool:
+            self.check(nodes[0], *(asking(model, seed, 40, 20) for seed in range(6)))
+            return len(self.members()) == 4
+
+        eventually(all_take_part)
+        for seed in range(6):
+            self.assertEqual(cached(*self.check(nodes[0], asking(model, seed, 40, 2))), 32)
+
     def test_a_lost_node_ends_its_streams_and_the_group_heals(self) -> None:
         first, second = self.cluster([], [])
         model = self.share(self.checkpoint())

@@ -51,7 +51,7 @@ impl Sliced {
         let name = attributes.required("$op", Attributes::text)?;
         ensure!(Self::INNER.contains(&name), "only attention and rotary embedding read slices");
         let mut inner = Op { attributes: attributes.op().attributes.clone(), ..Op::fused(name) };
-        inner.attributes.retain(|name, _| !name.starts_with('$'));
+        inner.attributes.retain(|name, _| !name.starts_with('$') || name == millrace_ir::RESIDENT);
         let index = |number: i64| usize::try_from(number).map_err(|_| Error::invalid("a slice has a negative bound"));
         let axis = index(attributes.required("$axis", Attributes::int)?)?;
         let bounds = attributes.required("$bounds", Attributes::ints)?;

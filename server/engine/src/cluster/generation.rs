@@ -21,7 +21,7 @@ use crate::scheduler::Finished;
 
 /// How often a driver whose group is retired asks for another.
 const MOVE_INTERVAL: Duration = Duration::from_secs(1);
-/// A group that has failed, or could not load, is then taken only if it is the best. It tries to load again within this.
+/// For so long, a group that has failed or could not load is taken only if any other request would take it too.
 const AVOIDED_FOR: Duration = Duration::from_secs(90);
 
 impl Cluster {
@@ -97,7 +97,7 @@ impl SharedCache {
         Ok(Finished { outputs, charge, queued: began.elapsed().saturating_sub(ran), ran })
     }
 
-    /// For while there are no steps. It passes on the released pages, lets ranks evict the rest, and renews their lease.
+    /// While there are no steps, passes on the released pages, lets ranks evict the rest, and renews their lease.
     pub async fn pause(&mut self) {
         let is_due = self.paused.is_none_or(|since| since.elapsed() > LEASE / 3) || !self.released.is_empty();
         if is_due && self.serial > 0 && self.notify(Purpose::Pause).await {

@@ -105,7 +105,7 @@ impl Cache {
         changed
     }
 
-    /// If a request waits for room that pages could give it, the newest sequence gives its own up. Says whether one did.
+    /// If a request waits for room that pages could give it, preempts the newest sequence. Says whether it did.
     pub fn make_way(&self) -> bool {
         let lacking = self.ledger.lacking().div_ceil(self.page_bytes);
         let would_help = |batcher: &Batcher<_>| {

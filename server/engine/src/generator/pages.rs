@@ -1,7 +1,7 @@
 //! Where the batcher's pages get their memory.
 //!
-//! On the host the driver charges for a page before it is used. A GPU or a rank charges for one itself, in the step that
-//! first writes it, so there the driver finds out by refusals how many it can have.
+//! On the host the driver charges for a page before it is used. A GPU or a rank charges for one itself, in the step
+//! that first writes it, so there the driver finds out by refusals how many it can have.
 
 use std::collections::HashSet;
 use std::sync::Arc;

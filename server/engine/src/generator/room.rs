@@ -19,7 +19,7 @@ const PAGES: &str = "the cache of keys and values";
 const SMALL_STEP_TOKENS: usize = 16;
 /// A refusal costs one part in so many of the idle pages, at least.
 const EVICTED_PARTS: usize = 4;
-/// A lone sequence that finds no room keeps its pages for a part of its age, so that of two drivers the newer gives way.
+/// A lone sequence that finds no room keeps its pages for a part of its age, so the newer of two drivers gives way.
 const AGE_PARTS: u32 = 4;
 const PATIENCE: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(5)];
 

@@ -74,7 +74,15 @@ impl GpuMemory {
     }
 
     fn new_claim(self: &Arc<Self>, counts: usize) -> Claim {
-        Claim { memory: self.clone(), counts, left: self.ledger.nothing(), reserved: 0, taken: 0, needed: 0 }
+        Claim {
+            memory: self.clone(),
+            counts,
+            left: self.ledger.nothing(),
+            reserved: 0,
+            taken: 0,
+            needed: 0,
+            was_refused: false,
+        }
     }
 
     /// Waits for room for a run's weights, arena and scratch memory together.
@@ -92,6 +100,7 @@ impl GpuMemory {
     /// `had_company` is read before the attempt, since a run that ended during it was still in its way.
     fn refusal(&self, bytes: usize, had_company: bool) -> ErrorKind {
         let limit = self.ledger.limit();
+        RUNNING.with_borrow_mut(|claim| claim.iter_mut().for_each(|claim| claim.was_refused = true));
         RUNNING.with_borrow_mut(|claim| match claim {
             Some(claim) if (had_company || self.has_company()) && bytes <= limit && claim.reserved < limit => {
                 // Scratch memory shows only as steps run, so the need is doubled until it is enough.
@@ -165,6 +174,7 @@ pub struct Claim {
     reserved: usize,
     taken: usize,
     needed: usize,
+    was_refused: bool,
 }
 
 impl Claim {
@@ -195,7 +205,10 @@ impl Entered {
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        RUNNING.take();
+        // A step's stream may have kept a larger step's arena, which no eviction could reach while it ran.
+        if let Some(step) = RUNNING.take().filter(|claim| claim.was_refused && claim.counts == 0) {
+            while step.memory.ledger.evict_one_of(|idle| *idle == Idle::Arenas) {}
+        }
         ON_HOST.take();
     }
 }
