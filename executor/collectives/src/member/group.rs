@@ -138,7 +138,7 @@ impl Group {
         self.idle_links.lock().clear();
     }
 
-    pub(super) fn why_ended(&self) -> Error {
+    pub fn why_ended(&self) -> Error {
         self.why_ended.get().cloned().unwrap_or_else(|| unavailable("this server has lost its sidecar"))
     }
 

@@ -36,13 +36,14 @@ pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
             Token::VariableEnd | Token::BlockEnd => {
                 check_literals(&tag, &mut edits);
                 check_products(&tag, &mut edits);
-                check_parentheses(&tag, matches!(token, Token::BlockEnd), &mut edits);
+                check_tuples(&tag, matches!(token, Token::BlockEnd), &mut edits);
                 if matches!(token, Token::BlockEnd) {
                     count_branches(&tag, &mut branches)?;
                     edit_statement(&tag, &mut edits);
                 }
                 tag.clear();
             }
+            Token::Ident(CHECK) => return Err(fault(format!("the name {CHECK} is reserved"))),
             _ if tag.len() == MAX_TOKENS_IN_TAG => return Err(fault("an expression is too long")),
             token => tag.push((token, span.start_offset as usize..span.end_offset as usize)),
         }
@@ -105,8 +106,8 @@ fn check_literals(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
     }
 }
 
-/// A tuple can hold a value twice, and so can the results of a few functions and filters.
-fn check_parentheses(tag: &[Placed<'_>], is_statement: bool, edits: &mut Vec<Edit>) {
+/// A tuple can hold a value twice.
+fn check_tuples(tag: &[Placed<'_>], is_statement: bool, edits: &mut Vec<Edit>) {
     // The names that a statement assigns to are not values.
     let first = match tag.first() {
         Some((Token::Ident("for"), _)) => tag.iter().position(|it| matches!(it.0, Token::Ident("in"))),
@@ -120,20 +121,15 @@ fn check_parentheses(tag: &[Placed<'_>], is_statement: bool, edits: &mut Vec<Edi
             Token::ParenOpen | Token::BracketOpen | Token::BraceOpen => open.push((index, false)),
             Token::Comma => open.last_mut().into_iter().for_each(|it| it.1 = true),
             Token::BracketClose | Token::BraceClose => drop(open.pop()),
-            Token::ParenClose => match open.pop().map(|(start, has_comma)| (&tag[..start], has_comma)) {
-                _ if matches!(tag.get(index + 1), Some((Token::Assign, _))) => {}
-                Some(([.., (Token::Pipe, _), (Token::Ident("batch" | "chain" | "slice" | "zip"), _)], _)) => {
-                    edits.push((range.end..range.end, format!("|{CHECK} ")));
+            Token::ParenClose => {
+                let is_assigned = matches!(tag.get(index + 1), Some((Token::Assign, _)));
+                if let Some((start, true)) = open.pop()
+                    && !is_assigned
+                    && !ends_with_value(&tag[..start])
+                {
+                    edits.extend(check(tag[start].1.start, range.end));
                 }
-                Some(([.., (Token::Dot | Token::Ident("macro"), _), _], _)) => {}
-                Some(([.., (Token::Ident("dict" | "namespace"), name)], _)) => {
-                    edits.extend(check(name.start, range.end))
-                }
-                Some((before, true)) if !ends_with_value(before) => {
-                    edits.extend(check(tag[before.len()].1.start, range.end))
-                }
-                _ => {}
-            },
+            }
             _ => {}
         }
     }

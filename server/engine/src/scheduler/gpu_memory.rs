@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use millrace_cuda::driver::{Budget, Gpu, Hold, Pool};
-use millrace_ir::ErrorKind;
+use millrace_ir::{ErrorKind, Plan};
 
+use super::paging::is_cache_on_gpu;
 use super::workspaces::Account;
 use crate::error::Result;
 use crate::memory::{Charge, Evictable, Idle, Ledger};
@@ -64,7 +65,24 @@ impl GpuMemory {
     /// A claim with nothing set aside.
     pub fn claim(self: &Arc<Self>) -> Claim {
         self.claims.fetch_add(1, SeqCst);
-        Claim { memory: self.clone(), left: self.ledger.nothing(), reserved: 0, taken: 0, needed: 0 }
+        self.new_claim(1)
+    }
+
+    /// For a run of this plan. A step whose cache is here is counted already, by the claim that the cache has.
+    pub fn claim_for(self: &Arc<Self>, plan: &Plan) -> Claim {
+        if is_cache_on_gpu(plan) { self.new_claim(0) } else { self.claim() }
+    }
+
+    fn new_claim(self: &Arc<Self>, counts: usize) -> Claim {
+        Claim {
+            memory: self.clone(),
+            counts,
+            left: self.ledger.nothing(),
+            reserved: 0,
+            taken: 0,
+            needed: 0,
+            was_refused: false,
+        }
     }
 
     /// Waits for room for a run's weights, arena and scratch memory together.
@@ -82,6 +100,7 @@ impl GpuMemory {
     /// `had_company` is read before the attempt, since a run that ended during it was still in its way.
     fn refusal(&self, bytes: usize, had_company: bool) -> ErrorKind {
         let limit = self.ledger.limit();
+        RUNNING.with_borrow_mut(|claim| claim.iter_mut().for_each(|claim| claim.was_refused = true));
         RUNNING.with_borrow_mut(|claim| match claim {
             Some(claim) if (had_company || self.has_company()) && bytes <= limit && claim.reserved < limit => {
                 // Scratch memory shows only as steps run, so the need is doubled until it is enough.
@@ -152,11 +171,14 @@ impl Evictable for GpuMemory {
 /// One run's place on a GPU, from when it reserves or starts until it ends.
 pub struct Claim {
     memory: Arc<GpuMemory>,
+    /// Its part of the GPU's count of claims.
+    counts: usize,
     /// The part of `reserved` that it has not allocated.
     left: Charge,
     reserved: usize,
     taken: usize,
     needed: usize,
+    was_refused: bool,
 }
 
 impl Claim {
@@ -170,7 +192,7 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.memory.claims.fetch_sub(1, SeqCst);
+        self.memory.claims.fetch_sub(self.counts, SeqCst);
         // Its lane and weights are idle now.
         self.memory.ledger.wake();
     }
@@ -187,7 +209,10 @@ impl Entered {
 
 impl Drop for Entered {
     fn drop(&mut self) {
-        RUNNING.take();
+        // A step's stream may have kept a larger step's arena, which no eviction could reach while it ran.
+        if let Some(step) = RUNNING.take().filter(|claim| claim.was_refused && claim.counts == 0) {
+            while step.memory.ledger.evict_one_of(|idle| *idle == Idle::Arenas) {}
+        }
         ON_HOST.take();
     }
 }

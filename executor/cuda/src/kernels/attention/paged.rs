@@ -64,7 +64,7 @@ impl Layer {
             .map(|size| size as i64)
             .to_vec();
 
-        let Tiling { rows, keys, resident_blocks, dtype, .. } = self.tiling;
+        let Tiling { rows, resident_blocks, dtype, .. } = self.tiling;
         let parts = (MULTIPROCESSORS * resident_blocks / key_heads).clamp(1, MULTIPROCESSORS);
         let partials = stream.scratch(DType::F32, vec![parts, heads, value_depth.next_multiple_of(4) + 4])?;
         let counters = stream.scratch(DType::U32, vec![parts, heads])?;
@@ -76,8 +76,8 @@ impl Layer {
         let lengths = [q_row, depth, value_depth].map(|len| (len * dtype.size()) as Address);
         let is_aligned = lengths.iter().chain(&[q, result.address]).all(|it| it.is_multiple_of(PIECE_BYTES as Address));
         let (group, chunks) = (heads / key_heads, sequences.min(tokens));
-        let splits = parts.min((chunks * room).div_ceil(keys));
-        let items = tokens * group / rows + chunks + group.div_ceil(rows) * splits;
+        // A short context gets blocks for all the parts too, since its graph will serve long ones.
+        let items = tokens * group / rows + chunks + group.div_ceil(rows) * parts;
         let addresses = [q, result.address, partials.address, counters.address].map(|address| address as i64);
         let reach = reach.unwrap_or(usize::MAX).min(i32::MAX as usize);
         let settings = [q_row, parts, reach, is_aligned.into()].map(|setting| setting as i64);
