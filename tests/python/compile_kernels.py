@@ -3,14 +3,18 @@
 import ctypes
 import importlib.metadata
 import re
+import resource
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 ARCHITECTURES = ("sm_80", "sm_90")
+CPU_SECONDS = 1200
 
 
 def open_nvrtc() -> ctypes.CDLL:
     """Opens the wheel's files by path, so that nothing on the library path can stand in for them."""
+    # NVRTC 13.0 never finishes some kernels that carry a small struct across a branch or around a loop.
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
     paths = {file.name: str(file.locate()) for file in importlib.metadata.files("nvidia-cuda-nvrtc") or []}
     ctypes.CDLL(paths["libnvrtc-builtins.so.13.0"])
     return ctypes.CDLL(paths["libnvrtc.so.13"])

@@ -11,7 +11,7 @@ namespace {
 
 // The numbers of cublasLt.h and library_types.h.
 enum { R_32F = 0, R_16F = 2, R_16BF = 14 };
-enum { COMPUTE_32F = 68, COMPUTE_32F_FAST_16F = 74, COMPUTE_32F_FAST_TF32 = 77 };
+enum { COMPUTE_32F = 68, COMPUTE_32F_FAST_TF32 = 77 };
 enum { TRANSA = 3, TRANSB = 4, EPILOGUE = 7, BIAS_POINTER = 8 };
 enum { EPILOGUE_DEFAULT = 1, EPILOGUE_RELU = 2, EPILOGUE_BIAS = 4, EPILOGUE_GELU = 32 };
 enum { BATCH_COUNT = 5, STRIDED_BATCH_OFFSET = 6 };
@@ -187,8 +187,7 @@ API int cublasLtMatrixLayoutSetAttribute(void* handle, int attribute, const void
 
 API int cublasLtMatmulDescCreate(void** handle, int compute, int scale_type) {
   return blas_call(__func__, [&] {
-    require(compute == COMPUTE_32F || compute == COMPUTE_32F_FAST_16F || compute == COMPUTE_32F_FAST_TF32,
-            "the stand-in models only sums in FP32");
+    require(compute == COMPUTE_32F || compute == COMPUTE_32F_FAST_TF32, "the stand-in models only sums in FP32");
     require(scale_type == R_32F, "these compute types take FP32 scales");
     *handle = operations.add({compute});
   });
@@ -251,9 +250,7 @@ API int cublasLtMatmul(void* library, void* operation, const float* alpha, const
   return blas_call(__func__, [&] {
     Problem problem = problem_of(library, operation, a, b, c, d);
     Stream& stream = stream_of(stream_handle);
-    note("math", problem.operation.compute == COMPUTE_32F             ? "exact"
-                 : problem.operation.compute == COMPUTE_32F_FAST_TF32 ? "tf32"
-                                                                      : "fp16");
+    note("math", problem.operation.compute == COMPUTE_32F ? "exact" : "tf32");
     note("epilogue", problem.operation.epilogue);
     if (problem.is_refused("matmul")) throw Refusal{NOT_SUPPORTED};
     require(algorithm && algorithm->problem == problem.fingerprint(), "the algorithm was chosen for another problem");

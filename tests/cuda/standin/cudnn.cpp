@@ -13,7 +13,7 @@ enum { DATA_FLOAT = 0, DATA_HALF = 2, DATA_BFLOAT16 = 9 };
 enum { NCHW = 0, NHWC = 1 };
 enum { CROSS_CORRELATION = 1 };
 enum { RELU = 1, IDENTITY = 5 };
-enum { DEFAULT_MATH = 0, ALLOW_CONVERSION = 2, FMA_MATH = 3 };
+enum { DEFAULT_MATH = 0, FMA_MATH = 3 };
 enum { IMPLICIT_GEMM = 0, IMPLICIT_PRECOMP_GEMM = 1, GEMM = 2, DIRECT = 3, FFT = 4, WINOGRAD = 6, NONFUSED = 7 };
 enum { BAD_PARAM = 2000, UNSUPPORTED = 3000, INTERNAL_ERROR = 4000, EXECUTION_FAILED = 5000 };
 
@@ -264,9 +264,7 @@ static int convolve(const char* name, void* library, const float* alpha, void* x
     Problem problem = problem_of(library, x, w, operation, y);
     Stream& stream = stream_of(libraries[library].stream);
     int math = problem.operation.math;
-    note("math", math == FMA_MATH || problem.x.element != Element::F32 ? "exact"
-                 : math == ALLOW_CONVERSION                            ? "fp16"
-                                                                       : "tf32");
+    note("math", math == FMA_MATH || problem.x.element != Element::F32 ? "exact" : "tf32");
     if (injected("cudnn-refuses")) throw Refusal{NOT_SUPPORTED};
     require(algorithm < FFT, "the algorithm spreads a NaN to windows that do not hold it");
     note("bits", 8 * size_of(problem.x.element));

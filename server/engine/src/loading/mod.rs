@@ -257,7 +257,7 @@ mod tests {
 
     #[test]
     fn everything_that_changes_a_plan_changes_its_key() {
-        let changes: [fn(&mut Recipe); 16] = [
+        let changes: [fn(&mut Recipe); _] = [
             |_| {},
             |recipe| recipe.content.program = Blob::of(b"other"),
             |recipe| recipe.content.files = [("w".into(), Blob::of(b"1"))].into(),

@@ -1,11 +1,8 @@
 //! Decoders with past and present tensors, as step plans.
 
 mod decoders;
-<<<<<<< HEAD
 mod precision;
-=======
 mod sharded;
->>>>>>> 8204c928fef71f56ac19a405264cab8edd6f97f0
 
 use std::sync::Arc;
 

@@ -6,18 +6,25 @@ use fastrand::Rng;
 use millrace_compiler::Options;
 use millrace_cuda::driver::Precision;
 use millrace_ir::DType::{self, BF16, F16, F32};
-use millrace_ir::{Axis, Op, OwnedData, Program, Result, Tensor, TensorSpec, step};
-use millrace_ops::Inferred;
-use millrace_ops::composite::{Trace, Wire, draw_program};
-use millrace_ops::fused::{Attention, Window};
-use millrace_ops::number::convert;
+use millrace_ir::{Axis, Program, Result, Tensor, TensorSpec, step};
+use millrace_sampling::{Draw, Draws, Shifts};
+
+use super::programs::*;
 
 pub const CASES: &[Case] = &[
     Case::new("a pointwise kernel and a norm", F32, pointwise_and_norm, &[&[3, 9]]),
     Case::new("a product of few rows", F32, product, FEW),
     Case::new("a product of few rows", F16, product, FEW),
+    Case::new("a product of few rows", BF16, product, FEW),
     Case::new("a product of many rows", F32, product, MANY),
     Case::new("a product of many rows", F16, product, MANY),
+    Case::new("a product of many rows", BF16, product, MANY),
+    Case::new("a product with BF16 weights", F32, product_with_bf16_weights, FEW_AND_MANY),
+    Case::new("a product with 8-bit weights", F32, product_with_blocks::<8>, FEW_AND_MANY),
+    Case::new("a product with 8-bit weights", BF16, product_with_blocks::<8>, FEW_AND_MANY),
+    Case::new("a product with 4-bit weights", F16, product_with_blocks::<4>, FEW_AND_MANY),
+    Case::new("a product of bytes", F32, product_of_bytes, FEW_AND_MANY),
+    Case { precision: Precision::Narrowed, ..Case::new("a product with a fused ReLU", F16, product_with_relu, MANY) },
     Case { precision: Precision::Tf32, ..Case::new("a product with TF32 allowed", F32, product, MANY) },
     Case::new("causal attention with shared heads", F32, causal_attention, MANY),
     Case::new("causal attention with shared heads", F16, causal_attention, MANY),
@@ -25,6 +32,10 @@ pub const CASES: &[Case] = &[
     Case::new("masked attention", F32, masked_attention, MANY),
     Case::new("masked attention", F16, masked_attention, MANY),
     Case::new("masked attention", BF16, masked_attention, MANY),
+    Case::new("paged attention", F32, paged_attention::<64>, DECODING),
+    Case::new("paged attention", F16, paged_attention::<64>, DECODING),
+    Case::new("paged attention", BF16, paged_attention::<128>, DECODING),
+    Case { feed: feed_draws, ..Case::new("sampling", F32, sample, &[&[4]]) },
     Case::new("a convolution", F32, convolutions, TWICE),
     Case::new("a convolution", F16, convolutions, TWICE),
     Case::new("a convolution", BF16, convolutions, TWICE),
@@ -35,9 +46,11 @@ pub const CASES: &[Case] = &[
 
 const FEW: &[&[usize]] = &[&[1], &[3]];
 const MANY: &[&[usize]] = &[&[67, 5]];
+const FEW_AND_MANY: &[&[usize]] = &[&[3], &[67]];
 /// The second is captured.
 const TWICE: &[&[usize]] = &[&[5], &[5]];
-const WIDTH: usize = 64;
+/// A prompt, and then a token whose keys are split among blocks.
+const DECODING: &[&[usize]] = &[&[150], &[1]];
 /// Of each cache, for a program with resident values.
 pub const PAGES: usize = 32;
 
@@ -89,90 +102,14 @@ fn feed(input: &TensorSpec, Turn { length, past }: Turn, random: &mut Rng) -> Te
     }
 }
 
-/// Evenly spread, up to `bound` either way.
-fn noise(dtype: DType, shape: Vec<usize>, bound: f32, random: &mut Rng) -> Tensor {
-    let len = shape.iter().product();
-    let numbers = Tensor::vector((0..len).map(|_| bound * (2.0 * random.f32() - 1.0)).collect());
-    let mut elements = OwnedData::zeroed(dtype, len);
-    convert(numbers.view(), dtype, elements.as_mut());
-    elements.into_tensor(dtype, shape)
-}
-
-/// `None` is the request's length.
-fn input(name: &str, dtype: DType, sizes: &[Option<usize>]) -> TensorSpec {
-    let axes = sizes.iter().map(|size| size.map_or_else(|| Axis::Named("length".into()), Axis::Fixed));
-    TensorSpec { name: name.into(), dtype, shape: Some(axes.collect()), default: None }
-}
-
-fn weights<'t>(trace: &'t Trace<'t>, dtype: DType, shape: &[usize], bound: f32) -> Wire<'t> {
-    let mut random = Rng::with_seed(shape.iter().sum::<usize>() as u64);
-    trace.constant(noise(dtype, shape.to_vec(), bound, &mut random))
-}
-
-fn norm<'t>(trace: &'t Trace<'t>, x: Wire<'t>) -> Inferred<Wire<'t>> {
-    let [scale, bias] = [2.0, 0.5].map(|bound| weights(trace, x.dtype(), &[WIDTH], bound));
-    trace.apply(Op::new("LayerNormalization"), [x, scale, bias])
-}
-
-fn linear<'t>(trace: &'t Trace<'t>, x: Wire<'t>, columns: usize) -> Inferred<Wire<'t>> {
-    let product = x.with("MatMul", weights(trace, x.dtype(), &[x.width()?, columns], 0.25))?;
-    product.with("Add", weights(trace, x.dtype(), &[columns], 1.0))
-}
-
-fn pointwise_and_norm(dtype: DType) -> Result<Program> {
-    draw_program(["x", "y"].map(|name| input(name, dtype, &[None, Some(WIDTH)])).into(), |trace| {
-        let gated = trace.operand(0)?.then(Op::new("Gelu"))?.with("Mul", trace.operand(1)?)?;
-        Ok(vec![("normed", norm(trace, gated)?)])
-    })
-}
-
-/// With a bias and a residual, and then with the one column of a reranker's head.
-fn product(dtype: DType) -> Result<Program> {
-    draw_program(vec![input("x", dtype, &[None, Some(WIDTH)])], |trace| {
-        let x = trace.operand(0)?;
-        Ok(vec![("sum", linear(trace, x, WIDTH)?.with("Add", x)?), ("score", linear(trace, x, 1)?)])
-    })
-}
-
-fn heads(name: &str, dtype: DType, count: usize) -> TensorSpec {
-    input(name, dtype, &[Some(1), Some(count), None, Some(WIDTH)])
-}
-
-/// The scale makes a few keys stand out, so that an answer is far from the values' mean.
-fn attention(inputs: Vec<TensorSpec>, settings: Attention) -> Result<Program> {
-    draw_program(inputs, |trace| {
-        let op = Attention { scale: 0.5, ..settings }.op();
-        Ok(vec![("mixed", trace.apply(op, (0..=Attention::MASK).map(|index| trace.optional(index)))?)])
-    })
-}
-
-fn causal_attention(dtype: DType) -> Result<Program> {
-    let inputs = vec![heads("q", dtype, 2), heads("k", dtype, 1), heads("v", dtype, 1)];
-    attention(inputs, Attention { window: Window::CAUSAL, shares_heads: true, ..Attention::default() })
-}
-
-fn masked_attention(dtype: DType) -> Result<Program> {
-    let mask = input("mask", dtype, &[Some(1), Some(1), Some(1), None]);
-    attention(vec![heads("q", dtype, 1), heads("k", dtype, 1), heads("v", dtype, 1), mask], Attention::default())
-}
-
-/// With a bias and ReLU, with a bias and a residual, and with uneven padding, which cuDNN is never given.
-fn convolutions(dtype: DType) -> Result<Program> {
-    const CHANNELS: usize = 8;
-    draw_program(vec![input("x", dtype, &[Some(1), Some(CHANNELS), None, Some(6)])], |trace| {
-        let (x, bias) = (trace.operand(0)?, weights(trace, dtype, &[CHANNELS], 1.0));
-        let filters = weights(trace, dtype, &[CHANNELS, CHANNELS, 3, 3], 0.25);
-        let convolve = |x, pads: [i64; 4]| trace.apply(Op::new("Conv").with("pads", pads.to_vec()), [x, filters, bias]);
-        let hidden = convolve(x, [1; 4])?.then(Op::new("Relu"))?;
-        Ok(vec![("sum", convolve(hidden, [1; 4])?.with("Add", x)?), ("uneven", convolve(x, [1, 0, 0, 1])?)])
-    })
-}
-
-/// A product over all the requests' rows, between kernels that take each request's own sizes.
-fn layer(dtype: DType) -> Result<Program> {
-    draw_program(vec![input("x", dtype, &[None, Some(WIDTH)])], |trace| {
-        let x = trace.operand(0)?;
-        let mixed = linear(trace, x.with("Sub", x.reduced("ReduceMean", 0)?)?, WIDTH)?;
-        Ok(vec![("y", norm(trace, mixed.then(Op::new("Tanh"))?)?)])
-    })
+/// Logits, and for each row another way to choose. Log-probabilities are left out, since words must be equal.
+fn feed_draws(input: &TensorSpec, turn: Turn, random: &mut Rng) -> Tensor {
+    let greedy = Draw::greedy(VOCABULARY);
+    let drawn = Draw { temperature: 0.1, fraction: 0.6, ..greedy };
+    let biased = Draw { bias: Shifts { tokens: &[7, 9], amounts: &[4.0, 3.0] }, gaps: &[[6, 8]], ..greedy };
+    let mut draws = Draws::default();
+    let ways = [greedy, drawn, Draw { top_k: 20, top_p: 0.8, ..drawn }, biased];
+    ways.iter().cycle().take(turn.length).for_each(|draw| draws.push(draw));
+    let found = draws.into_inputs().into_iter().find(|(name, _)| *name == input.name);
+    found.map_or_else(|| feed(input, turn, random), |(_, tensor)| tensor)
 }

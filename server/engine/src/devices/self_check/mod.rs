@@ -4,6 +4,7 @@
 
 mod cases;
 mod kept;
+mod programs;
 #[cfg(test)]
 mod tests;
 mod trial;
