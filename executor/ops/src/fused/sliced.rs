@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use millrace_ir::{DType, Dim, Error, Op, Result, Shape, Tensor, View, ensure, show_shape};
+use millrace_ir::{DType, Dim, Error, Op, RESIDENT, Result, Shape, Tensor, View, ensure, show_shape};
 
 use super::apply;
 use crate::{Attributes, Facts, Inferred, Inputs, Instance, Operand, Operator, Output, Role, Stop, Types, build};
@@ -45,13 +45,17 @@ impl Sliced {
         Self::of(op).unwrap_or_else(|| Self { inner: op.clone(), slices: Slices::default() })
     }
 
-    /// Attribute `$op` names the inner operator, and those that do not start with `$` are its own.
+    /// Attribute `$op` names the inner operator, and those that do not start with `$` are its own, as is its resident value.
     pub(super) fn read(attributes: &mut Attributes<'_>) -> Result<Self> {
         attributes.delegate();
         let name = attributes.required("$op", Attributes::text)?;
         ensure!(Self::INNER.contains(&name), "only attention and rotary embedding read slices");
         let mut inner = Op { attributes: attributes.op().attributes.clone(), ..Op::fused(name) };
+<<<<<<< HEAD
+        inner.attributes.retain(|name, _| !name.starts_with('$') || name == RESIDENT);
+=======
         inner.attributes.retain(|name, _| !name.starts_with('$') || name == millrace_ir::RESIDENT);
+>>>>>>> 8204c928fef71f56ac19a405264cab8edd6f97f0
         let index = |number: i64| usize::try_from(number).map_err(|_| Error::invalid("a slice has a negative bound"));
         let axis = index(attributes.required("$axis", Attributes::int)?)?;
         let bounds = attributes.required("$bounds", Attributes::ints)?;
