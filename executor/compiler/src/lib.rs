@@ -11,6 +11,7 @@ mod lower;
 mod paging;
 mod passes;
 mod place;
+mod precision;
 mod resident;
 mod sampling;
 mod schedule;
@@ -22,7 +23,7 @@ mod verify;
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_ir::heap;
-use millrace_ir::{Device, Graph, Order, Plan, Program, Result, Target, ensure};
+use millrace_ir::{DType, Device, Graph, Order, Plan, Program, Result, Target, ensure};
 use millrace_ops::collective::is_rank;
 
 use crate::constants::Constants;
@@ -47,8 +48,9 @@ pub struct Options {
     pub cpu_ops: BTreeSet<String>,
     /// Inputs, each with the output that the server will feed back to it.
     pub state: Vec<(String, String)>,
-    /// A target with no integer products, as a GPU is, keeps its weights as they are.
     pub quantize: Quantize,
+    /// FP16 or BF16, in which a GPU then does an FP32 program's products and the work between them. The CPU ignores it.
+    pub half: Option<DType>,
     /// Makes a [step plan](millrace_ir::step) of a [decoder](is_decoder), and refuses any other program as unsupported,
     /// unless it is a step already.
     pub paged: bool,
@@ -69,6 +71,7 @@ impl Default for Options {
             cpu_ops,
             state,
             quantize,
+            half: None,
             paged: false,
             samples: false,
             rank: 0,
@@ -134,6 +137,9 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
             passes::quantize::apply(&mut graph, &mut context, options.quantize);
             verify_in_tests(&graph, "quantising")?;
         }
+        reserve_tables(&graph);
+        precision::apply(&mut graph, &mut context, program, options)?;
+        verify_in_tests(&graph, "choosing float types")?;
         apply(passes::LAST, &mut graph, &mut context)?;
     }
 

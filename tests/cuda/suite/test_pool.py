@@ -42,7 +42,7 @@ class Pool(Comparison):
             self.skipTest(f"{NEEDS_GPU}, and a second one")
         weights = g.weights(64, 2048)
         pair = self.pair(gpu, g.program(g("MatMul", g.input("x", ["n", 64]), weights)), max_batch_requests=1)
-        requests = [{"x": g.weights(2, 64)} for _ in range(48)]
+        requests = [{"x": g.weights(17, 64)} for _ in range(48)]
         for inputs, reply in zip(requests, gpu.send_together(pair.on_gpu, requests), strict=True):
             pair.check(inputs, reply)
         for device in "01":
@@ -62,7 +62,7 @@ class Pool(Comparison):
         ]
         body = {"inputs": ["turn", "go", "state"], "ops": ops, "outputs": ["go", "next"]}
         model = gpu.upload(g.program(g("Loop", turns, None, x, body=body)))
-        endless = {"turns": np.array(2**62), "x": np.zeros((1, 256), np.float32)}
+        endless = {"turns": np.array(2**62), "x": np.zeros((17, 256), np.float32)}
         sent, headers = encode(endless)
         end_of_head = int(headers["Inference-Header-Content-Length"])
         head = json.loads(sent[:end_of_head]) | {"parameters": {"timeout": 3_000_000}}
@@ -86,11 +86,28 @@ class Pool(Comparison):
         taps = identity[:, :, None, None] * np.array([1, 1], np.float32)
         program = g.program(g("MatMul", x, identity), g("Conv", x, taps))
         inputs = {"x": np.full((2, 64, 16, 64), fine)}
-        for precision, tolerance in ("exact", 1e-5), ("tf32", 1e-3), ("fp16", 1e-3):
+        for precision, tolerance in ("exact", 1e-5), ("tf32", 1e-3):
             gpu.call_log.write_text("")
             self.pair(gpu, program, tolerance, precision=precision).check(inputs)
             for name in ["cublasLtMatmul", "cudnnConvolutionForward"] if ON_STANDIN else []:
                 self.assertEqual({call["math"] for call in gpu.calls(name)}, {precision}, name)
+        # FP16 holds the second of these, and BF16 neither. Outputs stay FP32.
+        inputs["x"][1] = coarse = 1 + 2**-9
+        for precision, rounded in ("fp16", [1, coarse]), ("bf16", [1, 1]):
+            product, convolution = gpu.infer(gpu.upload(program, precision=precision), inputs).values()
+            for result, terms in (product, 1), (convolution, 2):
+                self.assertEqual(result.dtype, np.float32)
+                self.assertEqual([np.unique(image).tolist() for image in result], [[terms * x] for x in rounded])
+
+    def test_networks_in_16_bits_are_one_region_with_casts_only_at_their_ends(self) -> None:
+        gpu = self.gpu()
+        cases = (networks.transformer(), networks.text(2, 9)), (networks.residual_network(), networks.image(2, 20, 17))
+        for precision, tolerance in ("fp16", 1e-2), ("bf16", 6e-2):
+            for program, inputs in cases:
+                pair = self.pair(gpu, program, tolerance, precision=precision)
+                added = [step for step in gpu.plan(pair.on_gpu)["steps"] if step["op"] == "Cast" and not step["nodes"]]
+                self.assertEqual((pair.devices(), 2 <= len(added) <= 3), (["cuda"], True))
+                pair.check(inputs)
 
     def test_a_restart_reuses_plans_and_cubins(self) -> None:
         gpu = self.gpu()
@@ -113,7 +130,9 @@ class Pool(Comparison):
 
         def copies_sent() -> list[int]:
             sent = gpu.calls("cuMemcpyHtoDAsync_v2", at_start=True) + gpu.calls("cuMemcpyHtoDAsync_v2")
-            return [sum(it["device"] == device and int(it["bytes"]) == weights.nbytes for it in sent) for device in "01"]
+            return [
+                sum(it["device"] == device and int(it["bytes"]) == weights.nbytes for it in sent) for device in "01"
+            ]
 
         self.assertEqual(copies_sent(), [1, 1])
         for action in "unload", "load":

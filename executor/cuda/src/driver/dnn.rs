@@ -1,7 +1,7 @@
 //! Convolutions on cuDNN, with descriptors and algorithms chosen once for each shape.
 //!
-//! Whatever cuDNN refuses is left to the project's own kernel, so nothing here fails a request. Only a refusal is
-//! remembered: any other failure may pass.
+//! Whatever cuDNN refuses is left to the project's own kernel, so nothing here fails a request. Only a refusal
+//! keeps a shape there: any other failure may pass.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -137,9 +137,13 @@ impl Dnn {
             match solution.run_fused(handle, convolution, (fusion, activation.raw()), workspace) {
                 Ok(()) => return Ok(&[]),
                 Err(failure) if stream.is_capturing() => return Err(failure),
-                Err(Failure::Refused(_)) => solution.activations[usize::from(fusion.relu)] = None,
-                // The plain call may still work, and is far quicker than the project's own kernel.
-                Err(Failure::Failed(reason)) => tracing::debug!(reason, "convolving without fusing"),
+                Err(failure) => {
+                    // If the plain call works, the fault was the fusion's, and it would break every capture.
+                    solution.run(handle, convolution, workspace)?;
+                    tracing::info!(shape = ?convolution.shape, reason = %failure, "convolving without fusing");
+                    solution.activations[usize::from(fusion.relu)] = None;
+                    return Ok(&convolution.then);
+                }
             }
         }
         solution.run(handle, convolution, workspace).map(|()| &convolution.then[..])
@@ -299,10 +303,9 @@ fn describe(shape: &ConvolutionShape, precision: Precision) -> Result<Solution, 
     let (data, math) = match (shape.dtype, precision) {
         (DType::BF16, _) => (DataType::CUDNN_DATA_BFLOAT16, Math::CUDNN_TENSOR_OP_MATH),
         (DType::F16, _) => (DataType::CUDNN_DATA_HALF, Math::CUDNN_TENSOR_OP_MATH),
-        (_, Precision::Exact) => (DataType::CUDNN_DATA_FLOAT, Math::CUDNN_FMA_MATH),
+        (_, Precision::Exact | Precision::Narrowed) => (DataType::CUDNN_DATA_FLOAT, Math::CUDNN_FMA_MATH),
         // cuDNN's default allows TF32.
         (_, Precision::Tf32) => (DataType::CUDNN_DATA_FLOAT, Math::CUDNN_DEFAULT_MATH),
-        (_, Precision::Fp16) => (DataType::CUDNN_DATA_FLOAT, Math::CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION),
     };
     // SAFETY: each descriptor is paired with its destructor, and is alive when it is set.
     unsafe {

@@ -16,7 +16,7 @@ use super::program::{Kernels, Program};
 use super::queue::LaneQueue;
 use super::{Precision, dnn};
 
-type Answer<'a> = dyn FnMut(usize, Result<Vec<Tensor>>) + 'a;
+pub(super) type Answer<'a> = dyn FnMut(usize, Result<Vec<Tensor>>) + 'a;
 
 pub struct Pool {
     gpus: Vec<Gpu>,
@@ -115,6 +115,7 @@ impl Pool {
     /// Puts a model's weights on a GPU, unless they are there, so that no run has to. It never waits for memory.
     pub fn upload_weights(&self, model: &Model, program: &Program, gpu: usize) -> Result<()> {
         let (installed, gpu) = (program.copies[gpu].as_ref().ok_or_else(|| self.none_left())?, &self.gpus[gpu]);
+        let _work = gpu.begin_work();
         let mut lane = gpu.take_lane()?;
         let held = installed.weights.hold(|| lane.load(gpu, model));
         gpu.return_lane(lane);
@@ -143,7 +144,7 @@ impl Pool {
                 let code = Code { module: &installed.module, precision, serials: [program.serial, weights.serial] };
                 let (lane, plan, caches) = (RefCell::new(&mut lane), model.plan(), RefCell::default());
                 let queue = LaneQueue { gpu, lane, program, code, weights: &weights, plan, caches };
-                model.run_on(Some(&queue), workspace, requests, answer);
+                queue.run(model, workspace, requests, answer);
             });
             gpu.return_lane(lane);
             outcome

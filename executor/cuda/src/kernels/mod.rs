@@ -24,7 +24,9 @@ mod window;
 
 use millrace_ir::{DType, Op, Value};
 use millrace_ops::Types;
-use millrace_ops::fused::{Attention, ChannelsLast, Linear, PagedAttention, Pointwise, RotaryEmbedding, Sliced};
+use millrace_ops::fused::{
+    Attention, ChannelsLast, Linear, Lookup, PagedAttention, Pointwise, QuantizedLinear, RotaryEmbedding, Sliced,
+};
 
 use crate::Lowered;
 use launch::MAX_AXES;
@@ -44,6 +46,7 @@ const STANDARD: &[(&[&str], Lower)] = &[
     (&["CumProd", "CumSum"], reduction::cumulative),
     (&["DepthToSpace", "SpaceToDepth"], movement::shuffle),
     (&["DequantizeLinear", "QuantizeLinear"], pointwise::quantization),
+    (&["DynamicQuantizeLinear"], product::quantize_dynamically),
     (&["Expand"], movement::expand),
     (&["Gather", "GatherND"], indexing::slices),
     (&["GatherElements"], indexing::elements),
@@ -53,7 +56,9 @@ const STANDARD: &[(&[&str], Lower)] = &[
     (&["LayerNormalization", "RMSNormalization"], normalization::layer),
     (&["LogSoftmax", "Softmax"], normalization::softmax),
     (&["MatMul"], product::matmul),
+    (&["MatMulInteger"], product::matmul_integer),
     (&["Pad"], pad::pad),
+    (&["QLinearMatMul"], product::quantized_matmul),
     (&["Range"], generate::range),
     (&["ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax"], reduction::reduce),
     (&["ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"], reduction::reduce),
@@ -86,6 +91,12 @@ pub fn lower(op: &Op, operands: &[Option<&Value>]) -> Option<Lowered> {
     }
     if let Some(step) = Linear::of(op) {
         return product::linear(&node, &step);
+    }
+    if let Some(step) = Lookup::of(op) {
+        return product::lookup(&node, step);
+    }
+    if let Some(step) = QuantizedLinear::of(op) {
+        return product::quantized_linear(&node, &step);
     }
     if let Some(step) = Pointwise::of(op) {
         return pointwise::formula(&node, &step.formula);

@@ -51,11 +51,7 @@ impl Sliced {
         let name = attributes.required("$op", Attributes::text)?;
         ensure!(Self::INNER.contains(&name), "only attention and rotary embedding read slices");
         let mut inner = Op { attributes: attributes.op().attributes.clone(), ..Op::fused(name) };
-<<<<<<< HEAD
         inner.attributes.retain(|name, _| !name.starts_with('$') || name == RESIDENT);
-=======
-        inner.attributes.retain(|name, _| !name.starts_with('$') || name == millrace_ir::RESIDENT);
->>>>>>> 8204c928fef71f56ac19a405264cab8edd6f97f0
         let index = |number: i64| usize::try_from(number).map_err(|_| Error::invalid("a slice has a negative bound"));
         let axis = index(attributes.required("$axis", Attributes::int)?)?;
         let bounds = attributes.required("$bounds", Attributes::ints)?;

@@ -70,8 +70,19 @@ impl Recipe {
     }
 
     fn digest(&self, rank: u32, of_steps: [bool; 2], more: &[&str]) -> Digest {
-        let Options { order, priorities, typical_dims, cpu_ops, state, quantize, paged: _, samples: _, rank: _, ranks } =
-            &self.options;
+        let Options {
+            order,
+            priorities,
+            typical_dims,
+            cpu_ops,
+            state,
+            quantize,
+            half,
+            paged: _,
+            samples: _,
+            rank: _,
+            ranks,
+        } = &self.options;
         let options = serde_json::json!([
             order,
             priorities,
@@ -79,6 +90,7 @@ impl Recipe {
             cpu_ops,
             state,
             quantize,
+            half,
             of_steps,
             rank,
             ranks,
@@ -258,6 +270,8 @@ mod tests {
             |recipe| recipe.options.state = [("x".into(), "y".into())].into(),
             |recipe| recipe.choices.normalize = Some(true),
             |recipe| recipe.options.quantize = millrace_compiler::Quantize::Int8,
+            |recipe| recipe.options.half = Some(millrace_ir::DType::F16),
+            |recipe| recipe.options.half = Some(millrace_ir::DType::BF16),
             |recipe| recipe.options.paged = true,
             |recipe| recipe.options.samples = true,
             |recipe| recipe.options.rank = 1,

@@ -49,11 +49,14 @@ impl Trial {
     }
 
     pub fn run(&self, pool: &Pool, gpu: usize, Installed { model, program }: &Installed) -> Result<()> {
-        let task = Task { model, program, precision: Precision::Exact, gpu };
+        let task = Task { model, program, precision: self.case.precision, gpu };
         let found = answers(self.case, model, |workspace, batch, answer| pool.run(task, workspace, batch, answer))?;
+        // TF32 has as many digits as FP16.
+        let is_rounded = self.case.dtype == DType::F32 && self.case.precision != Precision::Exact;
+        let computed_in = if is_rounded { DType::F16 } else { self.case.dtype };
         let mut requests = (1..).zip(found.iter().zip(&self.expected));
         requests.try_for_each(|(number, (found, expected))| {
-            let compared = found.iter().zip(expected).try_for_each(|(a, b)| compare(a, b, self.case.dtype));
+            let compared = found.iter().zip(expected).try_for_each(|(a, b)| compare(a, b, computed_in));
             compared.map_err(|error| error.within(format_args!("request {number} of {}", self.expected.len())))
         })
     }
@@ -108,6 +111,8 @@ fn answers(
 }
 
 /// Floats may differ by a share of the largest that is expected, as rounding to `computed_in` explains.
+///
+/// That counts as at least 1, the size of the inputs, since a lone result may be small only because its terms cancel.
 pub fn compare(found: &Tensor, expected: &Tensor, computed_in: DType) -> Result<()> {
     if (found.dtype(), found.shape()) != (expected.dtype(), expected.shape()) {
         let [found, expected] = [found, expected].map(|it| format!("{} {:?}", it.dtype(), it.shape()));
@@ -120,7 +125,7 @@ pub fn compare(found: &Tensor, expected: &Tensor, computed_in: DType) -> Result<
         _ => 1e-4,
     };
     let [found, expected] = [found, expected].map(|tensor| converted::<f64>(tensor.view()));
-    let largest = expected.iter().filter(|it| it.is_finite()).fold(0.0, |most, it| it.abs().max(most));
+    let largest = expected.iter().filter(|it| it.is_finite()).fold(1.0, |most, it| it.abs().max(most));
     let agrees = |a: f64, b: f64| a == b || (a - b).abs() <= share * largest || (a.is_nan() && b.is_nan());
     match found.iter().zip(expected.iter()).enumerate().find(|(_, (a, b))| !agrees(**a, **b)) {
         Some((at, (&a, &b))) => {
