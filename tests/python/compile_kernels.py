@@ -14,7 +14,7 @@ CPU_SECONDS = 1200
 def open_nvrtc() -> ctypes.CDLL:
     """Opens the wheel's files by path, so that nothing on the library path can stand in for them."""
     # NVRTC 13.0 never finishes some kernels that carry a small struct across a branch or around a loop.
-    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_CPU, (CPU_SECONDS, resource.getrlimit(resource.RLIMIT_CPU)[1]))
     paths = {file.name: str(file.locate()) for file in importlib.metadata.files("nvidia-cuda-nvrtc") or []}
     ctypes.CDLL(paths["libnvrtc-builtins.so.13.0"])
     return ctypes.CDLL(paths["libnvrtc.so.13"])
@@ -51,7 +51,7 @@ def check(nvrtc: ctypes.CDLL, source: str, architecture: str) -> bytes:
 def main() -> None:
     nvrtc, source = open_nvrtc(), sys.stdin.read()
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda architecture: check(nvrtc, source, architecture), ARCHITECTURES))
+        list(pool.map(lambda architecture: check(nvrtc, source, architecture), sys.argv[1:] or ARCHITECTURES))
 
 
 if __name__ == "__main__":

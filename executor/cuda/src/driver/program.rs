@@ -22,6 +22,13 @@ impl Kernels {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+
+    /// The CUDA program of several plans together, and the names of its kernels.
+    pub fn program<'a>(all: impl Iterator<Item = &'a Self>) -> (String, Vec<Arc<str>>) {
+        let sources = Vec::from_iter(all.flat_map(|kernels| &kernels.0).flat_map(Lowered::sources).chain([&*BYTES]));
+        let names: BTreeSet<_> = sources.iter().map(|source| source.name.clone()).collect();
+        (program(sources), names.into_iter().collect())
+    }
 }
 
 impl DeviceBackend for Kernels {
@@ -63,9 +70,7 @@ impl Program {
             let message = format!("the program's weights take {len} bytes of a GPU, and --gpu-memory-limit is {limit}");
             return Err(Error::too_large(message));
         }
-        let sources = || plans.iter().flat_map(|(kernels, _)| &kernels.0).flat_map(Lowered::sources).chain([&*BYTES]);
-        let names = Vec::from_iter(sources().map(|source| source.name.clone()).collect::<BTreeSet<_>>());
-        let (source, mut cubins) = (program(sources()), HashMap::new());
+        let ((source, names), mut cubins) = (Kernels::program(plans.iter().map(|it| &it.0)), HashMap::new());
         let mut load = |gpu: &Gpu| {
             let cubin = match cubins.entry(gpu.context.architecture) {
                 Entry::Occupied(known) => known.into_mut(),

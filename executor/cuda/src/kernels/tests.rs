@@ -147,7 +147,8 @@ fn nvrtc_compiles_every_kernel_without_spills() {
     let Some(mut script) = millrace_needs::script("compile_kernels.py") else { return };
     let mut child = script.stdin(Stdio::piped()).spawn().unwrap();
     child.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
-    assert!(child.wait().unwrap().success());
+    let status = child.wait().unwrap();
+    assert!(status.success(), "{status}");
 }
 
 #[test]

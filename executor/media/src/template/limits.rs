@@ -2,9 +2,9 @@
 //!
 //! MiniJinja's fuel pays for instructions, and for strings and lists before they are made. It does not see how deep a
 //! value is nested, or how often it holds the same part. Printing, comparing or dropping such a value would exhaust
-//! the stack or the memory, so `source.rs` has each value that is assigned, multiplied or put together checked here.
+//! the stack or the memory, so `source.rs` has each value that is assigned, added, multiplied or put together checked here.
 
-use minijinja::value::{Rest, ValueOrKwargs};
+use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value, filters, functions};
 use serde_json::Value as Json;
 
@@ -60,6 +60,7 @@ pub fn install(environment: &mut Environment<'_>) {
     environment.add_filter("batch", checked(Value::from_function(filters::batch)));
     environment.add_filter("chain", checked(Value::from_function(filters::chain)));
     environment.add_filter("groupby", checked(Value::from_function(filters::groupby)));
+    environment.add_filter("map", checked(Value::from_function(filters::map)));
     environment.add_filter("slice", checked(Value::from_function(filters::slice)));
     environment.add_filter("zip", checked(Value::from_function(filters::zip)));
 }
@@ -84,27 +85,27 @@ pub fn pay_for_format(state: &State, format: &str, args: &[Value]) -> Result<(),
     })
 }
 
-/// Returns `value`, having paid for its whole size. `holder` is the namespace that it is about to be put into.
-fn check(state: &mut State, value: Value, holder: Option<Value>) -> Result<Value, Error> {
+/// Returns `value`, having paid for its whole size. `is_stored` if it is about to be put into a namespace.
+fn check(state: &mut State, value: Value, is_stored: Option<bool>) -> Result<Value, Error> {
     if value.as_object().is_some() {
-        walk(state, &value, holder.as_ref(), 0)?;
+        walk(state, &value, is_stored == Some(true), 0)?;
     }
     Ok(value)
 }
 
-fn walk(state: &mut State, value: &Value, holder: Option<&Value>, depth: usize) -> Result<(), Error> {
+fn walk(state: &mut State, value: &Value, is_stored: bool, depth: usize) -> Result<(), Error> {
     state.consume_fuel(1 + (value.as_str().map_or(0, str::len) / BYTES_PER_FUEL) as u64)?;
     let Some(object) = value.as_object() else { return Ok(()) };
     if depth > MAX_DEPTH {
         return Err(fault(format!("a value is nested more than {MAX_DEPTH} deep")));
     }
-    let Some(mut pairs) = object.try_iter_pairs().filter(|_| value.kind() == minijinja::value::ValueKind::Map) else {
-        return object.try_iter().into_iter().flatten().try_for_each(|item| walk(state, &item, holder, depth + 1));
-    };
-    if let Some(holder) = holder
-        && minijinja::tests::is_sameas(value, holder)
-    {
-        return Err(fault("a namespace cannot hold itself"));
+    // It could grow after this check, or come to hold its holder.
+    if is_stored && object.type_name().ends_with("::Namespace") {
+        return Err(fault("a namespace cannot be put into a namespace"));
     }
-    pairs.try_for_each(|pair| <[Value; 2]>::from(pair).iter().try_for_each(|it| walk(state, it, holder, depth + 1)))
+    let mut inside = |item: Value| walk(state, &item, is_stored, depth + 1);
+    match object.try_iter_pairs().filter(|_| value.kind() == ValueKind::Map) {
+        Some(pairs) => pairs.flat_map(<[Value; 2]>::from).try_for_each(&mut inside),
+        None => object.try_iter().into_iter().flatten().try_for_each(&mut inside),
+    }
 }

@@ -1,5 +1,6 @@
 //! Prepares a template's source for MiniJinja. Lines keep their numbers.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use minijinja::Error;
@@ -35,7 +36,7 @@ pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
             Token::TemplateData(_) | Token::VariableStart | Token::BlockStart => {}
             Token::VariableEnd | Token::BlockEnd => {
                 check_literals(&tag, &mut edits);
-                check_products(&tag, &mut edits);
+                check_arithmetic(&tag, &mut edits);
                 check_tuples(&tag, matches!(token, Token::BlockEnd), &mut edits);
                 if matches!(token, Token::BlockEnd) {
                     count_branches(&tag, &mut branches)?;
@@ -77,13 +78,12 @@ fn edit_statement(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
         [(Token::Ident("set"), _), rest @ .., (_, last)] => {
             // In a block that sets through a filter, `=` gives the filter an argument.
             let Some(sign) = rest.iter().position(|it| matches!(it.0, Token::Assign | Token::Pipe)) else { return };
-            let holder = match &rest[..=sign] {
-                [.., (Token::Pipe, _)] => return,
-                [(Token::Ident(namespace), _), (Token::Dot, _), ..] => namespace,
-                _ => "none",
-            };
+            if matches!(rest[sign].0, Token::Pipe) {
+                return;
+            }
+            let is_stored = rest[..sign].iter().any(|it| matches!(it.0, Token::Dot));
             edits.push((rest[sign].1.clone(), format!("= {CHECK}((")));
-            edits.push((last.end..last.end, format!("), {holder})")));
+            edits.push((last.end..last.end, format!("), {is_stored})")));
         }
         _ => {}
     }
@@ -135,19 +135,27 @@ fn check_tuples(tag: &[Placed<'_>], is_statement: bool, edits: &mut Vec<Edit>) {
     }
 }
 
-/// A list times a number costs no fuel, since its items are made only when they are read.
-fn check_products(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
-    for (index, _) in tag.iter().enumerate().filter(|(_, it)| matches!(it.0, Token::Mul)) {
-        let before = term_length(tag, (0..index).rev(), -1);
-        let after = term_length(tag, index + 1..tag.len(), 1);
-        if before > 0 && after > 0 {
-            edits.extend(check(tag[index - before].1.start, tag[index + after].1.end));
+/// A sum of lists, or a list times a number, costs no fuel, since its items are made only when they are read.
+fn check_arithmetic(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
+    let mut spans = BTreeSet::new();
+    for (index, (token, _)) in tag.iter().enumerate().filter(|(_, it)| matches!(it.0, Token::Mul | Token::Plus)) {
+        let is_sum = matches!(token, Token::Plus);
+        let before = operand_length(tag, (0..index).rev(), -1, is_sum);
+        let after = operand_length(tag, index + 1..tag.len(), 1, is_sum);
+        let (first, last) = (index - before, index + after);
+        // What `set` assigns is checked anyway.
+        let is_assigned = matches!(&tag[..first], [(Token::Ident("set"), _), .., (Token::Assign, _)]);
+        if before > 0 && after > 0 && !(is_assigned && last + 1 == tag.len()) {
+            spans.insert((tag[first].1.start, tag[last].1.end));
         }
     }
+    edits.extend(spans.into_iter().flat_map(|(start, end)| check(start, end)));
 }
 
-/// How many of these tokens come before one that binds less tightly than `*`. `direction` is -1 if they run backwards.
-fn term_length(tag: &[Placed<'_>], places: impl Iterator<Item = usize>, direction: i32) -> usize {
+/// How many of these tokens come before one that binds less tightly than `*`, or in a sum than `+`.
+///
+/// `direction` is -1 if they run backwards.
+fn operand_length(tag: &[Placed<'_>], places: impl Iterator<Item = usize>, direction: i32, is_sum: bool) -> usize {
     use Token::*;
     let mut depth = 0;
     let is_inside = |&place: &usize| {
@@ -161,8 +169,9 @@ fn term_length(tag: &[Placed<'_>], places: impl Iterator<Item = usize>, directio
                 depth -= direction;
                 false
             }
-            Plus | Tilde | Comma | Colon | Assign | Eq | Ne | Gt | Gte | Lt | Lte => true,
-            Minus => ends_with_value(before),
+            Comma | Colon | Assign | Eq | Ne | Gt | Gte | Lt | Lte => true,
+            Plus | Tilde => !is_sum,
+            Minus => !is_sum && ends_with_value(before),
             Ident("recursive") => next.is_none() && ends_with_value(before),
             Ident(_) => !ends_with_value(&tag[..=place]) && !matches!(before, [.., (Ident("is"), _)]),
             _ => false,

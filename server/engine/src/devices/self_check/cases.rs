@@ -1,4 +1,4 @@
-//! What a GPU is tried on: a small program for each kind of kernel and each library call that models depend on.
+//! What a GPU is tried on: small programs for the kernels and library calls that most models depend on.
 //!
 //! Every start pays for every row, so sizes are the least that take a kernel's usual path and leave a ragged tile.
 
@@ -13,9 +13,12 @@ use super::programs::*;
 
 pub const CASES: &[Case] = &[
     Case::new("a pointwise kernel and a norm", F32, pointwise_and_norm, &[&[3, 9]]),
+    Case::new("a look-up, an RMS norm and rotary embedding", BF16, decoder_inputs, &[&[3, 9]]),
+    Case::new("softmax, a transpose and pooling", F32, softmax_and_pooling, &[&[3, 9]]),
     Case::new("a product of few rows", F32, product, FEW),
     Case::new("a product of few rows", F16, product, FEW),
     Case::new("a product of few rows", BF16, product, FEW),
+    Case::new("a wide product of few rows", BF16, wide_product, &[&[2]]),
     Case::new("a product of many rows", F32, product, MANY),
     Case::new("a product of many rows", F16, product, MANY),
     Case::new("a product of many rows", BF16, product, MANY),
@@ -24,7 +27,7 @@ pub const CASES: &[Case] = &[
     Case::new("a product with 8-bit weights", BF16, product_with_blocks::<8>, FEW_AND_MANY),
     Case::new("a product with 4-bit weights", F16, product_with_blocks::<4>, FEW_AND_MANY),
     Case::new("a product of bytes", F32, product_of_bytes, FEW_AND_MANY),
-    Case { precision: Precision::Narrowed, ..Case::new("a product with a fused ReLU", F16, product_with_relu, MANY) },
+    Case { precision: Precision::Narrowed, ..Case::new("a product with an activation", F16, activated, MANY) },
     Case { precision: Precision::Tf32, ..Case::new("a product with TF32 allowed", F32, product, MANY) },
     Case::new("causal attention with shared heads", F32, causal_attention, MANY),
     Case::new("causal attention with shared heads", F16, causal_attention, MANY),
@@ -94,6 +97,7 @@ impl Case {
 fn feed(input: &TensorSpec, Turn { length, past }: Turn, random: &mut Rng) -> Tensor {
     let size = |axis: &Axis| if let Axis::Fixed(size) = axis { *size } else { length };
     match input.name.as_str() {
+        step::TOKENS => Tensor::vector((0..length).map(|_| random.i64(0..WIDTH as i64)).collect()),
         step::POSITIONS => Tensor::vector((past..past + length).map(|position| position as i64).collect()),
         step::SEQUENCES => Tensor::vector(vec![0i64; length]),
         // Backwards, so that a kernel has to read the table.

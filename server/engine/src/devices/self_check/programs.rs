@@ -1,15 +1,16 @@
 //! The programs of the [cases](super::cases).
 
 use fastrand::Rng;
-use millrace_ir::DType::{self, BF16, F32, I8, U32};
+use millrace_ir::DType::{self, BF16, F32, I8, I64, U32};
 use millrace_ir::{Axis, Op, OwnedData, Program, Result, Tensor, TensorSpec, step};
 use millrace_ops::Inferred;
 use millrace_ops::composite::{Trace, Wire, draw_program};
-use millrace_ops::fused::{Attention, Linear, PagedAttention, QuantizeBlocks, Sample, Window};
+use millrace_ops::fused::{Attention, Linear, PagedAttention, QuantizeBlocks, RotaryEmbedding, Sample, Window};
 use millrace_ops::number::convert;
 
-const WIDTH: usize = 64;
-pub const VOCABULARY: usize = 1100;
+pub const WIDTH: usize = 64;
+/// More than two blocks take.
+pub const VOCABULARY: usize = 4200;
 
 /// Evenly spread, up to `bound` either way.
 pub fn noise(dtype: DType, shape: Vec<usize>, bound: f32, random: &mut Rng) -> Tensor {
@@ -100,10 +101,36 @@ pub fn layer(dtype: DType) -> Result<Program> {
 }
 
 /// A library that applied ReLU before it added the residual would give other answers.
-pub fn product_with_relu(dtype: DType) -> Result<Program> {
+pub fn activated(dtype: DType) -> Result<Program> {
     draw_program(vec![input("x", dtype, &[None, Some(WIDTH)])], |trace| {
         let x = trace.operand(0)?;
-        Ok(vec![("y", linear(trace, x, WIDTH)?.with("Add", x)?.then(Op::new("Relu"))?)])
+        let gelu = linear(trace, x, 2 * WIDTH)?.then(Op::new("Gelu"))?;
+        Ok(vec![("relu", linear(trace, x, WIDTH)?.with("Add", x)?.then(Op::new("Relu"))?), ("gelu", gelu)])
+    })
+}
+
+/// From 4,096 columns on, a warp takes two tiles.
+pub fn wide_product(dtype: DType) -> Result<Program> {
+    draw_program(vec![input("x", dtype, &[None, Some(WIDTH)])], |trace| {
+        Ok(vec![("y", linear(trace, trace.operand(0)?, 4100)?)])
+    })
+}
+
+pub fn decoder_inputs(dtype: DType) -> Result<Program> {
+    let angles = |name| input(name, dtype, &[Some(1), None, Some(WIDTH / 2)]);
+    draw_program(vec![input(step::TOKENS, I64, &[None]), angles("cos"), angles("sin")], |trace| {
+        let rows = weights(trace, dtype, &[WIDTH, WIDTH], 1.0).gathered(0, trace.operand(0)?)?;
+        let normed = trace.apply(Op::new("RMSNormalization"), [rows, weights(trace, dtype, &[WIDTH], 2.0)])?;
+        let rotary = RotaryEmbedding { heads_first: true, interleaved: false }.op();
+        Ok(vec![("y", trace.apply(rotary, [normed.unsqueezed(&[0, 1])?, trace.operand(1)?, trace.operand(2)?])?)])
+    })
+}
+
+pub fn softmax_and_pooling(dtype: DType) -> Result<Program> {
+    draw_program(vec![input("x", dtype, &[Some(1), Some(8), None, Some(6)])], |trace| {
+        let x = trace.operand(0)?;
+        let pooled = x.then(Op::new("MaxPool").with("kernel_shape", vec![2i64, 2]))?;
+        Ok(vec![("shares", x.transposed(&[0, 3, 2, 1])?.then(Op::new("Softmax"))?), ("pooled", pooled)])
     })
 }
 

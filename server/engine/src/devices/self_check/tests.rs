@@ -1,8 +1,13 @@
+use std::io::Write;
+use std::process::Stdio;
+
 use millrace_cpu::Cpu;
+use millrace_cuda::driver::Kernels;
 use millrace_ir::{Axis, DType, Program, Result, Tensor, TensorSpec, step};
 use millrace_ops::composite::draw_program;
 use millrace_ops::fused::PagedAttention;
 use millrace_ops::number::converted;
+use millrace_runtime::Prepared;
 
 use super::cases::{CASES, Case};
 use super::trial::{Trial, compare};
@@ -20,6 +25,26 @@ fn every_case_is_wholly_on_the_gpu_and_has_answers_that_can_be_told_apart() {
             assert!(numbers.iter().any(|it| it.abs() > 0.1), "{}", case.title());
         }
     }
+}
+
+/// A kernel that NVRTC refuses, or never finishes, would stop every start.
+#[test]
+fn nvrtc_compiles_the_checks() {
+    if !cfg!(target_os = "linux") {
+        return millrace_needs::skip("NVRTC needs Linux");
+    }
+    let cpu = Cpu::new(1);
+    let kernels_of = |case| {
+        let (plan, mut kernels) = (Trial::new(case, &cpu).unwrap().plan_for_gpu().unwrap(), Kernels::default());
+        Prepared::with_device(plan.into(), &cpu, Some(&mut kernels)).unwrap();
+        kernels
+    };
+    let (source, _) = Kernels::program(Vec::from_iter(CASES.iter().map(kernels_of)).iter());
+    let Some(mut script) = millrace_needs::script("compile_kernels.py") else { return };
+    let mut child = script.args(["sm_75", "sm_90"]).stdin(Stdio::piped()).spawn().unwrap();
+    child.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    let status = child.wait().unwrap();
+    assert!(status.success(), "{status}");
 }
 
 #[test]
