@@ -9,4 +9,6 @@ def fetch(repository: str, file: str) -> str:
 
 
 fetch("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+# For tests/cuda/suite/test_budgets.py.
+fetch("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
 print(fetch("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))

@@ -11,13 +11,16 @@ namespace {
 
 std::mutex lock;
 thread_local std::string notes;
+thread_local const char* current_name = "";
+
+}  // namespace
 
 void log(const std::string& line) {
   static int file = open(setting("STANDIN_LOG", "").c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0644);
   if (file >= 0 && write(file, (line + "\n").data(), line.size() + 1) < 0) perror("STANDIN_LOG");
 }
 
-}  // namespace
+std::string current_line() { return current_name + notes; }
 
 std::string setting(const char* variable, const char* otherwise) {
   const char* value = getenv(variable);
@@ -45,6 +48,7 @@ Status call(const char* name, const std::function<void()>& body) {
   std::lock_guard held(lock);
   Status status = SUCCESS;
   notes.clear();
+  current_name = name;
   try {
     body();
   } catch (const Refusal& refusal) {

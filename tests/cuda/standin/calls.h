@@ -49,6 +49,10 @@ Status call(const char* name, const std::function<void()>& body);
 void note(const char* key, const std::string& value);
 inline void note(const char* key, int64_t value) { note(key, std::to_string(value)); }
 
+// The current call's name, and its notes so far.
+std::string current_line();
+
+void log(const std::string& line);
 void report_violation(const std::string& what);
 
 // Whether the file of this name is in STANDIN_FAULTS.

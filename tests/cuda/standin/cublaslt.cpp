@@ -244,6 +244,7 @@ API int cublasLtMatmul(void* library, void* operation, const float* alpha, const
                  : problem.operation.compute == COMPUTE_32F_FAST_TF32 ? "tf32"
                                                                       : "fp16");
     require(algorithm && algorithm->problem == problem.fingerprint(), "the algorithm was chosen for another problem");
+    note("bits", 8 * size_of(problem.a.element));
     require(workspace_bytes >= algorithm->workspace, "the workspace is too small for the algorithm");
     require(is_aligned(workspace, 256), "the workspace is not aligned to 256 bytes");
     if (workspace_bytes) resolve(stream.device, workspace, workspace_bytes);

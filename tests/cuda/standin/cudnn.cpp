@@ -244,6 +244,7 @@ API int cudnnConvolutionForward(void* library, const float* alpha, void* x, cons
                                                                        : "tf32");
     if (injected("cudnn-refuses")) throw Refusal{NOT_SUPPORTED};
     require(algorithm < FFT, "the algorithm spreads a NaN to windows that do not hold it");
+    note("bits", 8 * size_of(problem.x.element));
     require(*alpha == 1 && *beta == 0, "the stand-in models no scaling");
     require(workspace_bytes >= workspace_of(algorithm), "the workspace is too small for the algorithm");
     if (workspace_bytes) resolve(stream.device, workspace, workspace_bytes);

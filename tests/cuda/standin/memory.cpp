@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "counting.h"
 #include "streams.h"
 
 namespace standin {
@@ -41,7 +42,7 @@ Address allocate(Device& device, size_t bytes, bool pinned) {
   char* pages = space + used;
   if (used + mapped >= ADDRESS_SPACE || mprotect(pages, mapped, PROT_READ | PROT_WRITE)) throw Refusal{OUT_OF_MEMORY};
   used += mapped + PAGE;
-  memset(pages, UNWRITTEN, mapped);
+  if (!only_counts()) memset(pages, UNWRITTEN, mapped);
   char* data = pages + mapped - round_up(bytes, ALIGNMENT);
   Address address = reinterpret_cast<Address>(data) + (pinned ? 0 : DEVICE_OFFSET);
   allocations[address] = {data, bytes, &device, pinned};
@@ -64,7 +65,7 @@ void release(Address address, bool pinned) {
   auto unwritten = [](char byte) { return byte == UNWRITTEN; };
   bool intact = std::all_of(pages, freed.data, unwritten) && std::all_of(freed.data + freed.bytes, end, unwritten);
   mmap(pages, end - pages, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  require(intact, "something wrote just outside this allocation");
+  require(intact || only_counts(), "something wrote just outside this allocation");
 }
 
 // The allocation that holds the address, or that ends at it.
@@ -99,7 +100,7 @@ void upload(Stream& stream, Address to, const void* from, size_t bytes) {
   if (is_pinned(from)) return copy_later(stream, to, reinterpret_cast<Address>(from), bytes);
   note("pageable", 1);
   stream.forbid_in_capture("a copy from pageable memory is captured");
-  std::string staged(static_cast<const char*>(from), bytes);
+  std::string staged(static_cast<const char*>(from), only_counts() ? 0 : bytes);
   stream.enqueue([=, &device = stream.device] { memcpy(resolve(device, to, bytes), staged.data(), bytes); });
 }
 
@@ -148,6 +149,7 @@ API Status cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, void* hand
     Stream& stream = stream_of(handle);
     note("bytes", bytes);
     check_on_device(stream.device, from, bytes);
+    if (only_counts()) return stream.enqueue([=] { memset(to, 0, bytes); });
     if (is_pinned(to)) return copy_later(stream, reinterpret_cast<Address>(to), from, bytes);
     // The documentation allows such a copy to be synchronous, and does not promise it.
     note("pageable", 1);
@@ -159,6 +161,7 @@ API Status cuMemcpyDtoHAsync_v2(void* to, Address from, size_t bytes, void* hand
 API Status cuMemsetD8Async(Address to, unsigned char byte, size_t bytes, void* handle) {
   return call(__func__, [&] {
     Stream& stream = stream_of(handle);
+    note("byte", byte);
     check_on_device(stream.device, to, bytes);
     stream.enqueue([=, &device = stream.device] { memset(resolve(device, to, bytes), byte, bytes); });
   });

@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "compile.h"
+#include "counting.h"
 #include "fibers.h"
 #include "memory.h"
 #include "streams.h"
@@ -59,6 +60,7 @@ API Status cuModuleLoadData(void** handle, const char* image) {
   return call(__func__, [&] {
     Device& device = current_device();
     forbid_unsafe_call_in_capture();
+    if (auto* table = kernels_of_real_cubin(image)) return void(*handle = modules.add(Module{device, table}));
     require(image && !strncmp(image, CUBIN_MAGIC, strlen(CUBIN_MAGIC)), "the image is not a cubin", INVALID_IMAGE);
     char* source;
     long architecture = strtol(image + strlen(CUBIN_MAGIC), &source, 10);

@@ -4,6 +4,7 @@
 
 #include "calls.h"
 #include "compile.h"
+#include "counting.h"
 
 namespace standin {
 namespace {
@@ -50,6 +51,10 @@ API int nvrtcDestroyProgram(void** handle) {
 }
 
 API int nvrtcCompileProgram(void* handle, int count, const char* const* options) {
+  if (only_counts())
+    return nvrtc_call(__func__, [&] {
+      programs[handle].cubin = compile_with_real_nvrtc(programs[handle].source, std::span(options, count));
+    });
   // The slow part runs outside the lock.
   std::string source;
   call("nvrtcCompileProgram:start", [&] { source = programs[handle].source; });

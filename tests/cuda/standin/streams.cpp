@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "counting.h"
+
 namespace standin {
 namespace {
 
@@ -32,7 +34,7 @@ void finish(Stream& stream) { require(advance(stream), "it waits for other ranks
 
 void Stream::enqueue(Work work) {
   if (capture && capture->invalidated) throw Refusal{CAPTURE_INVALIDATED};
-  (capture ? capture->work : waiting).push_back(std::move(work));
+  (capture ? capture->work : waiting).push_back(counted(std::move(work)));
 }
 
 void Stream::forbid_in_capture(const char* rule) {
