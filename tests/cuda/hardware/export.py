@@ -1,10 +1,18 @@
-"""Exports a PyTorch model to ONNX on a machine that may lack the `onnx` package."""
+"""Takes a PyTorch model to the server, as ONNX or as a checkpoint, with no other package than PyTorch."""
 
+import http.client
 import io
+import json
 import sys
+import uuid
 import warnings
+from collections.abc import Iterator
+from typing import Any
 
 import torch
+from client import Reply, Server
+
+DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16"}
 
 
 def export(model: torch.nn.Module, example: dict[str, torch.Tensor]) -> bytes:
@@ -31,3 +39,40 @@ def export(model: torch.nn.Module, example: dict[str, torch.Tensor]) -> bytes:
             dynamo=False,
         )
     return file.getvalue()
+
+
+def upload_checkpoint(
+    server: Server,
+    name: str,
+    config: dict[str, Any],
+    tensors: dict[str, torch.Tensor],
+    files: dict[str, bytes],
+    settings: dict[str, Any],
+) -> None:
+    """The weights go from where they lie to the socket, so that only the server writes them to a disk."""
+    header, size, boundary = {}, 0, uuid.uuid4().hex
+    for key, x in tensors.items():
+        header[key] = {"dtype": DTYPES[x.dtype], "shape": [*x.shape], "data_offsets": [size, size + x.nbytes]}
+        size += x.nbytes
+    described = json.dumps(header).encode()
+    described += b" " * (-len(described) % 8)
+    parts = {'name="settings"': json.dumps(settings).encode(), 'name="program"': json.dumps(config).encode()}
+    for file, content in (files | {"model.safetensors": len(described).to_bytes(8, "little") + described}).items():
+        parts[f'name="file"; filename="{file}"'] = content
+    start = "--{}\r\nContent-Disposition: form-data; {}\r\n\r\n"
+    before = b"\r\n".join(start.format(boundary, head).encode() + content for head, content in parts.items())
+    after = f"\r\n--{boundary}--\r\n".encode()
+
+    def body() -> Iterator[bytes]:
+        yield before
+        yield from (x.contiguous().flatten().view(torch.uint8).cpu().numpy().data for x in tensors.values())
+        yield after
+
+    length, kind = len(before) + size + len(after), f"multipart/form-data; boundary={boundary}"
+    connection = http.client.HTTPConnection(server.address)
+    connection.request(
+        "POST", f"/v1/models/{name}/versions", body(), {"Content-Type": kind, "Content-Length": str(length)}
+    )
+    reply = connection.getresponse()
+    Reply(reply.status, reply.headers, reply.read()).json()
+    connection.close()

@@ -1,11 +1,33 @@
 """BERT, ResNet-50 and ViT in plain PyTorch, with random weights."""
 
+import math
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 # mypy runs without PyTorch, so its classes are Any.
 # mypy: allow-subclassing-any
+
+Inputs = dict[str, Tensor]
+SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+# A layer's parts, as a checkpoint names them.
+BERT_NAMES = {
+    **{part: f"attention.self.{part}" for part in ("query", "key", "value")},
+    "output": "attention.output.dense",
+    "first_norm": "attention.output.LayerNorm",
+    "feed_forward.0": "intermediate.dense",
+    "feed_forward.2": "output.dense",
+    "second_norm": "output.LayerNorm",
+}
+
+
+def padded(texts: Sequence[Inputs], multiple: int = 1) -> Inputs:
+    length = math.ceil(max(text["ids"].shape[1] for text in texts) / multiple) * multiple
+    rows = {name: [text[name] for text in texts] for name in texts[0]}
+    return {name: torch.cat([functional.pad(x, (0, length - x.shape[1])) for x in rows[name]]) for name in rows}
 
 
 class Layer(nn.Module):
@@ -15,6 +37,9 @@ class Layer(nn.Module):
         self.query, self.key, self.value, self.output = (nn.Linear(width, width) for _ in range(4))
         self.feed_forward = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
         self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        # By default each token would attend to all alike, and a slip in attention would hardly show.
+        for part in self.query, self.key, self.value:
+            nn.init.normal_(part.weight, std=width**-0.5)
 
     def attend(self, x: Tensor, mask: Tensor | None) -> Tensor:
         batch, length, _ = x.shape
@@ -33,22 +58,63 @@ class Layer(nn.Module):
 class Bert(nn.Module):
     def __init__(self, tiny: bool) -> None:
         super().__init__()
-        self.vocabulary, self.length, width, depth = (100, 8, 128, 1) if tiny else (30522, 128, 768, 12)
+        self.vocabulary, width, depth = (100, 128, 1) if tiny else (30522, 768, 12)
         self.words, self.positions = nn.Embedding(self.vocabulary, width), nn.Embedding(512, width)
         self.norm, self.pooler = nn.LayerNorm(width), nn.Linear(width, width)
         self.layers = nn.ModuleList(Layer(width, norm_first=False) for _ in range(depth))
 
-    def example(self, batch: int) -> dict[str, Tensor]:
-        lengths = torch.randint(self.length // 2, self.length + 1, (batch, 1))
-        ids = torch.randint(self.vocabulary, (batch, self.length))
-        return {"ids": ids, "mask": (torch.arange(self.length) < lengths).long()}
+    def example(self, lengths: Sequence[int]) -> Inputs:
+        def text(length: int) -> Inputs:
+            ids = torch.randint(len(SPECIAL_TOKENS), self.vocabulary, (1, length))
+            ids[0, 0], ids[0, -1] = SPECIAL_TOKENS.index("[CLS]"), SPECIAL_TOKENS.index("[SEP]")
+            return {"ids": ids, "mask": torch.ones_like(ids)}
 
-    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        return padded([text(length) for length in lengths])
+
+    def hidden(self, ids: Tensor, mask: Tensor | None) -> Tensor:
         x = self.norm(self.words(ids) + self.positions(torch.arange(ids.shape[1], device=ids.device)))
-        penalty = (1 - mask[:, None, None, :].to(x.dtype)) * torch.finfo(x.dtype).min
+        penalty = None if mask is None else (1 - mask[:, None, None, :].to(x.dtype)) * torch.finfo(x.dtype).min
         for layer in self.layers:
             x = layer(x, penalty)
-        return torch.tanh(self.pooler(x[:, 0]))
+        return x
+
+    def forward(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        return torch.tanh(self.pooler(self.hidden(ids, mask)[:, 0]))
+
+
+class Embedder(Bert):
+    """The mean of the tokens, scaled to a length of 1. Each word of a text is a token."""
+
+    def __init__(self, tiny: bool) -> None:
+        super().__init__(tiny)
+        self.tokens = SPECIAL_TOKENS + [f"w{number}" for number in range(len(SPECIAL_TOKENS), self.vocabulary)]
+
+    def texts(self, inputs: Inputs) -> list[str]:
+        rows = inputs["ids"].tolist()
+        return [" ".join(self.tokens[number] for number in row if number >= len(SPECIAL_TOKENS)) for row in rows]
+
+    def checkpoint(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        width = self.words.embedding_dim
+        config = {
+            "model_type": "bert",
+            "architectures": ["BertModel"],
+            "vocab_size": self.vocabulary,
+            "hidden_size": width,
+            "intermediate_size": 4 * width,
+            "num_hidden_layers": len(self.layers),
+            "num_attention_heads": width // 64,
+            "layer_norm_eps": self.norm.eps,
+        }
+        parts = {"embeddings.word_embeddings": self.words, "embeddings.position_embeddings": self.positions}
+        parts["embeddings.LayerNorm"] = self.norm
+        for number, layer in enumerate(self.layers):
+            parts |= {f"encoder.layer.{number}.{name}": layer.get_submodule(own) for own, name in BERT_NAMES.items()}
+        tensors = {f"{name}.{kind}": x for name, part in parts.items() for kind, x in part.state_dict().items()}
+        return config, tensors | {"embeddings.token_type_embeddings.weight": torch.zeros(2, width)}
+
+    def forward(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        x = self.hidden(ids, mask).float()
+        return functional.normalize((x if mask is None else x * mask[..., None]).sum(1))
 
 
 class ImageModel(nn.Module):
@@ -56,8 +122,8 @@ class ImageModel(nn.Module):
         super().__init__()
         self.side = 32 if tiny else 224
 
-    def example(self, batch: int) -> dict[str, Tensor]:
-        return {"image": torch.randn(batch, 3, self.side, self.side).to(next(self.parameters()).dtype)}
+    def example(self, lengths: Sequence[int]) -> Inputs:
+        return {"image": torch.randn(len(lengths), 3, self.side, self.side)}
 
 
 class Vit(ImageModel):
@@ -115,4 +181,4 @@ class ResNet50(ImageModel):
         return self.layers(image)
 
 
-MODELS: dict[str, type[nn.Module]] = {"bert": Bert, "resnet50": ResNet50, "vit": Vit}
+MODELS: dict[str, type[nn.Module]] = {"bert": Bert, "embedder": Embedder, "resnet50": ResNet50, "vit": Vit}

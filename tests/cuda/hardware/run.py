@@ -1,7 +1,10 @@
-"""Tests Millrace on this machine's GPU, and reports every failure within 8 minutes. Run it from an unpacked bundle."""
+"""Tests and times Millrace on this machine's GPU, within 9 minutes. Run it from an unpacked bundle.
+
+The exit status is 1 for a wrong answer or any other failure, 3 if only a speed bar was missed, and otherwise 0.
+"""
 
 import argparse
-import contextlib
+import json
 import os
 import re
 import shutil
@@ -9,121 +12,193 @@ import signal
 import subprocess
 import sys
 import tempfile
-import time
 import unittest
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
-START = time.monotonic()
-# Seconds from the start. The comparisons share the GPU; the timings then have it to themselves.
-COMPARISONS_END, TIMINGS_END = 170, 465
+from jobs import HERE, NOTE, SPEED, Job, now
 
-# Each has a context on the GPU, of about a gigabyte.
-MOST_AT_ONCE = 16
-MODELS = ["bert", "resnet50", "vit"]
+# When each part must have ended, in seconds from the start. What one does not use is left to the next.
+SMOKE_END, ANSWERS_END, SPEEDS_END, KERNELS_END, SANITIZERS_END = 60, 220, 420, 470, 540
+# These check their answers beside the tests. Then they have the GPU to themselves, for at least so many seconds.
+TIMED = {
+    "bert": (["encoders.py", "bert"], 50),
+    "small decoder": (["decoding.py", "small"], 30),
+    "large decoder": (["decoding.py", "large"], 35),
+    "resnet50": (["encoders.py", "resnet50"], 20),
+    "vit": (["encoders.py", "vit"], 25),
+    "bert checkpoint": (["encoders.py", "embedder"], 25),
+    "attention": (["attention_alone.py"], 15),
+}
+SANITIZERS_AT_ONCE = 8
 # Millrace's kernels end in a hash. NVIDIA's own are left out of the slow checks.
 OURS = "--kernel-name regex=_[0-9a-f]{24}$"
-SANITIZED = {
-    "memcheck": ("test_operators", "test_networks", "test_faults"),
-    f"racecheck {OURS}": ("test_operators", "test_networks.Transformers"),
-    f"synccheck {OURS}": ("test_networks.Transformers",),
-}
-
-
-@dataclass
-class Job:
-    name: str
-    arguments: list[str]
-    env: dict[str, str] = field(default_factory=dict)
-    output: str = ""
-    failures: list[str] = field(default_factory=list)
-
-    def run(self, end: float) -> "Job":
-        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+", errors="replace") as output:
-            env = os.environ | self.env | {"TMPDIR": scratch}
-            command = [sys.executable, "-uB", *self.arguments]
-            child = subprocess.Popen(command, cwd=HERE, env=env, stdout=output, stderr=output, start_new_session=True)
-            try:
-                child.wait(max(0, START + end - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                self.failures.append("it ran out of time")
-            finally:
-                # The group holds the job's servers too.
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)
-                child.wait()
-            output.seek(0)
-            self.output = output.read()
-        lines = self.output.splitlines()
-        self.failures += [line.removeprefix("FAILED: ") for line in lines if line.startswith("FAILED: ")]
-        if child.returncode and not self.failures:
-            errors = (line[:300] for line in lines if re.match(r"[\w.]*Error\b", line))
-            self.failures.append(next(errors, f"it ended with status {child.returncode}"))
-        outcome = "FAIL" if self.failures else "skip" if " ... skipped " in self.output else "ok"
-        print(f"{time.monotonic() - START:4.0f} s  {outcome:4}  {self.name}", flush=True)
-        return self
+# The tests of kernels whose threads work together.
+COOPERATING = "attention|Transformers|generat|paged|sampl|product|quantis|test_operators"
+SANITIZED = {"memcheck": "", f"racecheck {OURS}": COOPERATING, f"synccheck {OURS}": COOPERATING}
+# They bring no kernel of their own, and some end their servers on purpose.
+UNSANITIZED = "test_pool|test_ranks"
+PYTHON = [sys.executable, "-uB"]
 
 
 def prepare_environment() -> None:
     """The server looks for NVIDIA's wheels on PYTHONPATH, so it finds the ones that this Python uses."""
     sites = [path for path in sys.path if (Path(path) / "nvidia").is_dir()]
     os.environ["PYTHONPATH"] = os.pathsep.join([*filter(None, [os.environ.get("PYTHONPATH")]), *sites])
-    os.environ["MILLRACE_BIN"] = str(HERE / "millrace")
+    os.environ["PATH"] += os.pathsep + "/usr/local/cuda/bin"
+    os.environ |= {"MILLRACE_BIN": str(HERE / "millrace"), "TEST_REAL_GPU": "1", "OMP_NUM_THREADS": "2"}
 
 
-def tests_in(suite: unittest.TestSuite) -> Iterator[str]:
+def tests_in(suite: unittest.TestSuite) -> Iterator[unittest.TestCase]:
     for member in suite:
-        yield from tests_in(member) if isinstance(member, unittest.TestSuite) else [member.id()]
+        yield from tests_in(member) if isinstance(member, unittest.TestSuite) else [member]
 
 
-def comparisons(sanitizer: str | None) -> list[Job]:
-    """A job for each test, so that all the cores compile kernels, and a test that hangs holds up no other."""
-    tests = list(tests_in(unittest.defaultTestLoader.discover(str(HERE))))
-    jobs = [Job(test, ["-m", "unittest", "-v", test]) for test in tests]
-    for tool, suites in SANITIZED.items() if sanitizer else ():
-        env = {"SANITIZER": f"'{sanitizer}' --report-api-errors no --tool {tool}"}
-        chosen = (test for test in tests if test.startswith(suites))
-        jobs += [Job(f"{test} under {tool.split()[0]}", ["-m", "unittest", "-v", test], env) for test in chosen]
-    return jobs
+def python_tests() -> tuple[list[str], list[str]]:
+    """The tests to run, and why the others cannot run here."""
+    chosen, reasons = [], []
+    for test in tests_in(unittest.defaultTestLoader.discover(str(HERE))):
+        method = getattr(test, test.id().rpartition(".")[2], None)
+        if reason := getattr(test, "__unittest_skip_why__", "") or getattr(method, "__unittest_skip_why__", ""):
+            reasons.append(reason)
+        else:
+            # A module that cannot be imported gets a job too, which fails with the cause.
+            chosen.append(test.id().removeprefix("unittest.loader._FailedTest."))
+    return chosen, reasons
 
 
-def main() -> bool:
+def rust_tests() -> list[Job]:
+    binary = str(HERE / "device-tests")
+    listed = subprocess.check_output([binary, "--list", "--format", "terse"], text=True)
+    return [Job(name, [binary, "--exact", name]) for name in re.findall(r"^(\S+): test$", listed, re.MULTILINE)]
+
+
+def sanitized(job: Job, tool: str) -> Job:
+    """A Rust test runs under it, and a Python test starts its servers under it."""
+    name = f"{job.name} under {tool.split()[0]}"
+    launcher = f"compute-sanitizer --report-api-errors no --max-connections 64 --error-exitcode 9 --tool {tool}"
+    if job.command[0] == sys.executable:
+        return Job(name, job.command, {"SANITIZER": launcher})
+    return Job(name, [*launcher.split(), *job.command])
+
+
+def roomiest_folder() -> Path:
+    """The large decoder is written three times. Memory is far quicker than a disk, if there is plenty."""
+    available = re.findall(r"MemAvailable: *(\d+) kB", Path("/proc/meminfo").read_text())
+    shared = Path("/dev/shm")
+    is_plenty = shared.is_dir() and shutil.disk_usage(shared).free > 56 << 30 and int(available[0]) > 100 << 20
+    return shared if is_plenty else Path(tempfile.gettempdir())
+
+
+def side_by_side(count: int, jobs: Sequence[Job], run: Callable[[Job], object]) -> None:
+    pool = ThreadPoolExecutor(max(1, min(count, len(os.sched_getaffinity(0)))))
+    try:
+        list(pool.map(run, jobs))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def in_turns(shares: dict[Job, float], end: float, is_needed: bool) -> None:
+    """Each leaves the later ones their shares. One that is still preparing goes last."""
+    order = sorted((job for job in shares if not job.has_ended), key=lambda job: not job.is_waiting())
+    for place, job in enumerate(order):
+        job.take_turn(end - sum(shares[later] for later in order[place + 1 :]), is_needed)
+
+
+def run_parts(options: argparse.Namespace, jobs: list[Job]) -> list[str]:
+    """Adds to `jobs` as it goes, and gives the reasons for what it left out."""
+
+    def chosen(candidates: list[Job]) -> list[Job]:
+        wanted = [job for job in candidates if re.search(options.only, job.name)]
+        jobs.extend(wanted)
+        return wanted
+
+    slack, flags = (10, ["--rehearse"]) if options.rehearse else (1, [])
+    jobs.append(smoke := Job("smoke test", [*PYTHON, "smoke.py", *flags]))
+    smoke.run(slack * SMOKE_END)
+    if smoke.failures:
+        print(smoke.output)
+        return ["all the rest, since the smoke test failed"]
+    # A job has up to two contexts on the GPU, and a model in each.
+    at_once = int(re.findall(r"(\d+) GiB of GPU memory", smoke.output)[0]) // 5
+
+    (tests, skips), room = python_tests(), roomiest_folder()
+    timed = chosen([Job(name, [*PYTHON, *command, *flags], room=room) for name, (command, _) in TIMED.items()])
+    # A job for each test, so that all the cores compile kernels, and a test that hangs holds up no other.
+    checks = chosen([*(Job(test, [*PYTHON, "-m", "unittest", "-v", test]) for test in tests), *rust_tests()])
+    end = slack * ANSWERS_END
+    side_by_side(at_once, timed + checks, lambda job: job.advance(end) if job in timed else job.run(end))
+    late = [job.name for job in timed if not job.has_ended and not job.is_waiting()]
+    skips += [f"a quiet machine for the timings: {name} was still loading" for name in late]
+
+    in_turns({job: TIMED[job.name][1] for job in timed}, slack * SPEEDS_END, is_needed=True)
+    in_turns(dict.fromkeys(timed, 10), slack * KERNELS_END, is_needed=False)
+
+    if options.rehearse or not shutil.which("compute-sanitizer"):
+        return [*skips, "compute-sanitizer is not installed or there is no GPU, so nothing ran under it"]
+    passed = [job for job in checks if not (job.failures or job.skips or re.match(UNSANITIZED, job.name))]
+    # The stand-in cannot show races, so the tests that could have some come first.
+    passed.sort(key=lambda job: not re.search(COOPERATING, job.name))
+    again = [sanitized(job, tool) for job in passed for tool, names in SANITIZED.items() if re.search(names, job.name)]
+    jobs += again
+    side_by_side(min(at_once, SANITIZERS_AT_ONCE), again, lambda job: job.run(SANITIZERS_END, is_needed=False))
+    return skips
+
+
+def speed_table(jobs: Sequence[Job]) -> tuple[list[str], int]:
+    """The table's lines, and how many bars were missed."""
+    lines, missed = [f"{'':44}{'Millrace':>9} {'PyTorch':>9} {'times':>6} {'bar':>4}"], 0
+    for row in (json.loads(line) for job in jobs for line in job.reported(SPEED)):
+        times, bar = row["theirs"] / row["ours"], row["bar"]
+        is_missed = bool(bar and times < bar)
+        missed += is_missed
+        figures = f"{1000 * row['ours']:9.3f} {1000 * row['theirs']:9.3f} {times:6.2f} {bar or '':4}"
+        lines.append(f"{row['case']:44}{figures} {'MISSED' * is_missed:6} {row['remark']}")
+    return lines, missed
+
+
+def summary(jobs: Sequence[Job], skips: list[str], options: argparse.Namespace) -> tuple[list[str], int]:
+    """Its lines, with the speeds last, and the exit status."""
+    skips = [*skips, *(skip for job in jobs for skip in job.skips)]
+    failures = [f"{job.name}: {failure.strip()}" for job in jobs for failure in job.failures]
+    speeds, missed = speed_table(jobs)
+    lines = [note for job in jobs for note in job.reported(NOTE)]
+    lines += ["", *(f"skipped, {skips.count(skip)} times: {skip}" for skip in sorted(set(skips)))]
+    lines += ["", "Wrong answers and other failures:", *(failures or ["none"])]
+    lines += ["", "Milliseconds for a request or a decoding step, beside eager PyTorch:", *speeds, ""]
+    lines.append(f"{len(failures)} failures and {missed} missed speed bars in {now():.0f} s. See {options.log}.")
+    if options.rehearse:
+        lines.append("This was a rehearsal, and says nothing about a GPU.")
+    return lines, 1 if failures else 3 if missed else 0
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="tiny models, PyTorch on the CPU and no speed bars")
+    parser.add_argument("--only", default="", metavar="REGEX", help="run the smoke test and the jobs with such names")
     parser.add_argument("--log", type=Path, default=Path("millrace-gpu.log"), help="where all the output goes")
     options = parser.parse_args()
     if "STANDIN" in os.environ and not options.rehearse:
         parser.error("the stand-in is no GPU, so only --rehearse may run on it")
     prepare_environment()
-    if shutil.which("nvidia-smi"):
-        subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv"], timeout=20)
-
-    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path="/usr/local/cuda/bin")
-    slack = 10 if options.rehearse else 1
-    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_AT_ONCE)) as pool:
-        jobs = list(pool.map(lambda job: job.run(slack * COMPARISONS_END), comparisons(sanitizer)))
-    for turn, model in enumerate(MODELS):
-        # Each leaves a minute for every one after it.
-        end = slack * TIMINGS_END - 60 * (len(MODELS) - 1 - turn)
-        jobs.append(Job(model, ["compare.py", model, *["--tiny"] * options.rehearse]).run(end))
-
-    options.log.write_text("".join(f"==== {job.name}\n{job.output}\n" for job in jobs))
-    lines = [line for job in jobs for line in job.output.splitlines()]
-    print("", *(line for line in lines if line.endswith("x eager")), sep="\n")
-    print(
-        "", *sorted({f"skipped: {line.split(' skipped ')[1]}" for line in lines if " ... skipped " in line}), sep="\n"
-    )
-    if not sanitizer:
-        print("skipped: compute-sanitizer is not installed, so nothing ran under it")
-    failures = [f"{job.name}: {failure.strip()}" for job in jobs for failure in job.failures]
-    print("", *failures, f"{len(failures)} failures. All the output is in {options.log}.", sep="\n")
-    if options.rehearse:
-        print("This was a rehearsal, and says nothing about a GPU.")
-    return not failures
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    jobs: list[Job] = []
+    with options.log.open("w") as Job.log:
+        try:
+            skips = run_parts(options, jobs)
+        except KeyboardInterrupt:
+            skips = []
+            for job in (job for job in jobs if job.child and not job.has_ended):
+                job.failures.append("it was interrupted")
+        finally:
+            for job in (job for job in jobs if job.child):
+                job.finish()
+        lines, status = summary(jobs, skips, options)
+        for file in sys.stdout, Job.log:
+            print("", *lines, sep="\n", file=file)
+    return status
 
 
 if __name__ == "__main__":
-    sys.exit(not main())
+    sys.exit(main())

@@ -16,7 +16,7 @@ from plain_checkpoints import CHAT_TEMPLATE
 Shapes = dict[str, tuple[int, ...]]
 
 DTYPES = {"float32": ("F32", 4), "float16": ("F16", 2), "bfloat16": ("BF16", 2)}
-# A larger tensor repeats so many numbers, which is far quicker than drawing each. A prime, so that no two rows are equal.
+# A larger tensor repeats so many numbers, which is far quicker than drawing each. A prime, so that rows differ.
 PERIOD = 1_048_573
 START, END = 256, 257
 

@@ -59,6 +59,11 @@ class Budgets(unittest.TestCase):
         self.addCleanup(self.gpu.close)
         self.gpu.start()
 
+    def test_a_driver_that_only_counts_from_the_start_is_refused(self) -> None:
+        self.gpu.stop()
+        with self.assertRaisesRegex(ChildProcessError, r"(?s)status 1\).*cuda:0"):
+            self.gpu.start()
+
     def judge(self, case: str, model: str, counts: Counts) -> None:
         counted[case] = self.gpu.planned(model) | counts
         if os.environ.get("UPDATE_BUDGETS"):
