@@ -1,11 +1,14 @@
 """Bad requests, exhausted memory, failed devices and missing libraries."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
 import networks
 import numpy as np
 from client import Tensors
 from comparison import Comparison, Gpu, Pair, needs_standin
 from graph import Graph, ints
-from waiting import eventually
+from waiting import PATIENCE, eventually
 
 
 class Requests(Comparison):
@@ -77,6 +80,23 @@ class Memory(Comparison):
         for pair in [pair for pair in pairs for _ in range(4)] * 2:
             pair.check({"x": g.weights(1, 48)})
             self.assertLessEqual(gpu.metric("millrace_resident_bytes", "cuda:0"), 1 << 20)
+        # Destroying any of these would break the captures of other threads.
+        for name in "cublasLtDestroy", "cudnnDestroy", "cuStreamDestroy_v2", "cublasLtCreate":
+            self.assertEqual(gpu.calls(name), [], name)
+
+    def test_a_request_waits_for_the_room_that_a_loading_model_has(self) -> None:
+        gpu, g = self.gpu("--gpu-memory-limit", "1MiB"), Graph()
+        asked, loading = (
+            self.pair(gpu, g.program(g("MatMul", x, g.weights(48, width))))
+            for x in [g.input("x", ["n", 48])]
+            for width in (3000, 3001)
+        )
+        with ThreadPoolExecutor(1) as thread:
+            load = f"/v2/repository/models/{loading.on_gpu}/load"
+            loads = thread.submit(lambda: [gpu.request("POST", load).json() for _ in range(60)])
+            while not loads.done():
+                asked.check({"x": g.weights(1, 48)})
+        loads.result()
 
     @needs_standin
     def test_when_the_driver_has_no_memory_one_request_fails(self) -> None:
@@ -105,6 +125,43 @@ class Memory(Comparison):
         self.assertTrue(gpu.calls("cuStreamEndCapture"))
         self.assertEqual(gpu.calls("cuGraphLaunch"), [])
 
+    @needs_standin
+    def test_a_failed_capture_is_tried_again(self) -> None:
+        pair = self.outer_sum(gpu := self.gpu())
+        with gpu.fault("capture"):
+            for _ in range(2):
+                pair.check(self.rows(5))
+        for _ in range(2):
+            pair.check(self.rows(5))
+        self.assertEqual([call["status"] for call in gpu.calls("cuStreamEndCapture")], ["901", "0"])
+        self.assertEqual(len(gpu.calls("cuGraphLaunch")), 2)
+
+    @needs_standin
+    def test_when_nothing_can_be_pinned_one_request_fails(self) -> None:
+        g, gpu = Graph(), self.gpu()
+        pair = self.pair(gpu, g.program(g("Neg", g.input("x", ["n", 1]))))
+        with gpu.fault("out-of-pinned-memory"):
+            self.assertEqual(pair.send(self.rows(3)).error()[:2], (413, "too_large"))
+        pair.check(self.rows(3))
+
+
+def liveness(gpu: Gpu) -> tuple[int, bool]:
+    """Over HTTP, and over gRPC. The suite has no gRPC client, so that call is framed by hand."""
+    data, headers, settings, end_stream, end_headers = 0, 1, 4, 1, 4
+    fields = {":method": "POST", ":scheme": "http", ":path": "/inference.GRPCInferenceService/ServerLive"}
+    fields |= {":authority": gpu.address, "content-type": "application/grpc"}
+    head = "".join(f"\0{chr(len(name))}{name}{chr(len(value))}{value}" for name, value in fields.items()).encode()
+    frames = [(settings, 0, 0, b""), (headers, end_headers, 1, head), (data, end_stream, 1, bytes(5))]
+    with socket.create_connection(("127.0.0.1", int(gpu.address.split(":")[1])), PATIENCE) as connection:
+        connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        for kind, flags, stream, body in frames:
+            connection.sendall(len(body).to_bytes(3, "big") + bytes([kind, flags]) + stream.to_bytes(4, "big") + body)
+        with connection.makefile("rb") as reply:
+            while (start := reply.read(9))[3] != data:
+                reply.read(int.from_bytes(start[:3], "big"))
+            message = reply.read(int.from_bytes(reply.read(5)[1:], "big"))
+    return gpu.request("GET", "/v2/health/live").status, {b"\x08\x01": True, b"": False}[message]
+
 
 @needs_standin
 class Devices(Comparison):
@@ -124,6 +181,7 @@ class Devices(Comparison):
         with gpu.fault("fatal-0"):
             eventually(lambda: has_failed(0))
         self.assertIn("CUDA_ERROR_ECC_UNCORRECTABLE", gpu.log())
+        self.assertEqual(liveness(gpu), (200, True))
         self.assertEqual(gpu.request("GET", "/v2/health/ready").status, 200)
         for inputs, reply in zip(requests, gpu.send_together(pair.on_gpu, requests), strict=True):
             pair.check(inputs, reply)
@@ -132,7 +190,7 @@ class Devices(Comparison):
             eventually(lambda: has_failed(1))
         self.assertEqual(pair.send(requests[0]).error()[:2], (503, "unavailable"))
         self.assertEqual(gpu.request("GET", "/v2/health/ready").status, 503)
-        self.assertEqual(gpu.request("GET", "/v2/health/live").status, 200)
+        self.assertEqual(liveness(gpu), (503, False))
 
     def test_what_is_missing_is_explained(self) -> None:
         for without, env, expected in [
@@ -149,6 +207,13 @@ class Devices(Comparison):
                 automatic = self.gpu(without=without, device="auto", env=env)
                 self.assertIn(expected, automatic.log())
                 self.assertEqual(self.pair(automatic, networks.residual_network()).devices(), ["cpu"])
+
+    def test_the_toolkits_stub_does_not_hide_the_driver(self) -> None:
+        gpu = self.gpu(without="cuda", start=False)
+        # As in the toolkit's folder of stubs, only the name with no version is left.
+        (gpu.folder / "libcuda.so.1").unlink()
+        gpu.start()
+        self.assertIn("running on CUDA", gpu.log())
 
     def test_an_absent_library_names_its_wheel(self) -> None:
         gpu = self.gpu(start=False)

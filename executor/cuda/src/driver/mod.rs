@@ -1,17 +1,20 @@
 //! Runs plans on GPUs, through libraries that are loaded when the pool opens.
 
+mod api;
 mod blas;
 mod budget;
 mod cache;
 mod communicator;
 mod context;
 mod dnn;
+mod event;
 mod exchange;
 mod foreign;
 mod frames;
 mod gpu;
 mod graphs;
 mod issuer;
+mod joint;
 mod lane;
 mod libraries;
 mod memory;
@@ -24,6 +27,7 @@ mod program;
 mod queue;
 mod staging;
 mod stream;
+mod watchdog;
 
 pub use self::budget::{Budget, Hold};
 pub use self::exchange::try_nccl;
