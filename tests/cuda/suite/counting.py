@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from comparison import Gpu
+from waiting import PATIENCE
 
 Counts = dict[str, float]
 
@@ -51,7 +52,8 @@ class CountingGpu(Gpu):
 
     def push(self, name: str, path: Path, **settings: object) -> str:
         command = [self.command[0], "push", f"{name}={path}", "--url", f"http://{self.address}"]
-        pushed = subprocess.run([*command, "--settings", json.dumps(settings)], env=self.env, capture_output=True)
+        command += ["--settings", json.dumps(settings)]
+        pushed = subprocess.run(command, env=self.env, capture_output=True, timeout=PATIENCE)
         assert pushed.returncode == 0, f"{pushed.stderr.decode()}\n{self.log()[-4000:]}"
         return name
 
