@@ -11,7 +11,9 @@ mod lower;
 mod paging;
 mod passes;
 mod place;
+mod precision;
 mod resident;
+mod sampling;
 mod schedule;
 mod shard;
 mod signature;
@@ -21,7 +23,7 @@ mod verify;
 use std::collections::{BTreeMap, BTreeSet};
 
 use millrace_ir::heap;
-use millrace_ir::{Device, Graph, Order, Plan, Program, Result, Target, ensure};
+use millrace_ir::{DType, Device, Graph, Order, Plan, Program, Result, Target, ensure};
 use millrace_ops::collective::is_rank;
 
 use crate::constants::Constants;
@@ -46,11 +48,14 @@ pub struct Options {
     pub cpu_ops: BTreeSet<String>,
     /// Inputs, each with the output that the server will feed back to it.
     pub state: Vec<(String, String)>,
-    /// A target with no integer products, as a GPU is, keeps its weights as they are.
     pub quantize: Quantize,
+    /// FP16 or BF16, in which a GPU then does an FP32 program's products and the work between them. The CPU ignores it.
+    pub half: Option<DType>,
     /// Makes a [step plan](millrace_ir::step) of a [decoder](is_decoder), and refuses any other program as unsupported,
     /// unless it is a step already.
     pub paged: bool,
+    /// Makes a step plan [choose its tokens](Plan::sampled_logits), if the target has a kernel for that.
+    pub samples: bool,
     /// The plan is for this one of the `ranks` devices that run each request together.
     pub rank: u32,
     pub ranks: u32,
@@ -59,7 +64,19 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         let (order, priorities, typical_dims, cpu_ops, state, quantize) = Default::default();
-        Self { order, priorities, typical_dims, cpu_ops, state, quantize, paged: false, rank: 0, ranks: 1 }
+        Self {
+            order,
+            priorities,
+            typical_dims,
+            cpu_ops,
+            state,
+            quantize,
+            half: None,
+            paged: false,
+            samples: false,
+            rank: 0,
+            ranks: 1,
+        }
     }
 }
 
@@ -121,20 +138,41 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
             passes::quantize::apply(&mut graph, &mut context, options.quantize);
             verify_in_tests(&graph, "quantising")?;
         }
+        reserve_tables(&graph);
+        precision::apply(&mut graph, &mut context, program, options)?;
+        verify_in_tests(&graph, "choosing float types")?;
+        apply(passes::LAST, &mut graph, &mut context)?;
     }
+
+    let mut signature = sampling::Signature { inputs: program.inputs.clone(), outputs, needs };
+    let sampled_logits = if options.samples { sampling::append(&mut graph, &mut signature, target)? } else { None };
+    let sampling::Signature { inputs, outputs, needs } = signature;
 
     reserve_tables(&graph);
     let (size, mut resident) = (graph.size(), resident::declare(&graph, ranks)?);
     let mut root = lower::lower(graph, &constants)?;
     let constants = constants.finish(&mut root);
     heap::reserve(size * TABLE_BYTES);
-    let named = sizes::named_symbols(&root, &program.inputs, &options.typical_dims);
+    let named = sizes::named_symbols(&root, &inputs, &options.typical_dims);
     place::place(&mut root, &named, policy);
     resident::follow_steps(&mut resident, &root);
     lower::schedule(&mut root, &named, options);
     let target = target.name().to_owned();
-    let inputs = program.inputs.clone();
-    Ok(Plan { target, order, rank, ranks, unsharded, inputs, outputs, needs, resident, max_context, constants, root })
+    Ok(Plan {
+        target,
+        order,
+        rank,
+        ranks,
+        unsharded,
+        inputs,
+        outputs,
+        needs,
+        resident,
+        max_context,
+        sampled_logits,
+        constants,
+        root,
+    })
 }
 
 /// Charges, before a stage starts, the tables that it makes of the whole graph.

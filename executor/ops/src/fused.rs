@@ -7,6 +7,7 @@
 //! rounded once.
 
 mod attention;
+mod blocking;
 mod channels_last;
 mod dims;
 mod encoding;
@@ -19,16 +20,19 @@ mod paged;
 mod pointwise;
 mod quantized;
 mod rotary;
+mod sample;
+mod sliced;
 mod transfer;
 
 use millrace_ir::{DType, Dim, Op, Result, Shape, Tensor, View, ensure, show_shape};
 
 pub use self::attention::{Attention, Visibility, Window};
+pub use self::blocking::QuantizeBlocks;
 pub use self::channels_last::ChannelsLast;
 pub use self::dims::{Dims, SizeSource};
 pub use self::encoding::{Blocks, Coding, Encoding};
-use self::epilogue::{ACTIVATION, check_residual, finish};
-pub use self::epilogue::{BIAS, Product, RESIDUAL};
+pub use self::epilogue::{ACTIVATION, BIAS, Product, RESIDUAL};
+use self::epilogue::{check_residual, finish};
 pub use self::groups::{Activations, BLOCK, Groups, SPAN};
 pub use self::integer::{IntegerLinear, IntegerLookup, QuantizeWeights};
 pub use self::linear::Linear;
@@ -37,6 +41,8 @@ pub use self::paged::{Chunk, PagedAttention};
 pub use self::pointwise::Pointwise;
 pub use self::quantized::QuantizedLinear;
 pub use self::rotary::RotaryEmbedding;
+pub use self::sample::Sample;
+pub use self::sliced::{Sliced, Slices};
 pub use self::transfer::Transfer;
 use crate::{Definition, Inputs, NoBlocks, Output, Types, evaluate};
 
@@ -50,9 +56,12 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("Lookup", (2, 2), |attributes| Ok(Box::new(Lookup::read(attributes)?))),
     Definition::new("PagedAttention", (6, 6), |attributes| Ok(Box::new(PagedAttention::read(attributes)?))),
     Definition::new("Pointwise", (1, Definition::MANY), |attributes| Ok(Box::new(Pointwise::read(attributes)?))),
+    Definition::new("QuantizeBlocks", (1, 1), |attributes| Ok(Box::new(QuantizeBlocks::read(attributes)?))),
     Definition::new("QuantizeWeights", (1, 1), |attributes| Ok(Box::new(QuantizeWeights::read(attributes)?))),
     Definition::new("QuantizedLinear", (5, 7), |attributes| Ok(Box::new(QuantizedLinear::read(attributes)?))),
     Definition::new("RotaryEmbedding", (3, 3), |attributes| Ok(Box::new(RotaryEmbedding::read(attributes)?))),
+    Definition::new("Sample", (4, 4), |_| Ok(Box::new(Sample))),
+    Definition::new("Sliced", (3, 6), |attributes| Ok(Box::new(Sliced::read(attributes)?))),
     Definition::new("Transfer", (1, 1), |_| Ok(Box::new(Transfer))),
 ];
 

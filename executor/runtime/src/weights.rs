@@ -10,7 +10,7 @@ use millrace_ir::{
     ALIGNMENT, ConstId, Constant, DType, Data, Device, Error, Op, Plan, Program, Result, Source, Tensor, View,
 };
 
-use crate::Packing;
+use crate::{Packing, casting};
 
 /// What GPU libraries ask of their fastest operands.
 pub(crate) const DEVICE_ALIGNMENT: usize = 256;
@@ -122,6 +122,15 @@ impl WeightLayout {
         heap::reserve(256 * (plan.constants.len() + self.sections.len()));
         let mut sections = vec![Vec::new(); plan.constants.len()];
         for section in &self.sections {
+            if let (None, Some((constant, strips))) = (&section.packing, casting::strips(plan, section.constant)) {
+                let mut end = section.bytes.start;
+                for strip in strips {
+                    let bytes = end..end + strip.size_bytes();
+                    end = bytes.end;
+                    heap::push(&mut sections[constant.index()], Section { constant, packing: Some(strip), bytes });
+                }
+                continue;
+            }
             let section = section.shortened(plan).unwrap_or_else(|| section.clone());
             sections[section.constant.index()].push(section);
         }

@@ -1,7 +1,7 @@
 //! Estimates of the time that steps and copies take: compute, launches and bytes moved.
 
 use millrace_ir::{Block, Speeds, Step, ValueId};
-use millrace_ops::fused::{Attention, ChannelsLast, Pointwise};
+use millrace_ops::fused::{Attention, ChannelsLast, Pointwise, Sliced};
 
 /// A product or convolution with this many bytes of weights always pays for the GPU.
 const LARGE_WEIGHTS: f64 = (1 << 20) as f64;
@@ -31,7 +31,7 @@ impl Sizes<'_> {
     }
 
     /// For a product or a convolution, how many multiplications it makes.
-    fn multiplications(&self, step: &Step) -> Option<f64> {
+    pub fn multiplications(&self, step: &Step) -> Option<f64> {
         let operand = |position: usize| *step.inputs.get(position)?;
         let shape = |position| Some(&self.shapes[operand(position)?.index()]);
         let each_filter =
@@ -39,7 +39,9 @@ impl Sizes<'_> {
         let result = self.elements(*step.outputs.first()?);
         let wrapped = ChannelsLast::of(&step.op);
         Some(match wrapped.as_ref().map_or(&step.op, |it| &it.inner).name.as_str() {
-            "MatMul" | "Linear" | "MatMulInteger" | "QLinearMatMul" => result * *shape(0)?.last()? as f64,
+            "MatMul" | "Linear" | "MatMulInteger" | "QLinearMatMul" | "QuantizedLinear" => {
+                result * *shape(0)?.last()? as f64
+            }
             // Exact for two matrices, however they are transposed.
             "Gemm" | "Einsum" => (result * self.elements(operand(0)?) * self.elements(operand(1)?)).sqrt(),
             "Conv" | "ConvInteger" => result * each_filter(1)?,
@@ -49,6 +51,8 @@ impl Sizes<'_> {
                 let keys = Attention::of(&step.op).unwrap_or_default().perms[1][2];
                 (self.elements(operand(0)?) + result) * *shape(1)?.get(keys)? as f64
             }
+            // Its operands hold more than the queries, which are about as large as the result.
+            "Sliced" => 2.0 * result * *shape(1)?.get(Attention::of(&Sliced::of(&step.op)?.inner)?.perms[1][2])? as f64,
             _ => return None,
         })
     }
@@ -58,6 +62,8 @@ pub struct Work {
     operations: f64,
     bytes: f64,
     pub has_large_weights: bool,
+    /// The CPU has no kernel for a product in 16 bits.
+    pub is_half_product: bool,
 }
 
 impl Work {
@@ -67,13 +73,15 @@ impl Work {
         let [weights, data] = [weights, data].map(|values| values.iter().map(|&it| sizes.bytes(it)).sum::<f64>());
         if let Some(multiplications) = sizes.multiplications(step) {
             let has_large_weights = weights >= LARGE_WEIGHTS;
-            return Self { operations: 2.0 * multiplications, bytes: weights + data + written, has_large_weights };
+            let is_half_product = crate::halves::is_half(sizes.block.fact(step.outputs[0]).dtype);
+            let (operations, bytes) = (2.0 * multiplications, weights + data + written);
+            return Self { operations, bytes, has_large_weights, is_half_product };
         }
         let terms = Pointwise::of(&step.op).map_or(1, |it| it.formula.terms.len());
         let elements: f64 = step.outputs.iter().map(|&result| sizes.elements(result)).sum();
         // A look-up reads only as much of its table as it writes.
         let bytes = weights.min(written) + data + written;
-        Self { operations: elements * terms as f64, bytes, has_large_weights: false }
+        Self { operations: elements * terms as f64, bytes, has_large_weights: false, is_half_product: false }
     }
 
     pub fn time_ns(&self, speeds: Speeds) -> f64 {

@@ -16,7 +16,7 @@ use super::program::{Kernels, Program};
 use super::queue::LaneQueue;
 use super::{Precision, dnn};
 
-type Answer<'a> = dyn FnMut(usize, Result<Vec<Tensor>>) + 'a;
+pub(super) type Answer<'a> = dyn FnMut(usize, Result<Vec<Tensor>>) + 'a;
 
 pub struct Pool {
     gpus: Vec<Gpu>,
@@ -142,10 +142,9 @@ impl Pool {
             let weights = installed.weights.hold(|| lane.load(gpu, model));
             let outcome = weights.map(|weights| {
                 let code = Code { module: &installed.module, precision, serials: [program.serial, weights.serial] };
-                let (lane, page_bytes, caches) =
-                    (RefCell::new(&mut lane), model.plan().page_bytes(), RefCell::default());
-                let queue = LaneQueue { gpu, lane, program, code, weights: &weights, page_bytes, caches };
-                model.run_on(Some(&queue), workspace, requests, answer);
+                let (lane, plan, caches) = (RefCell::new(&mut lane), model.plan(), RefCell::default());
+                let queue = LaneQueue { gpu, lane, program, code, weights: &weights, plan, caches };
+                queue.run(model, workspace, requests, answer);
             });
             gpu.return_lane(lane);
             outcome

@@ -2,9 +2,9 @@
 
 use std::cell::RefCell;
 
-use millrace_ir::{Error, Result, View};
+use millrace_ir::{Error, Plan, Result, View};
 use millrace_ops::collective::{Agreement, Group};
-use millrace_runtime::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, StretchKey};
+use millrace_runtime::{Address, DeviceCall, DeviceOperand, DeviceView, Model, Queue, Request, StretchKey, Workspace};
 
 use super::cache::OpenCache;
 use super::communicator::Operation;
@@ -12,7 +12,9 @@ use super::exchange::{Endpoint, Exchange};
 use super::gpu::{Gpu, Resident};
 use super::issuer::Code;
 use super::lane::Lane;
+use super::pool::Answer;
 use super::program::Program;
+use crate::paging::Paging;
 use crate::{Call, DeviceTensor, Fault, Operand};
 
 pub struct LaneQueue<'a> {
@@ -21,8 +23,27 @@ pub struct LaneQueue<'a> {
     pub program: &'a Program,
     pub code: Code<'a>,
     pub weights: &'a Resident,
-    pub page_bytes: Option<usize>,
+    pub plan: &'a Plan,
     pub caches: RefCell<Vec<OpenCache>>,
+}
+
+impl LaneQueue<'_> {
+    /// Closes the caches before it answers, since an answer may at once bring the next step.
+    pub fn run(&self, model: &Model, workspace: &mut Workspace, requests: &[Request], answer: &mut Answer<'_>) {
+        let mut failures = Vec::new();
+        model.run_on(Some(self), workspace, requests, &mut |position, outcome| {
+            // Results come when the GPU has done all its work, but an error may come sooner.
+            if outcome.is_ok() {
+                self.caches.take();
+            }
+            match self.caches.borrow().is_empty() {
+                true => answer(position, outcome),
+                false => failures.push((position, outcome)),
+            }
+        });
+        self.caches.take();
+        failures.into_iter().for_each(|(position, outcome)| answer(position, outcome));
+    }
 }
 
 impl Queue for LaneQueue<'_> {
@@ -51,9 +72,10 @@ impl Queue for LaneQueue<'_> {
     }
 
     fn open_cache(&self, resident: &millrace_runtime::Resident, operands: &[View<'_>]) -> Result<Address> {
-        let page_bytes = self.page_bytes.ok_or_else(|| Error::internal("the plan has no resident values"))?;
+        let page_bytes = self.plan.page_bytes().ok_or_else(|| Error::internal("the plan has no resident values"))?;
+        let paging = Paging::new(operands, resident.max_pages())?;
         let cache = OpenCache::new(self.gpu, resident, page_bytes)?;
-        let described = cache.describe(self.gpu, &mut self.lane.borrow_mut(), operands, resident.max_pages());
+        let described = cache.describe(self.gpu, &mut self.lane.borrow_mut(), &paging, &self.plan.resident);
         self.caches.borrow_mut().push(cache);
         described
     }

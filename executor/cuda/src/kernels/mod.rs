@@ -16,6 +16,7 @@ mod pooling;
 mod product;
 mod reduction;
 mod rotary;
+mod sample;
 mod strided;
 #[cfg(test)]
 mod tests;
@@ -23,7 +24,9 @@ mod window;
 
 use millrace_ir::{DType, Op, Value};
 use millrace_ops::Types;
-use millrace_ops::fused::{Attention, ChannelsLast, Linear, Pointwise, RotaryEmbedding};
+use millrace_ops::fused::{
+    Attention, ChannelsLast, Linear, Lookup, PagedAttention, Pointwise, QuantizedLinear, RotaryEmbedding, Sliced,
+};
 
 use crate::Lowered;
 use launch::MAX_AXES;
@@ -43,6 +46,7 @@ const STANDARD: &[(&[&str], Lower)] = &[
     (&["CumProd", "CumSum"], reduction::cumulative),
     (&["DepthToSpace", "SpaceToDepth"], movement::shuffle),
     (&["DequantizeLinear", "QuantizeLinear"], pointwise::quantization),
+    (&["DynamicQuantizeLinear"], product::quantize_dynamically),
     (&["Expand"], movement::expand),
     (&["Gather", "GatherND"], indexing::slices),
     (&["GatherElements"], indexing::elements),
@@ -52,7 +56,9 @@ const STANDARD: &[(&[&str], Lower)] = &[
     (&["LayerNormalization", "RMSNormalization"], normalization::layer),
     (&["LogSoftmax", "Softmax"], normalization::softmax),
     (&["MatMul"], product::matmul),
+    (&["MatMulInteger"], product::matmul_integer),
     (&["Pad"], pad::pad),
+    (&["QLinearMatMul"], product::quantized_matmul),
     (&["Range"], generate::range),
     (&["ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceMax"], reduction::reduce),
     (&["ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum", "ReduceSumSquare"], reduction::reduce),
@@ -73,14 +79,24 @@ pub fn lower(op: &Op, operands: &[Option<&Value>]) -> Option<Lowered> {
         return None;
     }
     let node = Node { op: op.clone(), wrapper: None, operands, result };
-    if let Some(settings) = Attention::of(op) {
-        return attention::lower(&node, settings);
+    let Sliced { inner, slices } = Sliced::or_whole(op);
+    if let Some(settings) = Attention::of(&inner) {
+        return attention::dense::lower(&node, settings, slices);
     }
-    if let Some(settings) = RotaryEmbedding::of(op) {
-        return Some(rotary::lower(&node, settings));
+    if let Some(settings) = PagedAttention::of(&inner) {
+        return attention::paged::lower(&node, settings, slices);
+    }
+    if let Some(settings) = RotaryEmbedding::of(&inner) {
+        return rotary::lower(&node, settings, &slices);
     }
     if let Some(step) = Linear::of(op) {
         return product::linear(&node, &step);
+    }
+    if let Some(step) = Lookup::of(op) {
+        return product::lookup(&node, step);
+    }
+    if let Some(step) = QuantizedLinear::of(op) {
+        return product::quantized_linear(&node, &step);
     }
     if let Some(step) = Pointwise::of(op) {
         return pointwise::formula(&node, &step.formula);
@@ -91,6 +107,7 @@ pub fn lower(op: &Op, operands: &[Option<&Value>]) -> Option<Lowered> {
         return standard(name).filter(|_| name.starts_with("Conv") || name.ends_with("Pool"))?(&node);
     }
     match op.name.as_str() {
+        "Sample" if op.is_fused("Sample") => sample::lower(&node),
         _ if op.is_joint() => collective::lower(op, operands.len(), result),
         _ if op.domain.is_empty() => standard(&op.name).unwrap_or(pointwise::lower)(&node),
         _ => None,
