@@ -4,6 +4,7 @@ import importlib.metadata
 import json
 import math
 import os
+import re
 import subprocess
 from collections import Counter
 from collections.abc import Callable
@@ -15,13 +16,14 @@ from waiting import PATIENCE
 Counts = dict[str, float]
 
 TABLE = Path(__file__).with_name("budgets.txt")
-OF_RUN = ["kernels", "library", "fp32", "replayed", "graphs", "captures", "waits", "up", "down", "allocations", "pins"]
+# These are high while a stream is cold.
+SETTLING = ["replayed", "captures", "waits", "up", "allocations", "pins"]
+OF_RUN = ["launches", "library", "fp32", "graphs", "down", *SETTLING]
 COLUMNS = ["regions", "products", "casts", *OF_RUN]
-# These follow from the compiler's passes, and UPDATE_BUDGETS sets them. The others are the design's promises.
-MEASURED = ["kernels", "library"]
 NO_BUDGET = "-"
-# Only debug builds fill memory with this.
-POISON = "byte=254"
+# Only debug builds fill memory with these.
+POISONS = "254", "255"
+END_OF_RUN = re.compile(r"ran cuMemcpyDtoH.*\n(?:ran .*\n)*cu\w+Synchronize.*\n")
 CALLS = {
     "cuGraphLaunch": "graphs",
     "cuStreamBeginCapture": "captures",
@@ -61,19 +63,27 @@ class CountingGpu(Gpu):
         plan = self.plan(model)
         ops = [step["op"] for step in plan["steps"]]
         assert "cuda" in [region["device"] for region in plan["regions"]], "nothing runs on the GPU"
-        products = sum("MatMul" in op or op == "Gemm" for op in ops)
+        products = sum("MatMul" in op or op in ("Gemm", "QuantizedLinear") for op in ops)
         return {"regions": len(plan["regions"]), "products": products, "casts": ops.count("Cast")}
 
-    def count(self, work: Callable[[], object]) -> Counter[str]:
-        """The totals of the calls that `work` causes, and its `runs`."""
+    def count(self, work: Callable[[], object], last: int = 0) -> Counter[str]:
+        """The totals of the calls that `work` causes, or of those of its `last` runs, and how many `runs` that is.
+
+        The very last runs are left out of those, since a reply's streams need not end in the same step.
+        """
         self.call_log.write_text("")
         before = self.metric("millrace_batch_size_count", "model")
         work()
-        totals = Counter(runs=int(self.metric("millrace_batch_size_count", "model") - before))
-        for line, times in Counter(self.call_log.read_text().splitlines()).items():
+        runs, log = int(self.metric("millrace_batch_size_count", "model") - before), self.call_log.read_text()
+        if last:
+            ends = [match.end() for match in END_OF_RUN.finditer(log)]
+            assert len(ends) == runs, f"{runs} runs waited for results {len(ends)} times"
+            runs, log = last, log[ends[-last - 3] : ends[-3]]
+        totals = Counter(runs=runs)
+        for line, times in Counter(log.splitlines()).items():
             for column, amount in amounts(line).items():
                 totals[column] += times * amount
-        assert totals["kernels"] and totals["down"], f"the GPU did nothing, or it was not counted: {totals}"
+        assert totals["launches"] and totals["down"], f"the GPU did nothing, or it was not counted: {totals}"
         return totals
 
 
@@ -84,13 +94,14 @@ def amounts(line: str) -> dict[str, int]:
         return {column: 1 for call, column in CALLS.items() if name.startswith(call)}
     noted = dict(note.split("=", 1) for note in notes)
     if name.startswith(("cublasLt", "cudnn")):
-        return {"library": 1, "fp32": noted["bits"] == "32"}
+        return {"launches": 1, "library": 1, "fp32": noted["bits"] == "32"}
     if name.startswith(("cuMemcpyHtoD", "cuMemcpyDtoH")):
         return {"up" if "HtoD" in name else "down": int(noted["bytes"])}
-    return {"kernels": POISON not in notes}
+    return {"launches": noted.get("byte") not in POISONS}
 
 
-def per_run(totals: Counter[str], runs: int) -> Counts:
+def per_run(totals: Counter[str]) -> Counts:
+    runs = totals["runs"]
     # A graph's first launch follows its capture, and spares nothing.
     replays = min(totals["graphs"] - totals["captures"], runs)
     return {column: (replays if column == "replayed" else totals[column]) / runs for column in OF_RUN}
@@ -114,9 +125,9 @@ def breaches(case: str, counts: Counts) -> list[str]:
 
 
 def update_budgets(case: str, counts: Counts) -> None:
-    """A mean is rounded up."""
-    budgets = read_budgets()
-    budgets[case] |= {column: str(math.ceil(counts[column])) for column in MEASURED}
+    """A mean that is not whole may depend on how batches formed, so it gets some room."""
+    budgets, launches = read_budgets(), counts["launches"]
+    budgets[case]["launches"] = spelt(launches if launches.is_integer() else math.ceil(launches) + 2)
     comments = [line for line in TABLE.read_text().splitlines() if line.startswith("#")]
     TABLE.write_text("\n".join([*comments, table(budgets), ""]))
 
