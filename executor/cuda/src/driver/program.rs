@@ -36,6 +36,8 @@ impl DeviceBackend for Kernels {
 
 /// A plan's kernels and weights, across the pool.
 pub struct Program {
+    /// What its weights take of each GPU.
+    pub weights_bytes: usize,
     pub(super) serial: u64,
     pub(super) kernels: Vec<Lowered>,
     /// In the order of the pool's GPUs. `None` for one that had failed, was not asked for, or is too small.
@@ -88,9 +90,19 @@ impl Program {
             let copy = |(module, gpu): (&Option<Arc<Module>>, &Gpu)| {
                 Some(Installed { module: module.clone()?, weights: gpu.weights(prepared.weights_key()) })
             };
-            Self { serial: next_serial(), kernels, copies: modules.iter().zip(gpus).map(copy).collect() }
+            Self {
+                weights_bytes: prepared.device_weights().len(),
+                serial: next_serial(),
+                kernels,
+                copies: modules.iter().zip(gpus).map(copy).collect(),
+            }
         };
         Ok(plans.into_iter().map(program).collect())
+    }
+
+    /// Keeps the weights that are on a GPU from being evicted, until the result is dropped.
+    pub fn hold_weights(&self, gpu: usize) -> Option<Arc<dyn Send + Sync>> {
+        Some(self.copies.get(gpu)?.as_ref()?.weights.uploaded()?)
     }
 
     /// Takes the weights off every GPU, once no run holds them. The next run sends them again.

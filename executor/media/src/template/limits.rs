@@ -4,7 +4,8 @@
 //! value is nested, or how often it holds the same part. Printing, comparing or dropping such a value would exhaust
 //! the stack or the memory, so `source.rs` has each value that is assigned, multiplied or put together checked here.
 
-use minijinja::{Environment, Error, State, Value};
+use minijinja::value::{Rest, ValueOrKwargs};
+use minijinja::{Environment, Error, State, Value, filters, functions};
 use serde_json::Value as Json;
 
 use super::fault;
@@ -54,7 +55,21 @@ pub fn install(environment: &mut Environment<'_>) {
     // Debug information would copy the variables into each error.
     environment.set_debug(false);
     environment.add_function(CHECK, check);
-    environment.add_filter(CHECK, check);
+    environment.add_function("dict", checked(Value::from_function(functions::dict)));
+    environment.add_function("namespace", checked(Value::from_function(functions::namespace)));
+    environment.add_filter("batch", checked(Value::from_function(filters::batch)));
+    environment.add_filter("chain", checked(Value::from_function(filters::chain)));
+    environment.add_filter("groupby", checked(Value::from_function(filters::groupby)));
+    environment.add_filter("slice", checked(Value::from_function(filters::slice)));
+    environment.add_filter("zip", checked(Value::from_function(filters::zip)));
+}
+
+/// For a function or filter whose result can hold a value twice.
+fn checked(function: Value) -> impl Fn(&mut State, Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    move |state, args| {
+        let value = function.call(state, &args.into_values())?;
+        check(state, value, None)
+    }
 }
 
 /// MiniJinja charges for `str.format` only afterwards. Any number in a format may be a width, and any field may print

@@ -2,6 +2,7 @@
 
 mod decoders;
 mod precision;
+mod sharded;
 
 use std::sync::Arc;
 
