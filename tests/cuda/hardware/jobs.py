@@ -117,6 +117,7 @@ class Job:
             self.scratch.cleanup()
         self.failures += self.reported(FAILED)
         self.skips += self.reported(SKIPPED) + re.findall(r" \.\.\. skipped ['\"](.*)['\"]", self.output)
+        self.skips += set(re.findall(r"\bskipped: (.*)", self.output))
         if status and not self.failures:
             errors = re.findall(r"^[\w.]*Error\b.*|(?<=:\n).*(?=\nnote: run with)", self.output, re.MULTILINE)
             self.failures.append(errors[0][:300] if errors else f"it ended with status {status}")

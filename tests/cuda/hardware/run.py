@@ -71,7 +71,10 @@ def python_tests() -> tuple[list[str], list[str]]:
 def rust_tests() -> list[Job]:
     binary = str(HERE / "device-tests")
     listed = subprocess.check_output([binary, "--list", "--format", "terse"], text=True)
-    return [Job(name, [binary, "--exact", name]) for name in re.findall(r"^(\S+): test$", listed, re.MULTILINE)]
+    return [
+        Job(name, [binary, "--nocapture", "--exact", name])
+        for name in re.findall(r"^(\S+): test$", listed, re.MULTILINE)
+    ]
 
 
 def sanitized(job: Job, tool: str) -> Job:
