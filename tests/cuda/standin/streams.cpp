@@ -4,6 +4,8 @@
 #include <memory>
 #include <utility>
 
+#include "counting.h"
+
 namespace standin {
 namespace {
 
@@ -52,7 +54,7 @@ bool must_be_wrong(const Device& device) {
 void Stream::enqueue(Work work) {
   if (must_be_wrong(device)) work = made_wrong(device, std::move(work));
   if (capture && capture->invalidated) throw Refusal{CAPTURE_INVALIDATED};
-  (capture ? capture->work : waiting).push_back(std::move(work));
+  (capture ? capture->work : waiting).push_back(counted(std::move(work)));
 }
 
 void Stream::forbid_in_capture(const char* rule) {
