@@ -41,7 +41,9 @@ class SelfCheck(Comparison):
         gpu = self.gpu()
         for call, failing, passing in [
             ("cuLaunchKernel device=0 kernel=map", "a pointwise kernel and a norm", "attention"),
-            ("cuLaunchKernel device=0 kernel=attention", "attention", "product"),
+            ("cuLaunchKernel device=0 kernel=attention", "masked attention", "product"),
+            ("cuLaunchKernel device=0 kernel=paged_store", "paged attention", "masked attention"),
+            ("cuLaunchKernel device=0 kernel=few_rows", "a product of few rows", "attention"),
             ("cublasLtMatmul", "a product of many rows", "attention"),
             ("cudnnConvolutionForward", "a convolution", "product"),
             ("cudnnConvolutionBiasActivationForward", "a convolution", "product"),
@@ -58,7 +60,7 @@ class SelfCheck(Comparison):
         gpu = self.gpu(env=TWO, start=False)
         with gpu.fault("wrong-0", "cublasLtMatmul"):
             gpu.start()
-            cause = r"cuda:0 \(Stand-in 0\) failed the check of a product of few rows in FP32: .* the CPU's is"
+            cause = r"cuda:0 \(Stand-in 0\) failed the check of a product of many rows in FP32: .* the CPU's is"
             self.assertRegex(gpu.log(), cause)
             pair = self.pair(gpu, networks.transformer(), 1e-4, max_batch_requests=1)
             requests = [networks.text(1, 6, turn) for turn in range(8)]

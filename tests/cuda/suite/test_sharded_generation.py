@@ -51,8 +51,8 @@ class Ranks(Generating):
             self.nodes.append(self.gpu(*shared, "--sidecar", address, *flags, device=self.device))
         return self.nodes
 
-    def share(self, folder: Path, ranks: int = 2) -> str:
-        model = self.publish(self.nodes[0], folder, ranks=ranks)
+    def share(self, folder: Path, **settings: Any) -> str:
+        model = self.publish(self.nodes[0], folder, ranks=2, **settings)
         self.addCleanup(self.delete, model)
         eventually(lambda: all(it.request("GET", f"/v2/models/{model}/ready").status == 200 for it in self.nodes))
         return model
@@ -163,6 +163,14 @@ class OnGpus(Ranks):
             self.assertEqual(cached(*self.check(node, asking(model, 2, 33, 2))), 32)
         plan = nodes[0].request("GET", f"/v1/models/{model}/versions/1/plan?dims=tokens:4").json()
         self.assertEqual([step["device"] for step in plan["steps"] if step["op"] == "PagedAttention"], ["cuda"] * 2)
+
+    def test_narrow_ranks_score_a_prompt_nearly_as_the_cpu_does(self) -> None:
+        first, _ = self.cluster([], [])
+        model = self.share(self.checkpoint(dtype="bfloat16"), precision="fp16", quantize="int8")
+        body = asking(model, 0, 40, 1) | {"echo": True}
+        got, want = (send(it, [body])[0].json()["choices"][0]["logprobs"]["token_logprobs"] for it in (first, self.cpu))
+        np.testing.assert_allclose(got[1:-1], want[1:-1], atol=0.1)
+        self.assertGreater(np.std(want[1:-1]), 0.5)
 
     @needs_standin
     def test_a_failed_gpu_ends_the_streams_of_its_group(self) -> None:

@@ -129,7 +129,7 @@ fn check(folder: &Path) -> Result<()> {
 
     let for_gpu = compile(&program, &Options::default(), &CudaTarget)?.root;
     let on_host = for_gpu.steps.iter().filter(|step| step.op.writes_resident() && for_gpu.device(step) == Device::Cpu);
-    ensure!(on_host.count() == count("PagedAttention"), "a cache is not on the host");
+    ensure!(on_host.count() == 0, "a cache is not on the GPU");
     let device = MockDevice::load_program(&program, &Cpu::new(1));
     let beside = cache(&device.model);
     let run = |step: Step| device.run(&[step.request(&device.model, &beside)?]).remove(0);

@@ -178,7 +178,8 @@ mod tests {
     fn every_foreign_call_is_probed() {
         let probed: Vec<_> = [NVRTC, BLAS, DNN].iter().flat_map(|it| it.symbols.split_whitespace()).collect();
         let mut called = Vec::new();
-        for file in children(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/driver")) {
+        let files_of = |path: PathBuf| if path.is_dir() { children(&path) } else { vec![path] };
+        for file in children(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src/driver")).into_iter().flat_map(files_of) {
             let text = std::fs::read_to_string(file).unwrap();
             let names = text
                 .split("sys::")
