@@ -85,7 +85,12 @@ def write_llama(
         config["max_position_embeddings"] = 1 << 17
     chosen = reciting([*map(vocabulary.__getitem__, pieces), 257 if ends else 256], len(vocabulary)) if says else {}
     write_network(folder, config, {f"{name}.weight": shape for name, shape in shapes.items()}, chosen)
+    write_bpe(folder, vocabulary, special, chat_template)
+    return folder
 
+
+def write_bpe(folder: Path, vocabulary: Mapping[str, int], special: Mapping[str, int], chat_template: str) -> None:
+    """A byte-level tokeniser with no merges."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
     tokenizer = {
@@ -98,7 +103,6 @@ def write_llama(
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": chat_template}
     (folder / "tokenizer_config.json").write_text(json.dumps(options))
-    return folder
 
 
 def reciting(tokens: Sequence[int], vocabulary_size: int) -> dict[str, list[float]]:

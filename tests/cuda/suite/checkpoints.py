@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from client import Array, Server
-from plain_checkpoints import CHAT_TEMPLATE
+from plain_checkpoints import CHAT_TEMPLATE, write_bpe
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -125,18 +125,7 @@ def write_byte_tokenizer(folder: Path, count: int) -> None:
     special = {"<|im_start|>": START, "<|im_end|>": END}
     words = ("".join(word) for size in range(2, 6) for word in itertools.product(string.ascii_lowercase, repeat=size))
     vocabulary = dict(zip(itertools.chain(spellings, special, words), range(count), strict=False))
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
-    tokenizer = {
-        "version": "1.0",
-        "added_tokens": [{"id": number, "content": token, **flags} for token, number in special.items()],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
-    }
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    options = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(options))
+    write_bpe(folder, vocabulary, special, CHAT_TEMPLATE)
 
 
 def write_network(folder: Path, config: dict[str, Any], shapes: Shapes, dtype: str, seed: int) -> None:

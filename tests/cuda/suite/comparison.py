@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import shlex
+import subprocess
 import unittest
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -123,6 +124,15 @@ class Comparison(unittest.TestCase):
         if start:
             gpu.start()
         return gpu
+
+    def sidecar(self, *flags: str) -> str:
+        """Starts one, and gives its address."""
+        command = [os.environ["MILLRACE_BIN"], "sidecar", "--listen", "127.0.0.1:0", *flags]
+        sidecar = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
+        self.addCleanup(sidecar.communicate)
+        self.addCleanup(sidecar.kill)
+        assert sidecar.stdout
+        return str(sidecar.stdout.readline().split()[-1])
 
     def pair(self, gpu: Gpu, program: bytes, tolerance: float | None = None, **settings: Any) -> Pair:
         return Pair(gpu, self.cpu, gpu.upload(program, **settings), self.cpu.upload(program), tolerance)

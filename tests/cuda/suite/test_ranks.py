@@ -54,13 +54,7 @@ class TwoRanks(Comparison):
         self.nodes = []
         env = {"STANDIN_DEVICES": str(gpus_of_one_node or 1)}
         for without in [""] if gpus_of_one_node else ["", second_lacks]:
-            command = [os.environ["MILLRACE_BIN"], "sidecar", "--listen", "127.0.0.1:0", *flags]
-            sidecar = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-            self.addCleanup(sidecar.communicate)
-            self.addCleanup(sidecar.kill)
-            assert sidecar.stdout
-            address = sidecar.stdout.readline().split()[-1]
-            self.nodes.append(self.gpu(*flags, "--sidecar", address, without=without, env=env))
+            self.nodes.append(self.gpu(*flags, "--sidecar", self.sidecar(*flags), without=without, env=env))
         return self.nodes
 
     def upload(self, program: bytes, **settings: Any) -> str:

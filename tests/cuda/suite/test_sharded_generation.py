@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import subprocess
 import tempfile
 import unittest
 import uuid
@@ -42,13 +41,7 @@ class Ranks(Generating):
         shared = ["--database-url", DATABASE, "--cluster-secret", uuid.uuid4().hex]
         self.nodes = []
         for flags in flags_of_each:
-            command = [os.environ["MILLRACE_BIN"], "sidecar", "--listen", "127.0.0.1:0", *shared]
-            sidecar = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True)
-            self.addCleanup(sidecar.communicate)
-            self.addCleanup(sidecar.kill)
-            assert sidecar.stdout
-            address = sidecar.stdout.readline().split()[-1]
-            self.nodes.append(self.gpu(*shared, "--sidecar", address, *flags, device=self.device))
+            self.nodes.append(self.gpu(*shared, "--sidecar", self.sidecar(*shared), *flags, device=self.device))
         return self.nodes
 
     def share(self, folder: Path, **settings: Any) -> str:
