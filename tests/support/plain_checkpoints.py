@@ -89,7 +89,7 @@ def write_llama(
     return folder
 
 
-def write_bpe(folder: Path, vocabulary: Mapping[str, int], special: Mapping[str, int], chat_template: str) -> None:
+def write_bpe(folder: Path, vocabulary: Mapping[str, int], special: Mapping[str, int], template: str | None) -> None:
     """A byte-level tokeniser with no merges."""
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
@@ -101,7 +101,7 @@ def write_bpe(folder: Path, vocabulary: Mapping[str, int], special: Mapping[str,
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
     }
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    options = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": chat_template}
+    options = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(options))
 
 
