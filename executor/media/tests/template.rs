@@ -162,6 +162,18 @@ fn a_template_cannot_take_much_work_or_memory() {
 }
 
 #[test]
+fn checking_a_sum_changes_no_meaning() {
+    for (source, expected) in [
+        ("{{ range(*[1] + [4]) | join }}", "123"),
+        ("{{ 1 + (2 + 3 is not in [3]) }}", "3"),
+        ("{% if false %}{% include 'a' + 'b' %}{% endif %}{{ 'abc'[0 + 1:] + 'd' | upper }}", "bcD"),
+        ("{{ [[1]] | map('tojson', indent=1) | join }}", "[\n 1\n]"),
+    ] {
+        assert_eq!(render(source).unwrap(), expected, "{source}");
+    }
+}
+
+#[test]
 fn a_long_conversation_is_within_the_bounds() {
     let messages: Value = (0..3000).map(|_| json!({"role": "user", "content": "word ".repeat(200)})).collect();
     let source =

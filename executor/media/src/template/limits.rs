@@ -8,7 +8,7 @@ use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value, filters, functions};
 use serde_json::Value as Json;
 
-use super::fault;
+use super::{fault, python};
 
 /// The name under which templates call [`check`].
 pub const CHECK: &str = "__checked";
@@ -60,7 +60,7 @@ pub fn install(environment: &mut Environment<'_>) {
     environment.add_filter("batch", checked(Value::from_function(filters::batch)));
     environment.add_filter("chain", checked(Value::from_function(filters::chain)));
     environment.add_filter("groupby", checked(Value::from_function(filters::groupby)));
-    environment.add_filter("map", checked(Value::from_function(filters::map)));
+    environment.add_filter("map", checked(Value::from_function(python::map)));
     environment.add_filter("slice", checked(Value::from_function(filters::slice)));
     environment.add_filter("zip", checked(Value::from_function(filters::zip)));
 }

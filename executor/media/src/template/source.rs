@@ -36,7 +36,7 @@ pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
             Token::TemplateData(_) | Token::VariableStart | Token::BlockStart => {}
             Token::VariableEnd | Token::BlockEnd => {
                 check_literals(&tag, &mut edits);
-                check_arithmetic(&tag, &mut edits);
+                check_arithmetic(&tag, matches!(token, Token::BlockEnd), &mut edits);
                 check_tuples(&tag, matches!(token, Token::BlockEnd), &mut edits);
                 if matches!(token, Token::BlockEnd) {
                     count_branches(&tag, &mut branches)?;
@@ -136,11 +136,11 @@ fn check_tuples(tag: &[Placed<'_>], is_statement: bool, edits: &mut Vec<Edit>) {
 }
 
 /// A sum of lists, or a list times a number, costs no fuel, since its items are made only when they are read.
-fn check_arithmetic(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
+fn check_arithmetic(tag: &[Placed<'_>], is_statement: bool, edits: &mut Vec<Edit>) {
     let mut spans = BTreeSet::new();
     for (index, (token, _)) in tag.iter().enumerate().filter(|(_, it)| matches!(it.0, Token::Mul | Token::Plus)) {
         let is_sum = matches!(token, Token::Plus);
-        let before = operand_length(tag, (0..index).rev(), -1, is_sum);
+        let before = operand_length(tag, (usize::from(is_statement)..index).rev(), -1, is_sum);
         let after = operand_length(tag, index + 1..tag.len(), 1, is_sum);
         let (first, last) = (index - before, index + after);
         // What `set` assigns is checked anyway.
@@ -171,9 +171,12 @@ fn operand_length(tag: &[Placed<'_>], places: impl Iterator<Item = usize>, direc
             }
             Comma | Colon | Assign | Eq | Ne | Gt | Gte | Lt | Lte => true,
             Plus | Tilde => !is_sum,
+            // With no value before it, it spreads a call's arguments.
+            Mul | Pow => !ends_with_value(before),
+            Ident(_) if matches!(before, [.., (Ident("is"), _)] | [.., (Ident("is"), _), (Ident("not"), _)]) => false,
             Minus => !is_sum && ends_with_value(before),
             Ident("recursive") => next.is_none() && ends_with_value(before),
-            Ident(_) => !ends_with_value(&tag[..=place]) && !matches!(before, [.., (Ident("is"), _)]),
+            Ident(_) => !ends_with_value(&tag[..=place]),
             _ => false,
         };
         depth > 0 || (depth == 0 && !is_loose)
