@@ -137,6 +137,10 @@ fn a_template_cannot_take_much_work_or_memory() {
         doubling("[[1]] | map('batch', 2, a) | map('batch', 2, a) | list"),
         doubling("a + a"),
         doubling("[1, 1] | map(attribute='q', default=a) | list"),
+        "{% set s = 'a' * 1000000 %}{{ range(100000) | map('string') | map('replace', '0', s) | length }}".into(),
+        "{% set l = ['é' * 500000] * 10 %}{% for i in range(10000) %}{% set n = l | map('length') %}{% endfor %}"
+            .into(),
+        "{{ 'a' | map(*(['map'] * 20000)) }}".into(),
         "{% set __checked = dict %}".into(),
         "{% set a = namespace(b=namespace()) %}{% set a.b.c = a.b %}{{ a ~ '' }}".into(),
         "{% set n = namespace() %}{% set x, n.a = 1, n %}{{ n ~ '' }}".into(),

@@ -8,7 +8,7 @@ use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value, filters, functions};
 use serde_json::Value as Json;
 
-use super::{fault, python};
+use super::fault;
 
 /// The name under which templates call [`check`].
 pub const CHECK: &str = "__checked";
@@ -21,6 +21,8 @@ const BASE_FUEL: u64 = 500_000;
 const MAX_FUEL: u64 = 8_000_000;
 const BASE_OUTPUT_BYTES: usize = 1 << 20;
 const RECURSION: usize = 200;
+/// Each may be the name `map`, and so one more level of recursion.
+const MAX_MAP_ARGUMENTS: usize = 8;
 
 pub struct Limits {
     pub fuel: u64,
@@ -60,7 +62,7 @@ pub fn install(environment: &mut Environment<'_>) {
     environment.add_filter("batch", checked(Value::from_function(filters::batch)));
     environment.add_filter("chain", checked(Value::from_function(filters::chain)));
     environment.add_filter("groupby", checked(Value::from_function(filters::groupby)));
-    environment.add_filter("map", checked(Value::from_function(python::map)));
+    environment.add_filter("map", map);
     environment.add_filter("slice", checked(Value::from_function(filters::slice)));
     environment.add_filter("zip", checked(Value::from_function(filters::zip)));
 }
@@ -71,6 +73,25 @@ fn checked(function: Value) -> impl Fn(&mut State, Rest<ValueOrKwargs>) -> Resul
         let value = function.call(state, &args.into_values())?;
         check(state, value, None)
     }
+}
+
+/// MiniJinja's own would drop the keyword arguments of the filter that it applies.
+fn map(state: &mut State, items: Value, args: Rest<ValueOrKwargs>) -> Result<Value, Error> {
+    if args.len() > MAX_MAP_ARGUMENTS {
+        return Err(fault("map has too many arguments"));
+    }
+    let Some(name) = args.first().and_then(|name| name.as_str()).map(str::to_owned) else {
+        let attributes = filters::map(state, items, args)?;
+        return check(state, attributes.into(), None);
+    };
+    let mut args = args.into_values();
+    let apply = |item| {
+        args[0] = item;
+        args.iter().try_for_each(|arg| walk(state, arg, false, 0))?;
+        let result = state.apply_filter(&name, &args)?;
+        walk(state, &result, false, 1).map(|()| result)
+    };
+    items.try_iter()?.map(apply).collect::<Result<Vec<_>, _>>().map(Value::from)
 }
 
 /// MiniJinja charges for `str.format` only afterwards. Any number in a format may be a width, and any field may print

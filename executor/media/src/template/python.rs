@@ -1,7 +1,7 @@
 //! Makes MiniJinja behave as transformers' Jinja does. As there, a template cannot change a list or a map.
 
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Rest, ValueKind, ValueOrKwargs, from_args};
+use minijinja::value::{ValueKind, from_args};
 use minijinja::{AutoEscape, Environment, Error, State, Value};
 
 use super::{fault, json, limits};
@@ -24,19 +24,6 @@ pub fn environment() -> Result<Environment<'static>, Error> {
         matches!(value.kind(), Seq | Iterable | String | Map | Undefined)
     });
     Ok(environment)
-}
-
-/// MiniJinja's own would drop the keyword arguments of the filter that it applies.
-pub fn map(state: &mut State, items: Value, args: Rest<ValueOrKwargs>) -> Result<Vec<Value>, Error> {
-    let Some(name) = args.first().and_then(|name| name.as_str()).map(str::to_owned) else {
-        return minijinja::filters::map(state, items, args);
-    };
-    let mut args = args.into_values();
-    let apply = |item| {
-        args[0] = item;
-        state.apply_filter(&name, &args)
-    };
-    items.try_iter()?.map(apply).collect()
 }
 
 fn strftime_now(format: &str) -> Result<String, Error> {
