@@ -137,6 +137,7 @@ impl Pool {
     pub fn run(&self, task: Task<'_>, workspace: &mut Workspace, requests: &[Request], answer: &mut Answer<'_>) {
         let (gpu, Task { model, program, precision, .. }) = (&self.gpus[task.gpu], task);
         let installed = program.copies[task.gpu].as_ref().ok_or_else(|| self.none_left());
+        let (mut unanswered, mut last) = (requests.len(), None);
         let outcome = installed.and_then(|installed| {
             let mut lane = gpu.take_lane()?;
             let weights = installed.weights.hold(|| lane.load(gpu, model));
@@ -144,11 +145,21 @@ impl Pool {
                 let code = Code { module: &installed.module, precision, serials: [program.serial, weights.serial] };
                 let (lane, plan, caches) = (RefCell::new(&mut lane), model.plan(), RefCell::default());
                 let queue = LaneQueue { gpu, lane, program, code, weights: &weights, plan, caches };
-                queue.run(model, workspace, requests, answer);
+                queue.run(model, workspace, requests, &mut |position, outcome| {
+                    unanswered -= 1;
+                    match outcome {
+                        Ok(outputs) if unanswered == 0 => last = Some((position, outputs)),
+                        outcome => answer(position, outcome),
+                    }
+                });
             });
             gpu.return_lane(lane);
             outcome
         });
+        // It waits for the lane's return, so that its client's next request finds that lane, with its graphs.
+        if let Some((position, outputs)) = last {
+            answer(position, Ok(outputs));
+        }
         if let Err(error) = outcome {
             (0..requests.len()).for_each(|position| answer(position, Err(error.clone())));
         }
