@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use millrace_formats::{decode_text, decoding_bytes, is_json};
+use millrace_formats::is_json;
 use millrace_ir::{Error, Result, ensure, heap};
+use millrace_media::{decode_text, decoding_bytes};
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;

@@ -17,7 +17,6 @@ mod sniff;
 mod support;
 #[cfg(test)]
 mod testing;
-mod text;
 mod upgrade;
 mod written;
 
@@ -26,11 +25,11 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 use millrace_ir::heap;
 use millrace_ir::{Error, Program, Result};
+use millrace_media::{decode_text, decoding_bytes};
 
 pub use limits::{MAX_DEPTH, MAX_NODES};
 pub use sniff::is_json;
 pub use support::operators;
-pub use text::{decode_text, decoding_bytes};
 pub use upgrade::NEWEST_OPSET;
 
 use crate::support::IsKnown;

@@ -4,11 +4,13 @@
 
 mod feeds;
 mod template;
+mod text;
 mod tokenizer;
 mod tokenizer_files;
 
 pub use feeds::Feeds;
 pub use template::{ChatTemplate, Conversation};
+pub use text::{decode_text, decoding_bytes};
 pub use tokenizer::{Cut, Encoded, Fitted, Length, Side, Source, Text, Tokenizer};
 pub use tokenizer_files::{TOKENIZER_FILE, VOCABULARY_FILES, has_tokenizer, tokenizer_json};
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use millrace_formats::decode_text;
+use crate::decode_text;
 use millrace_ir::{Error, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;

@@ -5,5 +5,5 @@ use std::borrow::Cow;
 use crate::error::{Error, Result};
 
 pub fn decode_text(file: &[u8]) -> Result<Cow<'_, str>> {
-    millrace_formats::decode_text(file).map_err(|error| Error::invalid(format!("it is {error}")))
+    millrace_media::decode_text(file).map_err(|error| Error::invalid(format!("it is {error}")))
 }

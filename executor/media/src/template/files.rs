@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use crate::decode_text;
 use bytes::Bytes;
-use millrace_formats::decode_text;
 use millrace_ir::Result;
 use serde_json::Value as Json;
 
