@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from typing import Protocol
 
 import numpy as np
 from engines import ONNX_RUNTIME, OPENVINO, InProcess, Peer, Served
@@ -16,6 +17,10 @@ from zoo import CASES, MODELS, Case, Tensors, find
 PAUSE_SECONDS = 0.2
 
 
+class Timed(Protocol):
+    def time_ms(self, seconds: float) -> float: ...
+
+
 def check(case: Case, ours: Tensors, theirs: Tensors) -> None:
     """The time of a wrong answer means nothing."""
     for name, actual in ours.items():
@@ -25,10 +30,10 @@ def check(case: Case, ours: Tensors, theirs: Tensors) -> None:
             raise RuntimeError(f"{case}: output {name} is not ONNX Runtime's")
 
 
-def alternate(setting: Setting, engines: Sequence[Served | Peer]) -> list[float]:
+def alternate(setting: Setting, engines: Sequence[Timed]) -> list[float]:
     """Each engine's best median."""
 
-    def measure(engine: Served | Peer) -> float:
+    def measure(engine: Timed) -> float:
         time.sleep(PAUSE_SECONDS)
         return engine.time_ms(setting.seconds)
 

@@ -20,6 +20,8 @@ from typing import Any
 
 from footprint import arena, memory, startup
 from latency import latency, trees
+from media import pictures, speech
+from pipelines import pipeline
 from report import chart, table_head, table_row
 from scaling import many, scaling
 from serving import serving
@@ -51,7 +53,7 @@ def soak(setting: Setting) -> Iterator[Row]:
 
 
 Part = Callable[[Setting], Iterator[Row]]
-USUAL: list[Part] = [latency, serving, memory, startup, trees, scaling, many, arena, allreduce]
+USUAL: list[Part] = [latency, serving, pictures, speech, pipeline, memory, startup, trees, scaling, many, arena, allreduce]
 PARTS = {part.__name__: part for part in [*USUAL, soak]}
 
 
@@ -86,7 +88,7 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "bench/run", description=__doc__, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    add, models = parser.add_argument, [*MODELS, "relu", "layer"]
+    add, models = parser.add_argument, [*MODELS, "whisper", "relu", "layer"]
     add("parts", nargs="*", metavar="PART")
     add("--only", type=lambda text: text.split(","), metavar="MODEL,...", help=f"just these of {', '.join(models)}")
     add("--threads", type=counts, default=[1, 2], help="latency and trees use each, the rest the most (1,2)")

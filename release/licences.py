@@ -21,8 +21,8 @@ ALLOWED = {
     "Unicode-3.0",
     "Zlib",
 }
-# Its terms cover only the crate's own files, which are not changed.
-EXCEPTIONS = {("option-ext", "MPL-2.0")}
+# Its terms cover only a crate's own files, which are not changed. Symphonia is a family of crates.
+MOZILLA_CRATES = re.compile(r"option-ext|symphonia(-[\w-]+)?")
 NOTICE_FILE = re.compile(r"licen[cs]e|copying|copyright|notice", re.IGNORECASE)
 
 
@@ -72,7 +72,8 @@ def main() -> None:
     refused = [
         f"{crate['name']} has the licence {crate['license']}, which release/licences.py does not allow"
         for crate in found
-        if not is_allowed(crate["license"] or "") and (crate["name"], crate["license"]) not in EXCEPTIONS
+        if not is_allowed(crate["license"] or "")
+        and not (crate["license"] == "MPL-2.0" and MOZILLA_CRATES.fullmatch(crate["name"]))
     ]
     if refused:
         sys.exit("\n".join(refused))

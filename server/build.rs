@@ -12,7 +12,7 @@ use zip::ZipArchive;
 type Result = std::result::Result<(), Box<dyn Error>>;
 
 /// These are HTTP replies too.
-const ALSO_JSON: [&str; 18] = [
+const ALSO_JSON: [&str; 20] = [
     "BatchStatistics",
     "ConfigInitialState",
     "ConfigInput",
@@ -20,6 +20,8 @@ const ALSO_JSON: [&str; 18] = [
     "ConfigReshape",
     "ConfigState",
     "DynamicBatching",
+    "EnsembleScheduling",
+    "EnsembleStep",
     "IndexEntry",
     "MemoryUsage",
     "ModelConfig",
@@ -36,7 +38,15 @@ const ALSO_JSON: [&str; 18] = [
 /// Attributes for the JSON of fields, by the ends of their paths. Protobuf makes every nested message optional.
 const JSON_FIELDS: [(&[&str], &str); 4] = [
     (
-        &["dynamic_batching", "sequence_batching", "reshape", "label_filename", "zero_data", "data_file"],
+        &[
+            "dynamic_batching",
+            "sequence_batching",
+            "ensemble_scheduling",
+            "reshape",
+            "label_filename",
+            "zero_data",
+            "data_file",
+        ],
         r#"#[serde(skip_serializing_if = "Option::is_none")] #[schema(nullable = false)]"#,
     ),
     (

@@ -47,7 +47,8 @@ class ConsoleCase(served.Served):
         self.faults: list[str] = []
         self.page.on("pageerror", lambda error: self.faults.append(str(error)))
         self.page.on("console", self.note_error)
-        self.page.on("request", lambda sent: None if sent.url.startswith(self.url) else self.faults.append(sent.url))
+        own = self.url, f"blob:{self.url}"
+        self.page.on("request", lambda sent: None if sent.url.startswith(own) else self.faults.append(sent.url))
 
     def note_error(self, message: ConsoleMessage) -> None:
         if message.type == "error" and not message.text.startswith("Failed to load resource"):
@@ -69,6 +70,15 @@ class ConsoleCase(served.Served):
     def press(self, label: str) -> None:
         """Presses a button with the keyboard."""
         self.page.get_by_role("button", name=label, exact=True).last.press("Enter")
+
+    def drop(self, name: str, content: str | bytes) -> None:
+        make = """([name, bytes]) => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([new Uint8Array(bytes)], name));
+            return transfer;
+        }"""
+        file = [name, list(content.encode() if isinstance(content, str) else content)]
+        self.page.dispatch_event("main", "drop", {"dataTransfer": self.page.evaluate_handle(make, file)})
 
     def follow(self, label: str) -> None:
         self.page.get_by_role("link", name=label, exact=True).press("Enter")

@@ -12,10 +12,6 @@ ONE_ROW = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data":
 
 
 class Models(ConsoleCase):
-    def drop(self, name: str, text: str) -> None:
-        make = "([name, text]) => { const t = new DataTransfer(); t.items.add(new File([text], name)); return t; }"
-        self.page.dispatch_event("main", "drop", {"dataTransfer": self.page.evaluate_handle(make, [name, text])})
-
     def test_a_newcomer_uploads_the_example_and_runs_it(self) -> None:
         self.page.goto("/")
         self.sees("Drop a model here")

@@ -29,14 +29,14 @@ class CheckpointCase(ConsoleCase):
         self.page.goto(f"/#/models/m/try/{version}")
         expect(self.page.get_by_label("Version", exact=True)).to_have_value(str(version))
 
+    def column(self, number: int) -> Locator:
+        return self.page.locator(f"tbody td:nth-child({number})")
+
     def assert_no_markup(self) -> None:
         expect(self.page.locator("main :is(b, img)")).to_have_count(0)
 
 
 class TextBoxes(CheckpointCase):
-    def column(self, number: int) -> Locator:
-        return self.page.locator(f"tbody td:nth-child({number})")
-
     def test_texts_are_embedded_and_compared(self) -> None:
         self.push(write_bert(self.folder))
         self.press("Send")

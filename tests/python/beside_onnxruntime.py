@@ -57,7 +57,8 @@ def assert_agrees(got: Array, expected: Any, tolerance: float, model: onnx.Model
         labels = [*zip_map.attribute[0].ints, *(label.decode() for label in zip_map.attribute[0].strings)]
         expected = np.array([[row[label] for label in labels] for row in expected], np.float32)
     if expected.dtype == object:
-        np.testing.assert_array_equal(got.astype("S").astype("U"), expected.astype("U"))
+        assert got.shape == expected.shape, (got.shape, expected.shape)
+        assert [text.decode() for text in got.flat] == list(expected.flat), (got, expected)
         return
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape), (got.dtype, got.shape, expected.shape)
     scale = np.nanmax(np.abs(expected), initial=1)

@@ -115,6 +115,52 @@ fn numpy_s_files_are_read() {
 }
 
 #[test]
+fn any_file_is_an_input_of_bytes() {
+    let server = Server::start(&[]);
+    let shell = Shell::of(&server);
+    let inputs = [("text", "BYTES", json!(["n", 1])), ("image", "UINT8", json!([1, "size"]))];
+    let inputs = inputs.map(|(name, datatype, shape)| json!({"name": name, "datatype": datatype, "shape": shape}));
+    server.upload("both", json!({"inputs": inputs, "ops": [], "outputs": ["text", "image"]}).to_string());
+    for datatype in ["BYTES", "UINT8", "FP32"] {
+        server.upload(datatype, echo(datatype));
+    }
+    shell.write("a=b.jpg", [0xff, 0xd8, 0]);
+    shell.write("notes.txt", "naïve\n");
+    shell.write("notes.json", "{}");
+    for (arguments, answer) in [
+        ("UINT8 a=b.jpg", json!([[[3], [255, 216, 0]]])),
+        ("BYTES notes.txt", json!([[[1], ["naïve\n"]]])),
+        ("both image=a=b.jpg text=notes.json", json!([[[1, 1], ["{}"]], [[1, 3], [255, 216, 0]]])),
+    ] {
+        let reply = shell.json(&format!("infer {arguments}"));
+        let outputs = reply["outputs"].as_array().unwrap().iter().map(|it| json!([it["shape"], it["data"]]));
+        assert_eq!(Value::from_iter(outputs), answer, "{arguments}");
+    }
+    let report = shell.rows("bench both --input image=a=b.jpg --input text=notes.txt --duration 1ms");
+    assert_has(&report, &["both version 1, on image=a=b.jpg, text=notes.txt"]);
+    shell.fails("infer both a=b.jpg notes.txt", "say which input a=b.jpg is for");
+    shell.fails("infer both picture=notes.txt", "no input \"picture\", only text, image");
+    shell.fails("infer FP32 x=notes.txt", "takes an .npy");
+}
+
+#[test]
+fn a_pipeline_shows_the_models_that_it_calls() {
+    let server = Server::start(&[]);
+    let shell = Shell::of(&server);
+    server.upload("scale", times(2));
+    server.upload("scale", times(3));
+    let ops = json!([
+        {"op": "Call", "domain": "millrace", "inputs": ["x"], "outputs": ["h"], "attributes": {"model": "scale"}},
+        {"op": "Softmax", "inputs": ["h"], "outputs": ["y"]},
+    ]);
+    let inputs = json!([{"name": "x", "datatype": "FP32", "shape": ["n"]}]);
+    server.upload("p", json!({"inputs": inputs, "ops": ops, "outputs": ["y"]}).to_string());
+    assert_has(&shell.rows("models p"), &["Calls: scale:2"]);
+    assert_has(&shell.rows("plan p"), &["STEP OPERATOR MODELS DEVICE", "1 Mul scale:2 cpu", "2 Softmax p:1 cpu"]);
+    assert_has(&shell.rows("plan scale"), &["STEP OPERATOR DEVICE"]);
+}
+
+#[test]
 fn a_benchmark_runs_the_chosen_shapes_and_profiles_them() {
     let server = Server::start(&[]);
     let shell = Shell::of(&server);

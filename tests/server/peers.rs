@@ -53,6 +53,12 @@ fn classical_models_give_onnx_runtime_s_answers() {
 }
 
 #[test]
+fn text_pipelines_give_onnx_runtime_s_answers() {
+    let Some(python) = provided("TEST_PYTHON") else { return };
+    assert_script_passes(&python, "compare_vectorizers.py", &[&Server::start(&[]).address]);
+}
+
+#[test]
 fn fused_operators_give_onnx_runtime_s_answers() {
     let Some(python) = provided("TEST_PYTHON") else { return };
     assert_script_passes(&python, "compare_fused.py", &[&Server::start(&[]).address]);

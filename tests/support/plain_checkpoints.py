@@ -63,12 +63,10 @@ def write_llama(
     If it `says` some pieces, each is one more token, and they are its reply to everything. Unless that `ends`, it then
     goes on with a token that has no text, for longer than any test waits.
     """
-    # Byte-level BPE spells the bytes that do not print with the characters from 256 on.
-    unprintable = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
-    spellings = [chr(256 + unprintable.index(byte) if byte in unprintable else byte) for byte in range(256)]
+    letters = spellings()
     special, layer = {"<|im_start|>": 256, "<|im_end|>": 257}, "model.layers.0"
-    pieces = ["".join(spellings[byte] for byte in piece.encode()) for piece in says]
-    vocabulary = {token: number for number, token in enumerate([*spellings, *special, *pieces])}
+    pieces = ["".join(letters[byte] for byte in piece.encode()) for piece in says]
+    vocabulary = {token: number for number, token in enumerate([*letters, *special, *pieces])}
     shapes: Shapes = {
         "model.embed_tokens": (len(vocabulary), WIDTH),
         f"{layer}.input_layernorm": (WIDTH,),
@@ -87,6 +85,12 @@ def write_llama(
     write_network(folder, config, {f"{name}.weight": shape for name, shape in shapes.items()}, chosen)
     write_bpe(folder, vocabulary, special, chat_template)
     return folder
+
+
+def spellings() -> list[str]:
+    """By byte. Byte-level BPE spells those that do not print with the characters from 256 on."""
+    unprintable = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
+    return [chr(256 + unprintable.index(byte) if byte in unprintable else byte) for byte in range(256)]
 
 
 def write_bpe(folder: Path, vocabulary: Mapping[str, int], special: Mapping[str, int], template: str | None) -> None:

@@ -134,6 +134,21 @@ impl Config {
         self.optional_size(key)?.ok_or_else(|| self.invalid(key, "a whole number"))
     }
 
+    /// A list of sizes, such as one for each stage.
+    pub fn sizes(&self, key: &str, default: &[usize]) -> Result<Vec<usize>> {
+        let wanted = format!("a list of up to {MAX_LAYERS} whole numbers from 1 to {MAX_SIZE}");
+        let sizes = self.get::<Vec<usize>>(key, &wanted)?.unwrap_or_else(|| default.into());
+        let fits = (1..=MAX_LAYERS).contains(&sizes.len()) && sizes.iter().all(|size| (1..=MAX_SIZE).contains(size));
+        if fits { Ok(sizes) } else { Err(self.invalid(key, &wanted)) }
+    }
+
+    /// A height and a width, which one number may stand for.
+    pub fn extent(&self, key: &str, default: usize) -> Result<[usize; 2]> {
+        let sizes = self.size(key, default).map(|size| vec![size; 2]).or_else(|_| self.sizes(key, &[]));
+        let extent = sizes.ok().and_then(|sizes| sizes.try_into().ok());
+        extent.ok_or_else(|| self.invalid(key, &format!("one or two whole numbers from 1 to {MAX_SIZE}")))
+    }
+
     /// A size for which null means something other than the default.
     pub fn nullable_size(&self, key: &str, default: Option<usize>) -> Result<Option<usize>> {
         if self.has(key) { self.optional_size(key) } else { Ok(default) }

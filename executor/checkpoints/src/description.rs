@@ -1,4 +1,4 @@
-//! What a version's files say of how text is put to it, and of what its outputs mean.
+//! What a version's files say of how its inputs are put to it, and of what its outputs mean.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::generation::{BUILDER_FILE, GenerationConfig};
 use crate::modules::{MODEL_FILE, Modules, TRANSFORMER_FILE};
 use crate::pooling::EMBEDDING;
-use crate::task::{Choices, Task};
+use crate::task::{Choices, Medium, Task};
 use crate::{CONFIG_FILE, Files};
 
 /// For a model whose files give no length.
@@ -40,6 +40,7 @@ pub enum Scoring {
 #[derive(Debug)]
 pub struct Description {
     pub task: Task,
+    pub medium: Medium,
     /// The outputs that the task reads.
     pub outputs: Vec<String>,
     /// The longest input that the publisher intends, with its special tokens.
@@ -64,10 +65,10 @@ pub struct Description {
 
 impl Description {
     /// `None` if nothing says what the model is for. `files` has a checkpoint's program too, and `outputs` are its plan's.
-    pub fn read(files: &Files, choices: Choices, outputs: &[TensorSpec]) -> Result<Option<Self>> {
+    pub fn read(files: &Files, choices: Choices, medium: Medium, outputs: &[TensorSpec]) -> Result<Option<Self>> {
         let config = Config::of_file(files, CONFIG_FILE)?;
         let names: Vec<_> = outputs.iter().map(|output| output.name.as_str()).collect();
-        let Some(task) = Task::of(&config, files, choices, &names)? else { return Ok(None) };
+        let Some(task) = Task::of(&config, files, choices, medium, &names)? else { return Ok(None) };
         let read = outputs_of(task, outputs)?;
         let (model, network) = (Config::of_file(files, MODEL_FILE)?, Config::of_file(files, TRANSFORMER_FILE)?);
         let is_sentence_model = matches!(task, Task::Embed | Task::Rerank);
@@ -100,6 +101,7 @@ impl Description {
         let labels = if matches!(task, Task::Classify | Task::Tag) { labels(&config, read[0])? } else { Vec::new() };
         Ok(Some(Self {
             task,
+            medium,
             outputs: read.iter().map(|output| output.name.clone()).collect(),
             max_tokens: max_tokens.unwrap_or(DEFAULT_MAX_TOKENS).min(positions.unwrap_or(usize::MAX)),
             positions,
@@ -137,7 +139,7 @@ fn outputs_of(task: Task, outputs: &[TensorSpec]) -> Result<Vec<&TensorSpec>> {
         Task::Classify => (vec![logits], "logits of shape [batch, labels]", 2),
         Task::Tag => (vec![logits], "logits of shape [batch, sequence, labels]", 3),
         Task::Answer => (vec![named("start_logits"), named("end_logits")], "start_logits and end_logits", 2),
-        Task::Generate => (vec![logits], "logits of shape [batch, sequence, vocabulary]", 3),
+        Task::Generate | Task::Transcribe => (vec![logits], "logits of shape [batch, sequence, vocabulary]", 3),
     };
     let fits = |output: &TensorSpec| {
         let has_one_score = task != Task::Rerank || last_size(output).is_none_or(|size| size == 1);

@@ -58,13 +58,21 @@ fn list<T: serde::de::DeserializeOwned>(config: &Config, key: &str, each: &str) 
 
 impl GenerationConfig {
     pub(crate) fn read(config: &Config, files: &Files) -> Result<Self> {
+        Self::read_beside(&[], config, files)
+    }
+
+    /// For a caller that itself implements the keys `taken`.
+    pub(crate) fn read_beside(taken: &[&str], config: &Config, files: &Files) -> Result<Self> {
         let built = Config::of_file(files, BUILDER_FILE)?;
         let own = if files.contains_key(GENERATION_FILE) {
             Config::of_file(files, GENERATION_FILE)?
         } else {
             built.section("search")?
         };
-        UNSUPPORTED.iter().try_for_each(|(key, harmless)| own.refuse_unless(key, harmless))?;
+        UNSUPPORTED
+            .iter()
+            .filter(|(key, _)| !taken.contains(key))
+            .try_for_each(|(key, harmless)| own.refuse_unless(key, harmless))?;
         let mut end_tokens = Vec::new();
         for file in [&own, config, &built.section("model")?] {
             // Some write -1 for none.

@@ -15,6 +15,7 @@ use crate::task::Task;
 pub(crate) enum Head {
     None,
     SequenceClassification,
+    ImageClassification,
     TokenClassification,
     QuestionAnswering,
     CausalLm,
@@ -31,27 +32,40 @@ const ENCODER_HEADS: &[(&str, Head)] = &[
 ];
 const DECODER_HEADS: &[(&str, Head)] =
     &[("ForCausalLM", Head::CausalLm), ("LMHeadModel", Head::CausalLm), ("Model", Head::None)];
+const SPEECH_HEADS: &[(&str, Head)] = &[("ForConditionalGeneration", Head::CausalLm), ("Model", Head::CausalLm)];
+const VISION_HEADS: &[(&str, Head)] = &[
+    ("ForImageClassification", Head::ImageClassification),
+    ("ForMaskedImageModeling", Head::None),
+    ("Model", Head::None),
+];
 
 impl Head {
     /// The head for a task that was chosen, or else the one that was saved.
     pub fn of(config: &Config, family: &Family, files: &Files, task: Option<Task>) -> Result<Self> {
         // sentence-transformers pools the hidden states, whatever head `architectures` names.
         let (saved, is_pooled) = (Self::saved(config, family)?, Modules::read(files)?.is_pooled());
-        Ok(match (task, matches!(family.kind, Kind::Encoder { .. })) {
+        Ok(match (task, &family.kind) {
+            (None | Some(Task::Transcribe), Kind::Speech { .. }) => Self::CausalLm,
             (None | Some(Task::Rerank), _) if is_pooled => Self::None,
             (None, _) => saved,
             (Some(Task::Embed), _) => Self::None,
-            (Some(Task::Rerank | Task::Classify), true) => Self::SequenceClassification,
-            (Some(Task::Tag), true) => Self::TokenClassification,
-            (Some(Task::Answer), true) => Self::QuestionAnswering,
-            (Some(Task::Generate), false) => Self::CausalLm,
+            (Some(Task::Rerank | Task::Classify), Kind::Encoder { .. }) => Self::SequenceClassification,
+            (Some(Task::Tag), Kind::Encoder { .. }) => Self::TokenClassification,
+            (Some(Task::Answer), Kind::Encoder { .. }) => Self::QuestionAnswering,
+            (Some(Task::Generate), Kind::Decoder { .. }) => Self::CausalLm,
+            (Some(Task::Classify), Kind::Vision { .. }) => Self::ImageClassification,
             (Some(task), _) => bail!("settings: a model of the family {} cannot {task}", family.model_type),
         })
     }
 
     fn saved(config: &Config, family: &Family) -> Result<Self> {
         let Some(architecture) = config.architecture()? else { return Ok(Self::None) };
-        let heads = if matches!(family.kind, Kind::Encoder { .. }) { ENCODER_HEADS } else { DECODER_HEADS };
+        let heads = match family.kind {
+            Kind::Encoder { .. } => ENCODER_HEADS,
+            Kind::Decoder { .. } => DECODER_HEADS,
+            Kind::Speech { .. } => SPEECH_HEADS,
+            Kind::Vision { .. } => VISION_HEADS,
+        };
         // The first Llamas are spelt `LLaMA`.
         let fits = |ending: &str| {
             family.classes.iter().any(|class| architecture.eq_ignore_ascii_case(&format!("{class}{ending}")))
@@ -72,8 +86,13 @@ impl Head {
         hidden: Wire<'t>,
     ) -> Inferred<Vec<(&'static str, Wire<'t>)>> {
         Ok(match (self, &family.kind) {
+            (Self::None, Kind::Vision { pool, .. }) => {
+                let pooled = pool(network, hidden)?.map(|pooled| ("pooler_output", pooled));
+                [("last_hidden_state", hidden)].into_iter().chain(pooled).collect()
+            }
             (Self::None, _) => vec![("last_hidden_state", hidden)],
-            (_, Kind::Decoder { logits }) => vec![("logits", logits(network, hidden)?)],
+            (_, Kind::Vision { classify, .. }) => vec![("logits", classify(network, hidden)?)],
+            (_, Kind::Decoder { logits } | Kind::Speech { logits }) => vec![("logits", logits(network, hidden)?)],
             (Self::SequenceClassification, Kind::Encoder { classify, .. }) => {
                 vec![("logits", classify(network, hidden)?)]
             }
@@ -95,11 +114,20 @@ pub(crate) fn classifier<'t>(network: &Network<'t>, name: &str, x: Wire<'t>) -> 
 
 /// The names of a decoder's token embedding and of its output layer, either of which may stand for both.
 pub(crate) fn tied_names(network: &Network<'_>, embedding: &'static str, is_tied: bool) -> Result<[&'static str; 2]> {
+    tied_pair(network, [embedding, "lm_head"], is_tied)
+}
+
+/// As [`tied_names`], for an output layer of another name.
+pub(crate) fn tied_pair(
+    network: &Network<'_>,
+    [embedding, head]: [&'static str; 2],
+    is_tied: bool,
+) -> Result<[&'static str; 2]> {
     let is_tied = network.config.flag("tie_word_embeddings", is_tied)?;
     let stored = |name| network.weights.has(&format!("{name}.weight"));
-    Ok(match (stored(embedding), stored("lm_head")) {
+    Ok(match (stored(embedding), stored(head)) {
         (true, false) if is_tied => [embedding; 2],
-        (false, true) if is_tied => ["lm_head"; 2],
-        _ => [embedding, "lm_head"],
+        (false, true) if is_tied => [head; 2],
+        _ => [embedding, head],
     })
 }

@@ -6,7 +6,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use millrace_ir::{DType, Op, Result, Tensor};
+use millrace_ir::{DType, Error, Op, Result, Tensor};
 use millrace_ops::Inferred;
 use millrace_ops::composite::{Trace, Wire};
 
@@ -19,32 +19,50 @@ pub(crate) struct Network<'t> {
     pub trace: &'t Trace<'t>,
     pub config: Config,
     pub weights: Weights,
-    pub input_ids: Wire<'t>,
-    pub attention_mask: Wire<'t>,
-    /// If the family has them.
-    pub token_type_ids: Option<Wire<'t>>,
+    /// If it reads text.
+    tokens: Option<Tokens<'t>>,
     /// If it is drawn as a step of generation.
     step: Option<Step<'t>>,
     /// By name and first row, so that tied weights are one constant.
     drawn: RefCell<BTreeMap<(String, usize), Wire<'t>>>,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Tokens<'t> {
+    pub ids: Wire<'t>,
+    pub mask: Wire<'t>,
+    /// If the family has them.
+    pub types: Option<Wire<'t>>,
+}
+
 impl<'t> Network<'t> {
-    pub fn new(trace: &'t Trace<'t>, config: Config, weights: Weights) -> Inferred<Self> {
+    /// Its family reads the trace's operands itself.
+    pub fn new(trace: &'t Trace<'t>, config: Config, weights: Weights) -> Self {
         trace.enter("inputs");
-        let (input_ids, attention_mask) = (without_wrapping(trace.operand(0)?)?, trace.operand(1)?);
-        let token_type_ids = trace.optional(2).map(without_wrapping).transpose()?;
-        let (step, drawn) = Default::default();
-        Ok(Self { trace, config, weights, input_ids, attention_mask, token_type_ids, step, drawn })
+        Self { trace, config, weights, tokens: None, step: None, drawn: RefCell::default() }
     }
 
-    pub fn for_step(trace: &'t Trace<'t>, config: Config, weights: Weights) -> Inferred<Self> {
-        trace.enter("inputs");
-        let input_ids = without_wrapping(trace.operand(0)?)?.unsqueezed(&[0])?;
+    pub fn for_text(trace: &'t Trace<'t>, config: Config, weights: Weights) -> Inferred<Self> {
+        let network = Self::new(trace, config, weights);
+        let (ids, mask) = (without_wrapping(trace.operand(0)?)?, trace.operand(1)?);
+        let types = trace.optional(2).map(without_wrapping).transpose()?;
+        Ok(Self { tokens: Some(Tokens { ids, mask, types }), ..network })
+    }
+
+    pub fn for_step(trace: &'t Trace<'t>, config: Config, weights: Weights, step: Step<'t>) -> Inferred<Self> {
+        let network = Self::new(trace, config, weights);
+        let ids = without_wrapping(trace.operand(0)?)?.unsqueezed(&[0])?;
         // No token of a step is padding.
-        let attention_mask = trace.constant(Tensor::from_vec(vec![1, 1], vec![1i64]));
-        let (step, drawn) = (Some(Step::new(trace)?), RefCell::default());
-        Ok(Self { trace, config, weights, input_ids, attention_mask, token_type_ids: None, step, drawn })
+        let mask = trace.constant(Tensor::from_vec(vec![1, 1], vec![1i64]));
+        Ok(Self { tokens: Some(Tokens { ids, mask, types: None }), step: Some(step), ..network })
+    }
+
+    pub fn step(&self) -> Option<&Step<'t>> {
+        self.step.as_ref()
+    }
+
+    pub fn tokens(&self) -> Result<Tokens<'t>> {
+        self.tokens.ok_or_else(|| Error::internal("a family that takes no text has asked for tokens"))
     }
 
     /// Drops the tokens whose logits nobody wants. A decoder calls it once, after its last attention.
@@ -59,13 +77,13 @@ impl<'t> Network<'t> {
         if let Some(step) = &self.step {
             return step.positions.unsqueezed(&[0]);
         }
-        let shape = self.input_ids.shape();
+        let shape = self.tokens()?.ids.shape();
         self.trace.counting(&shape[1])?.stretched(&shape)
     }
 
     /// Which keys are not padding, as `[batch, 1, 1, keys]`.
     pub fn key_mask(&self) -> Inferred<Wire<'t>> {
-        self.attention_mask.cast(DType::Bool)?.unsqueezed(&[1, 2])
+        self.tokens()?.mask.cast(DType::Bool)?.unsqueezed(&[1, 2])
     }
 
     /// One of a module's tensors, as FP32. A narrow one is a narrow constant and a `Cast`.
@@ -109,6 +127,13 @@ impl<'t> Network<'t> {
         Ok(results)
     }
 
+    /// PyTorch's `Conv1d` or `Conv2d`. `op` is a `Conv` with its strides and pads.
+    pub fn convolution(&self, name: &str, x: Wire<'t>, op: Op, shape: &[usize], has_bias: bool) -> Inferred<Wire<'t>> {
+        let filters = self.parameter(name, "weight", shape)?;
+        let bias = has_bias.then(|| self.parameter(name, "bias", &shape[..1])).transpose()?;
+        self.trace.apply(op, [Some(x), Some(filters), bias])
+    }
+
     pub fn layer_norm(&self, name: &str, x: Wire<'t>, epsilon: f64, has_bias: bool) -> Inferred<Wire<'t>> {
         let shape = [x.width()?];
         let scale = self.parameter(name, "weight", &shape)?;
@@ -134,13 +159,30 @@ impl<'t> Network<'t> {
         &self,
         name: &str,
         [q, k, v]: [Wire<'t>; 3],
-        mask: Wire<'t>,
+        mask: impl Into<Option<Wire<'t>>>,
+        how: Attention,
+    ) -> Inferred<Wire<'t>> {
+        let Some(step) = &self.step else { return self.dense_attention(name, [q, k, v], mask.into(), how) };
+        self.trace.enter(name);
+        step.attention([q, k, v], how)
+    }
+
+    /// Attention to all that an encoder gives. It follows the attention of its own layer.
+    pub fn cross_attention(&self, name: &str, qkv: [Wire<'t>; 3], how: Attention) -> Inferred<Wire<'t>> {
+        let Some(step) = &self.step else { return self.dense_attention(name, qkv, None, how) };
+        self.trace.enter(name);
+        step.cross_attention(qkv, how)
+    }
+
+    /// Attention that keeps nothing in a cache, even in a step.
+    pub fn dense_attention(
+        &self,
+        name: &str,
+        [q, k, v]: [Wire<'t>; 3],
+        mask: Option<Wire<'t>>,
         how: Attention,
     ) -> Inferred<Wire<'t>> {
         self.trace.enter(name);
-        if let Some(step) = &self.step {
-            return step.attention([q, k, v], how);
-        }
         let mut op = Op::new("Attention").with("q_num_heads", how.heads as i64);
         op.set("kv_num_heads", how.key_heads as i64);
         if how.is_causal {
@@ -155,7 +197,7 @@ impl<'t> Network<'t> {
                 op.set("right_window_size", reach as i64);
             }
         }
-        self.trace.apply(op, [q, k, v, mask])
+        self.trace.apply(op, [Some(q), Some(k), Some(v), mask])
     }
 }
 

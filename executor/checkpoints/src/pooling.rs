@@ -65,10 +65,6 @@ pub(crate) fn add_embedding(program: &mut Program, config: &Config, files: &File
         ensure!(*inputs == width, "{folder} takes vectors of {inputs} numbers, and the pooling gives {width}");
     }
 
-    let spec = |name: &str, dtype, axes: &[&str]| {
-        let shape = Some(axes.iter().map(|&axis| Axis::Named(axis.into())).collect());
-        TensorSpec { name: name.into(), dtype, shape, default: None }
-    };
     let axes: &[_] = if rank == 2 { &["batch", "width"] } else { &["batch", "sequence", "width"] };
     let inputs = vec![spec("hidden", dtype, axes), spec(POOLING_MASK, DType::I64, &["batch", "sequence"])];
     let head = draw_program(inputs, |trace| {
@@ -84,8 +80,13 @@ pub(crate) fn add_embedding(program: &mut Program, config: &Config, files: &File
     Ok(())
 }
 
+pub(crate) fn spec(name: &str, dtype: DType, axes: &[&str]) -> TensorSpec {
+    let shape = Some(axes.iter().map(|&axis| Axis::Named(axis.into())).collect());
+    TensorSpec { name: name.into(), dtype, shape, default: None }
+}
+
 /// All modes but one are a weighted sum of the tokens.
-fn pool<'t>(hidden: Wire<'t>, mask: Wire<'t>, mode: Mode) -> Inferred<Wire<'t>> {
+pub(crate) fn pool<'t>(hidden: Wire<'t>, mask: Wire<'t>, mode: Mode) -> Inferred<Wire<'t>> {
     let trace = hidden.trace;
     let total = |x: Wire<'t>| x.reduced("ReduceSum", 1)?.with_number("Max", 1e-9);
     let counts = || trace.apply(Op::new("CumSum"), [mask, trace.constant(Tensor::scalar(1i64))]);
@@ -108,7 +109,7 @@ fn pool<'t>(hidden: Wire<'t>, mask: Wire<'t>, mode: Mode) -> Inferred<Wire<'t>> 
     weights.unsqueezed(&[1])?.with("MatMul", hidden)?.with("Squeeze", trace.list(&[1]))
 }
 
-fn apply<'t>(layer: &Layer, x: Wire<'t>, files: &Files) -> Inferred<Wire<'t>> {
+pub(crate) fn apply<'t>(layer: &Layer, x: Wire<'t>, files: &Files) -> Inferred<Wire<'t>> {
     let parameter = |folder: &str, name: &str, shape: &[usize]| {
         let file = format!("{folder}/{WEIGHTS_FILE}");
         let literal = Weights::of_file(files, &file)?.rows(name, shape, 0..shape[0]);
@@ -131,8 +132,8 @@ fn apply<'t>(layer: &Layer, x: Wire<'t>, files: &Files) -> Inferred<Wire<'t>> {
     }
 }
 
-/// Feeds one of the program's outputs to the head's first input. The head's second input and its output are added.
-fn append(program: &mut Program, output: usize, mut head: Program) {
+/// Feeds one of the program's outputs to the head's first input. Its output is added, as is any mask that it takes.
+pub(crate) fn append(program: &mut Program, output: usize, mut head: Program) {
     let graph = &mut program.graph;
     let (first_constant, first_position) = (program.literals.len() as u32, graph.nodes.len() as u32);
     let hidden = (head.graph.inputs[0], graph.outputs[output]);
@@ -147,11 +148,12 @@ fn append(program: &mut Program, output: usize, mut head: Program) {
         heap::push(&mut graph.nodes, node);
     }
     head.literals.into_iter().for_each(|literal| heap::push(&mut program.literals, literal));
-    graph.inputs.push(places[head.graph.inputs[1].index()]);
     graph.outputs.push(places[head.graph.outputs[0].index()]);
+    program.outputs.append(&mut head.outputs);
+    let Some(mask) = head.graph.inputs.get(1) else { return };
+    graph.inputs.push(places[mask.index()]);
     // With the tokens' own axes, the compiler knows that the mask is as long as they are.
     let tokens = program.inputs.iter().find(|input| input.name == "input_ids").and_then(|input| input.shape.clone());
     let shape = tokens.filter(|axes| axes.len() == 2).or(Some(vec![Axis::Free; 2]));
     program.inputs.push(TensorSpec { shape, ..head.inputs.remove(1) });
-    program.outputs.append(&mut head.outputs);
 }

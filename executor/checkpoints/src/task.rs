@@ -1,13 +1,14 @@
-//! What a version does with text, and how that follows from its files and settings.
+//! What a version does with what it is sent, and how that follows from its files and settings.
 
 use std::fmt;
 
-use millrace_ir::{Result, ensure};
+use millrace_ir::{Result, TensorSpec, ensure};
 use serde::{Deserialize, Serialize};
 
 use crate::Files;
 use crate::config::Config;
 use crate::modules::Modules;
+use crate::picture_pooling;
 use crate::pooling::{EMBEDDING, pooled_output};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -19,16 +20,52 @@ pub enum Task {
     Tag,
     Answer,
     Generate,
+    Transcribe,
 }
 
 impl Task {
-    pub const ALL: [Self; 6] = [Self::Embed, Self::Rerank, Self::Classify, Self::Tag, Self::Answer, Self::Generate];
+    pub const ALL: [Self; 7] =
+        [Self::Embed, Self::Rerank, Self::Classify, Self::Tag, Self::Answer, Self::Generate, Self::Transcribe];
+
+    /// Whether it runs on a [step plan](millrace_ir::step).
+    pub fn has_steps(self) -> bool {
+        matches!(self, Self::Generate | Self::Transcribe)
+    }
 
     /// The task that the settings choose, or else the one that the files and the program's `outputs` show.
-    pub(crate) fn of(config: &Config, files: &Files, choices: Choices, outputs: &[&str]) -> Result<Option<Self>> {
+    pub(crate) fn of(
+        config: &Config,
+        files: &Files,
+        choices: Choices,
+        medium: Medium,
+        outputs: &[&str],
+    ) -> Result<Option<Self>> {
         if let Some(task) = choices.task()? {
+            ensure!(
+                medium.tasks().contains(&task),
+                "settings: task is {task}, but the model takes {}",
+                medium.plural()
+            );
             return Ok(Some(task));
         }
+        match medium {
+            Medium::Text => Self::of_text(config, files, outputs),
+            Medium::Picture => Self::of_pictures(config, outputs),
+            Medium::Sound => Ok(Some(Self::Transcribe)),
+        }
+    }
+
+    fn of_pictures(config: &Config, outputs: &[&str]) -> Result<Option<Self>> {
+        if !outputs.contains(&"logits") && picture_pooling::source(outputs).is_some() {
+            return Ok(Some(Self::Embed));
+        }
+        // Detectors and segmenters have logits too.
+        let classifies =
+            config.architecture()?.map_or(outputs == ["logits"], |name| name.contains("ImageClassification"));
+        Ok(classifies.then_some(Self::Classify))
+    }
+
+    fn of_text(config: &Config, files: &Files, outputs: &[&str]) -> Result<Option<Self>> {
         let has = |name| outputs.contains(&name);
         let modules = Modules::read(files)?;
         if has("start_logits") && has("end_logits") {
@@ -55,6 +92,53 @@ impl Task {
 impl fmt::Display for Task {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.serialize(f)
+    }
+}
+
+/// What a model's task is done on.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Medium {
+    #[default]
+    Text,
+    Picture,
+    Sound,
+}
+
+impl Medium {
+    pub const ALL: [Self; 3] = [Self::Text, Self::Picture, Self::Sound];
+
+    pub fn of(inputs: &[TensorSpec]) -> Self {
+        let is_picture = |input: &TensorSpec| {
+            input.name == "pixel_values" || input.shape.as_ref().is_some_and(|axes| axes.len() == 4)
+        };
+        match () {
+            () if inputs.iter().any(|input| input.name == "input_ids") => Self::Text,
+            () if inputs.iter().any(|input| input.name == "input_features") => Self::Sound,
+            () if inputs.iter().any(is_picture) => Self::Picture,
+            () => Self::Text,
+        }
+    }
+
+    pub fn is_text(&self) -> bool {
+        *self == Self::Text
+    }
+
+    /// As in "it takes pictures".
+    pub fn plural(self) -> &'static str {
+        match self {
+            Self::Text => "text",
+            Self::Picture => "pictures",
+            Self::Sound => "sound",
+        }
+    }
+
+    fn tasks(self) -> &'static [Task] {
+        match self {
+            Self::Text => &[Task::Embed, Task::Rerank, Task::Classify, Task::Tag, Task::Answer, Task::Generate],
+            Self::Picture => &[Task::Embed, Task::Classify],
+            Self::Sound => &[Task::Transcribe],
+        }
     }
 }
 

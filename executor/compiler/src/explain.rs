@@ -30,6 +30,8 @@ pub struct Explanation {
 pub struct ExplainedStep {
     pub op: String,
     pub nodes: Vec<String>,
+    /// The models and versions that those are from, each once. `None` is the program itself.
+    pub models: Vec<Option<(String, u64)>>,
     pub merged: bool,
     pub device: Device,
     /// A position in [`Explanation::regions`].
@@ -129,7 +131,11 @@ pub fn explain_step(block: &Block, step: &Step) -> ExplainedStep {
     let op = step.origins.first().filter(|_| led_by_a_node).map_or(&op.name, |origin| &origin.op);
     let mut origins: Vec<_> = step.origins.iter().collect();
     origins.sort_by_key(|origin| origin.position);
+    let mut seen = HashSet::new();
+    let models = origins.iter().map(|origin| origin.callee.as_ref().map(|it| (&it.model, it.version)));
+    let models = models.filter(|model| seen.insert(*model));
     ExplainedStep {
+        models: models.map(|model| model.map(|(name, version)| (name.clone(), version))).collect(),
         op: op.clone(),
         nodes: origins.iter().map(|origin| origin.name.clone()).collect(),
         merged: step.row_axes > 0,

@@ -22,14 +22,14 @@ mod verify;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use millrace_ir::Quantize;
 use millrace_ir::heap;
-use millrace_ir::{DType, Device, Graph, Order, Plan, Program, Result, Target, ensure};
+use millrace_ir::{DType, Device, Error, Graph, Order, Plan, Program, Result, Target, ensure};
 use millrace_ops::collective::is_rank;
 
 use crate::constants::Constants;
 pub use crate::explain::{ExplainedStep, ExplainedTransfer, Explanation, explain, explain_step};
 pub use crate::paging::is_decoder;
-pub use crate::passes::quantize::Quantize;
 use crate::passes::{Context, FUSION, Pass, RECOGNITION};
 use crate::place::Policy;
 
@@ -96,9 +96,13 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     let widens = optimise && target.device() == Device::Cpu;
     let paged = if options.paged { paging::page(program, widens)? } else { None };
     let (program, max_context) = paged.as_ref().map_or((program, None), |it| (&it.program, Some(it.max_context)));
-    let needs = signature::needs(&program.graph)?;
+    let needs = program.graph.needs()?;
     let Options { rank, ranks, order, .. } = *options;
     ensure!(rank < ranks, "there is no rank {rank} among {ranks}");
+    let has_encoder = resident::has_encoder(&program.graph);
+    if has_encoder && ranks > 1 {
+        return Err(Error::unsupported(format!("settings: ranks is {ranks}, but an encoder-decoder generates on one")));
+    }
     let infer = |mut graph, lenient| {
         let (mut constants, inputs) = (Constants::new(&program.literals)?, signature::input_facts(&program.inputs));
         if widens {
@@ -132,11 +136,9 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
             verify_in_tests(&graph, "sharding")?;
         }
         apply(FUSION, &mut graph, &mut context)?;
-        if options.quantize != Quantize::None {
-            reserve_tables(&graph);
-            passes::quantize::apply(&mut graph, &mut context, options.quantize);
-            verify_in_tests(&graph, "quantising")?;
-        }
+        reserve_tables(&graph);
+        passes::quantize::apply(&mut graph, &mut context, options.quantize);
+        verify_in_tests(&graph, "quantising")?;
         reserve_tables(&graph);
         precision::apply(&mut graph, &mut context, program, options)?;
         verify_in_tests(&graph, "choosing float types")?;
@@ -144,7 +146,9 @@ fn compile_with(program: &Program, options: &Options, target: &dyn Target, optim
     }
 
     let mut signature = sampling::Signature { inputs: program.inputs.clone(), outputs, needs };
-    let sampled_logits = if options.samples { sampling::append(&mut graph, &mut signature, target)? } else { None };
+    // The rules of transcribing read whole rows of logits.
+    let sampled_logits =
+        if options.samples && !has_encoder { sampling::append(&mut graph, &mut signature, target)? } else { None };
     let sampling::Signature { inputs, outputs, needs } = signature;
 
     reserve_tables(&graph);

@@ -2,12 +2,7 @@
 
 use std::collections::HashMap;
 
-use millrace_ir::heap;
-use millrace_ir::{Axis, Dim, Error, Fact, Graph, Program, Result, Symbol, TensorSpec, ensure};
-
-/// The most pairs of an output and an input that it needs.
-const MAX_NEEDS: usize = 1 << 24;
-const MAX_INPUTS: usize = 1 << 16;
+use millrace_ir::{Axis, Dim, Fact, Graph, Program, Result, Symbol, TensorSpec, ensure};
 
 /// Axes with one name get one symbol.
 pub fn input_facts(inputs: &[TensorSpec]) -> Vec<Fact> {
@@ -57,40 +52,4 @@ pub fn outputs(program: &Program, graph: &Graph) -> Result<Vec<TensorSpec>> {
         Ok(TensorSpec { name, dtype: *dtype, shape, default: None })
     };
     program.outputs.iter().zip(&graph.outputs).map(describe).collect()
-}
-
-/// For each output, the inputs that it depends on as the program is written. Optimising never changes what a
-/// request must send.
-pub fn needs(graph: &Graph) -> Result<Vec<Vec<u32>>> {
-    ensure!(
-        graph.inputs.len() <= MAX_INPUTS,
-        "the program has {} inputs, and the limit is {MAX_INPUTS}",
-        graph.inputs.len()
-    );
-    let mut needs = vec![Vec::new(); graph.outputs.len()];
-    let mut total = 0;
-    for (first, inputs) in (0..).step_by(64).zip(graph.inputs.chunks(64)) {
-        let mut reached = vec![0u64; graph.values.len()];
-        inputs.iter().enumerate().for_each(|(bit, input)| reached[input.index()] |= 1 << bit);
-        let mut always = 0;
-        for node in &graph.nodes {
-            let bits = node.operands().fold(0, |bits, operand| bits | reached[operand.index()]);
-            node.outputs.iter().for_each(|output| reached[output.index()] = bits);
-            always |= if node.op.writes_resident() { bits } else { 0 };
-        }
-        for (needed, output) in needs.iter_mut().zip(&graph.outputs) {
-            let bits = reached[output.index()] | always;
-            needed.extend(
-                (0..u64::BITS - bits.leading_zeros()).filter(|bit| bits >> bit & 1 == 1).map(|bit| first + bit),
-            );
-            heap::reserve(0);
-            total += bits.count_ones() as usize;
-        }
-        if total > MAX_NEEDS {
-            return Err(Error::invalid(format!(
-                "the outputs depend on the inputs in over {MAX_NEEDS} ways, which is the limit"
-            )));
-        }
-    }
-    Ok(needs)
 }

@@ -5,6 +5,8 @@
 
 #![forbid(unsafe_code)]
 
+mod attach;
+mod calls;
 mod containers;
 mod json;
 pub mod json_data;
@@ -20,22 +22,24 @@ mod testing;
 mod upgrade;
 mod written;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 use millrace_ir::heap;
 use millrace_ir::{Error, Program, Result};
 use millrace_media::{decode_text, decoding_bytes};
 
+pub use calls::{Call, Callee, Reshapes, calls, may_call, splice};
 pub use limits::{MAX_DEPTH, MAX_NODES};
 pub use sniff::is_json;
 pub use support::operators;
 pub use upgrade::NEWEST_OPSET;
 
+use crate::attach::Wanted;
 use crate::support::IsKnown;
 use crate::written::Import;
 
-/// Reads a program in either format. `files` holds its external data, by name.
+/// Reads a program in either format. `files` holds its external data and what its operators read, by name.
 ///
 /// Names, scopes, order and the operators' existence are checked. Attributes, types and shapes are for the compiler.
 pub fn import(program: Bytes, files: &BTreeMap<String, Bytes>) -> Result<Program> {
@@ -47,9 +51,21 @@ pub fn external_files(program: &Bytes) -> Result<Vec<String>> {
     if sniff::is_json(program) { Ok(Vec::new()) } else { onnx::external_files(program) }
 }
 
-/// Whether an ONNX file has an input of this name.
-pub fn has_input(program: &Bytes, name: &str) -> Result<bool> {
-    if sniff::is_json(program) { Ok(false) } else { onnx::has_input(program, name) }
+/// The inputs of an ONNX file that have no default, each with its number of axes. A JSON program gives none.
+pub fn onnx_inputs(program: &Bytes) -> Result<Vec<(String, Option<usize>)>> {
+    if sniff::is_json(program) { Ok(Vec::new()) } else { onnx::inputs(program) }
+}
+
+/// The files that a program's operators read, sorted, of those that a folder `has`. Each is a relative path that stays
+/// inside it. What is missing or malformed is left for [`import`] to refuse.
+pub fn operator_files(program: &Bytes, has: &dyn Fn(&str) -> bool) -> Vec<String> {
+    let ops = match sniff::is_json(program) {
+        true => decode_text(program).and_then(|text| json::own_operators(&text)),
+        false => onnx::own_operators(program),
+    };
+    let names = |op| Wanted::of(&op).ok()??.names(has).ok();
+    let paths = ops.into_iter().flatten().filter_map(names).flatten().map(|(_, path)| path);
+    paths.collect::<BTreeSet<_>>().into_iter().collect()
 }
 
 fn import_knowing(program: Bytes, files: &BTreeMap<String, Bytes>, is_known: IsKnown) -> Result<Program> {
@@ -73,6 +89,7 @@ fn read(program: &Bytes, text: Option<&str>, files: &BTreeMap<String, Bytes>, is
     };
     import.allowance.reserve_tables();
     upgrade::upgrade(&mut root, &mut import)?;
+    attach::attach(&mut root, files, &mut import)?;
     import.allowance.reserve_tables();
     link::link(root, import)
 }

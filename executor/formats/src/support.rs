@@ -6,10 +6,10 @@ use millrace_ir::{Error, Result};
 
 use crate::written::{Import, Offset};
 
-/// Operators that programs may use although no graph holds them: import rewrites them.
+/// Operators that programs may use although no graph holds them: importing or splicing rewrites them.
 fn rewritten() -> impl Iterator<Item = (&'static str, &'static str)> {
     let standard = ["Constant", "Scatter", "Upsample"].into_iter().chain(crate::containers::names());
-    standard.map(|name| ("", name)).chain([crate::upgrade::FLEX_ATTENTION])
+    standard.map(|name| ("", name)).chain([crate::upgrade::FLEX_ATTENTION, crate::calls::CALL])
 }
 
 /// The domain and name of each operator that a program may use, sorted. ONNX's own domain is empty.

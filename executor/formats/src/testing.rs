@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 pub fn import_with(file: impl Into<Bytes>, files: &[(&str, Bytes)]) -> Result<Program> {
     let files: BTreeMap<_, _> = files.iter().map(|(name, file)| (name.to_string(), file.clone())).collect();
-    crate::import_knowing(file.into(), &files, |domain, name| domain.is_empty() && !name.starts_with("Frob"))
+    let is_known = |domain: &str, name: &str| matches!(domain, "" | "millrace") && !name.starts_with("Frob");
+    crate::import_knowing(file.into(), &files, is_known)
 }
 
 pub fn import(file: impl Into<Bytes>) -> Result<Program> {

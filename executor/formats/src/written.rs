@@ -119,7 +119,7 @@ pub(crate) fn origin(name: &str, op: &str, outputs: &[Option<Name>], position: u
         Some(output) => output.text.clone(),
         None => format!("#{position}"),
     };
-    Origin { name, op: op.to_owned(), position: position as u32 }
+    Origin { name, op: op.to_owned(), position: position as u32, callee: None }
 }
 
 /// ONNX's own domain has two spellings.

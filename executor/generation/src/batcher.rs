@@ -2,6 +2,9 @@
 //!
 //! There is no prefill phase. A sequence has tokens and a count of those computed, and the count rises only when a
 //! step succeeds. Sequences are ranked by priority and then by arrival; "oldest" and "newest" mean that order.
+//!
+//! An encoder-decoder's source takes the first pages of its sequence, as placeholder tokens. So it is shared, preempted
+//! and computed again as any prefix is, but always whole and in a step of its own.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -23,12 +26,38 @@ pub struct NewSequence<'a> {
     pub owner: &'a [u8],
     /// The lowest number goes first.
     pub priority: u64,
-    /// Whether it wants a row of logits for every token of the prompt, and not only for the last.
-    pub scores_prompt: bool,
+    /// The first token of the prompt that wants a row of logits. The last always gets one.
+    pub first_row: usize,
+    pub source: Option<Source>,
+}
+
+/// What an encoder reads for a sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Source {
+    /// Sequences share pages only if this is equal, so it must never stand for another input.
+    pub id: u64,
+    /// How many keys and values the encoder makes of it.
+    pub positions: usize,
+}
+
+impl NewSequence<'_> {
+    fn root(&self) -> PageName {
+        let root = PageName::root(self.owner);
+        self.source.map_or(root, |source| root.of_source(source.id))
+    }
+
+    /// Whole pages of placeholders for its source, and then its prompt.
+    fn tokens(&self, page_tokens: usize) -> Vec<u32> {
+        let start = self.source.map_or(0, |source| source.positions.next_multiple_of(page_tokens));
+        std::iter::repeat_n(0, start).chain(self.prompt.iter().copied()).collect()
+    }
 }
 
 struct Sequence {
     tokens: Vec<u32>,
+    source: Option<Source>,
+    /// Where its prompt is among `tokens`.
+    start: usize,
     /// How many tokens have their keys and values in `pages`. It never passes `next_row`.
     computed: usize,
     /// The first position whose logits are still wanted.
@@ -67,6 +96,10 @@ impl Sequence {
         self.is_admitted() && self.computed + 1 == self.tokens.len()
     }
 
+    fn awaits_encoder(&self) -> bool {
+        self.is_admitted() && self.computed < self.start
+    }
+
     fn name_pages(&mut self, page_tokens: usize) {
         for page in self.tokens.chunks_exact(page_tokens).skip(self.names.len()) {
             self.names.push(self.names.last().unwrap_or(&self.root).next(page));
@@ -80,6 +113,9 @@ impl Sequence {
 
     /// Puts as many more of its tokens into the step as `limit` allows, and takes them from `left`.
     fn schedule(&mut self, limit: StepBudget, left: &mut StepBudget) {
+        if self.awaits_encoder() {
+            return;
+        }
         let start = self.computed + self.scheduled;
         let first_row = self.next_row.max(start);
         let end = self.tokens.len().min(start.saturating_add(limit.tokens)).min(first_row.saturating_add(limit.rows));
@@ -134,17 +170,21 @@ impl<M: PageMemory> Batcher<M> {
         if new.prompt.is_empty() {
             return Err(invalid("prompt", "has no tokens"));
         }
-        if new.prompt.len() > self.capacity() {
-            let (length, capacity) = (new.prompt.len(), self.capacity());
+        let tokens = new.tokens(self.page_tokens);
+        let start = tokens.len() - new.prompt.len();
+        if tokens.len() > self.capacity() {
+            let (length, capacity) = (tokens.len(), self.capacity());
             return Err(invalid("prompt", format!("has {length} tokens, but the cache holds only {capacity}")));
         }
         self.clock += 1;
         let mut sequence = Sequence {
-            tokens: new.prompt.to_vec(),
+            tokens,
+            source: new.source,
+            start,
             computed: 0,
-            next_row: if new.scores_prompt { 0 } else { new.prompt.len() - 1 },
+            next_row: start + new.first_row.min(new.prompt.len() - 1),
             pages: Vec::new(),
-            root: PageName::root(new.owner),
+            root: new.root(),
             names: Vec::new(),
             priority: new.priority,
             arrival: self.clock,
@@ -205,7 +245,7 @@ impl<M: PageMemory> Batcher<M> {
         ready.sort_by_key(|id| self.sequences[id].rank());
         let Some(&oldest) = ready.first() else { return Schedule::Idle };
 
-        let left = StepBudget { tokens: budget.tokens.max(1), rows: budget.rows.max(1) };
+        let left = StepBudget { tokens: budget.tokens.max(1), rows: budget.rows.max(1), ..budget };
         let mut round = Round { oldest, left, may_admit: self.paused_steps == 0, upcoming: HashSet::new() };
         let lacking = self.find_pages(oldest, &mut round);
         let (mut decoding, prompts): (Vec<_>, Vec<_>) = ready.iter().partition(|id| self.sequences[id].is_decoding());
@@ -230,8 +270,12 @@ impl<M: PageMemory> Batcher<M> {
         self.schedule_prompts(prompts, &mut round);
         self.pages.release_blank();
 
-        let step = self.build_step(&ready);
-        if step.tokens.is_empty() {
+        let may_encode = budget.may_encode || round.left.tokens == left.tokens;
+        let step = match ready.iter().find(|id| may_encode && self.sequences[id].awaits_encoder()) {
+            Some(&id) => self.build_encoding(id),
+            None => self.build_step(&ready),
+        };
+        if step.members.is_empty() {
             self.victims(|it| it.is_held).into_iter().for_each(|id| self.preempt(id));
             self.pages.release_blank();
             // It has given back those that it could get, so it needs room for them too.
@@ -251,7 +295,8 @@ impl<M: PageMemory> Batcher<M> {
         for sequence in self.sequences.values_mut() {
             let end = sequence.computed + sequence.scheduled;
             for index in sequence.computed / self.page_tokens..end / self.page_tokens {
-                sequence.pages[index] = self.pages.publish(sequence.pages[index], sequence.names[index]);
+                let source = sequence.source.map(|source| source.id);
+                sequence.pages[index] = self.pages.publish(sequence.pages[index], sequence.names[index], source);
             }
             if sequence.scheduled > 0 {
                 sequence.last_step = step.serial;
@@ -306,6 +351,11 @@ impl<M: PageMemory> Batcher<M> {
         self.pages.evict_idle(count)
     }
 
+    /// Releases the idle pages of a source that no later sequence will have.
+    pub fn evict_source(&mut self, source: u64) {
+        self.pages.evict_source(source);
+    }
+
     /// Pages that are kept only in case a later prompt starts the same way.
     pub fn idle_pages(&self) -> usize {
         self.pages.idle()
@@ -318,7 +368,7 @@ impl<M: PageMemory> Batcher<M> {
     /// How much of a sequence's prompt was found in the cache when it was first admitted. Of a request's choices,
     /// ask the first: the others reuse its work.
     pub fn cached_tokens(&self, id: SequenceId) -> usize {
-        self.sequences.get(&id).and_then(|it| it.cached_tokens).unwrap_or(0)
+        self.sequences.get(&id).and_then(|it| it.cached_tokens?.checked_sub(it.start)).unwrap_or(0)
     }
 
     /// The most tokens that one sequence can have.
@@ -328,7 +378,8 @@ impl<M: PageMemory> Batcher<M> {
 
     /// How many of a prompt's pages a new sequence would find in the cache.
     pub fn known_pages(&self, new: NewSequence<'_>) -> usize {
-        let names = new.prompt.chunks_exact(self.page_tokens).scan(PageName::root(new.owner), |name, page| {
+        let tokens = new.tokens(self.page_tokens);
+        let names = tokens.chunks_exact(self.page_tokens).scan(new.root(), |name, page| {
             *name = name.next(page);
             Some(*name)
         });
@@ -352,7 +403,8 @@ impl<M: PageMemory> Batcher<M> {
     /// pass long ones.
     fn schedule_prompts(&mut self, mut prompts: Vec<SequenceId>, round: &mut Round) {
         round.upcoming.extend(prompts.iter().filter_map(|&id| self.upcoming_page(id)));
-        let half = StepBudget { tokens: round.left.tokens.div_ceil(2), rows: round.left.rows.div_ceil(2) };
+        let half =
+            StepBudget { tokens: round.left.tokens.div_ceil(2), rows: round.left.rows.div_ceil(2), ..round.left };
         if let Some(&id) = prompts.iter().find(|&&id| self.admit(id, round)) {
             self.sequence(id).schedule(half, &mut round.left);
         }
@@ -468,6 +520,27 @@ impl<M: PageMemory> Batcher<M> {
         }
         let pages = std::mem::take(&mut sequence.pages);
         self.pages.give_up(&pages);
+    }
+
+    /// Takes the place of all that has been scheduled. Pages of the source that are still cached get their bits again.
+    fn build_encoding(&mut self, id: SequenceId) -> Step {
+        self.clock += 1;
+        self.sequences.values_mut().for_each(|it| it.scheduled = 0);
+        let (serial, page_tokens, sequence) = (self.clock, self.page_tokens, self.sequence(id));
+        sequence.scheduled = sequence.start - sequence.computed;
+        let mut pages = Vec::from_iter(sequence.pages[..sequence.start / page_tokens].iter().map(|&it| i64::from(it)));
+        pages.resize(pages.len().next_power_of_two(), 0);
+        let count = sequence.source.map_or(0, |source| source.positions);
+        let (positions, sequences) = ((0..count as i64).collect(), vec![0; count]);
+        Step {
+            positions,
+            sequences,
+            pages_shape: [1, pages.len()],
+            pages,
+            members: vec![id],
+            serial,
+            ..Step::default()
+        }
     }
 
     fn build_step(&mut self, ready: &[SequenceId]) -> Step {

@@ -24,6 +24,8 @@
 //!
 //! A model that samples for itself is given [`Generator::draws`] with the step, and its results go to
 //! [`Generator::accept`] in place of `advance`.
+//!
+//! A [`Transcriber`] takes the place of both the request and the generator for a window of speech.
 
 #![forbid(unsafe_code)]
 
@@ -44,13 +46,14 @@ mod stop;
 mod text;
 mod tool_form;
 mod tools;
+mod transcriber;
 mod vocabulary;
 
 use std::fmt::Display;
 
 use millrace_ir::{Error, ErrorKind};
 
-pub use batcher::{Batcher, NewSequence};
+pub use batcher::{Batcher, NewSequence, Source};
 pub use delta::Delta;
 pub use generator::{FinishReason, Generator, Next, Output};
 pub use millrace_sampling::Logprobs;
@@ -59,6 +62,7 @@ pub use pages::PageMemory;
 pub use request::Request;
 pub use sampling::Sampling;
 pub use step::{Schedule, SequenceId, Step, StepBudget};
+pub use transcriber::{SpeechRules, Transcriber};
 pub use vocabulary::Vocabulary;
 
 /// A refusal, whose message starts with the request's field and a colon.

@@ -80,9 +80,9 @@ impl<M: PageMemory> Pages<M> {
     }
 
     /// Names a page that has just been filled, and returns the page to hold from now on: an equal one, if there is one.
-    pub fn publish(&mut self, page: u32, name: PageName) -> u32 {
+    pub fn publish(&mut self, page: u32, name: PageName, source: Option<u64>) -> u32 {
         let Some(equal) = self.share(&name) else {
-            self.prefixes.insert(name, page);
+            self.prefixes.insert(name, source, page);
             return page;
         };
         self.give_up(&[page]);
@@ -105,6 +105,11 @@ impl<M: PageMemory> Pages<M> {
         self.blank.extend((0..count).filter_map(|_| self.prefixes.evict()));
         self.release_blank();
         count
+    }
+
+    pub fn evict_source(&mut self, source: u64) {
+        self.blank.extend(self.prefixes.evict_source(source));
+        self.release_blank();
     }
 
     pub fn release_blank(&mut self) {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-/// A hash of an owner, and of every token up to the end of a page.
+/// A hash of an owner, of any source, and of every token up to the end of a page.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct PageName([u8; 32]);
 
@@ -10,6 +10,12 @@ impl PageName {
     /// What comes before an owner's first page.
     pub fn root(owner: &[u8]) -> Self {
         Self(blake3::derive_key("millrace cache page owner", owner))
+    }
+
+    /// What comes before the first page of one of this owner's sources.
+    pub fn of_source(&self, source: u64) -> Self {
+        let key = blake3::derive_key("millrace cache page source", &self.0);
+        Self(blake3::keyed_hash(&key, &source.to_le_bytes()).into())
     }
 
     /// The name of the page that follows this one and holds `tokens`.
@@ -24,6 +30,7 @@ impl PageName {
 
 struct Entry {
     name: PageName,
+    source: Option<u64>,
     idle_since: Option<u64>,
 }
 
@@ -41,9 +48,9 @@ impl Prefixes {
         self.pages.get(name).copied()
     }
 
-    pub fn insert(&mut self, name: PageName, page: u32) {
+    pub fn insert(&mut self, name: PageName, source: Option<u64>, page: u32) {
         self.pages.insert(name, page);
-        self.entries.insert(page, Entry { name, idle_since: None });
+        self.entries.insert(page, Entry { name, source, idle_since: None });
     }
 
     pub fn idle(&self) -> usize {
@@ -70,5 +77,13 @@ impl Prefixes {
         let (_, page) = self.idle.pop_first()?;
         self.pages.remove(&self.entries.remove(&page)?.name);
         Some(page)
+    }
+
+    /// Forgets the idle pages of a source's sequences, and returns them.
+    pub fn evict_source(&mut self, source: u64) -> Vec<u32> {
+        let evicted = self.idle.extract_if(.., |_, page| self.entries[page].source == Some(source));
+        let pages = Vec::from_iter(evicted.map(|(_, page)| page));
+        pages.iter().filter_map(|page| self.entries.remove(page)).for_each(|entry| _ = self.pages.remove(&entry.name));
+        pages
     }
 }

@@ -42,7 +42,8 @@ impl Request {
 
     /// What to add to the batcher, once for each choice.
     pub fn sequence<'a>(&'a self, owner: &'a [u8], priority: u64) -> NewSequence<'a> {
-        NewSequence { prompt: &self.rules.prompt, owner, priority, scores_prompt: self.rules.scores_prompt }
+        let first_row = if self.rules.scores_prompt { 0 } else { self.rules.prompt.len() - 1 };
+        NewSequence { prompt: &self.rules.prompt, owner, priority, first_row, source: None }
     }
 
     /// The generator for one of the choices, which are numbered from 0. Each derives its own seed.

@@ -112,6 +112,7 @@ impl From<Sampling> for Shared {
 }
 
 /// What one sequence's next draw depends on. Its lists are in order, and a draw borrows them.
+#[derive(Clone)]
 pub(crate) struct Sampler {
     shared: Arc<Shared>,
     random: Random,

@@ -11,6 +11,8 @@ pub struct StepBudget {
     /// Rows of logits, each of 4 bytes for every token of the vocabulary. This also bounds how many sequences decode
     /// at once, so keep it below `tokens`.
     pub rows: usize,
+    /// Whether a source may be encoded while other sequences could go on.
+    pub may_encode: bool,
 }
 
 #[derive(Debug)]
@@ -26,6 +28,8 @@ pub enum Schedule {
 }
 
 /// The inputs of one run of the model, for T tokens of S sequences. It returns R rows of logits.
+///
+/// A step that [encodes](Self::encodes) has one member, the positions of its source, and neither tokens nor rows.
 #[derive(Debug, Default)]
 pub struct Step {
     /// `[T]`. One sequence's tokens are adjacent, and in order.
@@ -45,4 +49,11 @@ pub struct Step {
     /// `[S]`: whose each row of `pages` is.
     pub members: Vec<SequenceId>,
     pub(crate) serial: u64,
+}
+
+impl Step {
+    /// Whether it fills its one member's first pages from that sequence's source.
+    pub fn encodes(&self) -> bool {
+        self.tokens.is_empty()
+    }
 }

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::heap::Collect;
-use crate::{Device, Fact, Op, heap};
+use crate::{Device, Fact, Op, Quantize, heap};
 
 /// A value's position in its own graph or block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -44,6 +44,17 @@ pub struct Origin {
     pub op: String,
     /// Its position among the written nodes of its block.
     pub position: u32,
+    /// `None` for a node of the program itself.
+    pub callee: Option<Box<CalleeOrigin>>,
+}
+
+/// The stored version whose node a call has brought in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CalleeOrigin {
+    pub model: String,
+    pub version: u64,
+    /// How that version or one that calls it quantises the node, and a number above 0 that is that call's alone.
+    pub quantized: Option<(Quantize, u32)>,
 }
 
 #[derive(Clone, Debug)]
@@ -76,6 +87,11 @@ impl Node {
         self.inputs.iter().copied().flatten()
     }
 
+    /// As [`CalleeOrigin::quantized`], for the node whose work this mainly does.
+    pub fn quantized(&self) -> Option<(Quantize, u32)> {
+        self.origins.first()?.callee.as_ref()?.quantized
+    }
+
     /// How errors name this node.
     pub fn label(&self) -> String {
         Origin::label(&self.origins, &self.op)
@@ -85,6 +101,9 @@ impl Node {
 impl Origin {
     pub(crate) fn label(origins: &[Self], op: &Op) -> String {
         match origins.first() {
+            Some(Self { name, op, callee: Some(callee), .. }) => {
+                format!("model {:?} version {}, node '{name}' ({op})", callee.model, callee.version)
+            }
             Some(origin) => format!("node '{}' ({})", origin.name, origin.op),
             None => format!("an added {}", op.name),
         }

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Dim, Tensor, Text};
+use crate::{AttachedFiles, Dim, Tensor, Text};
 
 /// The domain of operators that only the compiler makes. Programs cannot use it.
 pub const FUSED_DOMAIN: &str = "millrace.fused";
@@ -122,6 +122,7 @@ pub enum Attribute {
     Texts(Vec<Text>),
     Dims(Vec<Dim>),
     Formula(Formula),
+    Files(AttachedFiles),
 }
 
 impl Attribute {
@@ -143,7 +144,11 @@ impl Attribute {
     }
 
     fn bits(&self) -> Vec<u8> {
-        postcard::to_stdvec(self).expect("attributes are plain data")
+        match self {
+            // No other attribute's encoding starts so.
+            Self::Files(files) => [&[u8::MAX][..], files.digest()].concat(),
+            _ => postcard::to_stdvec(self).expect("attributes are plain data"),
+        }
     }
 }
 
@@ -183,6 +188,7 @@ attribute_from! {
     Vec<Text> => Self::Texts,
     Vec<Dim> => Self::Dims,
     Formula => Self::Formula,
+    AttachedFiles => Self::Files,
 }
 
 /// Pointwise operators, fused and computed in FP32. Each term reads earlier ones, and the last is the result.

@@ -1,9 +1,14 @@
 //! A compiled program: plain data that serves every shape.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 
 use crate::heap::Collect;
-use crate::{ConstId, DType, Device, Error, Fact, Op, Origin, Result, Tensor, TensorSpec, Value, ValueId, heap};
+use crate::{
+    AttachedFiles, Attribute, ConstId, DType, Device, Error, Fact, Op, Origin, Result, Tensor, TensorSpec, Value,
+    ValueId, heap,
+};
 
 /// How steps are ordered. Orders change memory and time, never results.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -14,6 +19,21 @@ pub enum Order {
     Program,
     Priority,
     Memory,
+}
+
+/// How narrow a plan's weights are made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Quantize {
+    #[default]
+    None,
+    Int8,
+    /// Embedding tables and output heads keep 8 bits.
+    Int4,
+}
+
+impl Quantize {
+    pub const ALL: [Self; 3] = [Self::None, Self::Int8, Self::Int4];
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -207,6 +227,18 @@ impl Block {
         steps.map(|(index, step)| if step.op.is_joint() { last.replace(index) } else { None }).collect()
     }
 
+    /// Lets steps with equal files hold and parse them once.
+    fn share_files(&mut self, seen: &mut HashMap<[u8; 32], AttachedFiles>) {
+        for step in &mut self.steps {
+            for attribute in step.op.attributes.values_mut() {
+                if let Attribute::Files(files) = attribute {
+                    *files = seen.entry(*files.digest()).or_insert_with(|| files.clone()).clone();
+                }
+            }
+            step.blocks.iter_mut().for_each(|block| block.share_files(seen));
+        }
+    }
+
     /// The device that runs a compute step.
     pub fn device(&self, step: &Step) -> Device {
         step.region.map_or(Device::Cpu, |region| self.regions[region as usize].device)
@@ -214,11 +246,20 @@ impl Block {
 
     /// Each buffer's offset in its device's arena and, by [`Device::index`], the arenas' sizes, for these sizes in
     /// bytes. `None` on overflow.
-    pub fn lay_out(&self, mut size_of: impl FnMut(ValueId) -> usize) -> Option<(Vec<usize>, [usize; 2])> {
+    pub fn lay_out(&self, size_of: impl FnMut(ValueId) -> usize) -> Option<(Vec<usize>, [usize; 2])> {
+        self.lay_out_pile(&self.buffers, size_of)
+    }
+
+    /// As [`Self::lay_out`], for another pile of some of its values.
+    pub fn lay_out_pile(
+        &self,
+        buffers: &[Buffer],
+        mut size_of: impl FnMut(ValueId) -> usize,
+    ) -> Option<(Vec<usize>, [usize; 2])> {
         let mut arenas = [0; 2];
-        let mut offsets = Vec::with_capacity(self.buffers.len());
-        let mut ends: Vec<usize> = Vec::with_capacity(self.buffers.len());
-        for buffer in &self.buffers {
+        let mut offsets = Vec::with_capacity(buffers.len());
+        let mut ends: Vec<usize> = Vec::with_capacity(buffers.len());
+        for buffer in buffers {
             let offset = buffer.rests_on.iter().map(|&below| ends[below as usize]).max().unwrap_or(0);
             offsets.push(offset);
             let end = offset.checked_add(size_of(buffer.value).checked_next_multiple_of(crate::ALIGNMENT)?)?;
@@ -273,7 +314,9 @@ impl Plan {
         if blake3::hash(body) != *checksum {
             return Err(damaged());
         }
-        postcard::from_bytes(body).map_err(|_| damaged())
+        let mut plan: Self = postcard::from_bytes(body).map_err(|_| damaged())?;
+        plan.root.share_files(&mut HashMap::new());
+        Ok(plan)
     }
 }
 

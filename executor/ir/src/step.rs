@@ -1,6 +1,9 @@
 //! The signature of a step plan, which computes some tokens of many sequences against a cache in pages.
 //!
 //! All sequences lie on one flat axis of `T` tokens. Their lengths and page tables are data, not shapes.
+//!
+//! An encoder-decoder's plan also has [`SOURCE`] and [`ENCODED`]. The keys and values that its encoder makes are the
+//! first of a sequence, and the sequence's tokens start at [`first_position`]. A run asks for one of the two outputs.
 
 use crate::{Axis, DType, TensorSpec};
 
@@ -17,6 +20,12 @@ pub const ROWS: &str = "rows";
 /// The output, FP32 `[R, vocabulary]`.
 pub const LOGITS: &str = "logits";
 
+/// What the encoder reads, for one sequence.
+pub const SOURCE: &str = "source";
+/// An output that says nothing. A run that asks for it encodes [`SOURCE`] into the pages. It takes the encoder's
+/// [`POSITIONS`], from 0, with their [`SEQUENCES`] and [`PAGES`], and needs no other input.
+pub const ENCODED: &str = "encoded";
+
 /// UINT32 `[R, 20]`: how each row's token is chosen. Only a plan that [samples](crate::Plan::sampled_logits) has
 /// this input and the next two. The crate `millrace-sampling` says what their words mean.
 pub const DRAWS: &str = "draws";
@@ -29,6 +38,11 @@ pub const DRAWN: &str = "drawn";
 
 /// How many neighbouring tokens of a sequence have their keys and values in one page.
 pub const PAGE_TOKENS: usize = 16;
+
+/// Where a sequence's tokens start, after so many of its encoder's. No page has both, so sequences can share a source.
+pub fn first_position(encoded: usize) -> usize {
+    encoded.next_multiple_of(PAGE_TOKENS)
+}
 
 /// In the order tokens, positions, sequences, pages and rows.
 pub fn inputs() -> Vec<TensorSpec> {

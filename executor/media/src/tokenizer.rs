@@ -24,7 +24,7 @@ const UNSURE_TOKENS: usize = 16;
 const BYTE_BYTES: usize = 128;
 const WORD_BYTES: usize = 640;
 
-/// The end of a text from which tokens are dropped.
+/// The end of a text from which tokens are dropped, or at which padding is added.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Side {
@@ -121,6 +121,8 @@ pub struct Tokenizer {
     /// It is kept apart, since `inner` would trim offsets with it before a pair is joined, and then again.
     processor: Option<PostProcessorWrapper>,
     side: Side,
+    padding_side: Side,
+    max_tokens: Option<usize>,
     has_types: bool,
     unknown: Option<u32>,
     pad: u32,
@@ -136,8 +138,11 @@ struct Part {
 }
 
 impl Tokenizer {
+    /// About the most heap that a byte of its files takes in [`Self::read`].
+    pub const READING_BYTES: usize = 24;
+
     pub fn read(files: &Files, lowercase: bool) -> Result<Self> {
-        let (json, config) = (tokenizer_json(files, lowercase)?, TokenizerConfig::read(files)?);
+        let (json, config) = (tokenizer_json(files, lowercase)?, TokenizerConfig::read(files)?.with_defaults(files)?);
         let mut inner: tokenizers::Tokenizer = guarded(|| json.parse()).map_err(|why| damaged(TOKENIZER_FILE, why))?;
         drop(json);
         if let ModelWrapper::BPE(model) = inner.get_model() {
@@ -154,8 +159,17 @@ impl Tokenizer {
         let end = config.end_token().and_then(|token| inner.token_to_id(token));
         let processor = inner.get_post_processor().cloned();
         inner.with_post_processor(None::<PostProcessorWrapper>);
-        let (side, has_types) = (config.side(files)?, config.gives_types());
-        let tokenizer = Self { inner, processor, side, has_types, unknown, pad: pad.unwrap_or(0), end };
+        let tokenizer = Self {
+            inner,
+            processor,
+            side: config.truncation_side(),
+            padding_side: config.padding_side(),
+            max_tokens: config.max_tokens(),
+            has_types: config.gives_types(),
+            unknown,
+            pad: pad.unwrap_or(0),
+            end,
+        };
         // A template that names a token which it lacks fails only when it is used.
         let trial = tokenizer.encode(Text { first: "a", second: None }, Length { most: 64, ..Length::default() });
         trial.map_err(|error| damaged(TOKENIZER_FILE, error)).map(|_| tokenizer)
@@ -287,6 +301,15 @@ impl Tokenizer {
 
     pub fn pad(&self) -> u32 {
         self.pad
+    }
+
+    pub fn padding_side(&self) -> Side {
+        self.padding_side
+    }
+
+    /// The longest input that its files allow, with the special tokens.
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.max_tokens
     }
 }
 

@@ -13,12 +13,15 @@ use crate::{Files, Side};
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
+const SPECIAL_TOKENS_FILE: &str = "special_tokens_map.json";
+const MODEL_CONFIG_FILE: &str = "config.json";
 /// What older checkpoints have in place of [`TOKENIZER_FILE`].
 pub const VOCABULARY_FILES: [&str; 4] = ["vocab.txt", "vocab.json", "merges.txt", "added_tokens.json"];
 
 const ADVICE: &str = "`AutoTokenizer.from_pretrained(FOLDER).save_pretrained(FOLDER)` writes one";
 const WORD_PIECE_CLASSES: [&str; 5] = ["Bert", "DistilBert", "Electra", "MobileBert", "MPNet"];
 const BYTE_LEVEL_CLASSES: [&str; 2] = ["GPT2", "Roberta"];
+const LEFT_PADDING_CLASSES: [&str; 5] = ["CodeLlama", "Cohere", "Gemma", "Llama", "XLNet"];
 
 /// The parts of a `tokenizer.json`. The vocabulary is large, and stays text.
 type Parts = BTreeMap<String, Box<RawValue>>;
@@ -26,6 +29,18 @@ type Parts = BTreeMap<String, Box<RawValue>>;
 /// Whether a version with files of these names is meant to have a tokeniser.
 pub fn has_tokenizer(has: impl Fn(&str) -> bool) -> bool {
     [TOKENIZER_FILE, TOKENIZER_CONFIG_FILE, "vocab.txt", "vocab.json"].into_iter().any(has)
+}
+
+/// The files that a tokeniser is read from, of those that there are, or else the name of the one that is missing.
+pub fn pick_tokenizer_files(has: &dyn Fn(&str) -> bool) -> Result<Vec<&'static str>, &'static str> {
+    let mut names = match has(TOKENIZER_FILE) {
+        true => vec![TOKENIZER_FILE],
+        false if has("vocab.txt") || has("vocab.json") => [&VOCABULARY_FILES[..], &[MODEL_CONFIG_FILE]].concat(),
+        false => return Err(TOKENIZER_FILE),
+    };
+    names.extend([TOKENIZER_CONFIG_FILE, SPECIAL_TOKENS_FILE]);
+    names.retain(|name| has(name));
+    Ok(names)
 }
 
 #[derive(Default, Deserialize)]
@@ -38,6 +53,8 @@ pub(crate) struct TokenizerConfig {
     add_prefix_space: Option<bool>,
     added_tokens_decoder: Option<BTreeMap<u32, AddedToken>>,
     truncation_side: Option<Side>,
+    padding_side: Option<Side>,
+    model_max_length: Value,
     model_input_names: Option<Vec<String>>,
     eos_token: Option<Token>,
     unk_token: Option<Token>,
@@ -73,7 +90,7 @@ impl TokenizerConfig {
         if own.added_tokens_decoder.is_some() {
             return Ok(own);
         }
-        let older: Self = parse(files, "special_tokens_map.json")?.unwrap_or_default();
+        let older: Self = parse(files, SPECIAL_TOKENS_FILE)?.unwrap_or_default();
         Ok(Self {
             eos_token: older.eos_token.or(own.eos_token),
             unk_token: older.unk_token.or(own.unk_token),
@@ -92,7 +109,7 @@ impl TokenizerConfig {
     /// The class without its ending, if it is one of those `known`. If none is named, it is the model's own.
     fn class(&self, files: &Files, known: &[&'static str], file: &str) -> Result<Option<&'static str>> {
         let Some(class) = &self.tokenizer_class else {
-            let model: Value = parse(files, "config.json")?.unwrap_or_default();
+            let model: Value = parse(files, MODEL_CONFIG_FILE)?.unwrap_or_default();
             let family = model["model_type"].as_str().unwrap_or_default();
             return Ok(known.iter().copied().find(|known| known.eq_ignore_ascii_case(family)));
         };
@@ -102,15 +119,37 @@ impl TokenizerConfig {
         }
     }
 
-    /// The end of a text that is cut, unless a request says.
-    pub fn side(&self, files: &Files) -> Result<Side> {
+    /// Fills in what this leaves to `tokenizer.json`: the sides that are cut and padded, and the token that pads.
+    pub fn with_defaults(self, files: &Files) -> Result<Self> {
         #[derive(Default, Deserialize)]
         #[serde(default)]
-        struct Truncation {
-            direction: Side,
+        struct Fitting {
+            direction: Option<Side>,
+            pad_token: Option<Token>,
         }
         let parts: Parts = parse(files, TOKENIZER_FILE)?.unwrap_or_default();
-        Ok(self.truncation_side.unwrap_or(part::<Truncation>(&parts, "truncation")?.direction))
+        let (truncation, padding): (Fitting, Fitting) = (part(&parts, "truncation")?, part(&parts, "padding")?);
+        let of_class = self.class_stem().filter(|class| LEFT_PADDING_CLASSES.contains(class)).map(|_| Side::Left);
+        Ok(Self {
+            truncation_side: self.truncation_side.or(truncation.direction),
+            padding_side: self.padding_side.or(padding.direction).or(of_class),
+            pad_token: self.pad_token.or(padding.pad_token),
+            ..self
+        })
+    }
+
+    /// The end of a text that is cut, unless a request says.
+    pub fn truncation_side(&self) -> Side {
+        self.truncation_side.unwrap_or_default()
+    }
+
+    pub fn padding_side(&self) -> Side {
+        self.padding_side.unwrap_or_default()
+    }
+
+    /// A tokeniser with no limit states a vast one.
+    pub fn max_tokens(&self) -> Option<usize> {
+        self.model_max_length.as_f64().filter(|length| (1.0..1e9).contains(length)).map(|length| length as usize)
     }
 
     /// Whether a model is told which text of a pair each token is of. The general classes do not tell it.
@@ -303,7 +342,7 @@ fn text<'f>(files: &'f Files, name: &str) -> Result<Option<std::borrow::Cow<'f, 
     Ok(Some(text))
 }
 
-fn parse<T: DeserializeOwned>(files: &Files, name: &str) -> Result<Option<T>> {
+pub(crate) fn parse<T: DeserializeOwned>(files: &Files, name: &str) -> Result<Option<T>> {
     text(files, name)?.map(|text| serde_json::from_str(&text).map_err(|error| damaged(name, error))).transpose()
 }
 

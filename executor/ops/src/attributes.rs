@@ -1,6 +1,8 @@
 //! Reads attributes into an operator's typed struct, and refuses those that nobody reads.
 
-use millrace_ir::{Attribute, DType, Dim, Error, Formula, NEEDED_BY, Op, Result, Tensor, Text, bail};
+use millrace_ir::{AttachedFiles, Attribute, DType, Dim, Error, Formula, NEEDED_BY, Op, Result, Tensor, Text, bail};
+
+use crate::files::{FILES, FOLDER};
 
 pub struct Attributes<'a> {
     op: &'a Op,
@@ -139,12 +141,20 @@ impl<'a> Attributes<'a> {
         )
     }
 
+    /// The files that the importer gave to one of the [operators that read any](crate::files).
+    pub fn files(&mut self) -> Result<&'a AttachedFiles> {
+        self.text(FOLDER)?;
+        let files = |attribute: &'a Attribute| if let Attribute::Files(it) = attribute { Some(it) } else { None };
+        self.required(FILES, |this, name| this.get(name, "files", files))
+    }
+
     /// Leaves the attributes that are not read to be checked by an operator that this one wraps.
     pub(crate) fn delegate(&mut self) {
         self.delegated = true;
     }
 
-    pub(crate) fn finish(mut self) -> Result<()> {
+    /// Refuses any attribute that was not read.
+    pub fn finish(mut self) -> Result<()> {
         if self.delegated {
             return Ok(());
         }

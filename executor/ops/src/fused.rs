@@ -9,6 +9,7 @@
 mod attention;
 mod blocking;
 mod channels_last;
+mod conform;
 mod dims;
 mod encoding;
 mod epilogue;
@@ -29,6 +30,7 @@ use millrace_ir::{DType, Dim, Op, Result, Shape, Tensor, View, ensure, show_shap
 pub use self::attention::{Attention, Visibility, Window};
 pub use self::blocking::QuantizeBlocks;
 pub use self::channels_last::ChannelsLast;
+pub use self::conform::Conform;
 pub use self::dims::{Dims, SizeSource};
 pub use self::encoding::{Blocks, Coding, Encoding};
 pub use self::epilogue::{ACTIVATION, BIAS, Product, RESIDUAL};
@@ -37,7 +39,7 @@ pub use self::groups::{Activations, BLOCK, Groups, SPAN};
 pub use self::integer::{IntegerLinear, IntegerLookup, QuantizeWeights};
 pub use self::linear::Linear;
 pub use self::lookup::Lookup;
-pub use self::paged::{Chunk, PagedAttention};
+pub use self::paged::{Chunk, PagedAttention, Span};
 pub use self::pointwise::Pointwise;
 pub use self::quantized::QuantizedLinear;
 pub use self::rotary::RotaryEmbedding;
@@ -49,6 +51,7 @@ use crate::{Definition, Inputs, NoBlocks, Output, Types, evaluate};
 pub(crate) const TABLE: &[Definition] = &[
     Definition::new("Attention", (3, 6), |attributes| Ok(Box::new(Attention::read(attributes)?))),
     Definition::new("ChannelsLast", (1, 4), |attributes| Ok(Box::new(ChannelsLast::read(attributes)?))),
+    Definition::new("Conform", (1, 4), |attributes| Ok(Box::new(Conform::read(attributes)?))),
     Definition::new("Dims", (0, Definition::MANY), |attributes| Ok(Box::new(Dims::read(attributes)?))),
     Definition::new("IntegerLinear", (2, 4), |attributes| Ok(Box::new(IntegerLinear::read(attributes)?))),
     Definition::new("IntegerLookup", (2, 2), |attributes| Ok(Box::new(IntegerLookup(Groups::read(attributes)?)))),

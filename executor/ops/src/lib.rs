@@ -14,6 +14,7 @@ pub mod collective;
 pub mod composite;
 pub mod control;
 pub mod convolution;
+pub mod files;
 pub mod fused;
 pub mod generate;
 #[cfg(test)]

@@ -55,6 +55,7 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("SkipGroupNorm", (4, 5), normalization::group),
     Definition::new("SkipLayerNormalization", (3, 5), |it| normalization::skip(it, true)),
     Definition::new("SkipSimplifiedLayerNormalization", (3, 4), |it| normalization::skip(it, false)),
+    Definition::new("Tokenizer", (1, 1), crate::text::tokenizer::Tokenizer::build),
     Definition::new("TransposeMatMul", (2, 2), products::matmul),
 ];
 

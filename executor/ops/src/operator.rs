@@ -77,6 +77,11 @@ pub trait Operator: Send + Sync {
         0
     }
 
+    /// Whether all results have one shape, so that a size that inference cannot find is still known to be the same in each.
+    fn has_alike_results(&self) -> bool {
+        false
+    }
+
     fn role(&self) -> Role {
         Role::Compute
     }
@@ -113,6 +118,10 @@ impl Instance {
     /// Constants have no rows of any request, so a step that reads nothing else is never merged.
     pub fn row_axes(&self, operands: &Facts<'_>) -> usize {
         if operands.constant_from(0) { 0 } else { self.operator.row_axes(operands) }
+    }
+
+    pub fn has_alike_results(&self) -> bool {
+        self.operator.has_alike_results()
     }
 
     pub fn expand(&self, operands: &Facts<'_>, keeps_halves: bool) -> Option<Expansion> {

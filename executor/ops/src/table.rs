@@ -53,6 +53,8 @@ const FAMILIES: &[(&str, &[Definition])] = &[
     ("", crate::shape::TABLE),
     ("", crate::signal::TABLE),
     ("", crate::text::TABLE),
+    (crate::collective::DOMAIN, crate::text::OWN_TABLE),
+    (FUSED_DOMAIN, crate::text::PARTS),
     (FUSED_DOMAIN, crate::sequence::TABLE),
     (FUSED_DOMAIN, crate::fused::TABLE),
     ("", crate::attention::TABLE),

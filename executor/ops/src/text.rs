@@ -4,6 +4,8 @@ mod ngrams;
 mod normalizer;
 mod pattern;
 mod split;
+mod tokenize;
+pub(crate) mod tokenizer;
 
 use millrace_ir::{Error, Result};
 
@@ -15,6 +17,12 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("StringSplit", (1, 1), split::StringSplit::build),
     Definition::new("TfIdfVectorizer", (1, 1), ngrams::TfIdfVectorizer::build),
 ];
+
+/// In the domain `millrace`.
+pub(crate) const OWN_TABLE: &[Definition] = &[Definition::new("Tokenize", (1, 2), tokenize::build)];
+
+/// What that is drawn with.
+pub(crate) const PARTS: &[Definition] = &[Definition::new("Tokens", (1, 2), tokenize::Tokens::build)];
 
 fn utf8(text: &[u8]) -> Result<&str> {
     std::str::from_utf8(text).map_err(|error| Error::invalid(format!("a string is not UTF-8: {error}")))

@@ -1,12 +1,13 @@
 //! The memory that runs reuse.
 
 use std::cell::{Cell, RefCell};
+use std::num::NonZero;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use memmap2::MmapMut;
 use millrace_ir::heap::{self, Budget};
-use millrace_ir::{Error, Result};
+use millrace_ir::{ALIGNMENT, Error, Result, Threshold};
 
 use crate::ledger::{Ledger, Private};
 use crate::poison::{self, Written};
@@ -133,7 +134,16 @@ impl Workspace {
         Ok(arena)
     }
 
+    /// An arena for one value. A large one is reused, since fresh pages cost more than most kernels do.
+    pub(crate) fn lend_for_value(&mut self, bytes: usize) -> Result<Arena> {
+        const LARGE_BYTES: Threshold = Threshold::new(1 << 20, 96);
+        if bytes >= LARGE_BYTES.get() { self.lend(bytes) } else { self.charge(bytes).map(|()| Arena::on_heap(bytes)) }
+    }
+
     pub(crate) fn take_back(&mut self, arena: Arena) {
+        if arena.mapping.is_none() {
+            return self.refund(arena.lent);
+        }
         self.used -= arena.lent;
         self.idle.push(arena);
     }
@@ -181,9 +191,10 @@ impl Drop for Temporaries<'_, '_> {
     }
 }
 
-/// Mapped memory. Its contents are whatever the last run left, or poison in a debug build.
+/// Mapped memory, whose contents are whatever the last run left, or a little of the heap. A debug build poisons both.
 pub(crate) struct Arena {
-    _mapping: MmapMut,
+    mapping: Option<MmapMut>,
+    _heap: Vec<u8>,
     start: NonNull<u8>,
     capacity: usize,
     lent: usize,
@@ -194,14 +205,14 @@ pub(crate) struct Arena {
     written: RefCell<Written>,
 }
 
-// SAFETY: `start` points into the mapping, which the arena owns.
+// SAFETY: `start` points into the memory that the arena owns.
 unsafe impl Send for Arena {}
 
 impl Arena {
     fn new(bytes: usize) -> Result<Self> {
         // Headroom costs nothing until it is touched, and spares slowly growing requests a new mapping each.
         let capacity = bytes.saturating_add(bytes / 4).max(64 << 10);
-        let alignment = if capacity >= HUGE_PAGE { HUGE_PAGE } else { millrace_ir::ALIGNMENT };
+        let alignment = if capacity >= HUGE_PAGE { HUGE_PAGE } else { ALIGNMENT };
         let mut mapping = MmapMut::map_anon(capacity.saturating_add(2 * alignment))
             .map_err(|error| Error::too_large(format!("cannot get {bytes} bytes of working memory: {error}")))?;
         #[cfg(target_os = "linux")]
@@ -211,19 +222,32 @@ impl Arena {
         }
         let skipped = mapping.as_ptr().align_offset(alignment);
         let start = NonNull::from(&mut mapping[skipped..]).cast();
-        Ok(Self {
-            _mapping: mapping,
-            start,
-            capacity,
+        Ok(Self { mapping: Some(mapping), start, capacity, ..Self::empty() })
+    }
+
+    fn on_heap(bytes: usize) -> Self {
+        let mut heap = vec![if poison::IS_ON { poison::BYTE } else { 0 }; bytes + ALIGNMENT];
+        let skipped = heap.as_ptr().align_offset(ALIGNMENT);
+        let start = NonNull::from(&mut heap[skipped..]).cast();
+        Self { _heap: heap, start, capacity: bytes, lent: bytes, ..Self::empty() }
+    }
+
+    pub(crate) fn empty() -> Self {
+        Self {
+            mapping: None,
+            _heap: Vec::new(),
+            // Even an empty slice must be aligned for its elements.
+            start: NonNull::without_provenance(const { NonZero::new(ALIGNMENT).unwrap() }),
+            capacity: 0,
             lent: 0,
             touched: 0,
             recent_peak: 0,
             written: RefCell::default(),
-        })
+        }
     }
 
     /// All that it was lent for.
-    pub(crate) fn whole(&self) -> Extent {
+    fn whole(&self) -> Extent {
         Extent { offset: 0, len: self.lent }
     }
 
@@ -244,7 +268,7 @@ impl Arena {
     pub(crate) unsafe fn read(&self, extent: Extent) -> &[u8] {
         assert!(extent.end() <= self.lent);
         assert!(!poison::IS_ON || self.written.borrow().covers(extent), "{extent:?} is read before it is written");
-        // SAFETY: the extent is inside the mapping, and the caller rules out writers.
+        // SAFETY: the extent is inside the memory, and the caller rules out writers.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr().add(extent.offset), extent.len) }
     }
 
@@ -256,7 +280,7 @@ impl Arena {
         if poison::IS_ON {
             self.written.borrow_mut().insert(extent);
         }
-        // SAFETY: the extent is inside the mapping, and the caller rules out other users.
+        // SAFETY: the extent is inside the memory, and the caller rules out other users.
         unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr().add(extent.offset), extent.len) }
     }
 }

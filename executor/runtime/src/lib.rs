@@ -7,6 +7,7 @@ mod casting;
 mod device;
 mod layout;
 mod ledger;
+mod memory;
 mod merge;
 mod model;
 mod offload;
@@ -19,6 +20,8 @@ mod request;
 mod resident;
 mod run;
 mod scope;
+mod stage;
+mod timeline;
 mod weights;
 
 pub use arena::Workspace;

@@ -4,7 +4,6 @@ use millrace_ir::ValueId;
 
 use crate::Control;
 use crate::arena::Extent;
-use crate::binding::Timing;
 use crate::model::Site;
 use crate::scope::Scope;
 
@@ -38,7 +37,7 @@ impl Merged {
     }
 
     pub fn alone(site: Site<'_>, index: usize, scope: &Scope<'_>) -> Option<Self> {
-        if scope.answered || scope.binding.timings[index] != Timing::Bound {
+        if !scope.takes(index) {
             return None;
         }
         let step = &site.block.steps[index];

@@ -16,6 +16,12 @@ pub struct Model {
     /// By `ConstId`. One that is read only in a packed layout has no tensor.
     pub(crate) constants: Vec<Option<Tensor>>,
     pub(crate) weights: Bytes,
+    /// The host's sections, which are within `weights` or within those of another plan.
+    pub(crate) sections: Vec<Bytes>,
+    /// The size of the other plans' weights that this keeps.
+    pub(crate) borrowed_len: usize,
+    /// Where each of the device's sections starts.
+    pub(crate) device_sections: Vec<usize>,
     /// By `ConstId`, where the device's weights hold it in its own layout.
     pub(crate) device_constants: Vec<Option<usize>>,
     pub(crate) device_weights: Bytes,
@@ -45,7 +51,7 @@ impl Model {
 
     /// What its weights keep of the host's memory.
     pub fn host_weights_len(&self) -> usize {
-        self.weights.len() - self.unload.as_ref().map_or(0, |_| self.device_weights.len())
+        self.borrowed_len + self.weights.len() - self.unload.as_ref().map_or(0, |_| self.device_weights.len())
     }
 
     /// Checks inputs and the names of outputs against the signature. No names means all outputs.

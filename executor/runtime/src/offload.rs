@@ -7,54 +7,18 @@ mod joint;
 
 use std::ops::Range;
 
-use millrace_ir::{Device, Error, ErrorKind, Result, Step, StepKind, Tensor, ValueId, byte_size};
+use millrace_ir::{Device, Error, ErrorKind, Result, Step, StepKind, ValueId};
 
-use crate::arena::Extent;
-use crate::binding::Timing;
 use crate::merge::Merged;
 use crate::model::Site;
-use crate::padding::Padding;
 use crate::phases::Phase;
 use crate::run::{Answer, Run};
 use crate::scope::{Scope, Slot};
 use crate::{Address, DeviceCall, DeviceOperand, DeviceView, Queue, Resident, StretchKey, poison};
 
-/// What one run of a block holds on the device. Dropping it frees that.
-pub(crate) struct Holdings<'a> {
-    queue: &'a dyn Queue,
-    pub arena: Address,
-    /// One record for each scope, after the arena's values.
-    faults: Address,
-    /// The results of late steps.
-    late: Vec<(ValueId, Address)>,
-}
-
-impl<'a> Holdings<'a> {
-    pub fn new(site: Site<'a>, arena_bytes: usize, scopes: usize) -> Result<Self> {
-        let queue = site.queue.ok_or_else(|| Error::internal("a plan for a device was run without one"))?;
-        let arena = queue.allocate(arena_bytes.saturating_add(scopes * queue.fault_bytes()))?;
-        Ok(Self { queue, arena, faults: arena + arena_bytes as Address, late: Vec::new() })
-    }
-}
-
-impl Drop for Holdings<'_> {
-    fn drop(&mut self) {
-        self.late.iter().for_each(|&(_, address)| self.queue.free(address));
-        self.queue.free(self.arena);
-    }
-}
-
-pub(crate) fn all_phases(
-    run: &Run<'_, '_>,
-    held: Holdings<'_>,
-    padding: &Padding,
-    scopes: &mut [Scope<'_>],
-    answer: &mut Answer<'_>,
-) {
-    let (site, queue, caches, awaited) = (run.site, held.queue, Vec::new(), Vec::new());
-    let joins = joint::takes_stretches(scopes);
-    let mut offload =
-        Offload { run, site, queue, held, padding, scopes, answer, caches, awaited, is_busy: false, joins };
+pub(crate) fn all_phases(run: &mut Run<'_, '_>, queue: &dyn Queue, scopes: &mut [Scope<'_>], answer: &mut Answer<'_>) {
+    let (site, caches, awaited, joins) = (run.site, Vec::new(), Vec::new(), joint::takes_stretches(scopes));
+    let mut offload = Offload { run, site, queue, scopes, answer, caches, awaited, is_busy: false, joins };
     let outcome = offload.phases();
     // Even when every request has its answer, the queue is left empty for the next run.
     if let Err(error) = outcome.and(offload.wait()) {
@@ -62,12 +26,10 @@ pub(crate) fn all_phases(
     }
 }
 
-struct Offload<'a, 'w, 's> {
-    run: &'a Run<'a, 'w>,
+struct Offload<'a, 'r, 'w, 's> {
+    run: &'a mut Run<'r, 'w>,
     site: Site<'a>,
     queue: &'a dyn Queue,
-    held: Holdings<'a>,
-    padding: &'a Padding,
     scopes: &'a mut [Scope<'s>],
     answer: &'a mut Answer<'a>,
     /// By scope, what describes its cache to the kernels. Empty if no step on the device writes one.
@@ -80,13 +42,15 @@ struct Offload<'a, 'w, 's> {
 }
 
 /// An error from these methods is the queue's, and fails every request. Others are answered where they arise.
-impl Offload<'_, '_, '_> {
+impl Offload<'_, '_, '_, '_> {
     fn phases(&mut self) -> Result<()> {
         self.is_busy = true;
-        self.queue.zero(self.held.faults, self.scopes.len() * self.queue.fault_bytes())?;
+        self.queue.zero(self.run.memory.faults, self.scopes.len() * self.queue.fault_bytes())?;
         self.open_caches();
         for phase in &self.site.prepared.phases {
             if self.scopes.iter().all(|scope| scope.answered) {
+                // A stage may have taken memory on the device since the last wait.
+                self.is_busy = true;
                 break;
             }
             match phase {
@@ -119,8 +83,13 @@ impl Offload<'_, '_, '_> {
 
     fn enqueue(&mut self, mut steps: Range<usize>) -> Result<()> {
         while !steps.is_empty() {
+            if self.run.is_past_stage(steps.start) {
+                self.wait_for_operands(steps.start)?;
+                self.run.next_stage(self.scopes, self.answer);
+            }
             self.is_busy = true;
-            let foreseen = steps.clone().take_while(|&index| self.is_foreseen(index)).count();
+            let goes_on = |&index: &usize| !self.run.is_past_stage(index) && self.is_foreseen(index);
+            let foreseen = steps.clone().take_while(goes_on).count();
             let taken = steps.start..steps.start + foreseen.max(1);
             if foreseen == 0 {
                 self.single(taken.start)?;
@@ -130,11 +99,7 @@ impl Offload<'_, '_, '_> {
                 continue;
             }
             steps.start = taken.end;
-            for index in taken {
-                let ends = &self.site.prepared.steps[index].ends;
-                self.held.late.extract_if(.., |(value, _)| ends.contains(value)).for_each(|it| self.queue.free(it.1));
-                self.run.end_values(index, self.scopes);
-            }
+            taken.for_each(|index| self.run.end_values(index, self.scopes));
             for scope in 0..self.scopes.len() {
                 if let Err(error) = self.scopes[scope].control.check() {
                     self.fail(scope, None, error);
@@ -160,21 +125,16 @@ impl Offload<'_, '_, '_> {
             let is_in_binding = |operand| matches!(scope.slots[self.site.base(operand).index()], Slot::Empty);
             step.kind == StepKind::Compute
                 && (self.joins || !step.op.is_joint())
-                && scope.binding.timings[index] == Timing::Bound
                 && (step.op.writes_resident() || self.host_operands(step).all(is_in_binding))
         })
     }
 
     fn stretch_key(&self, steps: Range<usize>) -> StretchKey {
-        // The list of bindings decides every offset.
         let mut key = blake3::Hasher::new();
-        let place = [self.site.prepared.number, self.held.arena, steps.start as u64, steps.end as u64];
-        for word in place.into_iter().chain(self.caches.iter().map(|cache| cache.unwrap_or(0))) {
-            key.update(&word.to_le_bytes());
-        }
-        for scope in self.scopes.iter() {
-            key.update(&scope.binding.digest).update(&[scope.answered.into()]);
-        }
+        key.update(&self.run.stage.digest);
+        let caches = self.caches.iter().map(|cache| cache.unwrap_or(0));
+        caches.chain([steps.start as u64, steps.end as u64]).for_each(|word| _ = key.update(&word.to_le_bytes()));
+        self.scopes.iter().for_each(|scope| _ = key.update(&[scope.answered.into()]));
         key.finalize().into()
     }
 
@@ -191,49 +151,29 @@ impl Offload<'_, '_, '_> {
         self.queue.submit(answered(self.scopes) == before)
     }
 
-    fn single(&mut self, index: usize) -> Result<()> {
-        let step = &self.site.block.steps[index];
+    /// Waits if a step reads a download that has not arrived.
+    fn wait_for_operands(&mut self, index: usize) -> Result<()> {
         let is_awaited = |operand| self.awaited.iter().any(|&(_, value)| value == self.site.base(operand));
-        if step.kind != StepKind::Measure && step.operands().any(is_awaited) {
+        if self.site.block.steps[index].operands().any(is_awaited) {
             self.wait()?;
             self.is_busy = true;
-        }
-        if !step.kind.has_buffers() {
-            self.run.step_for_all(index, self.scopes, self.answer);
-            return Ok(());
-        }
-        for scope in self.takers(index).collect::<Vec<_>>() {
-            let mut outcome = self.bind_late(index, scope);
-            if step.kind == StepKind::Transfer {
-                outcome = outcome.and_then(|()| self.transfer(step, scope));
-            }
-            if let Err(error) = outcome {
-                self.fail(scope, Some(index), error);
-            }
-        }
-        match step.kind {
-            StepKind::Compute if step.op.is_joint() => self.exchange(index),
-            StepKind::Compute => self.launch(index),
-            _ => {}
         }
         Ok(())
     }
 
-    /// Sizes the results of a step that the binding could not, and finds memory for those on the device.
-    fn bind_late(&mut self, index: usize, scope: usize) -> Result<()> {
-        let scope = &mut self.scopes[scope];
-        if scope.binding.timings[index] != Timing::Late {
-            return Ok(());
-        }
-        for (&output, shape) in self.site.block.steps[index].outputs.iter().zip(self.run.late_shapes(index, scope)?) {
-            let value = self.site.block.value(output);
-            let len = byte_size(value.fact.dtype, &shape)?;
-            scope.set_late_shape(output, shape);
-            if value.device != Device::Cpu {
-                let address = self.queue.allocate(len)?;
-                self.held.late.push((output, address));
-                scope.slots[output.index()] = Slot::Device(Extent { offset: address as usize, len });
+    fn single(&mut self, index: usize) -> Result<()> {
+        self.wait_for_operands(index)?;
+        let step = &self.site.block.steps[index];
+        match step.kind {
+            StepKind::Transfer => {
+                for scope in self.takers(index).collect::<Vec<_>>() {
+                    if let Err(error) = self.transfer(step, scope) {
+                        self.fail(scope, Some(index), error);
+                    }
+                }
             }
+            _ if step.op.is_joint() => self.exchange(index),
+            _ => self.launch(index),
         }
         Ok(())
     }
@@ -245,12 +185,6 @@ impl Offload<'_, '_, '_> {
             return self.queue.upload(self.run.view(scope, operand).ok_or_else(missing)?.bytes(), to.offset as Address);
         }
         let from = scope.extent(self.site.base(operand)).ok_or_else(missing)?;
-        if scope.extent(result).is_none() {
-            // The queue stages a download on the host, so it is admitted first.
-            let mut workspace = self.run.workspace.borrow_mut();
-            workspace.charge(from.len)?;
-            workspace.refund(from.len);
-        }
         self.queue.download(from.offset as Address, from.len)?;
         self.awaited.push((position, result));
         Ok(())
@@ -309,7 +243,10 @@ impl Offload<'_, '_, '_> {
                 Some(Some(DeviceOperand::Host(self.run.view(scope, value)?)))
             }
             Some(value) => {
-                let packed_at = packed.as_ref().filter(|packed| packed.0 == position).map(|packed| packed.1.start);
+                let packed_at = packed
+                    .as_ref()
+                    .filter(|packed| packed.0 == position)
+                    .map(|packed| site.model.device_sections[packed.1]);
                 Some(Some(DeviceOperand::Device(view(value, packed_at)?)))
             }
         };
@@ -319,11 +256,11 @@ impl Offload<'_, '_, '_> {
             None => self.scopes.len() == 1 && Merged::alone(site, index, scope).is_some(),
         };
         Some(DeviceCall {
-            padded_rows: self.padding.rows(index).filter(|_| has_all_rows()),
+            padded_rows: self.run.stage.padding.rows(site, index).filter(|_| has_all_rows()),
             cache: self.caches.get(first).copied().flatten().filter(|_| step.op.writes_resident()),
             operands: step.inputs.iter().enumerate().map(operand).collect::<Option<_>>()?,
             results: step.outputs.iter().map(|&output| view(output, None)).collect::<Option<_>>()?,
-            fault: self.held.faults + (first * self.queue.fault_bytes()) as Address,
+            fault: self.run.memory.faults + (first * self.queue.fault_bytes()) as Address,
         })
     }
 
@@ -332,13 +269,13 @@ impl Offload<'_, '_, '_> {
         if !std::mem::take(&mut self.is_busy) {
             return Ok(());
         }
-        let (run, queue, record) = (self.run, self.queue, self.queue.fault_bytes());
-        let asked = queue.download(self.held.faults, self.scopes.len() * record);
+        let (run, queue, record) = (&*self.run, self.queue, self.queue.fault_bytes());
+        let asked = queue.download(run.memory.faults, self.scopes.len() * record);
         let mut awaited = std::mem::take(&mut self.awaited).into_iter();
         let (mut faults, mut refusals) = (Vec::new(), Vec::new());
         let waited = queue.wait(&mut |bytes| match awaited.next() {
             Some((scope, value)) => {
-                refusals.extend(receive(run, &mut self.scopes[scope], value, bytes).err().map(|error| (scope, error)))
+                refusals.extend(receive(run, &self.scopes[scope], value, bytes).err().map(|error| (scope, error)))
             }
             None => faults.extend(bytes.chunks(record).map(|record| queue.read_fault(record))),
         });
@@ -364,20 +301,12 @@ impl Offload<'_, '_, '_> {
     }
 }
 
-fn receive(run: &Run<'_, '_>, scope: &mut Scope<'_>, value: ValueId, bytes: &[u8]) -> Result<()> {
-    if scope.answered {
-        return Ok(());
-    }
+fn receive(run: &Run<'_, '_>, scope: &Scope<'_>, value: ValueId, bytes: &[u8]) -> Result<()> {
+    // A request that has its answer has no values.
+    let Some(extent) = scope.extent(value) else { return Ok(()) };
     poison::check(run.site.block.fact(value).dtype, bytes)?;
-    if let Some(extent) = scope.extent(value) {
-        // SAFETY: no step is running, and the plan keeps this space for the value from its transfer on (M10).
-        unsafe { run.arena.write(extent) }.copy_from_slice(bytes);
-        return Ok(());
-    }
-    let (dtype, shape) = (run.site.block.fact(value).dtype, scope.shape(value).ok_or_else(missing)?.to_vec());
-    let tensor = Tensor::from_bytes(dtype, shape, bytes.to_vec().into())?;
-    run.workspace.borrow_mut().charge(bytes.len())?;
-    scope.slots[value.index()] = Slot::Heap(tensor);
+    // SAFETY: no step is running, and the layout keeps this space for the value from its transfer on (M10).
+    unsafe { run.memory.arena(value).write(extent) }.copy_from_slice(bytes);
     Ok(())
 }
 

@@ -3,6 +3,8 @@
 //! The buffers that those products touch are laid out first, and apart. So their addresses follow from the rounded
 //! rows alone, whatever the other buffers' sizes are.
 
+use std::ops::Range;
+
 use millrace_ir::{Device, ValueId};
 
 use crate::model::Site;
@@ -24,34 +26,48 @@ fn bucket(rows: usize) -> Option<usize> {
 
 #[derive(Default)]
 pub(crate) struct Padding {
-    /// By step, the rows that it has room for if it runs once for all the requests. Empty if no step pads.
+    /// The time of the stage's first step, and the number of its first result.
+    start: (usize, usize),
+    /// By step of the stage, the rows that it has room for if it runs once for all the requests. Empty if none pads.
     rows: Vec<Option<usize>>,
-    /// By value, the bytes of a buffer that such a step touches.
+    /// By result of the stage, the bytes of a buffer that such a step touches.
     bytes: Vec<Option<usize>>,
 }
 
 impl Padding {
     /// `size_of` gives a value's bytes over all the requests. `None` on overflow.
-    pub fn new(site: Site<'_>, scopes: &[Scope<'_>], size_of: impl Fn(ValueId) -> usize) -> Option<Self> {
-        if site.prepared.padded.is_empty() {
+    pub fn new(
+        site: Site<'_>,
+        times: Range<usize>,
+        scopes: &[Scope<'_>],
+        size_of: impl Fn(ValueId) -> usize,
+    ) -> Option<Self> {
+        let (block, timeline) = (site.block, &site.prepared.timeline);
+        let padded = || timeline.steps(times.clone()).filter(|&(_, index)| site.prepared.steps[index].pads_rows);
+        if site.queue.is_none() || padded().next().is_none() {
             return Some(Self::default());
         }
-        let is_uniform = scopes.iter().all(|scope| scope.binding.digest == scopes[0].binding.digest);
-        let mut padding = Self { rows: vec![None; site.block.steps.len()], bytes: vec![None; site.block.values.len()] };
-        for &index in &site.prepared.padded {
-            let step = &site.block.steps[index];
-            let shapes = scopes.iter().filter_map(|scope| scope.binding.shapes[step.outputs[0].index()].as_ref());
-            let rows_of = |shape: &Vec<usize>| shape[..shape.len() - 1].iter().copied().try_fold(1, usize::checked_mul);
+        let is_uniform = scopes.iter().all(|scope| scope.binding().digest == scopes[0].binding().digest);
+        let results = timeline.results(times.clone());
+        let (rows, bytes) = (vec![None; times.len()], vec![None; results.len()]);
+        let mut padding = Self { start: (times.start, results.start), rows, bytes };
+        for (time, index) in padded() {
+            let step = &block.steps[index];
+            let shapes = scopes.iter().filter(|it| it.takes(index)).filter_map(|it| it.shape(step.outputs[0]));
+            let rows_of = |shape: &[usize]| shape[..shape.len() - 1].iter().copied().try_fold(1, usize::checked_mul);
             let rows = shapes.map(rows_of).try_fold(0, |sum: usize, rows| sum.checked_add(rows?))?;
-            if rows == 0 {
+            let bases = || step.operands().chain(step.outputs.iter().copied()).map(|value| site.base(value));
+            let on_device = || bases().filter(|&base| block.value(base).device != Device::Cpu);
+            let buffers = || on_device().filter_map(|base| Some((base, timeline.number(base)?)));
+            // What an earlier stage made has no room for more rows.
+            if rows == 0 || buffers().any(|(_, number)| number < results.start) {
                 continue;
             }
             let room = if is_uniform && rows >= LARGE_ROWS { rows } else { bucket(rows)? };
-            padding.rows[index] = Some(room);
-            let values = step.operands().chain(step.outputs.iter().copied()).map(|value| site.base(value));
-            for value in values.filter(|&value| site.block.value(value).device != Device::Cpu) {
-                let bytes = size_of(value).div_ceil(rows).checked_mul(room)?;
-                padding.bytes[value.index()] = padding.bytes[value.index()].max(Some(bytes));
+            padding.rows[time - times.start] = Some(room);
+            for (value, number) in buffers() {
+                let bytes = &mut padding.bytes[number - results.start];
+                *bytes = (*bytes).max(Some(size_of(value).div_ceil(rows).checked_mul(room)?));
             }
         }
         Some(padding)
@@ -61,12 +77,12 @@ impl Padding {
         self.rows.is_empty()
     }
 
-    pub fn rows(&self, step: usize) -> Option<usize> {
-        *self.rows.get(step)?
+    pub fn rows(&self, site: Site<'_>, step: usize) -> Option<usize> {
+        *self.rows.get(site.prepared.timeline.time(step) - self.start.0)?
     }
 
-    pub fn bytes(&self, value: ValueId) -> Option<usize> {
-        *self.bytes.get(value.index())?
+    pub fn bytes(&self, site: Site<'_>, value: ValueId) -> Option<usize> {
+        *self.bytes.get(site.prepared.timeline.number(value)? - self.start.1)?
     }
 }
 

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use millrace_ir::heap::{self, Collect};
-use millrace_ir::{ALIGNMENT, Block, DType, Device, Error, Plan, Program, Result, Step, StepKind, Tensor, ValueId};
+use millrace_ir::{ALIGNMENT, Block, Device, Error, Plan, Program, Result, Step, StepKind, Tensor, ValueId};
 use millrace_ops::Instance;
 
 use crate::binding::BindingCache;
 use crate::phases::{Phase, phases};
 use crate::scope::Slot;
+use crate::timeline::Timeline;
 use crate::weights::{DEVICE_ALIGNMENT, Unload, WeightLayout};
 use crate::{Backend, DeviceBackend, Kernel, Model};
 
@@ -21,6 +22,8 @@ pub struct Prepared {
     layout: WeightLayout,
     device_layout: Option<WeightLayout>,
     key: String,
+    /// The size of each lender's weights.
+    lenders: Vec<usize>,
 }
 
 pub(crate) struct PreparedBlock {
@@ -30,10 +33,7 @@ pub(crate) struct PreparedBlock {
     pub phases: Vec<Phase>,
     /// By value, the one whose memory it is.
     pub bases: Vec<ValueId>,
-    /// Inputs that a merged step reads. A batch copies them side by side into its arena.
-    pub staged: Vec<ValueId>,
-    /// The steps whose rows are [padded](crate::padding).
-    pub padded: Vec<usize>,
+    pub timeline: Timeline,
     pub bindings: BindingCache,
     /// What each request's tables of values and buffers take.
     pub scope_bytes: usize,
@@ -51,8 +51,8 @@ pub(crate) struct PreparedStep {
     pub kernel: Option<Box<dyn Kernel>>,
     pub device_kernel: Option<usize>,
     pub pads_rows: bool,
-    /// The operand that the kernel reads packed, and where that is in its device's weights.
-    pub packed: Option<(usize, Range<usize>)>,
+    /// The operand that the kernel reads packed, and which section of its device's weights that is.
+    pub packed: Option<(usize, usize)>,
     pub blocks: Vec<PreparedBlock>,
     /// Values that nothing needs after this step.
     pub ends: Vec<ValueId>,
@@ -69,11 +69,19 @@ impl Prepared {
         let mut preparer = Preparer { plan: &plan, backend, device, layout, device_layout: None, blocks: 0 };
         let root = preparer.block(&plan.root)?;
         let Preparer { layout, device_layout, .. } = preparer;
-        let key = match &device_layout {
-            Some(device_layout) => blake3::hash((layout.key() + &device_layout.key()).as_bytes()).to_hex().to_string(),
-            None => layout.key(),
-        };
-        Ok(Self { plan, root, layout, device_layout, key })
+        let key = key(&layout, device_layout.as_ref());
+        Ok(Self { plan, root, layout, device_layout, key, lenders: Vec::new() })
+    }
+
+    /// Leaves out of its own weights what another plan's hold on the host, and says whether it did. The model will keep
+    /// all of the lender's weights, so it borrows only if it reads at least half of them.
+    pub fn borrow_weights(&mut self, lender: &Self) -> bool {
+        let borrows = self.layout.borrow(&lender.layout, self.lenders.len(), lender.weights_len() / 2);
+        if borrows {
+            self.lenders.push(lender.weights_len());
+            self.key = key(&self.layout, self.device_layout.as_ref());
+        }
+        borrows
     }
 
     pub fn plan(&self) -> &Arc<Plan> {
@@ -89,9 +97,11 @@ impl Prepared {
         self.device_weights().end
     }
 
-    /// What its heap may grow by as it is loaded and run: a handle for each constant, and a cached binding a block.
+    /// What its heap may grow by as it is loaded and run: a handle for each constant and each section of its weights,
+    /// and a cached binding a block.
     pub fn growth_bytes(&self) -> usize {
-        self.plan.constants.len() * (size_of::<Tensor>() + 32) + self.root.binding_bytes()
+        let sections = self.layout.section_count() * size_of::<Bytes>();
+        self.plan.constants.len() * (size_of::<Tensor>() + 32) + sections + self.root.binding_bytes()
     }
 
     /// The part of the weights that a device must hold.
@@ -113,13 +123,30 @@ impl Prepared {
         self.device_layout.iter().try_for_each(|it| it.pack(&self.plan, program, into, unload))
     }
 
-    /// With `unload`, the device's weights take the host's memory only while they are read.
-    pub fn load(self, weights: Bytes, unload: Option<Box<Unload<'static>>>) -> Result<Model> {
+    /// `lent` has the packed weights of each plan that it has borrowed from, in that order. With `unload`, the device's
+    /// weights take the host's memory only while they are read.
+    pub fn load(self, weights: Bytes, lent: &[Bytes], unload: Option<Box<Unload<'static>>>) -> Result<Model> {
         self.check_fit(&weights)?;
-        let constants = self.layout.tensors(&self.plan, &weights)?;
+        if !lent.iter().map(Bytes::len).eq(self.lenders.iter().copied()) {
+            return Err(Error::internal("the lent weights are not those that were borrowed"));
+        }
+        let sections = self.layout.slices(&weights, lent);
+        let constants = self.layout.tensors(&self.plan, &sections)?;
+        let device_sections = self.device_layout.as_ref().map(WeightLayout::starts).unwrap_or_default();
         let device_constants = self.device_layout.as_ref().map(WeightLayout::offsets).unwrap_or_default();
         let device_weights = weights.slice(self.device_weights());
-        Ok(Model { plan: self.plan, root: self.root, constants, weights, device_constants, device_weights, unload })
+        Ok(Model {
+            plan: self.plan,
+            root: self.root,
+            constants,
+            weights,
+            sections,
+            borrowed_len: self.lenders.iter().sum(),
+            device_sections,
+            device_constants,
+            device_weights,
+            unload,
+        })
     }
 
     /// Packs into anonymous memory and loads that, for callers that keep no files.
@@ -127,7 +154,7 @@ impl Prepared {
         let len = self.weights_len();
         let mut memory = memmap2::MmapMut::map_anon(len.max(1)).map_err(|error| Error::too_large(error.to_string()))?;
         self.pack_weights(program, &mut memory[..len], None)?;
-        self.load(Bytes::from_owner(memory).slice(..len), None)
+        self.load(Bytes::from_owner(memory).slice(..len), &[], None)
     }
 
     fn check_fit(&self, weights: &[u8]) -> Result<()> {
@@ -136,6 +163,13 @@ impl Prepared {
             return Ok(());
         }
         Err(Error::internal(format!("the weights need {} aligned bytes", self.weights_len())))
+    }
+}
+
+fn key(layout: &WeightLayout, device_layout: Option<&WeightLayout>) -> String {
+    match device_layout {
+        Some(device_layout) => blake3::hash((layout.key() + &device_layout.key()).as_bytes()).to_hex().to_string(),
+        None => layout.key(),
     }
 }
 
@@ -163,31 +197,16 @@ impl Preparer<'_, '_> {
             self.layout.add_plain(self.plan, constant);
         }
 
-        heap::reserve(96 * (block.values.len() + block.steps.len()));
+        heap::reserve(160 * (block.values.len() + block.steps.len()));
         let (bases, phases) = (block.bases(), phases(block));
-        let mut last_step = vec![None; block.values.len()];
-        let mut read_merged = vec![false; block.values.len()];
-        for index in phases.iter().flat_map(Phase::steps) {
-            let step = &block.steps[index];
-            let read = step.operands().filter(|_| step.kind != StepKind::Measure);
-            for value in read.chain(step.outputs.iter().copied()) {
-                last_step[bases[value.index()].index()] = Some(index);
-                read_merged[bases[value.index()].index()] |= step.row_axes > 0 && block.device(step) == Device::Cpu;
-            }
+        let timeline = Timeline::new(block, &phases, &bases);
+        for value in (0..block.values.len() as u32).map(ValueId) {
+            timeline.step(timeline.life(value).last).into_iter().for_each(|last| steps[last].ends.push(value));
         }
-        block.outputs.iter().for_each(|output| last_step[bases[output.index()].index()] = None);
-        for (value, last) in (0..).map(ValueId).zip(last_step) {
-            if let Some(last) = last {
-                steps[last].ends.push(value);
-            }
-        }
-        let stageable = |input: &ValueId| read_merged[input.index()] && block.fact(*input).dtype != DType::Text;
-        let staged = block.inputs.iter().copied().filter(stageable).collect();
         let scope_bytes = block.values.len() * size_of::<Slot<'_>>() + block.buffers.len() * 4 * size_of::<usize>();
-        let padded = (0..steps.len()).filter(|&index| steps[index].pads_rows).collect();
         self.blocks += 1;
         let (number, bindings) = (self.blocks, BindingCache::new(block));
-        Ok(PreparedBlock { number, steps, phases, bases, staged, padded, bindings, scope_bytes })
+        Ok(PreparedBlock { number, steps, phases, bases, timeline, bindings, scope_bytes })
     }
 
     fn step(&mut self, block: &Block, step: &Step) -> Result<PreparedStep> {

@@ -1,7 +1,7 @@
 //! Runs one block for a list of requests.
 //!
 //! Each value is stored request after request in one buffer. A merged step runs once over neighbouring requests'
-//! rows, and any other step once a request.
+//! rows, and any other step once a request. Steps whose sizes depend on data cut the run into [stages](crate::stage).
 
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
@@ -9,19 +9,18 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use millrace_ir::heap::{self, Unlimited};
-use millrace_ir::{DType, Data, Error, ErrorKind, Fact, Result, StepKind, Tensor, Threshold, ValueId, View, byte_size};
+use millrace_ir::{DType, Data, Error, ErrorKind, Fact, Result, Tensor, ValueId, View};
 use millrace_ops::collective::Group;
 use millrace_ops::{Inputs, Output, Pages, RunContext};
 
-use crate::arena::{Arena, Temporaries};
-use crate::binding::{Timing, result_shapes};
-use crate::layout::Layout;
+use crate::arena::{Extent, Temporaries};
+use crate::memory::Memory;
 use crate::merge::Merged;
 use crate::model::Site;
-use crate::offload::{self, Holdings};
 use crate::phases::has_device_region;
 use crate::scope::{Scope, Slot};
-use crate::{Control, Resident, Workspace, poison};
+use crate::stage::Stage;
+use crate::{Control, Resident, Workspace, offload, poison};
 
 /// How long a merged launch goes on after one of its requests is no longer wanted. It then starts again without that one.
 const MERGED_GRACE: Duration = Duration::from_millis(50);
@@ -47,60 +46,46 @@ pub(crate) fn run_block(
     for call in calls {
         let wanted = workspace.borrow_mut().pause().and_then(|()| call.control.check());
         let open = || {
-            let binding = site.prepared.bindings.bind(site, &call.feeds, call.fetches)?;
             heap::reserve(site.prepared.scope_bytes);
-            Ok(Scope::new(call.position, call.control, call.fetches, binding))
+            let mut scope = Scope::new(site, call);
+            scope.add_binding(site.prepared.bindings.bind(site, &scope)?);
+            if scope.bound_until() < site.prepared.timeline.end() {
+                // For the bindings that are to come.
+                heap::reserve(site.prepared.bindings.own_bytes);
+            }
+            Ok(scope)
         };
         match wanted.and_then(|()| heap::within(&tables, open)?) {
-            Ok(mut scope) => {
-                scope.resident = call.resident;
-                for (input, feed) in site.block.inputs.iter().zip(&call.feeds) {
-                    scope.slots[input.index()] = feed.map_or(Slot::Empty, |feed| Slot::Fed(feed.raw));
-                }
-                scopes.push(scope);
-            }
+            Ok(scope) => scopes.push(scope),
             Err(error) => answer(call.position, Err(error)),
         }
     }
-    run_scopes(site, workspace, &mut scopes, answer);
-}
-
-fn run_scopes(site: Site<'_>, workspace: &RefCell<&mut Workspace>, scopes: &mut [Scope<'_>], answer: &mut Answer<'_>) {
-    if scopes.is_empty() {
+    let mut run = Run { site, workspace, memory: Memory::new(site, workspace), stage: Stage::default() };
+    run.next_stage(&mut scopes, answer);
+    if scopes.iter().all(|scope| scope.answered) {
         return;
     }
-    // M10: the arena is admitted before it is allocated.
-    let layout = Layout::new(site, scopes).ok_or_else(|| Error::too_large("the request's working memory overflows"));
-    let placed = layout.and_then(|layout| {
-        let held = has_device_region(site.block).then(|| Holdings::new(site, layout.device_len, scopes.len()));
-        Ok((held.transpose()?, workspace.borrow_mut().lend(layout.host_len)?, layout))
-    });
-    match placed {
-        Ok((held, arena, layout)) => {
-            layout.place(site, &arena, held.as_ref().map_or(0, |held| held.arena), scopes);
-            let run = Run { site, workspace, arena: &arena };
-            match held {
-                Some(held) => offload::all_phases(&run, held, &layout.padding, scopes, answer),
-                None => run.steps(0..site.block.steps.len(), scopes, answer),
-            }
-            run.fetch_all(scopes, answer);
-            workspace.borrow_mut().take_back(arena);
-        }
-        // Whether to try them again, and apart, is for the caller to decide.
-        Err(error) => scopes.iter().for_each(|scope| answer(scope.position, Err(error.clone()))),
+    match site.queue.filter(|_| has_device_region(site.block)) {
+        Some(queue) => offload::all_phases(&mut run, queue, &mut scopes, answer),
+        None => run.steps(0..site.block.steps.len(), &mut scopes, answer),
     }
+    run.fetch_all(&mut scopes, answer);
 }
 
 pub(crate) struct Run<'a, 'w> {
     pub site: Site<'a>,
     pub workspace: &'a RefCell<&'w mut Workspace>,
-    pub arena: &'a Arena,
+    pub memory: Memory<'a, 'w>,
+    pub stage: Stage,
 }
 
 impl Run<'_, '_> {
     /// Runs steps on the host.
-    pub fn steps(&self, steps: Range<usize>, scopes: &mut [Scope<'_>], answer: &mut Answer<'_>) {
+    pub fn steps(&mut self, steps: Range<usize>, scopes: &mut [Scope<'_>], answer: &mut Answer<'_>) {
         for index in steps {
+            if self.is_past_stage(index) {
+                self.next_stage(scopes, answer);
+            }
             self.step_for_all(index, scopes, answer);
             self.end_values(index, scopes);
             if scopes.iter().all(|scope| scope.answered) {
@@ -109,7 +94,7 @@ impl Run<'_, '_> {
         }
     }
 
-    pub fn step_for_all(&self, index: usize, scopes: &mut [Scope<'_>], answer: &mut Answer<'_>) {
+    fn step_for_all(&self, index: usize, scopes: &mut [Scope<'_>], answer: &mut Answer<'_>) {
         let mut rest = scopes;
         while !rest.is_empty() {
             let merged = Merged::find(self.site, index, rest);
@@ -119,11 +104,7 @@ impl Run<'_, '_> {
                 continue;
             }
             let (first, others) = group.split_first_mut().expect("a group has a request");
-            let step = |scope: &mut Scope<'_>| self.step(index, scope, others, merged.as_ref());
-            let outcome = match &first.control.profile {
-                None => step(first),
-                Some(profile) => profile.record(self, index, first, step),
-            };
+            let outcome = self.recorded_step(index, first, others, merged.as_ref());
             if outcome.is_err() && merged.is_some_and(|it| it.control.is_none()) && self.drop_unwanted(group, answer) {
                 // No step overwrites its operands, so it can run again for the requests that are left. Each runs
                 // alone, or every further departure would undo their work once more.
@@ -137,6 +118,21 @@ impl Run<'_, '_> {
                     self.finish(scope, Err(error), answer);
                 }
             }
+        }
+    }
+
+    /// As [`Self::step`], and into the request's profile if it has one.
+    pub fn recorded_step(
+        &self,
+        index: usize,
+        scope: &mut Scope<'_>,
+        others: &[Scope<'_>],
+        merged: Option<&Merged>,
+    ) -> Result<()> {
+        let step = |scope: &mut Scope<'_>| self.step(index, scope, others, merged);
+        match &scope.control.profile {
+            None => step(scope),
+            Some(profile) => profile.record(self, index, scope, step),
         }
     }
 
@@ -157,7 +153,7 @@ impl Run<'_, '_> {
             for &value in &self.site.prepared.steps[index].ends {
                 if let Slot::Arena(extent) = scope.slots[value.index()] {
                     // SAFETY: no step is running, and the space is this value's until now.
-                    unsafe { self.arena.discard(extent) };
+                    unsafe { self.memory.arena(value).discard(extent) };
                 }
                 scope.end(value, workspace);
             }
@@ -202,12 +198,10 @@ impl Run<'_, '_> {
         let raw = match &scope.slots[base.index()] {
             Slot::Fed(data) => *data,
             // SAFETY: the only writers are the results of the running step, which `step` checks against its operands.
-            Slot::Arena(extent) => Data::Bytes(unsafe { self.arena.read(*extent) }),
-            // SAFETY: only the step that makes the value writes it.
-            Slot::Alone(arena) => Data::Bytes(unsafe { arena.read(arena.whole()) }),
+            Slot::Arena(extent) => Data::Bytes(unsafe { self.memory.arena(base).read(*extent) }),
             Slot::Heap(tensor) => tensor.view().raw,
             Slot::Device(_) => return None,
-            Slot::Empty => self.site.constant(base).or(scope.binding.numbers[base.index()].as_ref())?.view().raw,
+            Slot::Empty => self.site.constant(base).or_else(|| scope.number(base))?.view().raw,
         };
         Some(View { dtype: self.site.block.fact(value).dtype, shape: scope.shape(value)?, raw })
     }
@@ -224,22 +218,14 @@ impl Run<'_, '_> {
         let dtype = self.site.block.fact(value).dtype;
         if let Some((shape, extent)) = merged.and_then(|merged| merged.get(value)) {
             // SAFETY: as in `view`.
-            return Some(View { dtype, shape, raw: Data::Bytes(unsafe { self.arena.read(extent) }) });
+            let bytes = unsafe { self.memory.arena(self.site.base(value)).read(extent) };
+            return Some(View { dtype, shape, raw: Data::Bytes(bytes) });
         }
         let bytes = match &self.site.prepared.steps[index].packed {
-            Some((packed, bytes)) if *packed == position => &self.site.model.weights[bytes.clone()],
-            // What a measure measures may be dead by now.
-            _ if step.kind == StepKind::Measure => &[],
+            Some((packed, section)) if *packed == position => &self.site.model.sections[*section][..],
             _ => return self.view(scope, value),
         };
         Some(View { dtype, shape: scope.shape(value)?, raw: Data::Bytes(bytes) })
-    }
-
-    /// Sizes a late step's results without reading any operand that is on the device.
-    pub fn late_shapes(&self, index: usize, scope: &Scope<'_>) -> Result<Vec<Vec<usize>>> {
-        let (inputs, sizes) = (&self.site.block.steps[index].inputs, |value| scope.shape(value).unwrap_or_default());
-        let shapes = result_shapes(self.site, index, inputs, sizes, |value| self.view(scope, value))?;
-        shapes.ok_or_else(|| Error::too_large("the size of a result overflows"))
     }
 
     fn operands<'s>(&'s self, index: usize, scope: &'s Scope<'_>, merged: Option<&'s Merged>) -> Vec<Option<View<'s>>> {
@@ -247,35 +233,9 @@ impl Run<'_, '_> {
         (0..count).map(|position| self.operand(index, position, scope, merged)).collect()
     }
 
-    /// Gives a late step's large results memory that is reused, since fresh pages cost more than most kernels do.
-    /// The block's outputs stay on the heap, from where they leave without a copy.
-    fn place_alone(&self, index: usize, sizes: &[Option<Vec<usize>>], scope: &mut Scope<'_>) -> Result<()> {
-        const LARGE_BYTES: Threshold = Threshold::new(1 << 20, 96);
-        let (block, step) = (self.site.block, &self.site.block.steps[index]);
-        for (&output, shape) in step.outputs.iter().zip(sizes).filter(|_| step.blocks.is_empty()) {
-            let (dtype, Some(shape)) = (block.fact(output).dtype, shape) else { continue };
-            let (bytes, leaves) = (byte_size(dtype, shape)?, |&it: &ValueId| self.site.base(it) == output);
-            if bytes >= LARGE_BYTES.get() && dtype != DType::Text && !block.outputs.iter().any(leaves) {
-                scope.slots[output.index()] = Slot::Alone(Box::new(self.workspace.borrow_mut().lend(bytes)?));
-                scope.set_late_shape(output, shape.clone());
-            }
-        }
-        Ok(())
-    }
-
     /// Runs a step for one request, and for the `others` that are merged with it.
     fn step(&self, index: usize, scope: &mut Scope<'_>, others: &[Scope<'_>], merged: Option<&Merged>) -> Result<()> {
         let (step, prepared) = (&self.site.block.steps[index], &self.site.prepared.steps[index]);
-        if step.kind == StepKind::View {
-            let shape = self.late_shapes(index, scope)?.swap_remove(0);
-            scope.set_late_shape(step.outputs[0], shape);
-            return Ok(());
-        }
-        let mut late_sizes = match scope.binding.timings[index] {
-            Timing::Late => prepared.operator.sizes(&self.operands(index, scope, merged))?,
-            _ => Vec::new(),
-        };
-        self.place_alone(index, &late_sizes, scope)?;
         let operands = self.operands(index, scope, merged);
         let place = |value| {
             merged.and_then(|it| it.get(value)).or_else(|| scope.shape(value).zip(scope.extent(self.site.base(value))))
@@ -286,24 +246,22 @@ impl Run<'_, '_> {
         let mut on_heap = Vec::new();
         for (position, &output) in step.outputs.iter().enumerate() {
             let dtype = self.site.block.fact(output).dtype;
-            if let (Slot::Alone(arena), Some(shape)) = (&scope.slots[output.index()], scope.shape(output)) {
-                // SAFETY: the arena is this result's alone, and nothing reads it before this step ends.
-                results.push(Output::lent(dtype, shape.to_vec(), unsafe { arena.write(arena.whole()) }, room));
-                continue;
-            }
             let Some((shape, extent)) = place(output).filter(|_| dtype != DType::Text) else {
-                let shape =
-                    late_sizes.get_mut(position).map_or_else(|| scope.shape(output).map(<[_]>::to_vec), Option::take);
-                results.push(Output::on_heap(dtype, shape, room));
+                results.push(Output::on_heap(dtype, scope.shape(output).map(<[_]>::to_vec), room));
                 on_heap.push(position);
                 continue;
             };
-            let mut live = step.operands().chain(step.outputs[..position].iter().copied()).filter_map(place);
-            if step.outputs.len() * step.inputs.len() < 1 << 16 && live.any(|(_, other)| other.overlaps(extent)) {
+            let arena = self.memory.arena(output);
+            let is_under = |value| {
+                let overlaps = |(_, other): (_, Extent)| other.overlaps(extent);
+                place(value).is_some_and(overlaps) && std::ptr::eq(self.memory.arena(self.site.base(value)), arena)
+            };
+            let mut live = step.operands().chain(step.outputs[..position].iter().copied());
+            if step.outputs.len() * step.inputs.len() < 1 << 16 && live.any(is_under) {
                 return Err(Error::internal("the plan puts a result on top of a live value"));
             }
             // SAFETY: the plan keeps live values apart (M9), as was just checked for all but the widest steps.
-            results.push(Output::lent(dtype, shape.to_vec(), unsafe { self.arena.write(extent) }, room));
+            results.push(Output::lent(dtype, shape.to_vec(), unsafe { arena.write(extent) }, room));
         }
 
         // The other ranks wait for a merged collective, so no request's deadline may stop it.
@@ -326,17 +284,18 @@ impl Run<'_, '_> {
         let make = || {
             checked_launch(&mut results)?;
             let made = results.into_iter().enumerate().filter(|(position, _)| on_heap.binary_search(position).is_ok());
-            made.map(|(position, result)| Ok((step.outputs[position], result.into_tensor()?)))
-                .collect::<Result<Vec<_>>>()
+            made.map(|(position, result)| Ok((position, result.into_tensor()?))).collect::<Result<Vec<_>>>()
         };
         let temporaries = Temporaries::new(self.workspace);
         let made = catch_unwind(AssertUnwindSafe(|| heap::within(&temporaries, make)?));
-        for (output, tensor) in
+        for (position, tensor) in
             made.unwrap_or_else(|_| Err(Error::internal("the operator panicked, which is a bug")))?
         {
             temporaries.keep(tensor.size_bytes())?;
-            scope.set_late_shape(output, tensor.shape().to_vec());
-            scope.slots[output.index()] = Slot::Heap(tensor);
+            if let Some(late) = &mut scope.late {
+                late.results[position].shape = Some(tensor.shape().to_vec());
+            }
+            scope.slots[step.outputs[position].index()] = Slot::Heap(tensor);
         }
         Ok(())
     }

@@ -2,25 +2,34 @@
 
 use std::sync::Arc;
 
-use millrace_ir::{Data, Tensor, ValueId};
+use millrace_ir::{Data, Tensor, ValueId, View};
 
-use crate::arena::{Arena, Extent};
-use crate::binding::{Binding, Timing};
+use crate::arena::Extent;
+use crate::binding::{Binding, Bound};
+use crate::model::Site;
+use crate::run::Call;
+use crate::timeline::{Source, Timeline};
 use crate::{Control, Resident, Workspace};
 
 /// Where the data of a value that is not a view is.
 #[derive(Default)]
 pub(crate) enum Slot<'a> {
-    /// A constant, a number in the binding, or not there.
+    /// A constant, a number in a binding, or not there.
     #[default]
     Empty,
     Fed(Data<'a>),
+    /// In the arena that [`crate::memory::Memory`] has for the value.
     Arena(Extent),
-    /// A large value that was sized too late for the run's arena, and has one to itself.
-    Alone(Box<Arena>),
     Heap(Tensor),
     /// The offset is an address on the device.
     Device(Extent),
+}
+
+/// The step at which a scope's bindings end, from when its turn comes until the next binding has it.
+pub(crate) struct Late {
+    pub results: Vec<Bound>,
+    /// Whether it is left to run. It is not if it is a view, or had to run to be sized.
+    pub runs: bool,
 }
 
 pub(crate) struct Scope<'a> {
@@ -28,47 +37,91 @@ pub(crate) struct Scope<'a> {
     pub position: usize,
     pub control: &'a Control,
     pub resident: Option<&'a Resident>,
+    pub feeds: &'a [Option<View<'a>>],
     pub fetches: &'a [usize],
-    pub binding: Arc<Binding>,
+    timeline: &'a Timeline,
+    /// Each starts where the one before it ends.
+    bindings: Vec<Arc<Binding>>,
+    pub late: Option<Late>,
     /// By value.
     pub slots: Vec<Slot<'a>>,
-    /// By value, shapes that the binding lacks. Empty until there is one.
-    late_shapes: Vec<Option<Vec<usize>>>,
-    /// A request that has failed keeps its place in the arena, and takes no part in later steps.
+    /// A request that has failed keeps its place in its stage's arena, and takes no part in later steps.
     pub answered: bool,
 }
 
 impl<'a> Scope<'a> {
-    pub fn new(position: usize, control: &'a Control, fetches: &'a [usize], binding: Arc<Binding>) -> Self {
-        let slots = binding.shapes.iter().map(|_| Slot::Empty).collect();
-        let (resident, late_shapes) = (None, Vec::new());
-        Self { position, control, resident, fetches, binding, slots, late_shapes, answered: false }
+    /// It is of no use until it has a binding.
+    pub fn new(site: Site<'a>, call: &'a Call<'a>) -> Self {
+        let mut slots: Vec<_> = site.block.values.iter().map(|_| Slot::Empty).collect();
+        for (input, feed) in site.block.inputs.iter().zip(&call.feeds) {
+            slots[input.index()] = feed.map_or(Slot::Empty, |feed| Slot::Fed(feed.raw));
+        }
+        let Call { position, control, resident, ref feeds, fetches } = *call;
+        let (timeline, bindings) = (&site.prepared.timeline, Vec::new());
+        Self { position, control, resident, feeds, fetches, timeline, bindings, late: None, slots, answered: false }
     }
 
-    /// Whether a step has anything to do for this request.
+    pub fn add_binding(&mut self, binding: Arc<Binding>) {
+        self.bindings.push(binding);
+        self.late = None;
+    }
+
+    /// The latest, which has every step of the running stage unless the request is answered.
+    pub fn binding(&self) -> &Binding {
+        self.bindings.last().expect("an open scope is bound")
+    }
+
+    /// The time of the first step that is not bound.
+    pub fn bound_until(&self) -> usize {
+        self.bindings.last().map_or(0, |binding| binding.times.end)
+    }
+
+    /// Whether the fetches need a step.
+    pub fn needs(&self, step: usize) -> bool {
+        self.bindings[0].needed[step]
+    }
+
+    /// Whether a step of the running stage has anything to do for this request.
     pub fn takes(&self, step: usize) -> bool {
-        !self.answered && self.binding.timings[step] != Timing::Never
+        !self.answered && self.binding().runs(self.timeline.time(step))
+    }
+
+    /// Whether it [takes](Self::takes) the step that makes a value.
+    pub fn makes(&self, value: ValueId) -> bool {
+        let source = &self.timeline.life(value).source;
+        !self.answered && matches!(*source, Source::Result { time, .. } if self.binding().runs(time))
     }
 
     pub fn shape(&self, value: ValueId) -> Option<&[usize]> {
-        self.binding.shapes[value.index()].as_deref().or_else(|| self.late_shapes.get(value.index())?.as_deref())
+        match self.timeline.life(value).source {
+            Source::Input(position) => Some(self.feeds.get(position)?.as_ref()?.shape),
+            Source::Constant(ref shape) => shape.as_deref(),
+            Source::Result { number, .. } => self.result(number)?.shape.as_deref(),
+        }
     }
 
-    pub fn set_late_shape(&mut self, value: ValueId, shape: Vec<usize>) {
-        self.late_shapes.resize(self.slots.len(), None);
-        self.late_shapes[value.index()] = Some(shape);
+    /// A result of arithmetic on shapes.
+    pub fn number(&self, base: ValueId) -> Option<&Tensor> {
+        self.result(self.timeline.number(base)?)?.number.as_ref()
+    }
+
+    fn result(&self, number: usize) -> Option<&Bound> {
+        let mut binding = self.bindings.last()?;
+        if number < binding.first {
+            binding = &self.bindings[self.bindings.partition_point(|it| it.first <= number) - 1];
+        }
+        let place = number - binding.first;
+        binding.results.get(place).or_else(|| self.late.as_ref()?.results.get(place - binding.results.len()))
     }
 
     pub fn extent(&self, base: ValueId) -> Option<Extent> {
         if let Slot::Arena(extent) | Slot::Device(extent) = self.slots[base.index()] { Some(extent) } else { None }
     }
 
-    /// Forgets a value, and gives its memory back.
+    /// Forgets a value, and gives back what it has of the heap.
     pub fn end(&mut self, base: ValueId, workspace: &mut Workspace) {
-        match std::mem::take(&mut self.slots[base.index()]) {
-            Slot::Heap(tensor) => workspace.refund(tensor.size_bytes()),
-            Slot::Alone(arena) => workspace.take_back(*arena),
-            _ => {}
+        if let Slot::Heap(tensor) = std::mem::take(&mut self.slots[base.index()]) {
+            workspace.refund(tensor.size_bytes());
         }
     }
 }

@@ -24,6 +24,8 @@ struct Section {
     /// `None` keeps the constant's own layout.
     packing: Option<Arc<dyn Packing>>,
     bytes: Range<usize>,
+    /// Which of the lenders' weights `bytes` is within, if not the plan's own.
+    lender: Option<usize>,
 }
 
 impl Section {
@@ -31,7 +33,7 @@ impl Section {
     fn shortened(&self, plan: &Plan) -> Option<Self> {
         let Source::Derived { op, inputs, .. } = &plan.constants[self.constant.index()].source else { return None };
         let [Some(constant)] = inputs[..] else { return None };
-        Some(Self { constant, packing: Some(self.packing.as_ref()?.absorb(op)?), bytes: self.bytes.clone() })
+        Some(Self { constant, packing: Some(self.packing.as_ref()?.absorb(op)?), ..self.clone() })
     }
 
     /// With `unload`, its pages are held only while they are written.
@@ -66,7 +68,6 @@ pub(crate) struct WeightLayout {
     by_content: HashMap<([u8; 32], String), usize>,
     /// By constant, the section that holds it in its own layout.
     plain: Vec<Option<usize>>,
-    key: blake3::Hasher,
     len: usize,
 }
 
@@ -78,7 +79,6 @@ impl WeightLayout {
             sections: Vec::new(),
             by_content: HashMap::new(),
             plain: heap::filled(None, plan.constants.len()),
-            key: blake3::Hasher::new(),
             len: 0,
         }
     }
@@ -91,20 +91,17 @@ impl WeightLayout {
         }
     }
 
-    pub fn add_packed(&mut self, id: ConstId, packing: Arc<dyn Packing>) -> Range<usize> {
-        let section = self.add(id, packing.layout(), packing.size_bytes(), Some(packing));
-        self.sections[section].bytes.clone()
+    /// Gives the section's number.
+    pub fn add_packed(&mut self, id: ConstId, packing: Arc<dyn Packing>) -> usize {
+        self.add(id, packing.layout(), packing.size_bytes(), Some(packing))
     }
 
     fn add(&mut self, constant: ConstId, layout: String, len: usize, packing: Option<Arc<dyn Packing>>) -> usize {
         // The tables may double.
         heap::reserve(256 * self.sections.len());
-        *self.by_content.entry((self.digests[constant.index()], layout)).or_insert_with_key(|(digest, layout)| {
-            self.key.update(digest).update(&len.to_le_bytes()).update(layout.as_bytes()).update(&[0]);
-            let alignment = if self.device == Device::Cpu { ALIGNMENT } else { DEVICE_ALIGNMENT };
-            let start = self.len.next_multiple_of(alignment);
-            self.len = start + len;
-            self.sections.push(Section { constant, packing, bytes: start..self.len });
+        *self.by_content.entry((self.digests[constant.index()], layout)).or_insert_with(|| {
+            let bytes = append(&mut self.len, len, self.device);
+            self.sections.push(Section { constant, packing, bytes, lender: None });
             self.sections.len() - 1
         })
     }
@@ -113,21 +110,63 @@ impl WeightLayout {
         self.len
     }
 
+    pub fn section_count(&self) -> usize {
+        self.sections.len()
+    }
+
+    /// The sections that are not borrowed, in their order, each with its content.
+    fn own(&self) -> Vec<(&([u8; 32], String), usize)> {
+        let own = self.by_content.iter().filter(|(_, section)| self.sections[**section].lender.is_none());
+        let mut own = own.map(|(content, &section)| (content, section)).collect_reserved();
+        own.sort_unstable_by_key(|&(_, section)| section);
+        own
+    }
+
     pub fn key(&self) -> String {
-        self.key.finalize().to_hex().to_string()
+        let mut key = blake3::Hasher::new();
+        for ((digest, layout), section) in self.own() {
+            let len = self.sections[section].bytes.len();
+            key.update(digest).update(&len.to_le_bytes()).update(layout.as_bytes()).update(&[0]);
+        }
+        key.finalize().to_hex().to_string()
+    }
+
+    /// Gives up the sections that `other` holds too, to read them from it as lender number `lender`. It does so only if
+    /// they come to `least` bytes.
+    pub fn borrow(&mut self, other: &Self, lender: usize, least: usize) -> bool {
+        let shared = |(content, section): (_, usize)| {
+            let theirs = &other.sections[*other.by_content.get(content)?];
+            let is_alike = theirs.lender.is_none() && theirs.bytes.len() == self.sections[section].bytes.len();
+            is_alike.then(|| (section, theirs.bytes.clone()))
+        };
+        let shared: Vec<_> = self.own().into_iter().filter_map(shared).collect_reserved();
+        if shared.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() < least.max(1) {
+            return false;
+        }
+        for (section, bytes) in shared {
+            (self.sections[section].bytes, self.sections[section].lender) = (bytes, Some(lender));
+        }
+        self.len = 0;
+        for section in self.sections.iter_mut().filter(|section| section.lender.is_none()) {
+            section.bytes = append(&mut self.len, section.bytes.len(), self.device);
+        }
+        true
     }
 
     /// Follows the recipes, holding each constant only until its last use.
     pub fn pack(&self, plan: &Plan, program: &Program, into: &mut [u8], unload: Option<&Unload<'_>>) -> Result<()> {
         heap::reserve(256 * (plan.constants.len() + self.sections.len()));
         let mut sections = vec![Vec::new(); plan.constants.len()];
-        for section in &self.sections {
+        for section in self.sections.iter().filter(|section| section.lender.is_none()) {
             if let (None, Some((constant, strips))) = (&section.packing, casting::strips(plan, section.constant)) {
                 let mut end = section.bytes.start;
                 for strip in strips {
                     let bytes = end..end + strip.size_bytes();
                     end = bytes.end;
-                    heap::push(&mut sections[constant.index()], Section { constant, packing: Some(strip), bytes });
+                    heap::push(
+                        &mut sections[constant.index()],
+                        Section { constant, packing: Some(strip), bytes, lender: None },
+                    );
                 }
                 continue;
             }
@@ -171,17 +210,35 @@ impl WeightLayout {
         self.plain.iter().map(|section| Some(self.sections[(*section)?].bytes.start)).collect()
     }
 
+    /// By section, where it starts.
+    pub fn starts(&self) -> Vec<usize> {
+        self.sections.iter().map(|section| section.bytes.start).collect_reserved()
+    }
+
+    /// By section, its bytes.
+    pub fn slices(&self, own: &Bytes, lent: &[Bytes]) -> Vec<Bytes> {
+        let slice = |section: &Section| section.lender.map_or(own, |lender| &lent[lender]).slice(section.bytes.clone());
+        self.sections.iter().map(slice).collect_reserved()
+    }
+
     /// By constant, its tensor. One that is read only in a packed layout has none.
-    pub fn tensors(&self, plan: &Plan, weights: &Bytes) -> Result<Vec<Option<Tensor>>> {
+    pub fn tensors(&self, plan: &Plan, slices: &[Bytes]) -> Result<Vec<Option<Tensor>>> {
         let load = |(constant, section): (&Constant, &Option<usize>)| match section {
             None => Ok(constant.inline().cloned()),
             Some(section) => {
-                let bytes = weights.slice(self.sections[*section].bytes.clone());
+                let bytes = slices[*section].clone();
                 Tensor::from_bytes(constant.dtype, constant.shape.clone(), bytes).map(Some)
             }
         };
         plan.constants.iter().zip(&self.plain).map(load).try_collect_reserved()
     }
+}
+
+/// Takes `len` more bytes after those that end at `end`.
+fn append(end: &mut usize, len: usize, device: Device) -> Range<usize> {
+    let start = end.next_multiple_of(if device == Device::Cpu { ALIGNMENT } else { DEVICE_ALIGNMENT });
+    *end = start + len;
+    start..*end
 }
 
 /// A literal where it lies in its program, at any alignment. Booleans have to be normalised, so they are copied.

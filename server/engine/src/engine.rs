@@ -178,7 +178,20 @@ impl Engine {
     }
 
     /// Compiles and loads first, so that a refused upload stores nothing. Also says whether the version is new.
-    pub async fn deploy(&self, model: String, upload: Upload, duplicates: Duplicates) -> Result<(Arc<Version>, bool)> {
-        self.deployer.deploy(model, upload, duplicates).await
+    ///
+    /// The caller must be allowed each model that the program calls.
+    pub async fn deploy(
+        &self,
+        caller: &Caller,
+        model: String,
+        upload: Upload,
+        duplicates: Duplicates,
+    ) -> Result<(Arc<Version>, bool)> {
+        self.deployer.deploy(caller, model, upload, duplicates).await
+    }
+
+    /// Stores a version's program and settings as its model's next version, if that would move a pin.
+    pub async fn repin(&self, caller: &Caller, version: &Version) -> Result<Option<Arc<Version>>> {
+        self.deployer.repin(caller, version).await
     }
 }

@@ -134,7 +134,10 @@ impl From<millrace_store::Error> for Error {
         match error {
             millrace_store::Error::BlobGone(_) => Code::NotFound.error(format!("the version was deleted: {error}")),
             millrace_store::Error::NoSuchVersion(_) => Self::invalid(format!("weights: {error}")),
-            millrace_store::Error::NumberPassed { .. } => Code::Conflict.error(error.to_string()),
+            millrace_store::Error::NumberPassed { .. } | millrace_store::Error::IsCalled(_) => {
+                Code::Conflict.error(error.to_string())
+            }
+            millrace_store::Error::CalleeGone(_) => Code::InvalidProgram.error(error.to_string()),
             millrace_store::Error::HasTraffic(_) => {
                 Code::Conflict.error(format!("{error}; first take it out with PUT /v1/models/NAME/traffic"))
             }

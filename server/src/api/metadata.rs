@@ -61,8 +61,8 @@ pub async fn version_ready(engine: State, version: Served) -> ApiResult<Json<Mod
     get, path = "/v2/models/{name}/config", tag = "triton", params(ModelPath),
     responses((status = 200, description = "That of the version that takes most traffic", body = ModelConfig))
 )]
-pub async fn model_config(Served(version): Served) -> Json<ModelConfig> {
-    Json(protocol::model_config(&version))
+pub async fn model_config(engine: State, Served(version): Served) -> ApiResult<Json<ModelConfig>> {
+    Ok(Json(protocol::model_config(&engine, &version).await?))
 }
 
 /// Get one version's configuration, as Triton writes it
@@ -70,6 +70,6 @@ pub async fn model_config(Served(version): Served) -> Json<ModelConfig> {
     get, path = "/v2/models/{name}/versions/{version}/config", tag = "triton", params(VersionPath),
     responses((status = 200, description = "The version's", body = ModelConfig))
 )]
-pub async fn version_config(version: Served) -> Json<ModelConfig> {
-    model_config(version).await
+pub async fn version_config(engine: State, version: Served) -> ApiResult<Json<ModelConfig>> {
+    model_config(engine, version).await
 }

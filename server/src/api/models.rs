@@ -9,11 +9,11 @@ use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use futures_util::{StreamExt, stream};
-use millrace_checkpoints::Task;
-use millrace_engine::catalog::schema::TaskName;
+use millrace_checkpoints::{Medium, Task};
+use millrace_engine::catalog::schema::{MediumName, TaskName};
 use millrace_engine::catalog::{self, Settings, TensorInfo, Version, check_model_name};
 use millrace_engine::error::{Code, Error, Result};
-use millrace_store::{Blob, TrafficShares};
+use millrace_store::{Blob, Pin, TrafficShares};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use utoipa::{IntoParams, ToSchema};
@@ -96,7 +96,7 @@ pub struct ModelList {
     "digest": "sha256:f696557a9d36e9457d092647b1ee7fbb5038ed533dfe8464d5d017aa8df9d10d",
     "inputs": [{"name": "pixels", "datatype": "FP32", "shape": ["batch", 5, 3]}],
     "outputs": [{"name": "digit", "datatype": "INT64", "shape": ["batch"]}],
-    "settings": {"max_batch_requests": 32, "order": "auto"}, "files": [], "task": null,
+    "settings": {"max_batch_requests": 32, "order": "auto"}, "files": [], "calls": [], "task": null, "takes": null,
 })))]
 pub struct VersionInfo {
     pub name: String,
@@ -108,13 +108,28 @@ pub struct VersionInfo {
     pub created_at: String,
     pub inputs: Vec<TensorInfo>,
     pub outputs: Vec<TensorInfo>,
-    /// What it does with text, if it takes any.
+    /// What it does with text, pictures or sound, if it takes any.
     #[schema(required, value_type = Option<TaskName>)]
     pub task: Option<Task>,
+    /// What its task is done on.
+    #[schema(required, value_type = Option<MediumName>)]
+    pub takes: Option<Medium>,
     // Untyped, so that a client can read the settings of a later server.
     #[schema(value_type = Settings)]
     pub settings: Map<String, Value>,
     pub files: Vec<FileInfo>,
+    /// The versions that its program's calls are pinned to, each once.
+    #[serde(default)]
+    #[schema(required)]
+    pub calls: Vec<PinInfo>,
+}
+
+/// One version of one model.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+#[schema(as = Pin)]
+pub struct PinInfo {
+    pub model: String,
+    pub version: u64,
 }
 
 #[derive(Serialize, Deserialize, ToSchema)]
@@ -140,8 +155,10 @@ impl VersionInfo {
             inputs: version.signature.inputs.clone(),
             outputs: version.signature.outputs.clone(),
             task: version.signature.task,
+            takes: version.signature.task.map(|_| version.signature.medium),
             settings: serde_json::from_value(json!(version.settings)).expect("settings are an object"),
             files: version.content.files.iter().map(describe).collect(),
+            calls: version.calls().into_iter().map(|Pin { model, version }| PinInfo { model, version }).collect(),
         }
     }
 }
@@ -190,13 +207,19 @@ pub async fn get_model(engine: State, InPath(path): InPath<ModelPath>) -> ApiRes
 }
 
 /// Delete a model with all its versions
+///
+/// While another model calls one of them, the reply is 409.
 #[utoipa::path(
     delete, path = "/v1/models/{name}", tag = "models", params(ModelPath),
     responses((status = 204, description = "Deleted"))
 )]
-pub async fn delete_model(engine: State, InPath(path): InPath<ModelPath>) -> ApiResult<StatusCode> {
+pub async fn delete_model(
+    engine: State,
+    Extension(caller): Calling,
+    InPath(path): InPath<ModelPath>,
+) -> ApiResult<StatusCode> {
     check_model_name(&path.name)?;
-    engine.deployer.delete(path.name, None).await?;
+    engine.deployer.delete(caller, path.name, None).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 
@@ -233,13 +256,18 @@ pub async fn get_version(Stored(version): Stored) -> Json<VersionInfo> {
 
 /// Delete a version
 ///
-/// Requests that it has accepted are still answered. While traffic weights name it, the reply is 409.
+/// Requests that it has accepted are still answered. While traffic weights name it, or another model calls it, the reply
+/// is 409.
 #[utoipa::path(
     delete, path = "/v1/models/{name}/versions/{version}", tag = "models", params(VersionPath),
     responses((status = 204, description = "Deleted"))
 )]
-pub async fn delete_version(engine: State, Stored(version): Stored) -> ApiResult<StatusCode> {
-    engine.deployer.delete(version.model.clone(), Some(version.number)).await?;
+pub async fn delete_version(
+    engine: State,
+    Extension(caller): Calling,
+    Stored(version): Stored,
+) -> ApiResult<StatusCode> {
+    engine.deployer.delete(caller, version.model.clone(), Some(version.number)).await?;
     Ok(StatusCode::NO_CONTENT)
 }
 

@@ -17,6 +17,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::State;
 use super::error::ApiResult;
 use super::extract::{InQuery, Stored, VersionPath};
+use super::models::PinInfo;
 use super::reply::charged;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
@@ -82,6 +83,10 @@ pub struct Step {
     pub op: String,
     /// The program's nodes whose work this step does.
     pub nodes: Vec<String>,
+    /// The versions that those nodes are from: this one, or those that it calls.
+    #[serde(default)]
+    #[schema(required)]
+    pub models: Vec<PinInfo>,
     pub device: Device,
     /// An index into `regions`.
     pub region: usize,
@@ -133,6 +138,7 @@ pub async fn get_plan(
     let loaded = version.steps().filter(|_| is_of_step).cloned().unwrap_or(loaded);
     let served = if loaded.plan.target == CudaTarget.name() { Device::Cuda } else { Device::Cpu };
     let target = query.target.unwrap_or(served);
+    let own = PinInfo { model: version.model.clone(), version: version.number };
     let explained = engine.loader.inspect(loaded, (target != served).then(|| target.target()), move |plan| {
         // The program was accepted, so whatever is wrong now is the query's.
         let explanation = millrace_compiler::explain(plan, &options, order.into(), &dims);
@@ -140,16 +146,24 @@ pub async fn get_plan(
             millrace_ir::ErrorKind::Internal => error.into(),
             _ => Error::invalid(error.message),
         })?;
-        Ok(serde_json::to_vec(&describe(plan, explanation, target, order)).expect("a plan is plain data"))
+        Ok(serde_json::to_vec(&describe(plan, explanation, &own, target, order)).expect("a plan is plain data"))
     });
     let (json, mut memory) = explained.await?;
     Ok(([(CONTENT_TYPE, "application/json")], charged(json.into(), &mut memory)))
 }
 
-fn describe(plan: &millrace_ir::Plan, explanation: Explanation, target: Device, order: StepOrder) -> Plan {
-    let step = |(ExplainedStep { op, nodes, merged, device, region }, live_bytes)| Step {
+fn describe(
+    plan: &millrace_ir::Plan,
+    explanation: Explanation,
+    own: &PinInfo,
+    target: Device,
+    order: StepOrder,
+) -> Plan {
+    let pin = |callee: Option<_>| callee.map_or_else(|| own.clone(), |(model, version)| PinInfo { model, version });
+    let step = |(ExplainedStep { op, nodes, models, merged, device, region }, live_bytes)| Step {
         op,
         nodes,
+        models: Vec::into_iter(models).map(pin).collect(),
         device: device.into(),
         region,
         merged,

@@ -62,13 +62,14 @@ pub async fn repository_index(
 )]
 pub async fn load_model(
     engine: State,
+    caller: Calling,
     InPath(ModelPath { name }): InPath<ModelPath>,
     request: Request,
 ) -> ApiResult<Json<ModelReady>> {
     let read =
         |json: Bytes, admit: &mut Admit<'_>| Ok(Decoded { made: read_override(&json, admit)?, freed: json.len() });
     let (sent, input_charge) = Received::read(&engine, request.into_body(), None, 0).await?.decode(true, read).await?;
-    protocol::load_model(&engine, &name, sent, input_charge).await?;
+    protocol::load_model(&engine, &caller, &name, sent, input_charge).await?;
     Ok(Json(ModelReady { name, ready: true }))
 }
 

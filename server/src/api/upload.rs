@@ -20,11 +20,11 @@ use multer::{Field, Multipart};
 use parking_lot::Mutex;
 use utoipa::ToSchema;
 
-use super::State;
 use super::body::{Chunks, HeldText, SizeLimit};
 use super::error::ApiResult;
 use super::extract::{InPath, ModelPath, header};
 use super::models::{Binary, VersionInfo};
+use super::{Calling, State};
 
 /// The most of a form that is held in memory: one text part, or what lies between two parts.
 const MAX_HELD_BYTES: usize = 8 << 20;
@@ -43,7 +43,7 @@ struct UploadForm {
     file: Option<Vec<Binary>>,
     #[schema(nullable = false)]
     settings: Option<Settings>,
-    /// In place of `program`: the version whose program and files to use. Any `file` is added to them.
+    /// In place of `program`: the version whose program, files and pins to use. Any `file` is added to them.
     #[schema(nullable = false, example = "")]
     from: Option<String>,
     /// The number to take, above all that the model has had. If that version has this content, the reply is 200.
@@ -66,6 +66,7 @@ struct UploadForm {
 )]
 pub async fn upload_version(
     engine: State,
+    caller: Calling,
     InPath(ModelPath { name }): InPath<ModelPath>,
     request: Request,
 ) -> ApiResult<(StatusCode, Json<VersionInfo>)> {
@@ -85,7 +86,7 @@ pub async fn upload_version(
         (None, read_bare_program(&engine, chunks).await?)
     };
     let (version, is_new) =
-        engine.deploy(name, upload, number.map_or(Duplicates::Newest, Duplicates::Numbered)).await?;
+        engine.deploy(&caller, name, upload, number.map_or(Duplicates::Newest, Duplicates::Numbered)).await?;
     Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(VersionInfo::of(&version))))
 }
 
@@ -96,7 +97,12 @@ async fn read_bare_program(engine: &Engine, mut chunks: Chunks) -> Result<Upload
     }
     let (program, bytes) = spool.finish().await?;
     let bytes = LocalBlobs::from([(program.digest.clone(), bytes)]);
-    Ok(Upload { content: Content { program, files: BTreeMap::new() }, bytes, settings: Settings::default() })
+    Ok(Upload {
+        content: Content { program, files: BTreeMap::new() },
+        bytes,
+        settings: Settings::default(),
+        pins: None,
+    })
 }
 
 struct Form {
@@ -185,14 +191,15 @@ impl Form {
     }
 
     async fn into_upload(self, engine: &Engine, model: &str) -> Result<Upload> {
-        let content = match (self.program, self.from) {
-            (Some(program), None) => Content { program, files: self.files },
+        let (content, pins) = match (self.program, self.from) {
+            (Some(program), None) => (Content { program, files: self.files }, None),
             (None, Some(which)) => {
                 engine.feed.catch_up().await;
-                let mut content = engine.catalog.get(model, which)?.content.clone();
+                let base = engine.catalog.get(model, which)?;
+                let mut content = base.content.clone();
                 content.files.extend(self.files);
                 check_file_count(content.files.len().saturating_sub(1))?;
-                content
+                (content, Some(base.calls()))
             }
             (Some(_), Some(_)) => {
                 return Err(Error::invalid("from stands in for program; send one or the other"));
@@ -201,7 +208,7 @@ impl Form {
                 return Err(Error::invalid("the form needs a program part, as in curl -F program=@model.onnx"));
             }
         };
-        Ok(Upload { content, bytes: self.bytes, settings: self.settings.unwrap_or_default() })
+        Ok(Upload { content, bytes: self.bytes, settings: self.settings.unwrap_or_default(), pins })
     }
 }
 

@@ -46,7 +46,7 @@ enum Command {
     Push(client::push::Arguments),
     /// List a server's models, or describe one
     Models(client::models::Arguments),
-    /// Run a model on the inputs in a file
+    /// Run a model on a picture, a sound, or the inputs in a file
     Infer(client::infer::Arguments),
     /// Talk to a model that generates
     Chat(client::chat::Arguments),

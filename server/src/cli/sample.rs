@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use millrace_checkpoints::Task;
+use millrace_checkpoints::{Medium, Task};
 use millrace_engine::catalog::{TensorInfo, Version};
 use serde_json::{Value, json};
 
@@ -19,8 +19,12 @@ pub fn curl_line(address: SocketAddr, version: &Version) -> String {
             let body = json!({"model": version.model, "prompt": "Once upon a time", "max_tokens": 32});
             return format!("curl http://{address}/v1/completions -d '{body}'");
         }
-        let body = text_request(task, &version.model);
-        return format!("curl http://{address}{} -d '{body}'", route_of(task, &version.model));
+        let url = format!("http://{address}{}", route_of(task, version.signature.medium, &version.model));
+        return match version.signature.medium {
+            Medium::Text => format!("curl {url} -d '{}'", text_request(task, &version.model)),
+            Medium::Picture => format!("curl {url} --data-binary @picture.jpg"),
+            Medium::Sound => format!("curl {url} -F model={} -F file=@recording.mp3", version.model),
+        };
     }
     let url = format!("http://{address}/v2/models/{}", version.model);
     let inputs: Option<Vec<Value>> = version.signature.inputs.iter().map(ones).collect();
@@ -42,7 +46,9 @@ fn text_request(task: Task, model: &str) -> Value {
         Task::Classify => json!({"inputs": "What a fine morning!"}),
         Task::Tag => json!({"inputs": "Ada Lovelace lived in London."}),
         Task::Answer => json!({"inputs": {"question": "What turns the mill?", "context": "Water turns the mill."}}),
-        Task::Generate => json!({"model": model, "messages": [{"role": "user", "content": "Hello"}]}),
+        Task::Generate | Task::Transcribe => {
+            json!({"model": model, "messages": [{"role": "user", "content": "Hello"}]})
+        }
     }
 }
 

@@ -10,10 +10,10 @@ use millrace_engine::error::Code;
 
 use crate::api::ApiError;
 
-/// Only these files may run, and the browser refuses to turn any string into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-    base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; \
-    trusted-types 'none'";
+/// Only these files may run, and the browser refuses to turn any string into markup. A blob is a file that the user chose.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; media-src blob:; \
+    connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+    require-trusted-types-for 'script'; trusted-types 'none'";
 
 macro_rules! files {
     ($($path:literal),* $(,)?) => { &[$((concat!("/console/", $path), include_str!($path))),*] };
@@ -24,6 +24,7 @@ const FILES: &[(&str, &str)] = files![
     "scripts/api.js",
     "scripts/chart.js",
     "scripts/dom.js",
+    "scripts/files.js",
     "scripts/format.js",
     "scripts/main.js",
     "scripts/metrics.js",
@@ -36,6 +37,7 @@ const FILES: &[(&str, &str)] = files![
     "views/activity.js",
     "views/chat.js",
     "views/keys.js",
+    "views/media.js",
     "views/model.js",
     "views/models.js",
     "views/nodes.js",

@@ -3,6 +3,7 @@
 mod classification;
 pub mod config;
 mod describe;
+pub mod ensemble;
 mod infer;
 mod repository;
 mod statistics;

@@ -17,6 +17,7 @@ use millrace_ir::DeclaredOutput;
 use millrace_store::{Blob, Content, Duplicates, TrafficShares};
 
 use super::config::{Config, DEFAULT_PROGRAM, MAX_CONFIG_BYTES, Policy};
+use super::ensemble;
 use super::messages::IndexEntry;
 
 const SPOOLED_BYTES: usize = 1 << 20;
@@ -124,23 +125,38 @@ pub async fn repository_index(engine: &Engine, caller: &Caller, only_ready: bool
 
 /// Adds a version if there are files or the config changes anything, and returns once the model is ready.
 /// `input_charge` is the memory of the files.
-pub async fn load_model(engine: &Engine, model: &str, mut sent: Override, input_charge: InputCharge) -> Result<()> {
+pub async fn load_model(
+    engine: &Engine,
+    caller: &Caller,
+    model: &str,
+    mut sent: Override,
+    input_charge: InputCharge,
+) -> Result<()> {
     check_model_name(model)?;
     for ignored in sent.config.check().map_err(invalid)? {
         tracing::warn!(model, "a load's config: {ignored}");
+    }
+    if sent.config.is_ensemble {
+        engine.feed.catch_up().await;
+        return ensemble::load(engine, caller, model, Some((&sent.config, &sent.files))).await;
     }
     if !sent.files.is_empty() {
         let mut upload = spool_files(engine, &mut sent).await?;
         // Compiling may need the room.
         drop(input_charge);
-        let _loaded = configure(engine, &mut upload, &sent.config).await?;
-        return engine.deploy(model.into(), upload, Duplicates::Newest).await.map(drop);
+        let _loaded = configure(engine, caller, model, &mut upload, &sent.config).await?;
+        return engine.deploy(caller, model.into(), upload, Duplicates::Newest).await.map(drop);
     }
     drop(input_charge);
     engine.feed.catch_up().await;
     if sent.config.is_set {
-        reconfigure(engine, model, &sent.config).await?;
+        reconfigure(engine, caller, model, &sent.config).await?;
+        return make_ready(engine, model).await;
     }
+    ensemble::load(engine, caller, model, None).await
+}
+
+pub(super) async fn make_ready(engine: &Engine, model: &str) -> Result<()> {
     for version in engine.catalog.model(model)?.route().versions() {
         engine.cluster.make_resident(version).await?;
     }
@@ -160,8 +176,15 @@ pub async fn unload_model(engine: &Engine, model: &str) -> Result<()> {
 }
 
 /// Gives an upload the configuration's settings. The plan is to be held until it is deployed, to spare compiling.
-async fn configure(engine: &Engine, upload: &mut Upload, config: &Config) -> Result<Arc<Loaded>> {
-    let recipe = Settings { state: Vec::new(), ..upload.settings.clone() }.recipe(&upload.content);
+async fn configure(
+    engine: &Engine,
+    caller: &Caller,
+    model: &str,
+    upload: &mut Upload,
+    config: &Config,
+) -> Result<Arc<Loaded>> {
+    let mut recipe = engine.deployer.recipe(caller, model, upload).await?;
+    recipe.options.state.clear();
     let loaded = engine.loader.load(recipe, upload.bytes.clone()).await?;
     let inputs = Vec::from_iter(loaded.plan.inputs.iter().filter(|input| is_shown(&input.name)).cloned());
     let outputs = loaded.plan.outputs.iter().filter(|output| is_shown(&output.name)).cloned();
@@ -169,26 +192,37 @@ async fn configure(engine: &Engine, upload: &mut Upload, config: &Config) -> Res
         outputs.map(|it| DeclaredOutput { name: it.name, dtype: Some(it.dtype), shape: it.shape }).collect();
     let settings = config.settings(&inputs, &outputs);
     let settings = settings.map_err(|error| invalid(error).within("parameter \"config\""))?;
-    // Triton has a word only for these.
+    take_settings(&mut upload.settings, settings);
+    Ok(loaded)
+}
+
+/// Replaces those for which Triton has a word.
+pub(super) fn take_settings(settings: &mut Settings, configured: Settings) {
     let Settings { max_queue, state, max_sequence_idle_microseconds, outputs, labels, classes, batch_axis, .. } =
-        settings;
-    upload.settings = Settings {
+        configured;
+    *settings = Settings {
         max_queue,
         state,
         max_sequence_idle_microseconds,
         outputs,
-        reshape_inputs: settings.reshape_inputs,
-        reshape_outputs: settings.reshape_outputs,
+        reshape_inputs: configured.reshape_inputs,
+        reshape_outputs: configured.reshape_outputs,
         labels,
         classes,
         batch_axis,
-        ..std::mem::take(&mut upload.settings)
+        ..std::mem::take(settings)
     };
-    Ok(loaded)
+}
+
+pub(super) fn weights_conflict(model: &str) -> Error {
+    Code::Conflict.error(format!(
+        "the traffic weights of model {model:?} would keep requests from this config; first clear them with PUT \
+         /v1/models/{model}/traffic"
+    ))
 }
 
 /// Versions never change, so a stored program takes a new configuration as a new version.
-async fn reconfigure(engine: &Engine, name: &str, config: &Config) -> Result<()> {
+async fn reconfigure(engine: &Engine, caller: &Caller, name: &str, config: &Config) -> Result<()> {
     let model = engine.catalog.model(name)?;
     let base = match &config.policy {
         None => model.route().heaviest().clone(),
@@ -200,8 +234,8 @@ async fn reconfigure(engine: &Engine, name: &str, config: &Config) -> Result<()>
         }
     };
     let (content, settings) = (base.content.clone(), base.settings.clone());
-    let mut upload = Upload { content, bytes: LocalBlobs::new(), settings };
-    let _loaded = configure(engine, &mut upload, config).await?;
+    let mut upload = Upload { content, bytes: LocalBlobs::new(), settings, pins: Some(base.calls()) };
+    let _loaded = configure(engine, caller, name, &mut upload, config).await?;
     let is_new = !upload.settings.amount_to(&base.settings, &base.signature);
     let is_users = !model.weights.is_empty() && pinned(&model.weights).is_none();
     if is_users {
@@ -211,14 +245,11 @@ async fn reconfigure(engine: &Engine, name: &str, config: &Config) -> Result<()>
             _ => true,
         };
         if is_new || !model.route().versions().all(|version| is_chosen(version.number)) {
-            return Err(Code::Conflict.error(format!(
-                "the traffic weights of model {name:?} would keep requests from this config; first clear them \
-                     with PUT /v1/models/{name}/traffic"
-            )));
+            return Err(weights_conflict(name));
         }
     }
     if is_new {
-        return engine.deploy(name.into(), upload, Duplicates::Newest).await.map(drop);
+        return engine.deploy(caller, name.into(), upload, Duplicates::Newest).await.map(drop);
     }
     let is_newest = model.versions.last().is_some_and(|newest| newest.number == base.number);
     let wanted = if is_newest { TrafficShares::new() } else { pin(base.number) };
@@ -235,7 +266,7 @@ async fn spool_files(engine: &Engine, sent: &mut Override) -> Result<Upload> {
     for (name, file) in files {
         content.files.insert(name, spool(engine, file, &mut bytes).await?);
     }
-    Ok(Upload { content, bytes, settings: Settings::default() })
+    Ok(Upload { content, bytes, settings: Settings::default(), pins: None })
 }
 
 async fn spool(engine: &Engine, file: Bytes, into: &mut LocalBlobs) -> Result<Blob> {

@@ -1,8 +1,9 @@
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
-use crate::Digest;
 use crate::postgres::tunnel;
+use crate::{Digest, Pin};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -37,6 +38,11 @@ pub enum Error {
     NumberPassed { number: u64, last: u64 },
     #[error("traffic weights name version {0}")]
     HasTraffic(u64),
+    /// By these, and perhaps by more.
+    #[error("another version calls it")]
+    IsCalled(BTreeSet<Pin>),
+    #[error("the program calls {0}, which has been deleted")]
+    CalleeGone(Pin),
     #[error("{0}")]
     Io(#[from] std::io::Error),
     /// Nothing refers to the blob any more, and it has been collected.

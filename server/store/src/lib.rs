@@ -5,6 +5,7 @@
 #![forbid(unsafe_code)]
 
 mod blobs;
+mod calls;
 mod collect;
 mod connect;
 mod content;
@@ -26,6 +27,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub use blobs::BlobReader;
+pub use calls::Pin;
 pub use collect::Collected;
 pub use connect::Location;
 pub use content::{Blob, Content, Digest, Digester};

@@ -1,6 +1,6 @@
 //! Adding a version: stage its blobs, then make it visible in one transaction.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -8,7 +8,7 @@ use sqlx::AnyConnection;
 
 use crate::blobs::Staged;
 use crate::versions::{mark_model_changed, next_revision};
-use crate::{Content, Digest, Error, Result, Store, StoredPlan, plans, to_millis};
+use crate::{Content, Digest, Error, Pin, Result, Store, StoredPlan, calls, plans, to_millis};
 
 /// A blob can be collected between its staging and its use. That is rare, and twice running rarer still.
 const ATTEMPTS: usize = 3;
@@ -21,6 +21,7 @@ pub struct NewVersion {
     /// Compared as text, so it must be canonical.
     pub settings: String,
     pub signature: String,
+    pub calls: BTreeSet<Pin>,
     /// Stored with the version, so that no replica sees the version and has to compile it.
     pub plans: Vec<StoredPlan>,
     pub duplicates: Duplicates,
@@ -29,7 +30,7 @@ pub struct NewVersion {
 /// Which existing version stands in for a new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Duplicates {
-    /// The newest, if its content and settings are equal.
+    /// The newest, if its content, settings and calls are equal.
     Newest,
     /// The one with this number, if its content is equal. A new one takes the number, which must be above all before.
     Numbered(u64),
@@ -104,7 +105,13 @@ async fn find_duplicate(connection: &mut AnyConnection, new: &NewVersion) -> Res
         )
         .bind(number as i64),
     };
-    let row: Option<(i64, i64)> = select.bind(&new.model).bind(content.as_str()).fetch_optional(connection).await?;
+    let row: Option<(i64, i64)> =
+        select.bind(&new.model).bind(content.as_str()).fetch_optional(&mut *connection).await?;
+    if let (Duplicates::Newest, Some((version, _))) = (new.duplicates, row)
+        && calls::callees(connection, &new.model, version).await? != new.calls
+    {
+        return Ok(None);
+    }
     Ok(row.map(|(version, created_at)| Published {
         version: version as u64,
         created_at: crate::from_millis(created_at),
@@ -160,6 +167,9 @@ async fn insert_version(connection: &mut AnyConnection, new: &NewVersion, revisi
             .bind(file.digest.as_str())
             .execute(&mut *connection)
             .await?;
+    }
+    for callee in &new.calls {
+        calls::insert(connection, &new.model, version, callee).await?;
     }
     Ok(Published { version: version as u64, created_at: crate::from_millis(created_at), is_new: true })
 }

@@ -1,11 +1,11 @@
 //! Reading and deleting versions.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use sqlx::{AnyConnection, FromRow};
 
-use crate::{Blob, Content, Digest, Error, Result, Store, TrafficShares, from_millis};
+use crate::{Blob, Content, Digest, Error, Pin, Result, Store, TrafficShares, calls, from_millis};
 
 /// A replica that is further behind than this reads the whole catalog.
 const STAMPS_KEPT: i64 = 1000;
@@ -16,6 +16,7 @@ pub struct VersionRecord {
     pub content: Content,
     pub settings: String,
     pub signature: String,
+    pub calls: BTreeSet<Pin>,
     pub created_at: SystemTime,
 }
 
@@ -31,7 +32,9 @@ pub struct ModelRecord {
 const CHANGED_MODELS: &str = "
     SELECT m.name AS model, v.version, v.settings, v.signature, v.created_at, t.weight,
            v.program_digest, p.size_bytes AS program_bytes,
-           f.name AS file_name, f.digest AS file_digest, b.size_bytes AS file_bytes
+           f.name AS file_name, f.digest AS file_digest, b.size_bytes AS file_bytes,
+           (SELECT COALESCE(string_agg(c.callee || ':' || CAST(c.callee_version AS TEXT), ' '), '') FROM calls c
+            WHERE c.model = v.model AND c.version = v.version) AS calls
     FROM models m
     LEFT JOIN versions v ON v.model = m.name
     LEFT JOIN traffic t ON t.model = v.model AND t.version = v.version
@@ -54,6 +57,7 @@ struct Row {
     file_name: Option<String>,
     file_digest: Option<String>,
     file_bytes: Option<i64>,
+    calls: String,
 }
 
 impl Row {
@@ -64,6 +68,7 @@ impl Row {
             content: Content { program, files: BTreeMap::new() },
             settings: self.settings.take()?,
             signature: self.signature.take()?,
+            calls: calls::parse(&self.calls),
             created_at: from_millis(self.created_at?),
         })
     }
@@ -95,12 +100,12 @@ pub(crate) async fn changed_models(connection: &mut AnyConnection, since: u64) -
 }
 
 impl Store {
-    /// False if there was no such model.
+    /// False if there was no such model. One that another calls is refused.
     pub async fn delete_model(&self, model: &str) -> Result<bool> {
         self.write(self.delete_versions(model, None)).await
     }
 
-    /// False if there was no such version. One that traffic weights name is refused.
+    /// False if there was no such version. One that traffic weights name, or that another calls, is refused.
     pub async fn delete_version(&self, model: &str, version: u64) -> Result<bool> {
         let Ok(number) = i64::try_from(version) else { return Ok(false) };
         match self.write(self.delete_versions(model, Some(number))).await {
@@ -112,13 +117,15 @@ impl Store {
     async fn delete_versions(&self, model: &str, only: Option<i64>) -> Result<bool> {
         let mut transaction = self.pool.begin().await?;
         let revision = next_revision(&mut transaction).await?;
+        let versions = only.unwrap_or(1)..=only.unwrap_or(i64::MAX);
+        calls::check_not_called(&mut transaction, model, &versions).await?;
         if only.is_none() {
             sqlx::query("DELETE FROM traffic WHERE model = $1").bind(model).execute(&mut *transaction).await?;
         }
         let deleted = sqlx::query("DELETE FROM versions WHERE model = $1 AND version BETWEEN $2 AND $3")
             .bind(model)
-            .bind(only.unwrap_or(1))
-            .bind(only.unwrap_or(i64::MAX))
+            .bind(versions.start())
+            .bind(versions.end())
             .execute(&mut *transaction)
             .await?;
         if deleted.rows_affected() == 0 {

@@ -1,6 +1,6 @@
 //! One suite, run on SQLite and on Postgres.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -77,6 +77,8 @@ on_both_databases!(
     a_follower_gets_everything_once_the_database_is_restored,
     a_follower_misses_nothing_that_an_earlier_release_writes,
     traffic_weights_guard_the_versions_that_they_name,
+    pins_come_back_and_guard_the_versions_that_they_name,
+    of_an_upload_and_its_callee_s_deletion_only_one_succeeds,
     keys_reach_a_follower_only_when_they_change,
     a_newer_schema_is_refused,
     a_blob_goes_with_its_last_version,
@@ -97,6 +99,7 @@ fn version(model: &str, program: &[u8], files: &[(&str, &[u8])]) -> NewVersion {
         bytes: all.map(|bytes| (Digest::of(bytes), Bytes::copy_from_slice(bytes))).collect(),
         settings: "{}".into(),
         signature: "{}".into(),
+        calls: BTreeSet::new(),
         plans: Vec::new(),
         duplicates: Duplicates::Newest,
     }
@@ -143,6 +146,7 @@ async fn a_version_comes_back_as_it_went(database: Database) {
         content: new.content.clone(),
         settings: new.settings,
         signature: new.signature,
+        calls: new.calls,
         created_at: published.created_at,
     };
     let models = store.changes_since(0).await.unwrap().models;
@@ -266,6 +270,66 @@ async fn traffic_weights_guard_the_versions_that_they_name(database: Database) {
     assert!(matches!(store.delete_version("m", 2).await, Err(Error::HasTraffic(2))));
     assert!(store.delete_model("m").await.unwrap());
     assert_eq!(database.rows("traffic").await, 0);
+}
+
+fn pins(pins: &[(&str, u64)]) -> BTreeSet<Pin> {
+    pins.iter().map(|&(model, version)| Pin { model: model.into(), version }).collect()
+}
+
+fn caller(model: &str, calls: &[(&str, u64)]) -> NewVersion {
+    NewVersion { calls: pins(calls), ..version(model, b"calls", &[("one", b"1"), ("two", b"2")]) }
+}
+
+async fn pins_come_back_and_guard_the_versions_that_they_name(database: Database) {
+    let store = database.open().await;
+    for (model, program) in [("a", b"1"), ("a", b"2"), ("a", b"3"), ("b.c", b"4")] {
+        publish(&store, version(model, program, &[])).await;
+    }
+    let (first, moved) = ([("a", 1), ("b.c", 1)], [("a", 2), ("b.c", 1)]);
+    assert_eq!(publish(&store, caller("p", &first)).await, (1, true));
+    assert_eq!(publish(&store, caller("p", &first)).await, (1, false));
+    assert_eq!(publish(&store, caller("p", &moved)).await, (2, true));
+    assert_eq!(
+        publish(&store, NewVersion { duplicates: Duplicates::Numbered(1), ..caller("p", &moved) }).await,
+        (1, false)
+    );
+    let models = store.changes_since(0).await.unwrap().models;
+    assert_eq!(Vec::from_iter(models[2].versions.iter().map(|it| it.calls.clone())), [pins(&first), pins(&moved)]);
+    assert!(models[0].versions.iter().all(|it| it.calls.is_empty()));
+
+    let callers = |outcome| match outcome {
+        Err(Error::IsCalled(callers)) => callers,
+        other => panic!("{other:?}"),
+    };
+    assert_eq!(callers(store.delete_version("a", 1).await), pins(&[("p", 1)]));
+    assert_eq!(callers(store.delete_model("a").await), pins(&[("p", 1), ("p", 2)]));
+    assert!(
+        database.execute("DELETE FROM versions WHERE model = 'b.c'").await.is_err(),
+        "the database guards them too"
+    );
+    assert!(store.delete_version("a", 3).await.unwrap());
+    assert!(matches!(store.publish(&caller("q", &[("a", 3)])).await, Err(Error::CalleeGone(pin)) if pin.version == 3));
+
+    assert!(store.delete_version("p", 1).await.unwrap() && store.delete_version("a", 1).await.unwrap());
+    assert!(store.delete_model("p").await.unwrap() && store.delete_model("a").await.unwrap());
+    assert_eq!((database.rows("calls").await, database.rows("versions").await), (0, 1));
+}
+
+async fn of_an_upload_and_its_callee_s_deletion_only_one_succeeds(database: Database) {
+    let (one, other) = (database.open().await, database.open().await);
+    for round in 0..10 {
+        let callee = format!("m{round}");
+        publish(&one, version(&callee, b"callee", &[])).await;
+        let new = caller("p", &[(&callee, 1)]);
+        let delete = async {
+            tokio::time::sleep(Duration::from_millis(round * round)).await;
+            other.delete_model(&callee).await
+        };
+        match tokio::join!(one.publish(&new), delete) {
+            (Ok(_), Err(Error::IsCalled(_))) | (Err(Error::CalleeGone(_)), Ok(true)) => {}
+            outcomes => panic!("{outcomes:?}"),
+        }
+    }
 }
 
 async fn keys_reach_a_follower_only_when_they_change(database: Database) {

@@ -1,14 +1,14 @@
-//! Texts to vectors.
+//! Texts or pictures to vectors.
 
 use millrace_checkpoints::{Description, EMBEDDING};
-use millrace_engine::admitted::Admitted;
+use millrace_engine::admitted::{Admitted, Outcomes};
 use millrace_engine::error::{Error, Result};
 use millrace_ir::Axis;
 use millrace_media::{Cut, Fitted, Length, Text};
 
 use crate::inputs::task_of;
-use crate::outputs::{element_count, finish, floats};
-use crate::{Answered, Inputs};
+use crate::outputs::{answer_from, element_count, floats};
+use crate::{Answered, Inputs, Pictures};
 
 #[derive(Clone, Default)]
 pub struct Options {
@@ -22,19 +22,35 @@ pub struct Options {
 
 pub async fn embed(request: &Admitted, inputs: &Inputs, options: &Options) -> Result<Answered<Vec<Vec<f32>>>> {
     let description = &task_of(&request.assets)?.description;
-    let Options { dimensions, normalize, .. } = *options;
-    let output = request.loaded.plan.outputs.iter().find(|output| output.name == EMBEDDING);
-    let width = output.and_then(|output| output.shape.as_ref()?.last());
-    check_dimensions(dimensions, if let Some(Axis::Fixed(width)) = width { *width } else { usize::MAX })?;
-
+    check_dimensions(options.dimensions, stated_width(request))?;
     let (prompt, length) = (prompt(description, options.prompt_name.as_deref())?, inputs.length(request, Cut::Longer)?);
     let tokenized = inputs.tokenize(request, prompt, length).await?;
     let unpooled = if description.pools_prompt { 0 } else { prompt_tokens(request, prompt, length.most)? };
-    let outcomes = tokenized.run(request, unpooled).await?;
+    let (outcomes, tokens) = (tokenized.run(request, unpooled).await?, tokenized.count());
+    Ok(Answered { tokens, ..vectors(request, outcomes, options).await? })
+}
 
-    let kept = dimensions.or(description.kept_dimensions).unwrap_or(usize::MAX);
+pub async fn embed_pictures(
+    request: &Admitted,
+    pictures: &Pictures,
+    options: &Options,
+) -> Result<Answered<Vec<Vec<f32>>>> {
+    check_dimensions(options.dimensions, stated_width(request))?;
+    vectors(request, pictures.run(request).await?, options).await
+}
+
+/// How wide the plan says that a vector is, if it does.
+fn stated_width(request: &Admitted) -> usize {
+    let output = request.loaded.plan.outputs.iter().find(|output| output.name == EMBEDDING);
+    let width = output.and_then(|output| output.shape.as_ref()?.last());
+    if let Some(Axis::Fixed(width)) = width { *width } else { usize::MAX }
+}
+
+async fn vectors(request: &Admitted, outcomes: Outcomes, options: &Options) -> Result<Answered<Vec<Vec<f32>>>> {
+    let Options { dimensions, normalize, .. } = *options;
+    let kept = dimensions.or(task_of(&request.assets)?.description.kept_dimensions).unwrap_or(usize::MAX);
     let bytes = element_count(&outcomes) * size_of::<f32>();
-    finish(request, tokenized, outcomes, bytes, move |_, outputs| {
+    answer_from(request, outcomes, bytes, move |outputs| {
         let vector = |output: &Vec<_>| {
             let mut vector = floats(&output[0])?;
             check_dimensions(dimensions, vector.len())?;
@@ -69,7 +85,7 @@ pub(crate) fn prompt<'a>(description: &'a Description, name: Option<&str>) -> Re
 
 /// As sentence-transformers counts them: with the special tokens before the prompt, and without one after it.
 fn prompt_tokens(request: &Admitted, prompt: &str, most: usize) -> Result<usize> {
-    let (tokenizer, length) = (&request.assets.tokenizer, Length { most, cut: Cut::Longer, ..Length::default() });
+    let (tokenizer, length) = (request.assets.tokenizer()?, Length { most, cut: Cut::Longer, ..Length::default() });
     Ok(match tokenizer.encode(Text { first: prompt, second: None }, length)? {
         Fitted::Fits(encoded) if !prompt.is_empty() => {
             encoded.ids.len() - usize::from(encoded.ids.last().is_some_and(|&last| tokenizer.is_special(last)))

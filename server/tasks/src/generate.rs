@@ -117,12 +117,13 @@ pub async fn start(request: &Admitted, caller: &Caller, prompts: &[Prompt], aske
         };
         let text = if let Prompt::Text(text) = prompt { Some(text.clone()) } else { rendered };
         let length = limits.length(&asked, matches!(prompt, Prompt::Chat(_)));
-        let bytes = text.as_ref().map_or(0, |text| text.len() + request.assets.tokenizer.working_bytes(text, length));
+        let tokenizer = request.assets.tokenizer()?;
+        let bytes = text.as_ref().map_or(0, |text| text.len() + tokenizer.working_bytes(text, length));
         let (assets, own, shared) = (request.assets.clone(), prompt.clone(), asked.clone());
         let work = move || {
             let text = text.as_deref().unwrap_or_default();
             let ids = match &own {
-                Prompt::Tokens(ids) => Ok(assets.tokenizer.cut(ids, length).to_vec()),
+                Prompt::Tokens(ids) => Ok(assets.tokenizer()?.cut(ids, length).to_vec()),
                 _ => {
                     encode(&assets, Text { first: text, second: None }, length, "shorten it").map(|encoded| encoded.ids)
                 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use millrace_engine::admitted::{Admitted, Outcomes};
-use millrace_engine::catalog::{Assets, TextTask};
+use millrace_engine::catalog::{Assets, ServedTask};
 use millrace_engine::error::{Code, Error, Result};
 use millrace_engine::memory::Charge;
 use millrace_media::{Cut, Encoded, Fitted, Length, Side, Text};
@@ -103,7 +103,7 @@ impl Inputs {
         prompt: &Arc<str>,
         mut length: Length,
     ) -> Result<Vec<Encoded>> {
-        let (items, tokenizer) = (&self.items[range.clone()], &request.assets.tokenizer);
+        let (items, tokenizer) = (&self.items[range.clone()], request.assets.tokenizer()?);
         loop {
             let (inputs, assets, shared, range) = (self.clone(), request.assets.clone(), prompt.clone(), range.clone());
             let work = move || range.map(|index| inputs.encode(index, &assets, &shared, length)).collect();
@@ -153,7 +153,7 @@ impl Inputs {
 
 /// `remedy` says what to do about a text that is too long.
 pub(crate) fn encode(assets: &Assets, text: Text<'_>, length: Length, remedy: &str) -> Result<Encoded> {
-    match assets.tokenizer.encode(text, length)? {
+    match assets.tokenizer()?.encode(text, length)? {
         Fitted::Fits(encoded) => Ok(encoded),
         Fitted::TooLong { tokens, is_exact } => Err(too_long(tokens, is_exact, length.most, remedy)),
         Fitted::Unread { bytes } => Err(Code::TooLarge
@@ -168,7 +168,7 @@ pub(crate) fn too_long(tokens: usize, is_exact: bool, most: usize, remedy: &str)
     Code::ContextLengthExceeded.error(message)
 }
 
-pub(crate) fn task_of(assets: &Assets) -> Result<&TextTask> {
+pub(crate) fn task_of(assets: &Assets) -> Result<&ServedTask> {
     assets.task.as_ref().map_err(Error::clone)
 }
 
@@ -179,9 +179,10 @@ impl Tokenized {
 
     /// The first `unpooled` tokens of each input are left out of its embedding.
     pub async fn run(&self, request: &Admitted, unpooled: usize) -> Result<Outcomes> {
-        let TextTask { description, feeds, .. } = task_of(&request.assets)?;
+        let ServedTask { description, feeds, .. } = task_of(&request.assets)?;
         let feeds = feeds.as_ref().ok_or_else(|| Error::invalid(format!("{} only generates", request.version)))?;
-        let tensors = |index: usize| feeds.tensors(&self.inputs[index], unpooled, request.assets.tokenizer.pad());
+        let pad = request.assets.tokenizer()?.pad();
+        let tensors = |index: usize| feeds.tensors(&self.inputs[index], unpooled, pad);
         request.run_all(self.inputs.len(), tensors, &description.outputs).await
     }
 }

@@ -1,5 +1,5 @@
-//! What models do with text, with no HTTP. Each task tokenises its inputs, runs the model once for each, and makes
-//! of the outputs what the model's publisher's library does.
+//! What models do with text, pictures and sound, with no HTTP. Each task tokenises or decodes its inputs, runs the model
+//! once for each, and makes of the outputs what the model's publisher's library does.
 
 #![forbid(unsafe_code)]
 
@@ -10,6 +10,7 @@ pub mod generate;
 mod inputs;
 mod offsets;
 mod outputs;
+mod pictures;
 pub mod rerank;
 pub mod tag;
 mod tokenize;
@@ -17,6 +18,7 @@ mod tokenize;
 pub use inputs::{Input, Inputs, MAX_INPUTS, Truncation};
 use millrace_engine::admitted::Timing;
 use millrace_engine::memory::Charge;
+pub use pictures::Pictures;
 pub use tokenize::tokenize;
 
 /// What a task gives.

@@ -15,19 +15,31 @@ const INLINE_BYTES: usize = 16 << 10;
 pub(crate) async fn finish<T: Send + 'static>(
     request: &Admitted,
     tokenized: Tokenized,
-    Outcomes { outputs, charge: outputs_charge, timing }: Outcomes,
+    outcomes: Outcomes,
     bytes: usize,
     read: impl FnOnce(&Tokenized, &[Vec<Tensor>]) -> Result<T> + Send + 'static,
 ) -> Result<Answered<T>> {
-    let (tokens, mut charge) = (tokenized.count(), request.memory());
+    let tokens = tokenized.count();
+    let answered = answer_from(request, outcomes, bytes, move |outputs| read(&tokenized, outputs)).await?;
+    Ok(Answered { tokens, ..answered })
+}
+
+/// As [`finish`], for an answer that needs no tokens.
+pub(crate) async fn answer_from<T: Send + 'static>(
+    request: &Admitted,
+    Outcomes { outputs, charge: outputs_charge, timing }: Outcomes,
+    bytes: usize,
+    read: impl FnOnce(&[Vec<Tensor>]) -> Result<T> + Send + 'static,
+) -> Result<Answered<T>> {
+    let mut charge = request.memory();
     charge.grow(bytes, "the answer").await?;
     let is_light = outputs_charge.bytes().max(bytes) <= INLINE_BYTES;
     let work = move || {
         let _charge = outputs_charge;
-        read(&tokenized, &outputs)
+        read(&outputs)
     };
     let value = if is_light { work() } else { request.compute((0, "the answer"), work).await }?;
-    Ok(Answered { value, tokens, charge, timing })
+    Ok(Answered { value, tokens: 0, charge, timing })
 }
 
 pub(crate) fn element_count(outcomes: &Outcomes) -> usize {

@@ -72,7 +72,7 @@ pub async fn tag(request: &Admitted, inputs: &Inputs, options: &Options) -> Resu
     let bytes = tokenized.count() * entity_bytes + inputs.items.iter().map(|input| input.first.len()).sum::<usize>();
     let (assets, texts, options) = (request.assets.clone(), inputs.items.clone(), options.clone());
     finish(request, tokenized, outcomes, bytes, move |tokenized, outputs| {
-        let (tokenizer, labels) = (&assets.tokenizer, &task_of(&assets)?.description.labels);
+        let (tokenizer, labels) = (assets.tokenizer()?, &task_of(&assets)?.description.labels);
         let entities = |index: usize| {
             let text = &texts[index].first;
             let mut spans = tokens(tokenizer, text, &tokenized.inputs[index], &outputs[index][0], labels.len())?;

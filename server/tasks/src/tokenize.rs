@@ -21,7 +21,7 @@ pub async fn tokenize(
 ) -> Result<Answered<Vec<u32>>> {
     let most = request.assets.task.as_ref().map_or(0, |task| 2 * task.max_tokens).max(MAX_COUNTED_TOKENS);
     let length = Length { most, omits_special_tokens: !adds_special, ..Length::default() };
-    let (assets, bytes) = (request.assets.clone(), request.assets.tokenizer.working_bytes(&text, length));
+    let (assets, bytes) = (request.assets.clone(), request.assets.tokenizer()?.working_bytes(&text, length));
     let work = move || encode(&assets, Text { first: &text, second: None }, length, "count it in parts");
     let ids = request.compute((bytes, "tokenising"), work).await.map_err(|error| error.in_field(field))?.ids;
     let mut charge = request.memory();

@@ -37,6 +37,17 @@ pub fn minilm() -> Option<String> {
     named_or_set_up("TEST_MINILM", || MODEL.clone())
 }
 
+/// The command that is ffmpeg.
+pub fn ffmpeg() -> Option<String> {
+    static COMMAND: LazyLock<String> = LazyLock::new(|| {
+        if Command::new("ffmpeg").arg("-version").output().is_err() {
+            printed(Command::new(path("install")).arg("ffmpeg"));
+        }
+        "ffmpeg".into()
+    });
+    named_or_set_up("TEST_FFMPEG", || COMMAND.clone())
+}
+
 /// A folder with these cases of `tests/python/make_checkpoints.py`, or else with all of them.
 pub fn checkpoints(cases: &[&str]) -> Option<TempDir> {
     static PYTHON: LazyLock<String> = LazyLock::new(|| {

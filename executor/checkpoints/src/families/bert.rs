@@ -105,8 +105,8 @@ impl Encoder {
         let config = &network.config;
         config.refuse_unless("position_embedding_type", &["\"absolute\""])?;
         let table = |name: &str, ids, rows| network.embedding(&format!("embeddings.{name}"), ids, rows, self.width);
-        let mut sum = table("word_embeddings", network.input_ids, self.vocabulary)?;
-        if let Some(types) = network.token_type_ids {
+        let mut sum = table("word_embeddings", network.tokens()?.ids, self.vocabulary)?;
+        if let Some(types) = network.tokens()?.types {
             sum = sum.with("Add", table("token_type_embeddings", types, config.size("type_vocab_size", 2)?)?)?;
         }
         sum =

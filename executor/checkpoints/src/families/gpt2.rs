@@ -30,7 +30,7 @@ fn body<'t>(network: &Network<'t>) -> Inferred<Wire<'t>> {
     let scales_by_layer = config.flag("scale_attn_by_inverse_layer_idx", false)?;
 
     let (mask, [table, _]) = (network.key_mask()?, tied_names(network, "wte", true)?);
-    let tokens = network.embedding(table, network.input_ids, config.size("vocab_size", VOCABULARY)?, width)?;
+    let tokens = network.embedding(table, network.tokens()?.ids, config.size("vocab_size", VOCABULARY)?, width)?;
     let mut x = tokens.with("Add", network.embedding("wpe", network.positions()?, context, width)?)?;
     let layers = config.layers(config.either("num_hidden_layers", "n_layer"), 12)?;
     for layer in 0..layers {

@@ -126,7 +126,7 @@ impl Decoder {
         of_layer: impl Fn(usize) -> (Rotation<'t>, Option<usize>),
     ) -> Inferred<Wire<'t>> {
         let (mask, [table, _]) = (network.key_mask()?, tied_names(network, "embed_tokens", self.is_tied)?);
-        let mut x = network.embedding(table, network.input_ids, self.vocabulary, self.width)?;
+        let mut x = network.embedding(table, network.tokens()?.ids, self.vocabulary, self.width)?;
         if let Some(scale) = self.embedding_scale {
             x = x.with_number("Mul", scale)?;
         }

@@ -1,6 +1,7 @@
 //! The families of models, by `model_type`.
 
 mod bert;
+mod dinov2;
 mod distilbert;
 mod gemma3;
 mod gpt2;
@@ -10,7 +11,10 @@ mod modernbert;
 mod mpnet;
 mod phi3;
 mod qwen;
+mod resnet;
 mod roberta;
+mod vit;
+mod whisper;
 
 use millrace_ir::Result;
 use millrace_ops::Inferred;
@@ -19,7 +23,7 @@ use millrace_ops::composite::Wire;
 use crate::config::Config;
 use crate::layers::Network;
 
-const FAMILIES: [&Family; 13] = [
+const FAMILIES: [&Family; 17] = [
     &bert::BERT,
     &distilbert::DISTILBERT,
     &roberta::ROBERTA,
@@ -33,6 +37,10 @@ const FAMILIES: [&Family; 13] = [
     &gemma3::GEMMA3_TEXT,
     &phi3::PHI3,
     &gpt2::GPT2,
+    &vit::VIT,
+    &resnet::RESNET,
+    &dinov2::DINOV2,
+    &whisper::WHISPER,
 ];
 
 pub(crate) struct Family {
@@ -62,6 +70,18 @@ pub(crate) enum Kind {
     Decoder {
         logits: Top,
     },
+    /// An encoder of `input_features`, and a decoder that attends to it.
+    Speech {
+        logits: Top,
+    },
+    /// It takes `pixel_values`.
+    Vision {
+        /// The height and width of its pictures, unless it takes any.
+        size: fn(&Config) -> Result<Option<[usize; 2]>>,
+        /// Gives `pooler_output`, if the checkpoint has what that needs.
+        pool: for<'t> fn(&Network<'t>, Wire<'t>) -> Inferred<Option<Wire<'t>>>,
+        classify: Top,
+    },
 }
 
 impl Family {
@@ -81,7 +101,7 @@ impl Family {
         config.refuse_unless("pruned_heads", &["{}"])?;
         config.refuse_unless("per_layer_config", &["{}"])?;
         config.refuse_unless("add_cross_attention", &["false"])?;
-        if matches!(family.kind, Kind::Encoder { .. }) {
+        if matches!(family.kind, Kind::Encoder { .. } | Kind::Vision { .. }) {
             config.refuse_unless("is_decoder", &["false"])?;
             config.refuse_unless("is_causal", &["false"])?;
         } else {

@@ -41,7 +41,7 @@ fn body<'t>(network: &Network<'t>) -> Inferred<Wire<'t>> {
     let (full, local, mask) = (full?, local?, network.key_mask()?);
 
     let vocabulary = config.size("vocab_size", 50368)?;
-    let mut x = network.embedding("embeddings.tok_embeddings", network.input_ids, vocabulary, width)?;
+    let mut x = network.embedding("embeddings.tok_embeddings", network.tokens()?.ids, vocabulary, width)?;
     x = norm(network, "embeddings.norm", x)?;
     for (layer, slides) in sliding.into_iter().enumerate() {
         let name = |module| format!("layers.{layer}.{module}");
@@ -75,7 +75,7 @@ fn classify<'t>(network: &Network<'t>, hidden: Wire<'t>) -> Inferred<Wire<'t>> {
         None | Some("cls") => hidden.at(1, 0)?,
         Some("mean") => {
             let sum = |x| network.trace.apply(Op::new("ReduceSum").with("keepdims", 0), [x, network.trace.list(&[1])]);
-            let counts = network.attention_mask.cast(DType::F32)?.unsqueezed(&[2])?;
+            let counts = network.tokens()?.mask.cast(DType::F32)?.unsqueezed(&[2])?;
             sum(hidden.with("Mul", counts)?)?.with("Div", sum(counts)?)?
         }
         Some(_) => return Err(network.config.unsupported("classifier_pooling", "; there are cls and mean").into()),

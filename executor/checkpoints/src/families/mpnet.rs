@@ -44,7 +44,7 @@ fn distance_bias<'t>(network: &Network<'t>, heads: usize) -> Inferred<Wire<'t>> 
     let buckets: Vec<_> = (-FURTHEST..=FURTHEST).map(bucket).collect();
     let by_offset = table.transposed(&[1, 0])?.gathered(1, network.trace.list(&buckets))?;
 
-    let places = network.trace.counting(&network.input_ids.shape()[1])?;
+    let places = network.trace.counting(&network.tokens()?.ids.shape()[1])?;
     let offsets = places.with_number("Add", FURTHEST as f64)?.with("Sub", places.unsqueezed(&[1])?)?;
     by_offset.gathered(1, offsets.with_number("Max", 0)?.with_number("Min", 2.0 * FURTHEST as f64)?)
 }

@@ -28,7 +28,7 @@ fn body<'t>(network: &Network<'t>, default_vocabulary: usize) -> Inferred<Wire<'
 
 /// Tokens are counted from `pad + 1`. A pad token is not counted, and has the position `pad`.
 pub(super) fn positions<'t>(network: &Network<'t>, pad: usize) -> Inferred<Wire<'t>> {
-    let counts = network.input_ids.with_number("Equal", pad as f64)?.then(Op::new("Not"))?.cast(DType::I64)?;
+    let counts = network.tokens()?.ids.with_number("Equal", pad as f64)?.then(Op::new("Not"))?.cast(DType::I64)?;
     counts.with_number("CumSum", 1)?.with("Mul", counts)?.with_number("Add", pad as f64)
 }
 

@@ -2,6 +2,7 @@
 
 use millrace_ir::{DType, Op};
 use millrace_ops::Role;
+use millrace_ops::fused::Conform;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -42,6 +43,7 @@ impl Kind {
             _ if !results.iter().all(|dtype| dtype.is_float()) => Self::Observer,
             "" if op.is("Cast") && operands[0] != Some(results[0]) => Self::Conversion,
             "" if op.is("Cast") || among(MOVES) => Self::Move,
+            _ if Conform::is(op) => Self::Move,
             "" if among(ARITHMETIC) => Self::Arithmetic,
             "com.microsoft" if among(MICROSOFT_ARITHMETIC) => Self::Arithmetic,
             _ => Self::Observer,

@@ -1,6 +1,7 @@
 //! Finds the types of a graph as it was written, and where the rounding of 16-bit arithmetic can be observed.
 
 use millrace_ir::{DType, Fact, Graph, Node, Op, ValueId};
+use millrace_ops::fused::Conform;
 use millrace_ops::{Instance, Types};
 
 use super::kinds::Kind;
@@ -38,12 +39,16 @@ pub fn survey(graph: &mut Graph, constants: &Constants<'_>, is_inexact: &dyn Fn(
         let blocks = survey_blocks(node, &operands, constants)?;
         let outputs = |block: &Graph| block.outputs.iter().map(|&output| block.fact(output).clone()).collect();
         let block_outputs: Vec<Vec<_>> = node.blocks.iter().map(outputs).collect();
-        let operator = millrace_ops::build(&node.op, node.inputs.len(), node.outputs.len()).ok()?;
+        let mut operator = millrace_ops::build(&node.op, node.inputs.len(), node.outputs.len()).ok()?;
         let results = operator.types(&Types::new(&operands, &block_outputs)).ok()?;
         if node.op.is("CastLike") {
             // Its second operand must not count as read.
             node.op = Op::new("Cast").with("to", results[0].onnx_code());
             node.inputs.truncate(1);
+        }
+        if Conform::is(&node.op) {
+            Conform::forget_type(&mut node.op);
+            operator = millrace_ops::build(&node.op, node.inputs.len(), node.outputs.len()).ok()?;
         }
         let kind = match Kind::of(&node.op, operator.role(), &operands, &results) {
             // Exporters zero the rows that are masked throughout so. Those are NaN in any precision.

@@ -10,7 +10,10 @@ mod spelling;
 use std::collections::{HashMap, VecDeque};
 
 use millrace_ir::heap;
-use millrace_ir::{ConstId, Dim, Fact, Graph, Node, Op, Result, Shape, Symbol, Tensor, Threshold, Value, ValueId};
+use millrace_ir::{
+    ConstId, Dim, Fact, Graph, Node, Op, Quantize, Result, Shape, Symbol, Tensor, Threshold, Value, ValueId,
+};
+use millrace_ops::fused::Conform;
 use millrace_ops::{Facts, Instance, Operand, Role, Types};
 
 pub use self::blocks::capture_count;
@@ -52,8 +55,8 @@ struct Mode<'a> {
     lenient: bool,
 }
 
-/// An operator, its operands, its number of results, and whether `cpu_ops` names it.
-type NodeKey = (Op, Vec<Option<ValueId>>, usize, bool);
+/// An operator, its operands, its number of results, whether `cpu_ops` names it, and how a callee quantises it.
+type NodeKey = (Op, Vec<Option<ValueId>>, usize, bool, Option<Quantize>);
 
 struct Inference<'a, 'p> {
     /// Holds the nodes that are finished.
@@ -163,7 +166,11 @@ impl<'a, 'p> Inference<'a, 'p> {
             self.graph.values[output.index()].fact = Fact { dtype, shape: shapes.as_mut().and_then(Iterator::next) };
         }
         if !(self.mode.optimise && fits && self.simplify(&mut node, &operator)) {
+            let outputs = if operator.has_alike_results() { node.outputs.clone() } else { Vec::new() };
             self.finish(node, operator.role());
+            for pair in outputs.windows(2) {
+                self.graph.values[pair[1].index()].fact.shape = self.graph.fact(pair[0]).shape.clone();
+            }
         }
         Ok(())
     }
@@ -195,6 +202,9 @@ impl<'a, 'p> Inference<'a, 'p> {
 
     /// Whether the node is gone: folded, dropped, or queued again as others. It may also be changed in place.
     fn simplify(&mut self, node: &mut Node, operator: &Instance) -> bool {
+        if Conform::is(&node.op) {
+            return self.drop_if_conforming(node);
+        }
         if !node.blocks.is_empty() || !operator.role().is_pure() {
             return self.drop_if_idle(node, operator.role());
         }
@@ -215,7 +225,8 @@ impl<'a, 'p> Inference<'a, 'p> {
     fn finish(&mut self, node: Node, role: Role) {
         if self.mode.optimise && role.is_pure() && node.blocks.is_empty() {
             let is_on_cpu = self.mode.policy.keeps_on_cpu(&node.origins);
-            let key = (node.op.clone(), node.inputs.clone(), node.outputs.len(), is_on_cpu);
+            let quantize = node.quantized().map(|(quantize, _)| quantize);
+            let key = (node.op.clone(), node.inputs.clone(), node.outputs.len(), is_on_cpu, quantize);
             let twin = *self.finished.entry(key).or_insert(self.graph.nodes.len());
             if let Some(twin) = self.graph.nodes.get_mut(twin) {
                 self.replaced.extend(node.outputs.into_iter().zip(twin.outputs.iter().copied()));

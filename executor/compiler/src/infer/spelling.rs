@@ -1,9 +1,9 @@
 //! Drops nodes that do nothing, and rewrites others into the operators that later passes know.
 
 use millrace_ir::{ConstId, DType, Dim, Fact, Node, Op, Target, Tensor, Value, ValueId, shape_of};
-use millrace_ops::fused::Linear;
+use millrace_ops::fused::{Conform, Linear};
 use millrace_ops::number::converted;
-use millrace_ops::{Role, axis_index, axis_indices};
+use millrace_ops::{Facts, Role, axis_index, axis_indices};
 
 use super::Inference;
 use crate::halves::is_half;
@@ -33,6 +33,14 @@ impl Inference<'_, '_> {
             _ => Some(first).filter(|_| role == Role::View && same(first)),
         };
         kept.map(|kept| self.replaced.insert(*output, kept)).is_some()
+    }
+
+    /// Whether a check between a caller and its callee can never fail, and has been replaced by its operand.
+    pub(super) fn drop_if_conforming(&mut self, node: &mut Node) -> bool {
+        Conform::forget_type(&mut node.op);
+        let fits = node.operands().count() == 1
+            || self.operands(node).is_some_and(|operands| Conform::always_fits(&Facts::new(&operands)));
+        node.input(0).filter(|_| fits).map(|kept| self.replaced.insert(node.outputs[0], kept)).is_some()
     }
 
     /// Whether expanding `value` to `target` can never fail.

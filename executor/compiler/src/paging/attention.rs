@@ -1,7 +1,7 @@
 //! Recognises attention over a cache, whole or spelled out, and draws it as paged attention.
 
 use millrace_ir::{DType, Node, Result, ValueId, step};
-use millrace_ops::fused::{Attention, PagedAttention};
+use millrace_ops::fused::{self, Attention, PagedAttention};
 use millrace_ops::{Role, axis_index};
 
 use super::builder::Derivation;
@@ -168,7 +168,8 @@ impl Translator<'_, '_> {
             return refuse(UNEVEN);
         }
         let (resident, key_heads, depth, value_depth) = (self.layers.len(), k.count(), q.depth, v.depth);
-        let layer = PagedAttention { resident, heads, key_heads, depth, value_depth, scale, reach };
+        let layer =
+            PagedAttention { resident, heads, key_heads, depth, value_depth, scale, reach, span: fused::Span::ALL };
         let [q, k, v] = [q, k, v].map(|it| {
             let value = self.builder.cast(it.value, it.dtype, DType::F32);
             self.builder.reshaped(value, &[1, it.count() * it.depth])

@@ -216,7 +216,7 @@ impl<'p> Builder<'p> {
 
     /// Makes the tokens and the positions, which fail past the context, and gives the rows.
     fn check_inputs(&mut self) -> ValueId {
-        let origin = |name: String| vec![Origin { name, op: "Gather".to_owned(), position: 0 }];
+        let origin = |name: String| vec![Origin { name, op: "Gather".to_owned(), position: 0, callee: None }];
         self.origins = origin(format!("positions in a context of {}", self.context));
         let [zero, one, end, lowest] = [0, 1, self.context as i64, i64::MIN].map(|it| self.tensor(Tensor::scalar(it)));
         // `Gather` would count a negative index from the end, so it gets one that is out of every range.

@@ -4,12 +4,11 @@
 
 use std::collections::HashSet;
 
-use millrace_ir::{ConstId, DType, Fact, Formula, Graph, Node, Op, Threshold, Value, ValueId, shape_of};
+use millrace_ir::{ConstId, DType, Fact, Formula, Graph, Node, Op, Quantize, Threshold, Value, ValueId, shape_of};
 use millrace_ops::fused::{
     BIAS, ChannelsLast, Encoding, Groups, IntegerLinear, IntegerLookup, Linear, Lookup, Product, QuantizeBlocks,
     QuantizeWeights, RotaryEmbedding,
 };
-use serde::{Deserialize, Serialize};
 
 use super::Context;
 
@@ -17,28 +16,18 @@ use super::Context;
 const LEAST_DEPTH: Threshold = Threshold::new(64, 1);
 const LEAST_COLUMNS: Threshold = Threshold::new(16, 1);
 
-/// How narrow a plan's weights are made.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Quantize {
-    #[default]
-    None,
-    Int8,
-    /// Embedding tables and output heads keep 8 bits.
-    Int4,
-}
-
-impl Quantize {
-    pub const ALL: [Self; 3] = [Self::None, Self::Int8, Self::Int4];
-}
-
-/// Runs on a graph and on every block inside it.
+/// Runs on a graph and on every block inside it. A callee that chooses for itself keeps its choice.
 pub fn apply(graph: &mut Graph, context: &mut Context<'_, '_>, quantize: Quantize) {
     graph.nodes.iter_mut().flat_map(|node| &mut node.blocks).for_each(|block| apply(block, context, quantize));
+    if quantize == Quantize::None && graph.nodes.iter().all(|node| node.quantized().is_none()) {
+        return;
+    }
     let readers: Vec<_> = graph.nodes.iter().map(|node| Reader::of(graph, node)).collect();
     let tables: HashSet<_> = readers.iter().flatten().filter(|it| it.is_lookup).map(|it| it.matrix).collect();
     let (heads, angles) = (heads(graph, &readers), angles(graph));
     for ((node, reader), is_head) in std::mem::take(&mut graph.nodes).into_iter().zip(readers).zip(heads) {
+        let quantize = node.quantized().map_or(quantize, |(own, _)| own);
+        let reader = reader.filter(|_| quantize != Quantize::None);
         let quantized = reader.filter(|it| !(it.is_lookup && angles.contains(&node.outputs[0]))).and_then(|reader| {
             let bits = if quantize == Quantize::Int8 || is_head || tables.contains(&reader.matrix) { 8 } else { 4 };
             reader.quantized(graph, context, &node, bits)
@@ -158,12 +147,23 @@ fn visits_each_pixel(op: &Op) -> bool {
 }
 
 /// By node, whether no product follows it. A product of which that is true is an output head.
+///
+/// A call that quantises for itself is looked at alone, so that it has the heads that its callee has.
 fn heads(graph: &Graph, readers: &[Option<Reader>]) -> Vec<bool> {
+    let mut calls = vec![None; graph.values.len()];
+    for node in &graph.nodes {
+        let call = match node.input(0) {
+            Some(operand) if node.origins.is_empty() => calls[operand.index()],
+            _ => node.quantized().map(|(_, call)| call),
+        };
+        node.outputs.iter().for_each(|result| calls[result.index()] = call);
+    }
     let (mut feeds_product, mut heads) = (vec![false; graph.values.len()], vec![false; graph.nodes.len()]);
     for (index, node) in graph.nodes.iter().enumerate().rev() {
         heads[index] = !node.outputs.iter().any(|result| feeds_product[result.index()]);
         if !heads[index] || readers[index].as_ref().is_some_and(|reader| !reader.is_lookup) {
-            node.operands().for_each(|operand| feeds_product[operand.index()] = true);
+            let own = node.operands().filter(|operand| calls[operand.index()] == calls[node.outputs[0].index()]);
+            own.for_each(|operand| feeds_product[operand.index()] = true);
         }
     }
     heads

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use millrace_ir::{DType, Fact, Graph, Node, Op, Value, ValueId};
+use millrace_ir::{DType, Fact, Graph, Node, Op, RESIDENT, Value, ValueId};
 use millrace_ops::fused::{ChannelsLast, Linear, Lookup, RESIDUAL};
 use millrace_ops::{Role, Types};
 
@@ -90,7 +90,13 @@ fn narrowings(graph: &Graph, context: &mut Context<'_, '_>, goal: Goal, survey: 
         let class = survey.natures[index].class;
         survey.may_narrow(index, node, ranges[index], goal).then(|| narrowed(graph, context, node, class, goal.half))?
     };
-    let offers: Vec<_> = graph.nodes.iter().enumerate().map(offer).collect();
+    let mut offers: Vec<_> = graph.nodes.iter().enumerate().map(offer).collect();
+    // Nodes that share a resident value must agree on its type.
+    let refused = graph.nodes.iter().zip(&offers).filter(|(_, offer)| offer.is_none());
+    let wide_caches: HashSet<_> = refused.filter_map(|(node, _)| node.op.int(RESIDENT)).collect();
+    for (node, offer) in graph.nodes.iter().zip(&mut offers) {
+        offer.take_if(|_| node.op.int(RESIDENT).is_some_and(|cache| wide_caches.contains(&cache)));
+    }
     let wanted = read_by_products(graph, survey.natures, &offers);
     let softmaxes = graph.nodes.iter().filter(|node| node.op.is("Softmax") || node.op.is("LogSoftmax"));
     let scores: HashSet<_> = softmaxes.filter_map(|node| node.input(0)).collect();
@@ -158,7 +164,7 @@ fn read_by_products(graph: &Graph, natures: &[Nature], offers: &[Option<Retyped>
 
 /// The node in 16 bits, if the target has a kernel for that.
 fn narrowed(graph: &Graph, context: &Context<'_, '_>, node: &Node, class: Class, half: DType) -> Option<Retyped> {
-    let (first, result) = (graph.fact(node.input(0)?).dtype, graph.fact(*node.outputs.first()?).dtype);
+    let (first, result) = (graph.fact(node.operands().next()?).dtype, graph.fact(*node.outputs.first()?).dtype);
     let op = match Lookup::of(&node.op) {
         Some(Lookup { blocks: None, .. }) => Op::new("Gather"),
         _ if class == Class::Cast && (first == half || result == half) => Op::new("Identity"),

@@ -1,12 +1,8 @@
 //! Which buffer rests on which (M9, M11).
 
-use std::collections::BTreeMap;
+use millrace_ir::{ALIGNMENT, Block, DType, Device, pile_up};
 
-use millrace_ir::{ALIGNMENT, Block, Buffer, DType, Device};
-
-use super::dag::distinct;
-use super::liveness::{self, Lifetime};
-use super::{Bytes, overlap, placement};
+use super::{Bytes, liveness, overlap, placement};
 
 /// Gives a buffer to each result of a compute step or transfer, except text, for the block's current order.
 ///
@@ -23,42 +19,17 @@ pub fn assign_buffers(block: &mut Block, sizes: &[u64]) {
     block.buffers.clear();
     for device in Device::ALL {
         let own: Vec<_> = lifetimes.iter().copied().filter(|it| block.value(it.value).device == device).collect();
-        pile_up(&own, &mut block.buffers);
-    }
-}
-
-fn pile_up(lifetimes: &[Lifetime], buffers: &mut Vec<Buffer>) {
-    let offsets = placement::place(lifetimes);
-    let mut pile: Vec<_> = (0..lifetimes.len()).collect();
-    pile.sort_by_key(|&index| offsets[index]);
-
-    let mut skyline = Skyline(BTreeMap::from([(0, None)]));
-    for lifetime in pile.into_iter().map(|index| &lifetimes[index]) {
-        buffers.push(Buffer { value: lifetime.value, rests_on: skyline.cover(lifetime, buffers.len() as u32) });
-    }
-}
-
-/// The buffer on top of the pile, from each step until the next entry.
-struct Skyline(BTreeMap<usize, Option<u32>>);
-
-impl Skyline {
-    /// Puts `buffer` on top, and returns those that it covers.
-    ///
-    /// Each call adds at most two entries and removes all but one of those it returns, so there are at most three
-    /// edges a buffer in all.
-    fn cover(&mut self, &Lifetime { first, last, .. }: &Lifetime, buffer: u32) -> Vec<u32> {
-        let top_at = |step: usize| self.0.range(..=step).next_back().and_then(|(_, &top)| top);
-        let (at_start, after_end) = (top_at(first), top_at(last + 1));
-        let covered = distinct(self.0.extract_if(first..=last, |_, _| true).filter_map(|(_, top)| top).chain(at_start));
-        self.0.extend([(first, Some(buffer)), (last + 1, after_end)]);
-        covered
+        let mut pile: Vec<_> = placement::place(&own).into_iter().zip(own).collect();
+        pile.sort_by_key(|&(offset, _)| offset);
+        pile_up(pile.into_iter().map(|(_, it)| (it.value, it.first..=it.last)), &mut block.buffers);
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use millrace_ir::{Order, StepKind, ValueId};
+    use millrace_ir::{Buffer, Order, StepKind, ValueId};
 
+    use super::super::dag::distinct;
     use super::super::testing::{ORDERS, Sketch, X, random};
     use super::*;
 

@@ -34,7 +34,7 @@ impl Sketch {
             inputs: operands.iter().copied().map(Some).collect(),
             outputs: outputs.clone(),
             blocks: Vec::new(),
-            origins: vec![Origin { name: name.to_owned(), op: String::new(), position }],
+            origins: vec![Origin { name: name.to_owned(), op: String::new(), position, callee: None }],
             position,
             row_axes: 0,
             region: None,

@@ -1,6 +1,7 @@
 //! Whole programs through the importer, the compiler, the runtime and the CPU back end.
 
 mod attention;
+mod calls;
 mod collectives;
 mod composites;
 mod edges;

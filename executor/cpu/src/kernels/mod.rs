@@ -57,7 +57,7 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
         return forest::choose(cpu.clone(), op);
     }
     if let Some(settings) = PagedAttention::of(op) {
-        let is_fp32 = operands[0].is_some_and(|queries| queries.fact.dtype == DType::F32);
+        let is_fp32 = operands[0].or(operands[1]).is_some_and(|first| first.fact.dtype == DType::F32);
         return is_fp32.then(|| Box::new(attention::Paged(cpu.clone(), settings)) as _);
     }
     if let Some(settings) = Attention::of(op) {

@@ -7,7 +7,7 @@ use fastrand::Rng;
 use millrace_cpu::Cpu;
 use millrace_ir::step::PAGE_TOKENS;
 use millrace_ir::{Error, ErrorKind, Fact, Result, Tensor, View};
-use millrace_ops::fused::{Attention, PagedAttention, Window};
+use millrace_ops::fused::{Attention, PagedAttention, Span, Window};
 use millrace_ops::{Inputs, Pages, RunContext, build};
 
 use crate::harness::{CPUS, DIRT, launch_within, noise, oracle, pick};
@@ -65,6 +65,7 @@ fn any_settings(rng: &mut Rng) -> PagedAttention {
         value_depth: pick(rng, [depth, depth, 3, 33, 80]),
         scale: if rng.u8(..8) == 0 { -0.2 } else { 0.3 },
         reach: rng.bool().then(|| pick(rng, [0, 1, 3, 15, 16, 50, 127, 140])),
+        span: millrace_ops::fused::Span::ALL,
     }
 }
 
@@ -197,8 +198,16 @@ fn a_token_has_the_same_bits_under_every_schedule() {
     }
 }
 
-const NARROW: PagedAttention =
-    PagedAttention { resident: 0, heads: 2, key_heads: 1, depth: 16, value_depth: 16, scale: 0.25, reach: None };
+const NARROW: PagedAttention = PagedAttention {
+    resident: 0,
+    heads: 2,
+    key_heads: 1,
+    depth: 16,
+    value_depth: 16,
+    scale: 0.25,
+    reach: None,
+    span: Span::ALL,
+};
 
 #[test]
 fn values_whose_sum_overflows_still_have_a_mean() {

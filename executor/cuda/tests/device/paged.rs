@@ -10,7 +10,7 @@ use millrace_ir::DType::{self, BF16, F16, F32};
 use millrace_ir::step::{self, PAGE_TOKENS};
 use millrace_ir::{Program, Tensor};
 use millrace_ops::composite::draw_program;
-use millrace_ops::fused::PagedAttention;
+use millrace_ops::fused::{PagedAttention, Span};
 use millrace_runtime::{Model, Request, Resident};
 use millrace_testing::{request, run_batch};
 
@@ -88,7 +88,16 @@ fn program(dtype: DType, layer: PagedAttention, reach: usize) -> Program {
 }
 
 fn layer([key_heads, group, depth, value_depth]: [usize; 4]) -> PagedAttention {
-    PagedAttention { resident: 0, heads: key_heads * group, key_heads, depth, value_depth, scale: 0.4, reach: None }
+    PagedAttention {
+        resident: 0,
+        heads: key_heads * group,
+        key_heads,
+        depth,
+        value_depth,
+        scale: 0.4,
+        reach: None,
+        span: Span::ALL,
+    }
 }
 
 fn tokens(

@@ -9,12 +9,13 @@ use std::collections::HashSet;
 
 use millrace_ir::heap;
 use millrace_ir::{Attribute, Axis, Literal, Op, Result, Text};
+use millrace_ops::collective::DOMAIN;
 
 pub(crate) use self::document::place;
 use self::document::{Items, Json, Object};
 use crate::limits::check_depth;
 use crate::support::{self, IsKnown};
-use crate::written::{self, Body, Constant, Import, Name, Node, Offset, Port};
+use crate::written::{self, Body, Constant, Import, Name, Node, Port};
 
 const DEFAULT_OPSET: i64 = 21;
 
@@ -30,15 +31,22 @@ pub(crate) fn read(text: &str, import: &mut Import<'_>, is_known: IsKnown) -> Re
     let root = Reader { import, opset }.body(&program, 0)?;
     import.allowance.reserve_tables();
     let mut uses = Vec::new();
-    list_operators(&root, &mut uses);
+    visit_nodes(&root, &mut |node| uses.push((&*node.op.domain, &*node.op.name, node.at)));
     support::check(&uses, import, is_known)?;
     Ok(root)
 }
 
-fn list_operators<'a>(body: &'a Body, uses: &mut Vec<(&'a str, &'a str, Offset)>) {
+/// The operators in the domain `millrace`.
+pub(crate) fn own_operators(text: &str) -> Result<Vec<Op>> {
+    let (root, mut ops) = (read(text, &mut Import::new(text.len(), Some(text)), |_, _| true)?, Vec::new());
+    visit_nodes(&root, &mut |node| ops.extend((node.op.domain == DOMAIN).then(|| node.op.clone())));
+    Ok(ops)
+}
+
+fn visit_nodes<'a>(body: &'a Body, visit: &mut impl FnMut(&'a Node)) {
     for node in &body.nodes {
-        uses.push((&node.op.domain, &node.op.name, node.at));
-        node.blocks.iter().for_each(|(_, block)| list_operators(block, uses));
+        visit(node);
+        node.blocks.iter().for_each(|(_, block)| visit_nodes(block, visit));
     }
 }
 

@@ -55,7 +55,7 @@ pub(super) fn location(tensor: &proto::Tensor) -> Result<String> {
 }
 
 /// A path with only `/` between its names and no `.`, or `None` if it could leave its folder on any system.
-fn plain_path(path: &str) -> Option<String> {
+pub(crate) fn plain_path(path: &str) -> Option<String> {
     let names: Vec<_> = path.split(['/', '\\']).filter(|name| !matches!(*name, "" | ".")).collect();
     let has_drive = matches!(names.first()?.as_bytes(), [letter, b':', ..] if letter.is_ascii_alphabetic());
     let escapes = has_drive || path.starts_with(['/', '\\']) || names.contains(&"..") || path.contains('\0');

@@ -361,7 +361,7 @@ mod tests {
     fn positions_count_constant_nodes() {
         let named = Node { name: "negate".into(), ..node("y = Neg(w)", []) };
         let program = import(file([node("w = Constant()", [value(tensor(1, &[0]))]), named], [])).unwrap();
-        let expected = millrace_ir::Origin { name: "negate".into(), op: "Neg".into(), position: 1 };
+        let expected = millrace_ir::Origin { name: "negate".into(), op: "Neg".into(), position: 1, callee: None };
         assert_eq!(program.graph.nodes[0].origins, [expected]);
     }
 

@@ -15,11 +15,13 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use bytes::Bytes;
 use millrace_ir::heap;
-use millrace_ir::{Error, Result};
+use millrace_ir::{Attribute, Error, Op, Result};
+use millrace_ops::collective::DOMAIN;
 use prost::Message;
 
 use self::census::Fault;
 use self::external::Files;
+pub(crate) use self::external::plain_path;
 use self::functions::Functions;
 use crate::sniff;
 use crate::support::{self, IsKnown};
@@ -48,8 +50,32 @@ pub(crate) fn external_files(file: &Bytes) -> Result<Vec<String>> {
     Ok(Contents::of(&root, &Functions::new(&model.functions)?).locations()?.into_iter().collect())
 }
 
-pub(crate) fn has_input(file: &Bytes, name: &str) -> Result<bool> {
-    Ok(decode(file)?.1.inputs.iter().any(|input| input.name == name))
+pub(crate) fn inputs(file: &Bytes) -> Result<Vec<(String, Option<usize>)>> {
+    let graph = decode(file)?.1;
+    let defaults: HashSet<_> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
+    let rank = |value_type: Option<proto::Type>| Some(value_type?.tensor?.shape?.dims.len());
+    let required = graph.inputs.into_iter().filter(|input| !defaults.contains(&input.name));
+    Ok(required.map(|input| (input.name, rank(input.value_type))).collect())
+}
+
+/// The operators in the domain `millrace`, with only their strings for attributes.
+pub(crate) fn own_operators(file: &Bytes) -> Result<Vec<Op>> {
+    let (model, root) = decode(file)?;
+    let text = |it: &proto::Attribute| Some((it.name.clone(), Attribute::Text(it.s.clone()?)));
+    let op = |node: &proto::Node| Op {
+        domain: node.domain.clone(),
+        name: node.op_type.clone(),
+        attributes: node.attributes.iter().filter_map(text).collect(),
+    };
+    let nodes = Contents::of(&root, &Functions::new(&model.functions)?).operators;
+    Ok(nodes.into_iter().filter(|node| node.domain == DOMAIN).map(op).collect())
+}
+
+/// Whether its graph, or a block or function that this reaches, has an operator of this domain and name.
+pub(crate) fn has_operator(file: &Bytes, operator: (&str, &str)) -> Result<bool> {
+    let (model, root) = decode(file)?;
+    let contents = Contents::of(&root, &Functions::new(&model.functions)?);
+    Ok(contents.operators.iter().any(|node| (node.domain.as_str(), node.op_type.as_str()) == operator))
 }
 
 /// The model, and its graph taken out of it.

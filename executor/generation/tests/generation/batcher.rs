@@ -95,7 +95,7 @@ impl World {
             batcher,
             ledger,
             page_tokens,
-            budget: StepBudget { tokens, rows },
+            budget: StepBudget { tokens, rows, may_encode: true },
             jobs,
             owners,
             page_owners,
@@ -106,7 +106,13 @@ impl World {
 
     fn add(&mut self, job: Job) -> SequenceId {
         let Job { prompt, owner, priority, scores_prompt, .. } = &job;
-        let new = NewSequence { prompt, owner: &[*owner], priority: *priority, scores_prompt: *scores_prompt };
+        let new = NewSequence {
+            prompt,
+            owner: &[*owner],
+            priority: *priority,
+            first_row: if *scores_prompt { 0 } else { usize::MAX },
+            source: None,
+        };
         let id = self.batcher.add(new).unwrap();
         self.owners.insert(id, job.owner);
         self.jobs.insert(id, job);
@@ -354,11 +360,11 @@ fn more_streams_than_rows_take_turns_and_let_a_newcomer_in() {
 fn what_could_never_fit_is_refused() {
     let memory = Memory(Rc::new(RefCell::new(Ledger { limit: 9, ..Ledger::default() })));
     let mut batcher = Batcher::new(memory, 2, 2);
-    let new = |prompt| NewSequence { prompt, owner: b"", priority: 0, scores_prompt: false };
+    let new = |prompt| NewSequence { prompt, owner: b"", priority: 0, first_row: usize::MAX, source: None };
     assert_refused(batcher.add(new(&[])), "prompt");
     assert_refused(batcher.add(new(&[1; 5])), "prompt");
     let id = batcher.add(new(&[1; 4])).unwrap();
-    let Schedule::Step(step) = batcher.schedule(StepBudget { tokens: 9, rows: 9 }) else { panic!() };
+    let Schedule::Step(step) = batcher.schedule(StepBudget { tokens: 9, rows: 9, may_encode: true }) else { panic!() };
     batcher.complete(&step);
     assert_refused(batcher.push(id, 1), "max_tokens");
 }

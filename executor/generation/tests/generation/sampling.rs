@@ -42,7 +42,7 @@ fn log_probabilities_are_the_models_own_for_the_prompt_too() {
     let mut random = fastrand::Rng::with_seed(1);
     let sampling = Sampling { temperature: 0.5, top_k: 2, logit_bias: [(7, 100.0)].into(), ..Sampling::default() };
     let request = request(Options { sampling, logprobs: Some(5), echo: true, ..Options::default() });
-    assert!(request.sequence(b"", 0).scores_prompt);
+    assert_eq!(request.sequence(b"", 0).first_row, 0);
     let mut generator = request.choice(0);
     for (next, token) in [(Next::Prompt, 2), (Next::Prompt, 3), (Next::Token(7), 7)] {
         let logits: Vec<f32> = (0..LOGITS).map(|_| random.f32() * 30.0 - 10.0).collect();

@@ -104,7 +104,7 @@ impl Writer {
         let result_name = |index| if index == 0 { name.clone() } else { format!("{name}:{index}") };
         let outputs: Vec<_> = (0..results).map(|index| self.value(result_name(index), None)).collect();
         let nodes = &mut self.program.graph.nodes;
-        let origins = vec![Origin { name, op: op.name.clone(), position: nodes.len() as u32 }];
+        let origins = vec![Origin { name, op: op.name.clone(), position: nodes.len() as u32, callee: None }];
         heap::push(nodes, Node { op, inputs, outputs: outputs.clone(), blocks: Vec::new(), origins });
         outputs
     }

@@ -81,6 +81,18 @@ impl<'t> Trace<'t> {
         self.add(Made { dtype: DType::I64, shape, tensor: None, elements: Some(sizes.to_vec()) })
     }
 
+    /// The size of one axis of a value, as a list of one. Unlike [`Trace::sizes`], it may be any that is inferred.
+    pub fn measured(&'t self, value: Wire<'t>, axis: usize) -> Inferred<Wire<'t>> {
+        let size = value.then(Op::new("Shape").with("start", axis as i64).with("end", axis as i64 + 1))?;
+        Ok(self.holding(size, vec![value.shape().remove(axis)]))
+    }
+
+    /// Notes which sizes a list that was computed holds.
+    pub(super) fn holding(&self, list: Wire<'t>, sizes: Vec<Dim>) -> Wire<'t> {
+        self.made.borrow_mut()[list.id - self.operands.count()].elements = Some(sizes);
+        list
+    }
+
     /// 0, 1 and so on, as INT64.
     pub fn counting(&'t self, count: &Dim) -> Inferred<Wire<'t>> {
         let [start, step] = [0i64, 1].map(|number| self.constant(Tensor::scalar(number)));

@@ -82,6 +82,15 @@ impl<'t> Wire<'t> {
         self.trace.apply(Op::new("Reshape").with("allowzero", true), [self, self.trace.sizes(shape)])
     }
 
+    /// Makes one axis of `axis` and the next.
+    pub fn joined(self, axis: usize) -> Inferred<Self> {
+        let (trace, mut shape) = (self.trace, self.shape());
+        let mut sizes = (0..shape.len()).map(|axis| trace.measured(self, axis)).collect::<Inferred<Vec<_>>>()?;
+        let (inner, inner_size) = (sizes.remove(axis + 1), shape.remove(axis + 1));
+        (sizes[axis], shape[axis]) = (sizes[axis].with("Mul", inner)?, Dim::product([&shape[axis], &inner_size]));
+        trace.apply(Op::new("Reshape").with("allowzero", true), [self, trace.holding(trace.concat(sizes, 0)?, shape)])
+    }
+
     /// Broadcasts to exactly this shape, and fails the request if that takes more.
     pub fn stretched(self, shape: &[Dim]) -> Inferred<Self> {
         let own = self.shape();

@@ -16,10 +16,13 @@ use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Pages, Role, 
 /// Q, K and V have a token's heads side by side on the last axis, and the tokens on all the others. The result is
 /// shaped as Q is. The other operands are the positions, sequences and pages of [`millrace_ir::step`].
 ///
+/// Without K and V it stores nothing. Without Q it only stores, and its result is one zero. Those are the two halves of
+/// an encoder-decoder's cross attention.
+///
 /// No slot that a token does not see has any part in its result. Running a step again changes nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct PagedAttention {
-    /// Which of the plan's resident values is its cache. A program's nodes number them from 0, each with its own.
+    /// Which of the plan's resident values is its cache. A program's nodes number them from 0.
     pub resident: usize,
     pub heads: usize,
     /// Neighbouring heads of Q share one head of K and V.
@@ -31,6 +34,18 @@ pub struct PagedAttention {
     pub scale: f32,
     /// How many keys before its own a token sees. `None` is all.
     pub reach: Option<usize>,
+    pub span: Span,
+}
+
+/// The positions outside which no token sees a key. A token before the first sees only itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Span {
+    pub first: usize,
+    pub last: usize,
+}
+
+impl Span {
+    pub const ALL: Self = Self { first: 0, last: i64::MAX as usize };
 }
 
 /// Neighbouring tokens of a step that follow each other in one sequence.
@@ -118,6 +133,8 @@ impl PagedAttention {
             .with("value_depth", int(self.value_depth))
             .with("scale", self.scale)
             .with("reach", self.reach.map_or(-1, int))
+            .with("first_key", int(self.span.first))
+            .with("last_key", int(self.span.last))
     }
 
     pub(super) fn read(attributes: &mut Attributes<'_>) -> Result<Self> {
@@ -131,7 +148,10 @@ impl PagedAttention {
         let resident = resident.map_err(|_| Error::invalid("a resident value's number is negative"))?;
         let (scale, reach) = (attributes.float_or("scale", 1.0)?, attributes.int_or("reach", -1)?);
         ensure!(reach >= -1, "attribute 'reach' is {reach}, but must be at least -1");
-        Ok(Self { resident, heads, key_heads, depth, value_depth, scale, reach: usize::try_from(reach).ok() })
+        let (first, last) = (attributes.int_or("first_key", 0)?, attributes.int_or("last_key", i64::MAX)?);
+        ensure!((0..=last).contains(&first), "there are no keys from position {first} to {last}");
+        let span = Span { first: first as usize, last: last as usize };
+        Ok(Self { resident, heads, key_heads, depth, value_depth, scale, reach: usize::try_from(reach).ok(), span })
     }
 
     /// What a plan declares for it on the host.
@@ -139,10 +159,12 @@ impl PagedAttention {
         ResidentValue { page_elements: self.key_heads * self.head_len(), dtype: DType::F32, device: Device::Cpu }
     }
 
-    /// The positions that the token at this one sees.
+    /// The positions that the token at this one sees. There is at least one.
     #[inline]
     pub fn seen(&self, position: usize) -> Range<usize> {
-        self.reach.map_or(0, |reach| position.saturating_sub(reach))..position + 1
+        let (start, last) =
+            (self.reach.map_or(0, |reach| position.saturating_sub(reach)), position.min(self.span.last));
+        start.max(self.span.first).min(last)..last + 1
     }
 
     /// A page holds head after head, each with its keys and then its values.
@@ -174,8 +196,10 @@ impl PagedAttention {
         let (count, mut written, mut pace) = (operands.blocks.resident_pages()?, Vec::new(), Pace::new(operands));
         for chunk in &chunks {
             pace.spend(chunk.pages_from(self.seen(chunk.first_position).start, count)?.len())?;
-            let pages = chunk.pages_from(chunk.first_position, count)?;
-            pages.iter().for_each(|&page| heap::push(&mut written, page as usize));
+            if operands.optional(1).is_some() {
+                let pages = chunk.pages_from(chunk.first_position, count)?;
+                pages.iter().for_each(|&page| heap::push(&mut written, page as usize));
+            }
         }
         operands.blocks.with_resident(self.resident, &written, &mut |pages| {
             ensure!(pages.len == self.resident_value().page_elements, "the cache was made for another plan");
@@ -229,8 +253,10 @@ fn index_below(index: i64, count: usize) -> Option<usize> {
 
 impl Operator for PagedAttention {
     fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
-        let dtype = operands.expect(0, TAKEN, takes)?;
-        for index in 1..=Self::PAGES {
+        let (attends, stores) =
+            (operands.optional(0).is_some(), (1..3).any(|index| operands.optional(index).is_some()));
+        let dtype = operands.expect(usize::from(!attends), TAKEN, takes)?;
+        for index in if stores { 1 } else { Self::POSITIONS }..=Self::PAGES {
             operands.exactly(index, if index < Self::POSITIONS { dtype } else { DType::I64 })?;
         }
         Ok(vec![dtype])
@@ -247,7 +273,7 @@ impl Operator for PagedAttention {
         let (tokens, tables) = (&positions[0], operands.shape(Self::PAGES)?);
         ensure!(tables.len() == 2, "the pages have shape {}, but must have 2 axes", show_shape(tables));
         let widths = [self.heads * self.depth, self.key_heads * self.depth, self.key_heads * self.value_depth];
-        for (index, width) in widths.into_iter().enumerate() {
+        for (index, width) in widths.into_iter().enumerate().filter(|&(index, _)| operands.has(index)) {
             let shape = operands.shape(index)?;
             let fits =
                 |(last, rows): (&Dim, &[Dim])| !last.differs(&width.into()) && !Dim::product(rows).differs(tokens);
@@ -257,30 +283,36 @@ impl Operator for PagedAttention {
                 show_shape(shape)
             );
         }
-        let mut shape = operands.shape(0)?.to_vec();
+        let Some(q) = operands.optional(0) else { return Ok(vec![vec![1usize.into()]]) };
+        let mut shape = q.shape.to_vec();
         shape.pop();
         shape.push((self.heads * self.value_depth).into());
         Ok(vec![shape])
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        let (q, k, v) = (operands.numbers::<f32>(0)?, operands.numbers::<f32>(1)?, operands.numbers::<f32>(2)?);
+        let [q, k, v] = [0, 1, 2].map(|index| operands.optional_numbers::<f32>(index));
         let mut pace = Pace::new(operands);
         results[0].compute(|out: &mut [f32]| {
             self.with_cache(operands, |chunks, mut pages| {
                 let tokens = || chunks.iter().flat_map(|chunk| chunk.tokens.clone().map(move |token| (chunk, token)));
                 for (chunk, token) in tokens() {
+                    let (Some(k), Some(v)) = (&k, &v) else { break };
                     let position = chunk.position(token);
                     pace.spend(pages.len / PAGE_TOKENS)?;
                     for (key_head, head) in pages.page_mut(chunk.page(position)).chunks_mut(self.head_len()).enumerate()
                     {
-                        self.store([&k, &v], token, key_head, position % PAGE_TOKENS, head);
+                        self.store([k, v], token, key_head, position % PAGE_TOKENS, head);
                     }
                 }
+                let Some(q) = &q else {
+                    out.fill(0.0);
+                    return Ok(());
+                };
                 for ((chunk, token), out) in tokens().zip(out.chunks_mut(self.heads * self.value_depth)) {
                     for (head, out) in out.chunks_mut(self.value_depth).enumerate() {
                         pace.spend(self.seen(chunk.position(token)).len() * (2 * self.depth + self.value_depth))?;
-                        self.attend(&pages, chunk, [token, head], &q, out);
+                        self.attend(&pages, chunk, [token, head], q, out);
                     }
                 }
                 Ok(())
@@ -295,7 +327,7 @@ impl Operator for PagedAttention {
     /// Lengths are data, so this counts for each token all the keys that a row of the page table has room for.
     fn operations(&self, operands: &Inputs<'_>, _: &[usize]) -> u64 {
         let room = operations::shape(operands, Self::PAGES)[1].saturating_mul(PAGE_TOKENS);
-        let keys = self.seen(room.saturating_sub(1)).len();
+        let keys = operands.optional(0).map_or(0, |_| self.seen(room.saturating_sub(1)).len());
         let tokens = operations::shape(operands, Self::POSITIONS);
         operations::multiply_adds(tokens, &[self.heads, keys, self.depth + self.value_depth])
     }
@@ -306,12 +338,20 @@ mod tests {
     use super::*;
     use crate::testing::{case, check, counting, ints, list};
 
-    const SHARED: PagedAttention =
-        PagedAttention { resident: 3, heads: 4, key_heads: 2, depth: 3, value_depth: 17, scale: 0.5, reach: Some(7) };
+    const SHARED: PagedAttention = PagedAttention {
+        resident: 3,
+        heads: 4,
+        key_heads: 2,
+        depth: 3,
+        value_depth: 17,
+        scale: 0.5,
+        reach: Some(7),
+        span: Span { first: 1, last: 9 },
+    };
 
     #[test]
     fn the_struct_survives_its_attributes() {
-        for attention in [SHARED, PagedAttention { reach: None, ..SHARED }] {
+        for attention in [SHARED, PagedAttention { reach: None, span: Span::ALL, ..SHARED }] {
             assert_eq!(PagedAttention::of(&attention.op()), Some(attention));
         }
     }
@@ -330,6 +370,8 @@ mod tests {
             step(SHARED, &[2, 6], &[0, 0], &[1]).fails("must have 2 axes"),
             step(PagedAttention { key_heads: 3, ..SHARED }, &[2, 6], &[0, 0], &[1, 1]).fails("cannot share"),
             step(PagedAttention { depth: 1 << 30, ..SHARED }, &[2, 6], &[0, 0], &[1, 1]).fails("heads have over"),
+            step(PagedAttention { span: Span { first: 2, last: 1 }, ..SHARED }, &[2, 6], &[0, 0], &[1, 1])
+                .fails("no keys"),
         ]);
     }
 }

@@ -122,6 +122,10 @@ impl Operator for TopK {
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
         rows_if_configured(operands, axis_index(self.axis, operands.rank(0)).unwrap_or(0))
     }
+
+    fn has_alike_results(&self) -> bool {
+        true
+    }
 }
 
 #[cfg(test)]

@@ -17,7 +17,7 @@ pub(super) fn takes_stretches(scopes: &[Scope<'_>]) -> bool {
     scopes.first().and_then(|scope| scope.control.group()).is_some_and(Group::takes_stretches)
 }
 
-impl Offload<'_, '_, '_> {
+impl Offload<'_, '_, '_, '_> {
     /// Runs the step for all its requests together. Each then learns from its group how it fared.
     pub(super) fn exchange(&mut self, index: usize) {
         let takers: Vec<_> = self.takers(index).collect();
@@ -128,7 +128,7 @@ impl Offload<'_, '_, '_> {
         let width = |scope: &Scope<'_>| scope.shape(result)?.last().copied();
         let width =
             width(&self.scopes[0]).filter(|&it| it > 0 && self.scopes.iter().all(|scope| width(scope) == Some(it)));
-        if let Some((room, width)) = self.padding.rows(index).zip(width) {
+        if let Some((room, width)) = self.run.stage.padding.rows(self.site, index).zip(width) {
             for (_, shape, _) in &mut merged.tensors {
                 let rows = shape.iter().product::<usize>() / width;
                 *shape = vec![room.min(rows.next_power_of_two()), width];

@@ -6,7 +6,7 @@ use millrace_compiler::{Options, compile};
 use millrace_cpu::{Cpu, CpuTarget};
 use millrace_ir::{Axis, DType, ErrorKind, Plan, Program, Result, Tensor, TensorSpec};
 use millrace_ops::composite::draw_program;
-use millrace_ops::fused::PagedAttention;
+use millrace_ops::fused::{PagedAttention, Span};
 use millrace_runtime::step::{self, PAGE_TOKENS};
 use millrace_runtime::{Backend, Model, Plain, Prepared, Request, Resident, Workspace, poison};
 use millrace_testing::{MEMORY_LIMIT, Source, request, run_batch};
@@ -22,7 +22,16 @@ fn program(numbers: &[usize]) -> Program {
         let operands = [0, 0, 0, 1, 2, 3].map(|index| trace.optional(index));
         let layer = |&resident| {
             let (depth, value_depth) = (DEPTH, DEPTH);
-            let mean = PagedAttention { resident, heads: 1, key_heads: 1, depth, value_depth, scale: 0.0, reach: None };
+            let mean = PagedAttention {
+                resident,
+                heads: 1,
+                key_heads: 1,
+                depth,
+                value_depth,
+                scale: 0.0,
+                reach: None,
+                span: Span::ALL,
+            };
             trace.apply(mean.op(), operands)
         };
         let layers = numbers.iter().map(layer).collect::<Result<Vec<_>, _>>()?;
@@ -74,15 +83,16 @@ fn a_page_keeps_what_was_written_until_it_is_released() {
 }
 
 #[test]
-fn a_step_that_writes_is_never_dropped() {
+fn a_step_that_writes_runs_only_for_the_outputs_that_need_it() {
     let (model, reader) = (load(&[0, 1], &Plain), load(&[1, 0], &Plain));
     assert_eq!(model.plan().outline().page_bytes(), Some(2 * 2 * DEPTH * PAGE_TOKENS * size_of::<f32>()));
-    // Nothing reads the second layer, and this request's output reads neither.
     let cache = cache(&model, 1);
-    assert_eq!(answer(&model, &cache, token(&model, 2.0, [0; 3], "twice")), Ok(4.0));
-    assert_eq!([&reader, &model].map(|model| mean(model, &cache, 4.0, 1, 0)), [3.0; 2]);
+    assert_eq!([(&model, 2.0), (&reader, 6.0)].map(|(model, x)| mean(model, &cache, x, 0, 0)), [2.0, 6.0]);
+    assert_eq!(answer(&model, &cache, token(&model, 9.0, [0; 3], "twice")), Ok(18.0));
+    assert_eq!([&model, &reader].map(|model| mean(model, &cache, 4.0, 1, 0)), [3.0, 5.0]);
     let x = Tensor::from_vec(vec![1, DEPTH], vec![0f32; DEPTH]);
-    assert!(request(&model, &[("x", x)], &["twice"]).is_err_and(|error| error.message.contains("is missing")));
+    assert!(request(&model, &[("x", x.clone())], &["twice"]).is_ok());
+    assert!(request(&model, &[("x", x)], &["mean"]).is_err_and(|error| error.message.contains("is missing")));
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What a version needs to take text: its tokeniser, and what its files and settings say of its task.
+//! What a version needs to take text, pictures or sound: its tokeniser or preprocessor, and what its files and settings say of its task.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -6,11 +6,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use millrace_checkpoints::{
-    CONFIG_FILE, DESCRIPTIONS, Description, MAX_FILE_BYTES, POOLING_MASK, Task, check_module_weights, is_config,
+    CONFIG_FILE, DESCRIPTIONS, Description, MAX_FILE_BYTES, Medium, POOLING_MASK, Speech, Task, check_module_weights,
+    is_config, is_described,
 };
 use millrace_generation::Vocabulary;
 use millrace_ir::{Plan, heap};
-use millrace_media::{ChatTemplate, Feeds, TOKENIZER_FILE, Tokenizer, VOCABULARY_FILES, has_tokenizer, tokenizer_json};
+use millrace_media::{
+    ChatTemplate, Feeds, PixelFeed, TOKENIZER_FILE, Tokenizer, VOCABULARY_FILES, has_tokenizer, tokenizer_json,
+};
 use millrace_store::{Content, Store};
 use parking_lot::Mutex;
 
@@ -23,38 +26,43 @@ use crate::memory::{Charge, Evictable, Idle, Ledger};
 const WHAT: &str = "the tokeniser";
 /// Several times the largest in use, which has 262,144 tokens.
 const MAX_TOKENIZER_BYTES: u64 = 128 << 20;
-/// About the most heap that a byte of a tokeniser's file takes while it is read. What stays is measured.
-const READING_BYTES: usize = 24;
 
 pub struct Assets {
-    pub tokenizer: Tokenizer,
+    /// Or else why the version takes no text.
+    tokenizer: Result<Tokenizer>,
     /// Or else why the version has none.
-    pub task: Result<TextTask>,
+    pub task: Result<ServedTask>,
     /// It is held, since nobody should wait for it: either it can be evicted, or a request needs it.
     memory: Mutex<Charge>,
 }
 
 impl Assets {
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.tokenizer.as_ref().map_err(Error::clone)
+    }
+
     pub fn size_bytes(&self) -> usize {
         self.memory.lock().bytes()
     }
 
     /// A vocabulary grows once, for the first request that has a grammar.
     pub fn charge_growth(&self, ledger: &Arc<Ledger>) {
-        if let Ok(TextTask { generating: Some(Generating { vocabulary, charged, .. }), .. }) = &self.task {
+        if let Ok(ServedTask { generating: Some(Generating { vocabulary, charged, .. }), .. }) = &self.task {
             let bytes = vocabulary.memory_bytes();
             self.memory.lock().absorb(ledger.record(bytes.saturating_sub(charged.fetch_max(bytes, Relaxed))));
         }
     }
 }
 
-pub struct TextTask {
+pub struct ServedTask {
     pub description: Description,
     /// The longest input, with its special tokens.
     pub max_tokens: usize,
-    /// A model that generates is fed by the generator instead.
+    /// For text. A model that generates is fed by the generator instead.
     pub feeds: Option<Feeds>,
+    pub pixels: Option<PixelFeed>,
     pub generating: Option<Generating>,
+    pub speech: Option<Arc<Speech>>,
 }
 
 pub struct Generating {
@@ -82,10 +90,14 @@ pub(crate) struct AssetReader {
 
 impl AssetReader {
     pub async fn read(&self, sources: Sources) -> Result<Arc<Assets>> {
-        if !has_tokenizer(|name| sources.content.files.contains_key(name)) {
-            return Err(Error::invalid(format!("it has no tokeniser; upload {TOKENIZER_FILE} with it")));
+        if !is_described(|name| sources.content.files.contains_key(name)) {
+            return Err(match Medium::of(&sources.plan.inputs) {
+                Medium::Picture => PixelFeed::missing().into(),
+                _ => no_tokenizer(),
+            });
         }
-        let key = format!("{} {}", sources.content.digest(), sources.settings.to_stored());
+        // A program's outputs also depend on what its calls are pinned to.
+        let key = format!("{} {} {:?}", sources.content.digest(), sources.settings.to_stored(), sources.plan.outputs);
         self.read.get_or_make(key, read(self.store.clone(), self.ledger.clone(), sources)).await
     }
 }
@@ -105,7 +117,7 @@ async fn read(store: Store, ledger: Arc<Ledger>, sources: Sources) -> Result<Ass
     }
     let program = Some(&content.program).filter(|program| program.size_bytes <= MAX_FILE_BYTES as u64);
     let bytes: usize = wanted.iter().map(|(_, blob)| blob.size_bytes as usize).sum();
-    let reading = READING_BYTES * bytes + program.map_or(0, |program| program.size_bytes as usize);
+    let reading = Tokenizer::READING_BYTES * bytes + program.map_or(0, |program| program.size_bytes as usize);
     let mut reading = ledger.take(reading, WHAT).await?;
     let mut files = millrace_media::Files::new();
     for (name, blob) in wanted {
@@ -119,12 +131,19 @@ async fn read(store: Store, ledger: Arc<Ledger>, sources: Sources) -> Result<Ass
     let parse = move || {
         let (parsed, kept) = heap::measure(|| {
             let weights = || check_module_weights(&files, |name| content.files.contains_key(name));
-            let task = text_task(&files, &settings, &plan)
+            let task = served_task(&files, &settings, &plan)
                 .or_else(|error| weights().map_or_else(|cause| Err(cause.into()), |()| Err(error)));
-            let tokenizer = Tokenizer::read(&files, task.as_ref().is_ok_and(|task| task.description.is_lowercased))?;
+            let is_lowercased = task.as_ref().is_ok_and(|task| task.description.is_lowercased);
+            let tokenizer = match Medium::of(&plan.inputs) {
+                Medium::Picture => Err(Error::invalid("the model takes pictures, and has no use for a tokeniser")),
+                _ if has_tokenizer(|name| files.contains_key(name)) => Ok(Tokenizer::read(&files, is_lowercased)?),
+                _ => return Err(no_tokenizer()),
+            };
             let task = task.and_then(|task| {
-                let generating = generating(&task.description, &tokenizer, &files, &settings)?;
-                Ok(TextTask { generating, ..task })
+                let generating = generating(&task.description, tokenizer.as_ref().ok(), &files, &settings)?;
+                let speaks = tokenizer.as_ref().ok().filter(|_| task.description.task == Task::Transcribe);
+                let speech = speaks.map(|tokenizer| Speech::read(&files, tokenizer)).transpose()?.map(Arc::new);
+                Ok(ServedTask { generating, speech, ..task })
             });
             Ok::<_, Error>((tokenizer, task))
         });
@@ -133,6 +152,10 @@ async fn read(store: Store, ledger: Arc<Ledger>, sources: Sources) -> Result<Ass
     let ((tokenizer, task), kept) = host::on_large_stack(parse).await?;
     reading.grow(kept.saturating_sub(reading.bytes()), WHAT).await?;
     Ok(Assets { tokenizer, task, memory: Mutex::new(reading.split(kept).held()) })
+}
+
+fn no_tokenizer() -> Error {
+    Error::invalid(format!("it has no tokeniser; upload {TOKENIZER_FILE} with it"))
 }
 
 /// Whether a file may say something of the task or the tokeniser. Weights do not.
@@ -144,9 +167,15 @@ fn is_vocabulary(name: &str) -> bool {
     name == TOKENIZER_FILE || VOCABULARY_FILES.contains(&name)
 }
 
-fn text_task(files: &millrace_media::Files, settings: &Settings, plan: &Plan) -> Result<TextTask> {
-    let description = Description::read(files, settings.choices(), &plan.outputs)?;
-    let unknown = || Error::invalid("its files do not say what it does with text; choose with the setting task");
+fn served_task(files: &millrace_media::Files, settings: &Settings, plan: &Plan) -> Result<ServedTask> {
+    let medium = Medium::of(&plan.inputs);
+    let description = Description::read(files, settings.choices(), medium, &plan.outputs)?;
+    let unknown = || {
+        Error::invalid(format!(
+            "its files do not say what it does with {}; choose with the setting task",
+            medium.plural()
+        ))
+    };
     let description = description.ok_or_else(unknown)?;
     // What a task gives away of an output must not get round the setting that hides it.
     let is_listed = |name: &String| settings.outputs.is_empty() || settings.outputs.contains(name);
@@ -156,7 +185,15 @@ fn text_task(files: &millrace_media::Files, settings: &Settings, plan: &Plan) ->
             "the setting outputs hides what its task reads; to allow that, choose the task too",
         ));
     }
-    let feeds = (description.task != Task::Generate).then(|| Feeds::of(&plan.inputs, POOLING_MASK)).transpose()?;
+    if !medium.is_text() && (settings.truncate || settings.max_input_tokens.is_some()) {
+        let takes = medium.plural();
+        return Err(Error::invalid(format!(
+            "settings: truncate and max_input_tokens are for text, and the model takes {takes}"
+        )));
+    }
+    let is_fed_tokens = medium.is_text() && description.task != Task::Generate;
+    let feeds = is_fed_tokens.then(|| Feeds::of(&plan.inputs, POOLING_MASK)).transpose()?;
+    let pixels = (medium == Medium::Picture).then(|| PixelFeed::of(&plan.inputs, files)).transpose()?;
     let fixed_length = feeds.as_ref().and_then(|feeds| feeds.fixed_length);
     let longest = description.positions.into_iter().chain(fixed_length).min().unwrap_or(usize::MAX);
     let max_tokens = settings.max_input_tokens.map_or(description.max_tokens.min(longest), |most| most as usize);
@@ -165,12 +202,12 @@ fn text_task(files: &millrace_media::Files, settings: &Settings, plan: &Plan) ->
             "settings: max_input_tokens is {max_tokens}, but the model takes {longest}"
         )));
     }
-    Ok(TextTask { description, max_tokens, feeds, generating: None })
+    Ok(ServedTask { description, max_tokens, feeds, pixels, generating: None, speech: None })
 }
 
 fn generating(
     description: &Description,
-    tokenizer: &Tokenizer,
+    tokenizer: Option<&Tokenizer>,
     files: &millrace_media::Files,
     settings: &Settings,
 ) -> Result<Option<Generating>> {
@@ -187,7 +224,8 @@ fn generating(
             template.ok_or_else(|| Error::invalid(format!("the model has no chat template; {advice}")))
         }),
     };
-    let end_tokens = Vec::from_iter(description.generation.end_tokens.iter().copied().chain(tokenizer.end()));
+    let end_tokens =
+        Vec::from_iter(description.generation.end_tokens.iter().copied().chain(tokenizer.and_then(Tokenizer::end)));
     let vocabulary = Arc::new(Vocabulary::new(&tokenizer_json(files, false)?, description.logits, &end_tokens)?);
     Ok(Some(Generating { charged: vocabulary.memory_bytes().into(), vocabulary, template }))
 }

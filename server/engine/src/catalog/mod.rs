@@ -1,6 +1,7 @@
 //! Owns this server's copy of the stored models: their versions, settings, signatures, files and routes.
 
 mod assets;
+mod calls;
 mod files;
 mod initial_state;
 mod labels;
@@ -15,8 +16,9 @@ mod signature;
 mod version;
 
 pub(crate) use assets::Sources;
-pub use assets::{Assets, Generating, TextTask};
-pub(crate) use files::Files;
+pub use assets::{Assets, Generating, ServedTask};
+pub(crate) use calls::Callees;
+pub use files::Files;
 pub(crate) use initial_state::{InitialValues, check_state, state_tensor};
 pub use labels::Labels;
 pub use models::{Catalog, Model};

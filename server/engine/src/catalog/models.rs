@@ -9,8 +9,9 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 
 use super::assets::{AssetReader, Assets, Sources};
+use super::calls::Linker;
 use super::version::Shared;
-use super::{Route, Version, Which};
+use super::{Callees, Route, Version, Which};
 use crate::error::{Code, Error, Result};
 use crate::feed::{Feed, Subscriber};
 use crate::loading::SingleFlight;
@@ -213,8 +214,8 @@ impl Catalog {
     }
 
     /// It is not added to the catalog.
-    pub(crate) fn make_version(&self, model: &str, record: VersionRecord) -> Result<Version> {
-        Version::new(model, record, &self.shared)
+    pub(crate) fn make_version(&self, model: &str, record: VersionRecord, callees: Callees) -> Result<Version> {
+        Version::new(model, record, callees, &self.shared)
     }
 
     /// Those that take the model's requests which name no version, or are about to.
@@ -259,22 +260,24 @@ impl Catalog {
         }
     }
 
-    /// Says whether the model has changed.
-    fn replace(&self, model: ModelRecord) -> bool {
+    /// Says whether the model has changed. `callees` has those of each of its versions.
+    fn replace(&self, model: ModelRecord, callees: Vec<Result<Callees>>) -> bool {
         // Freeing a deleted version takes time, so this holds it until the lock is released.
         let previous = self.model(&model.name).ok();
         let known = previous.iter().flat_map(|previous| &previous.versions);
-        // The time and content tell a version from its namesake in a database that was since restored.
+        // The time and content tell a version from its namesake in a database that was since restored, and
+        // the calls from itself as it was read half way through that.
         let mut gone: BTreeMap<_, _> =
-            known.map(|each| ((each.number, each.created_at, each.content.digest()), each)).collect();
+            known.map(|each| ((each.number, each.created_at, each.content.digest(), each.calls()), each)).collect();
         let (mut versions, mut has_new) = (Versions::new(), false);
-        for record in model.versions {
+        for (record, callees) in model.versions.into_iter().zip(callees) {
             let number = record.version;
-            if let Some(kept) = gone.remove(&(number, record.created_at, record.content.digest())) {
+            if let Some(kept) = gone.remove(&(number, record.created_at, record.content.digest(), record.calls.clone()))
+            {
                 versions.push(kept.clone());
                 continue;
             }
-            match self.make_version(&model.name, record) {
+            match callees.and_then(|callees| self.make_version(&model.name, record, callees)) {
                 Ok(version) => {
                     versions.push(Arc::new(version));
                     has_new = true;
@@ -335,7 +338,11 @@ impl Subscriber for Catalog {
             let gone = models.keys().filter(|name| !stored.contains(*name));
             changed.extend(gone.map(|name| ModelRecord { name: name.clone(), ..Default::default() }));
         }
-        changed.into_iter().map(|model| self.replace(model)).filter(|&has_changed| has_changed).count() > 0
+        let mut linker = Linker::new(self, &changed);
+        let callees = changed.iter().map(|model| model.versions.iter().map(|record| linker.callees(record)).collect());
+        let callees: Vec<_> = callees.collect();
+        let replaced = changed.into_iter().zip(callees).map(|(model, callees)| self.replace(model, callees));
+        replaced.filter(|&has_changed| has_changed).count() > 0
     }
 }
 

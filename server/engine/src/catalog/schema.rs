@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use millrace_checkpoints::{Pooling, Task};
+use millrace_checkpoints::{Medium, Pooling, Task};
 use millrace_compiler::Quantize;
 use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
 use utoipa::{PartialSchema, ToSchema};
@@ -31,6 +31,7 @@ macro_rules! names {
     };
 }
 
-names!(TaskName, Task, "What a model does with text.");
+names!(TaskName, Task, "What a model does with what it is sent.");
+names!(MediumName, Medium, "What a model's task is done on.");
 names!(PoolingName, Pooling, "How the hidden states of a text's tokens become one vector.");
 names!(QuantizeName, Quantize, "How narrow the weights are made when compiling. It changes the answers a little.");

@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 
 #[cfg(feature = "schema")]
 use super::schema::{PoolingName, QuantizeName, TaskName};
-use super::{Reshape, Signature, TensorInfo};
+use super::{Callees, Reshape, Signature, TensorInfo};
 use crate::devices::Precision;
 use crate::error::{Error, Result};
 use crate::loading::Recipe;
@@ -118,7 +118,7 @@ pub struct Settings {
     /// Devices that run each request together. A node without a GPU is one device.
     #[cfg_attr(feature = "schema", schema(minimum = 1, maximum = 1024))]
     pub ranks: u32,
-    /// What the model does with text. With null, its files decide.
+    /// What the model does with text, pictures or sound. With null, its files decide.
     #[cfg_attr(feature = "schema", schema(value_type = Option<TaskName>))]
     pub task: Option<Task>,
     /// With null, the files decide.
@@ -236,7 +236,7 @@ impl Settings {
     }
 
     /// Whether any setting is about text, so that a version which cannot take text is refused.
-    pub fn asks_for_text(&self) -> bool {
+    pub fn asks_for_task(&self) -> bool {
         self.choices() != Choices::default()
             || self.max_input_tokens.is_some()
             || self.truncate
@@ -248,11 +248,12 @@ impl Settings {
     }
 
     /// Of rank 0.
-    pub fn recipe(&self, content: &Content) -> Recipe {
+    pub fn recipe(&self, content: &Content, callees: Callees) -> Recipe {
         Recipe {
             content: content.clone(),
             choices: self.choices(),
             options: self.compile_options(),
+            callees,
             defers_weights: false,
         }
     }

@@ -1,6 +1,6 @@
 //! A version's inputs, outputs and task. They are stored with it, so describing a model never loads it.
 
-use millrace_checkpoints::{EMBEDDING, POOLING_MASK, Task};
+use millrace_checkpoints::{EMBEDDING, Medium, POOLING_MASK, Task};
 use millrace_ir::{Axis, Plan, Tensor, TensorSpec};
 use serde::{Deserialize, Serialize};
 
@@ -95,7 +95,9 @@ pub struct Signature {
     pub outputs: Vec<TensorInfo>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub task: Option<Task>,
-    /// Why a version that has a tokeniser has no task.
+    #[serde(default, skip_serializing_if = "Medium::is_text")]
+    pub medium: Medium,
+    /// Why a version that has a tokeniser or a preprocessor has no task.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub task_fault: Option<String>,
     /// Whether it generates, but takes no chat.

@@ -1,6 +1,7 @@
 //! A stored version, as this server holds it.
 
 use std::any::Any;
+use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,12 +10,12 @@ use std::time::{Duration, Instant, SystemTime};
 
 use millrace_checkpoints::Task;
 use millrace_ir::Plan;
-use millrace_store::{Content, Store, VersionRecord};
+use millrace_store::{Content, Pin, Store, VersionRecord};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, watch};
 
 use super::assets::{AssetReader, Assets, KeptAssets, Sources};
-use super::{Files, InitialValues, Labels, Settings, Signature};
+use super::{Callees, Files, InitialValues, Labels, Settings, Signature};
 use crate::error::{Code, Error, Result};
 use crate::loading::{Loaded, Loader, LocalBlobs, Recipe};
 use crate::memory::{Evictable, Ledger};
@@ -61,6 +62,7 @@ pub struct Version {
     pub created_at: SystemTime,
     pub metrics: VersionMetrics,
     pub queue: Arc<VersionQueue>,
+    callees: Callees,
     shared: Arc<Shared>,
     /// Holds a failure only if reading again could not help.
     labels: OnceCell<Result<Labels>>,
@@ -77,11 +79,14 @@ pub struct Version {
 
 impl Version {
     /// Fails on a record that a newer release wrote with features that this one lacks.
-    pub(super) fn new(model: &str, record: VersionRecord, shared: &Arc<Shared>) -> Result<Self> {
-        let settings = Settings::parse(record.settings.as_bytes())?;
+    pub(super) fn describe(record: &VersionRecord) -> Result<(Settings, Signature)> {
+        let signature = serde_json::from_str(&record.signature).map_err(|error| Error::invalid(error.to_string()))?;
+        Ok((Settings::parse(record.settings.as_bytes())?, signature))
+    }
+
+    pub(super) fn new(model: &str, record: VersionRecord, callees: Callees, shared: &Arc<Shared>) -> Result<Self> {
+        let (settings, signature) = Self::describe(&record)?;
         let metrics = shared.metrics.for_version(model, record.version);
-        let signature: Signature =
-            serde_json::from_str(&record.signature).map_err(|error| Error::invalid(error.to_string()))?;
         let queue_settings = QueueSettings {
             precision: settings.precision,
             max_batch: settings.max_batch_requests as usize,
@@ -90,6 +95,7 @@ impl Version {
         Ok(Self {
             queue: VersionQueue::new(model, queue_settings, metrics.queue_duration.clone(), metrics.batch_size.clone()),
             ranks: (0..settings.ranks).map(|_| Rank::default()).collect(),
+            callees,
             shared: shared.clone(),
             has_batch_axis: settings.has_batch_axis(&signature),
             settings,
@@ -192,7 +198,12 @@ impl Version {
 
     /// Of rank 0.
     pub fn recipe(&self) -> Recipe {
-        self.settings.recipe(&self.content)
+        self.settings.recipe(&self.content, self.callees.clone())
+    }
+
+    /// The versions that its program calls.
+    pub fn calls(&self) -> BTreeSet<Pin> {
+        self.callees.iter().map(|callee| callee.pin.clone()).collect()
     }
 
     pub(super) fn resume(&self) {
@@ -279,7 +290,7 @@ impl Version {
     async fn load_with_files(&self, loader: &Arc<Loader>, rank: usize) -> Result<Arc<Loaded>> {
         let mut recipe = self.recipe();
         recipe.options.rank = rank as u32;
-        recipe.defers_weights = self.signature.task == Some(Task::Generate);
+        recipe.defers_weights = self.signature.task.is_some_and(Task::has_steps);
         let loaded = loader.load(recipe.clone(), LocalBlobs::new()).await?;
         if recipe.defers_weights {
             let steps = loader.load(recipe.for_steps(), LocalBlobs::new()).await?;

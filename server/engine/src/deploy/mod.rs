@@ -1,15 +1,16 @@
 //! Owns changes to the stored models: adding, deleting and routing to versions.
 
+mod calls;
 mod pin;
 mod spool;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use millrace_checkpoints::{Task, is_weights};
+use millrace_checkpoints::{Task, is_described, is_weights};
 use millrace_ir::Plan;
 use millrace_media::has_tokenizer;
-use millrace_store::{Content, Duplicates, NewVersion, Store, TrafficShares, VersionRecord};
+use millrace_store::{Content, Duplicates, NewVersion, Pin, Store, TrafficShares, VersionRecord};
 
 pub use self::pin::{pin, pinned};
 pub use self::spool::Spool;
@@ -21,15 +22,19 @@ use crate::cluster::Cluster;
 use crate::error::{Code, Error, Result};
 use crate::feed::Feed;
 use crate::host;
+use crate::keys::Caller;
 use crate::loading::{Loaded, Loader, LocalBlobs, Recipe};
 use crate::memory::Ledger;
 use crate::rollout::Rollout;
 
+#[derive(Clone)]
 pub struct Upload {
     pub content: Content,
     /// Empty if the content is another version's.
     pub bytes: LocalBlobs,
     pub settings: Settings,
+    /// The versions that the program's calls are to have. With `None`, they are pinned as it is deployed.
+    pub pins: Option<BTreeSet<Pin>>,
 }
 
 pub struct Deployer {
@@ -46,13 +51,15 @@ pub struct Deployer {
 impl Deployer {
     pub(crate) async fn deploy(
         self: &Arc<Self>,
+        caller: &Caller,
         model: String,
-        upload: Upload,
+        mut upload: Upload,
         duplicates: Duplicates,
     ) -> Result<(Arc<Version>, bool)> {
+        let recipe = self.recipe(caller, &model, &mut upload).await?;
         let deployer = self.clone();
         tokio::spawn(async move {
-            let deployed = deployer.load_and_publish(model, upload, duplicates).await;
+            let deployed = deployer.load_and_publish(model, upload, recipe, duplicates).await;
             if deployed.is_err() {
                 deployer.delete_unused_weights().await;
                 deployer.catalog.report_garbage();
@@ -66,12 +73,13 @@ impl Deployer {
     async fn load_and_publish(
         &self,
         model: String,
-        Upload { content, bytes, settings }: Upload,
+        Upload { content, bytes, settings, pins }: Upload,
+        recipe: Recipe,
         duplicates: Duplicates,
     ) -> Result<(Arc<Version>, bool)> {
         // It is not known yet which plan will be the one that is used.
         let may_generate = has_tokenizer(|name| content.files.contains_key(name));
-        let recipe = Recipe { defers_weights: may_generate, ..settings.recipe(&content) };
+        let recipe = Recipe { defers_weights: may_generate, ..recipe };
         let _claim = self.loader.claim_weights(&recipe);
         // Held until the catalog's version has taken it from the loader.
         let loaded = match self.loader.load(recipe.clone(), bytes.clone()).await {
@@ -104,8 +112,8 @@ impl Deployer {
             plans.push(plan);
             plan_memory.absorb(memory);
         }
-        let mut new =
-            NewVersion { model, content, bytes, settings: settings.to_stored(), signature, plans, duplicates };
+        let (settings, calls) = (settings.to_stored(), pins.unwrap_or_default());
+        let mut new = NewVersion { model, content, bytes, settings, signature, calls, plans, duplicates };
         let published = host::unloading_mapped_files(self.store.publish(&new)).await?;
         new.plans.clear();
         drop(plan_memory);
@@ -131,10 +139,10 @@ impl Deployer {
             // It was stored, so the client is told so, though it was deleted at once or the store has just failed.
             Err(_) => {
                 self.catalog.report_garbage();
-                let NewVersion { model, content, settings, signature, .. } = new;
+                let NewVersion { model, content, settings, signature, calls, .. } = new;
                 let (version, created_at) = (published.version, published.created_at);
-                let record = VersionRecord { version, content, settings, signature, created_at };
-                Arc::new(self.catalog.make_version(&model, record)?)
+                let record = VersionRecord { version, content, settings, signature, calls, created_at };
+                Arc::new(self.catalog.make_version(&model, record, recipe.callees)?)
             }
         };
         Ok((version, published.is_new))
@@ -148,18 +156,18 @@ impl Deployer {
     }
 
     /// Notes the task in the signature. An ONNX file is whole without the files that happen to lie beside it, so their
-    /// faults refuse it only if its settings ask for text.
+    /// faults refuse it only if its settings ask for a task.
     async fn find_task(&self, sources: Sources, signature: &mut Signature) -> Result<Option<Arc<Assets>>> {
         let has = |name: &str| sources.content.files.contains_key(name);
-        if !has_tokenizer(has) && !sources.settings.asks_for_text() {
+        if !is_described(has) && !sources.settings.asks_for_task() {
             return Ok(None);
         }
         let is_checkpoint = sources.content.files.keys().any(|name| is_weights(name));
-        let is_needed = sources.settings.asks_for_text() || (is_checkpoint && sources.settings.outputs.is_empty());
+        let is_needed = sources.settings.asks_for_task() || (is_checkpoint && sources.settings.outputs.is_empty());
         let assets = self.catalog.read_assets(sources).await;
         match assets.as_ref().and_then(|assets| assets.task.as_ref()) {
             Ok(task) => {
-                signature.task = Some(task.description.task);
+                (signature.task, signature.medium) = (Some(task.description.task), task.description.medium);
                 signature.lacks_template = task.generating.as_ref().is_some_and(|it| it.template.is_err());
             }
             Err(error) if is_needed || !matches!(error.code.status(), 400 | 413) => return Err(error.clone()),
@@ -168,7 +176,7 @@ impl Deployer {
         Ok(assets.ok())
     }
 
-    /// Loads the plan that generates. A model that cannot have one takes only tensors, unless its settings ask for text.
+    /// Loads the plan that generates. A model that cannot have one takes only tensors, unless its settings ask for a task.
     async fn load_steps(
         &self,
         recipe: &Recipe,
@@ -176,7 +184,7 @@ impl Deployer {
         bytes: &LocalBlobs,
         signature: &mut Signature,
     ) -> Result<Option<Arc<Loaded>>> {
-        if signature.task != Some(Task::Generate) {
+        if !signature.task.is_some_and(Task::has_steps) {
             return Ok(None);
         }
         let loaded = match settings.state.is_empty() || settings.task.is_some() {
@@ -186,7 +194,7 @@ impl Deployer {
             }
         };
         match loaded {
-            Err(error) if matches!(error.code.status(), 400 | 413 | 500) && !settings.asks_for_text() => {
+            Err(error) if matches!(error.code.status(), 400 | 413 | 500) && !settings.asks_for_task() => {
                 (signature.task, signature.task_fault) = (None, Some(error.message));
                 Ok(None)
             }
@@ -195,16 +203,17 @@ impl Deployer {
     }
 
     /// Deletes one version, or with None the whole model. Requests that are already queued still get their answers.
-    pub async fn delete(self: &Arc<Self>, model: String, version: Option<u64>) -> Result<()> {
+    pub async fn delete(self: &Arc<Self>, caller: Arc<Caller>, model: String, version: Option<u64>) -> Result<()> {
         let deployer = self.clone();
         tokio::spawn(async move {
-            match version {
-                None if !deployer.store.delete_model(&model).await? => return Err(no_such_model(&model)),
-                Some(number) if !deployer.store.delete_version(&model, number).await? => {
-                    return Err(no_such_version(&model, number));
-                }
-                _ => tracing::info!(model, version, "deleted"),
+            let deleted = match version {
+                None => deployer.store.delete_model(&model).await,
+                Some(number) => deployer.store.delete_version(&model, number).await,
+            };
+            if !deleted.map_err(|error| calls::refused_deletion(error, &caller, &model, version))? {
+                return Err(version.map_or_else(|| no_such_model(&model), |number| no_such_version(&model, number)));
             }
+            tracing::info!(model, version, "deleted");
             deployer.take_up_change(&model).await;
             deployer.pass_over_left_out(&model).await?;
             deployer.delete_unused_weights().await;

@@ -13,6 +13,8 @@ const BESIDE_STREAMS: Duration = Duration::from_millis(400);
 const ALONE: Duration = Duration::from_secs(2);
 /// After so many steps that found room, a step may be twice as large again.
 const RECOVERY_STEPS: u32 = 64;
+/// Between two runs of an encoder, other sequences go on for one part in so many of the time that the first took.
+const ENCODER_PARTS: u32 = 4;
 
 pub(super) struct Budget {
     /// As measured on the last step that was large enough to tell.
@@ -20,11 +22,13 @@ pub(super) struct Budget {
     /// What the memory has been found to allow.
     most_tokens: usize,
     steps_with_room: u32,
+    /// For how long other sequences go before the encoder.
+    owed: Duration,
 }
 
 impl Budget {
     pub fn new() -> Self {
-        Self { token_time: None, most_tokens: usize::MAX, steps_with_room: 0 }
+        Self { token_time: None, most_tokens: usize::MAX, steps_with_room: 0, owed: Duration::ZERO }
     }
 
     /// `streams` have had a token and want another. `plan_rows` is what the plan's logits allow, and `most_rows` is the
@@ -34,10 +38,15 @@ impl Budget {
         let fitting = self.token_time.map_or(2 * LEAST_TOKENS, |each| time.div_duration_f64(each) as usize);
         let rows = plan_rows.min(MOST_ROWS).min(most_rows);
         let tokens = (streams.min(rows) + fitting.clamp(LEAST_TOKENS, MOST_TOKENS)).min(self.most_tokens);
-        StepBudget { tokens, rows: rows.min(tokens) }
+        StepBudget { tokens, rows: rows.min(tokens), may_encode: self.owed.is_zero() }
+    }
+
+    pub fn encoded(&mut self, took: Duration) {
+        self.owed = took / ENCODER_PARTS;
     }
 
     pub fn ran(&mut self, tokens: usize, took: Duration) {
+        self.owed = self.owed.saturating_sub(took);
         if tokens >= LEAST_TOKENS {
             self.token_time = Some(took / tokens as u32);
         }
@@ -47,9 +56,11 @@ impl Budget {
         }
     }
 
-    /// A step of so many tokens lacked working memory.
+    /// A step of so many tokens lacked working memory. An encoder's has none, and cannot be made smaller.
     pub fn halve(&mut self, tokens: usize) {
-        (self.most_tokens, self.steps_with_room) = (tokens.div_ceil(2), 0);
+        if tokens > 0 {
+            (self.most_tokens, self.steps_with_room) = (tokens.div_ceil(2), 0);
+        }
     }
 }
 
@@ -69,5 +80,17 @@ mod tests {
         assert_eq!(tokens(&budget, 0), 10);
         (0..RECOVERY_STEPS).for_each(|_| budget.ran(1, Duration::ZERO));
         assert_eq!(tokens(&budget, 0), 20);
+    }
+
+    #[test]
+    fn streams_have_a_turn_between_two_runs_of_an_encoder() {
+        let (mut budget, may_encode) = (Budget::new(), |budget: &Budget| budget.next(1, 32, 99).may_encode);
+        assert!(may_encode(&budget));
+        budget.encoded(Duration::from_millis(400));
+        let turns = [60, 60].map(|millis| {
+            budget.ran(1, Duration::from_millis(millis));
+            may_encode(&budget)
+        });
+        assert_eq!(turns, [false, true]);
     }
 }

@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_generation::{Generator, Next, Output, Request, Schedule, SequenceId, Step};
+use millrace_generation::{Next, Output, Schedule, SequenceId, Step};
 use tokio::sync::{Notify, mpsc};
 
 use super::budget::Budget;
 use super::cache::Cache;
 use super::pages::RemotePages;
+use super::prompt::{Decoder, Prompt};
 use super::room::Trouble;
 use super::sampling::most_rows;
+use super::speech::Encoded;
 use super::stepping::Stepper;
 use super::stream::{Event, Outlet};
 use crate::catalog::{Assets, Settings, Version};
@@ -36,7 +38,7 @@ pub(super) struct Job {
     pub steps: Arc<Loaded>,
     /// Prefixes are shared only among one owner's requests.
     pub owner: Arc<str>,
-    pub prompts: Vec<Request>,
+    pub prompts: Vec<Prompt>,
     pub choices: u32,
     pub arrived: Instant,
     /// Held until the first token.
@@ -59,7 +61,8 @@ pub(super) struct Sequence {
     number: usize,
     prompt_tokens: usize,
     /// It is away while it samples.
-    pub generator: Option<Generator>,
+    pub generator: Option<Decoder>,
+    pub encoded: Option<Arc<Encoded>>,
     last_token: Option<Instant>,
     /// Whether a GPU or a rank has refused it even alone.
     pub was_too_large: bool,
@@ -146,7 +149,8 @@ impl Driver {
         job.outlet.connect(&self.clients);
         let (prompts, mut sequences, mut outcome) = (std::mem::take(&mut job.prompts), Vec::new(), Ok(()));
         for (prompt, choice) in prompts.iter().flat_map(|prompt| (0..job.choices).map(move |choice| (prompt, choice))) {
-            let new = prompt.sequence(job.owner.as_bytes(), 0);
+            let new = prompt.sequence(&job.owner);
+            let encoded = prompt.encoded().inspect(|encoded| encoded.note_cache(&self.cache)).cloned();
             match self.cache.change(|batcher| batcher.add(new)) {
                 Ok(id) => {
                     let (number, generator) = (sequences.len(), Some(prompt.choice(choice)));
@@ -157,6 +161,7 @@ impl Driver {
                             number,
                             prompt_tokens: new.prompt.len(),
                             generator,
+                            encoded,
                             last_token: None,
                             was_too_large: false,
                         },
@@ -236,6 +241,9 @@ impl Driver {
                 self.cache.change(|batcher| batcher.complete(step));
                 self.cache.with_remote(RemotePages::found_room);
                 self.generators.count_step();
+                if step.encodes() {
+                    return self.budget.encoded(finished.ran);
+                }
                 self.budget.ran(step.tokens.len(), finished.ran);
                 if !step.row_sequences.is_empty() {
                     self.trouble = Trouble::default();
@@ -277,7 +285,7 @@ impl Driver {
         }
     }
 
-    pub(super) fn send(&mut self, id: SequenceId, generator: Generator, outputs: millrace_ir::Result<Vec<Output>>) {
+    pub(super) fn send(&mut self, id: SequenceId, generator: Decoder, outputs: millrace_ir::Result<Vec<Output>>) {
         let outputs = match outputs {
             Ok(outputs) => outputs,
             Err(error) => return self.fail(id, error.into()),
@@ -315,8 +323,9 @@ impl Driver {
             Next::Finished(_) => {
                 sequences.retain(|&other| other != id);
                 let is_last = sequences.is_empty();
-                self.sequences.remove(&id);
+                // In this order, since the last hold on a source frees only the pages that are idle by then.
                 self.cache.change(|batcher| batcher.remove(id));
+                self.sequences.remove(&id);
                 if is_last {
                     self.end(number, None);
                 }

@@ -8,23 +8,29 @@ mod cache;
 mod driver;
 mod pages;
 mod places;
+mod prompt;
 mod room;
 mod sampling;
+mod speech;
 mod stepping;
 mod stream;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use millrace_generation::Request;
 use millrace_ir::step::PAGE_TOKENS;
 
 use self::driver::Job;
+use self::prompt::Prompt;
+pub use self::speech::{Decoded, Decoding, Window};
 pub use self::stream::{Event, Stream};
 use crate::admitted::Admitted;
 use crate::error::{Error, Result};
 use crate::keys::Caller;
 use crate::loading::Loaded;
 use crate::memory::Charge;
+use crate::scheduler::QueueSlot;
 pub use crate::sharing::PromptShare;
 
 impl Admitted {
@@ -58,6 +64,18 @@ impl Admitted {
         choices: u32,
         memory: (Charge, PromptShare),
     ) -> Result<Stream> {
+        let (prompts, slot) = (prompts.into_iter().map(Prompt::Text).collect(), self.slot.lock().take());
+        self.start(caller, prompts, choices, memory, (self.params.arrived, slot)).await
+    }
+
+    async fn start(
+        &self,
+        caller: &Caller,
+        prompts: Vec<Prompt>,
+        choices: u32,
+        memory: (Charge, PromptShare),
+        (arrived, slot): (Instant, Option<QueueSlot>),
+    ) -> Result<Stream> {
         let (steps, dispatcher) = (self.steps()?, &self.dispatcher);
         self.assets.charge_growth(&dispatcher.ledger);
         let places = self.places(steps).await?;
@@ -68,8 +86,8 @@ impl Admitted {
             owner: caller.id.clone(),
             prompts,
             choices,
-            arrived: self.params.arrived,
-            slot: self.slot.lock().take(),
+            arrived,
+            slot,
             outlet,
             load: Arc::default(),
             _held: (self.assets.clone(), memory),

@@ -115,7 +115,7 @@ fn best(job: &Job, drivers: &[Option<&Handle>]) -> usize {
     let most = loads.iter().min().unwrap_or(&0) + SLACK_REQUESTS;
     let known_pages = |index: usize| {
         let (cache, prompt) = (drivers[index].filter(|_| drivers.len() > 1)?.cache.upgrade()?, job.prompts.first()?);
-        Some(cache.batcher.lock().known_pages(prompt.sequence(job.owner.as_bytes(), 0)))
+        Some(cache.batcher.lock().known_pages(prompt.sequence(&job.owner)))
     };
     let open = (0..drivers.len()).filter(|&index| loads[index] <= most);
     open.min_by_key(|&index| (std::cmp::Reverse(known_pages(index).unwrap_or(0)), loads[index])).unwrap_or(0)

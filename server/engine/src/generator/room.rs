@@ -102,7 +102,7 @@ impl Driver {
                 if is_first { Ok(()) } else { Err(error.within("the prompt and its reply do not fit even alone")) }
             }
             Setback::NoRoom(0) if is_remote => self.await_others().await,
-            Setback::TooLarge(error) if tokens == 1 => Err(error),
+            Setback::TooLarge(error) if tokens <= 1 => Err(error),
             Setback::TooLarge(_) => self.find_working_memory(steps, tokens, 0).await,
             Setback::NoRoom(lacked) => self.find_working_memory(steps, tokens, lacked).await,
         }
@@ -114,7 +114,7 @@ impl Driver {
         if lacked > 0 && tokens <= SMALL_STEP_TOKENS && self.cache.change(preempt) {
             return Ok(());
         }
-        if tokens == 1 {
+        if tokens <= 1 {
             // Only others can make room now, on the host or on a GPU.
             match lacked {
                 0 => tokio::time::sleep(HELD_RECHECK).await,

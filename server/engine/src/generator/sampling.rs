@@ -8,10 +8,11 @@ use std::ops::Range;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use millrace_generation::{Generator, Output, SequenceId, Step};
-use millrace_ir::{Axis, Plan, Tensor, step};
+use millrace_ir::{Axis, Error, Plan, Tensor, step};
 use millrace_sampling::{Draw, Draws, read_drawn};
 
 use super::driver::Driver;
+use super::prompt::Decoder;
 use crate::catalog::Version;
 use crate::scheduler::Finished;
 
@@ -25,7 +26,7 @@ const MOST_SAMPLED_BYTES: usize = 256 << 20;
 struct Rows {
     id: SequenceId,
     range: Range<usize>,
-    generator: Generator,
+    generator: Decoder,
 }
 
 /// How many rows of logits a step may have.
@@ -51,12 +52,16 @@ impl Driver {
     pub(super) async fn step_inputs(&mut self, version: &Version, plan: &Plan, step: &Step) -> Vec<(String, Tensor)> {
         let vector = |name: &str, elements: &Vec<i64>| (name.to_owned(), Tensor::vector(elements.clone()));
         let mut inputs = vec![
-            vector(step::TOKENS, &step.tokens),
             vector(step::POSITIONS, &step.positions),
             vector(step::SEQUENCES, &step.sequences),
             (step::PAGES.to_owned(), Tensor::from_vec(step.pages_shape.into(), step.pages.clone())),
-            vector(step::ROWS, &step.rows),
         ];
+        if step.encodes() {
+            let encoded = self.sequences.get(&step.members[0]).and_then(|sequence| sequence.encoded.as_ref());
+            inputs.extend(encoded.map(|encoded| (step::SOURCE.to_owned(), encoded.input.clone())));
+            return inputs;
+        }
+        inputs.extend([vector(step::TOKENS, &step.tokens), vector(step::ROWS, &step.rows)]);
         if plan.sampled_logits.is_some() {
             inputs.extend(self.draws(version, step).await.into_inputs());
         }
@@ -64,15 +69,16 @@ impl Driver {
     }
 
     async fn draws(&mut self, version: &Version, step: &Step) -> Draws {
-        let unprepared = self.take_rows(step, |generator| !generator.is_prepared());
-        for (Rows { id, generator, .. }, ()) in self.on_lanes(version, unprepared, |it| it.generator.prepare()).await {
+        let unprepared = self.take_rows(step, |it| it.text().is_some_and(|generator| !generator.is_prepared()));
+        let prepare = |rows: &mut Rows| rows.generator.text().into_iter().for_each(Generator::prepare);
+        for (Rows { id, generator, .. }, ()) in self.on_lanes(version, unprepared, prepare).await {
             if let Some(sequence) = self.sequences.get_mut(&id) {
                 sequence.generator = Some(generator);
             }
         }
         let mut draws = Draws::default();
         for (id, range) in ranges(step) {
-            let generator = self.sequences.get_mut(&id).and_then(|sequence| sequence.generator.as_mut());
+            let generator = self.sequences.get_mut(&id).and_then(|sequence| sequence.generator.as_mut()?.text());
             // Nobody reads the rows of a sequence that has just failed.
             let all = generator.into_iter().flat_map(Generator::draws).chain(std::iter::repeat(Draw::greedy(1)));
             all.take(range.len()).for_each(|draw| draws.push(&draw));
@@ -85,21 +91,22 @@ impl Driver {
         let Finished { mut outputs, charge, .. } = finished;
         let output = outputs.remove(0);
         let is_drawn = !output.dtype().is_float();
-        for mut rows in self.take_rows(step, |generator| is_drawn && generator.is_quick()) {
+        let is_quick = |it: &mut Decoder| is_drawn && it.text().is_some_and(|generator| generator.is_quick());
+        for mut rows in self.take_rows(step, is_quick) {
             let outputs = rows.accept(&output);
             self.send(rows.id, rows.generator, outputs);
         }
         let read = move |rows: &mut Rows| if is_drawn { rows.accept(&output) } else { rows.advance(&output) };
-        let others = self.take_rows(step, |generator| !(is_drawn && generator.is_quick()));
+        let others = self.take_rows(step, |generator| !is_quick(generator));
         for (rows, outputs) in self.on_lanes(version, others, read).await {
             self.send(rows.id, rows.generator, outputs);
         }
         drop(charge);
     }
 
-    fn take_rows(&mut self, step: &Step, is_wanted: impl Fn(&Generator) -> bool) -> Vec<Rows> {
+    fn take_rows(&mut self, step: &Step, is_wanted: impl Fn(&mut Decoder) -> bool) -> Vec<Rows> {
         let take = |(id, range)| {
-            let generator = self.sequences.get_mut(&id)?.generator.take_if(|generator| is_wanted(generator))?;
+            let generator = self.sequences.get_mut(&id)?.generator.take_if(&is_wanted)?;
             Some(Rows { id, range, generator })
         };
         ranges(step).filter_map(take).collect()
@@ -139,10 +146,11 @@ impl Rows {
 
     fn accept(&mut self, drawn: &Tensor) -> millrace_ir::Result<Vec<Output>> {
         let rows = drawn.data::<u32>().chunks(drawn.shape()[1]).skip(self.range.start).take(self.range.len());
-        let has_logprobs = self.generator.has_logprobs();
-        let outputs = rows.map(|row| self.generator.accept(read_drawn(row, has_logprobs))).collect();
+        let generator = self.generator.text().ok_or_else(|| Error::internal("the plan has sampled speech"))?;
+        let has_logprobs = generator.has_logprobs();
+        let outputs = rows.map(|row| generator.accept(read_drawn(row, has_logprobs))).collect();
         // This spares the next step a visit to a lane.
-        self.generator.prepare();
+        generator.prepare();
         outputs
     }
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use millrace_collectives::member::Work;
 use millrace_generation::Step;
+use millrace_ir::step::ENCODED;
 use millrace_runtime::Request;
 
 use super::driver::Driver;
@@ -73,7 +74,8 @@ impl Driver {
         step: &Step,
     ) -> Result<Finished, Setback> {
         let inputs = self.step_inputs(version, &steps.plan, step).await;
-        let (params, outputs) = (RunParams::new(0, self.step_timeout), Vec::new());
+        let output = if step.encodes() { ENCODED } else { &steps.plan.outputs[0].name };
+        let (params, outputs) = (RunParams::new(0, self.step_timeout), vec![output.to_owned()]);
         self.pass_on_released();
         match &mut self.stepper {
             Stepper::Local { device, model, tenancy } => {

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
-use millrace_checkpoints::{Choices, EMBEDDING, is_weights};
+use millrace_checkpoints::{Choices, EMBEDDING, is_described, is_weights};
 use millrace_compiler::Options;
 use millrace_cuda::driver::Kernels;
 use millrace_ir::{Plan, Program, Target, heap};
-use millrace_media::has_tokenizer;
 use millrace_runtime::Prepared;
-use millrace_store::{Blob, Content};
+use millrace_store::Blob;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::OwnedSemaphorePermit;
@@ -33,7 +32,7 @@ pub(super) struct Load<'a> {
     loader: &'a Loader,
     account: &'a Account,
     runtime: &'a Handle,
-    recipe: &'a Recipe,
+    pub recipe: &'a Recipe,
     upload: &'a LocalBlobs,
     /// Whoever has a turn never waits for memory.
     turn: Option<OwnedSemaphorePermit>,
@@ -41,8 +40,8 @@ pub(super) struct Load<'a> {
 }
 
 /// A plan with its steps built.
-struct Built {
-    prepared: Prepared,
+pub(super) struct Built {
+    pub prepared: Prepared,
     kernels: Kernels,
     heap_bytes: usize,
 }
@@ -115,13 +114,14 @@ impl Load<'_> {
     }
 
     pub fn compile(&mut self, target: &dyn Target) -> Result<Plan> {
-        let Recipe { content, choices, options, .. } = self.recipe;
+        let Recipe { content, choices, options, callees, .. } = self.recipe;
         let program = self.program()?;
         let has_pooling = program.outputs.last().is_some_and(|output| output.name == EMBEDDING);
         let was_asked_for = *choices != Choices::default() || content.files.keys().any(|name| is_weights(name));
         match millrace_compiler::compile(program, options, target) {
-            // An ONNX file is whole without what happens to lie beside it. Its own constants keep their numbers.
-            Err(_) if has_pooling && !was_asked_for => {
+            // An ONNX file is whole without what happens to lie beside it. Its own constants keep their numbers,
+            // but those of callees would not.
+            Err(_) if has_pooling && !was_asked_for && callees.is_empty() => {
                 Ok(millrace_compiler::compile(&self.import(false)?, options, target)?)
             }
             compiled => Ok(compiled?),
@@ -142,7 +142,16 @@ impl Load<'_> {
         heap::uncounted(|| self.runtime.block_on(future))
     }
 
-    fn known_plan(&mut self) -> Result<Built> {
+    /// Does `work` as a load of a stored version that this one calls, with this one's account and turn.
+    pub fn of_callee<T>(&mut self, recipe: &Recipe, work: impl FnOnce(&mut Load<'_>) -> Result<T>) -> Result<T> {
+        let (loader, account, runtime, upload) = (self.loader, self.account, self.runtime, &LocalBlobs::new());
+        let mut load = Load { loader, account, runtime, recipe, upload, turn: self.turn.take(), program: None };
+        let outcome = work(&mut load);
+        self.turn = load.turn;
+        outcome
+    }
+
+    pub fn known_plan(&mut self) -> Result<Built> {
         let local = self.loader.files.read_plan(&self.loader.plan_name(self.recipe));
         if let Some(built) = local.and_then(|bytes| self.build(&bytes).ok()) {
             return Ok(built);
@@ -213,14 +222,15 @@ impl Load<'_> {
         Ok(Some(Arc::new(OnGpus { pool: pool.clone(), program })))
     }
 
-    fn model(&mut self, built: Built, on_gpus: Option<Arc<OnGpus>>) -> Result<Runnable> {
+    fn model(&mut self, mut built: Built, on_gpus: Option<Arc<OnGpus>>) -> Result<Runnable> {
         let plan_memory = self.account.hand_over(built.heap_bytes)?;
+        let lent = self.borrow_weights(&mut built.prepared)?;
         let weights = self.weights(&built.prepared)?;
-        Ok(Runnable { model: weights.load(built.prepared)?, on_gpus, _plan_memory: Some(plan_memory) })
+        Ok(Runnable { model: weights.load(built.prepared, &lent)?, on_gpus, _plan_memory: Some(plan_memory) })
     }
 
     /// Only the host's part is charged, unless there is no file for the GPU's part to stay in.
-    fn weights(&mut self, prepared: &Prepared) -> Result<Weights> {
+    pub fn weights(&mut self, prepared: &Prepared) -> Result<Weights> {
         let (loader, account, key, len) = (self.loader, self.account, prepared.weights_key(), prepared.weights_len());
         let size = Size { len, on_host: prepared.device_weights().start };
         loader.ledger.check_could_fit(size.on_host, "the program's weights")?;
@@ -251,24 +261,35 @@ impl Load<'_> {
     fn program(&mut self) -> Result<&Program> {
         let program = match self.program.take() {
             Some(program) => program,
-            None => self.import(has_tokenizer(|name| self.recipe.content.files.contains_key(name)))?,
+            None => self.import(is_described(|name| self.recipe.content.files.contains_key(name)))?,
         };
         Ok(self.program.insert(program))
     }
 
-    fn import(&mut self, has_tokenizer: bool) -> Result<Program> {
+    fn import(&mut self, is_described: bool) -> Result<Program> {
+        let mut program = self.import_alone(is_described)?;
+        self.splice_callees(&mut program).map(|()| program)
+    }
+
+    /// The program with its calls as they are written.
+    pub fn import_alone(&mut self, is_described: bool) -> Result<Program> {
         self.take_turn();
-        let Content { program, files } = &self.recipe.content;
-        let bytes = |blob| heap::uncounted(|| self.bytes(blob));
-        let files = files.iter().map(|(name, file)| Ok((name.clone(), bytes(file)?)));
-        let (program, files) = (bytes(program)?, files.collect::<Result<BTreeMap<_, _>>>()?);
+        let (program, files) = (self.bytes(&self.recipe.content.program)?, self.files()?);
         if self.recipe.options.paged && millrace_checkpoints::is_config(&program, &files) {
             return Ok(millrace_checkpoints::import_step(&program, &files)?);
         }
-        Ok(millrace_checkpoints::import_version(program, &files, self.recipe.choices, has_tokenizer)?)
+        Ok(millrace_checkpoints::import_version(program, &files, self.recipe.choices, is_described)?)
     }
 
-    fn bytes(&self, blob: &Blob) -> Result<Bytes> {
+    pub fn files(&self) -> Result<BTreeMap<String, Bytes>> {
+        self.recipe.content.files.iter().map(|(name, file)| Ok((name.clone(), self.bytes(file)?))).collect()
+    }
+
+    pub fn bytes(&self, blob: &Blob) -> Result<Bytes> {
+        heap::uncounted(|| self.fetch(blob))
+    }
+
+    fn fetch(&self, blob: &Blob) -> Result<Bytes> {
         if let Some(bytes) = self.upload.get(&blob.digest) {
             return Ok(bytes.clone());
         }

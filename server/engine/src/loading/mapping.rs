@@ -79,10 +79,10 @@ impl AsRef<[u8]> for Weights {
 }
 
 impl Weights {
-    pub fn load(self, prepared: Prepared) -> millrace_ir::Result<Model> {
+    pub fn load(self, prepared: Prepared, lent: &[Bytes]) -> millrace_ir::Result<Model> {
         // The model keeps the mapping for as long as it can call this.
         let part = self.0.as_ref().and_then(|mapping| mapping.device_part);
         let unload = part.map(|part| Box::new(move |bytes| part.unload(bytes)) as Box<Unload<'static>>);
-        prepared.load(Bytes::from_owner(self), unload)
+        prepared.load(Bytes::from_owner(self), lent, unload)
     }
 }

@@ -4,6 +4,8 @@
 //! come from memory, else a local file, else the program. When both are cached the program is never read.
 
 mod account;
+mod callee;
+mod calls;
 mod files;
 mod load;
 mod loaded;
@@ -11,6 +13,7 @@ mod mapping;
 mod owners;
 mod single_flight;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
@@ -18,10 +21,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use millrace_checkpoints::Choices;
 use millrace_compiler::Options;
+use millrace_formats::Call;
 use millrace_ir::{Plan, Target};
 use millrace_store::{Content, Digest, Digester, Store, StoredPlan};
 use tokio::sync::Semaphore;
 
+pub use self::callee::Callee;
+pub(crate) use self::callee::reached;
 use self::files::FileCache;
 use self::load::Load;
 pub use self::loaded::Loaded;
@@ -45,6 +51,8 @@ pub struct Recipe {
     pub content: Content,
     pub choices: Choices,
     pub options: Options,
+    /// The versions that its calls are pinned to, in the order of their pins.
+    pub callees: Vec<Arc<Callee>>,
     /// Whether the weights wait for a request that needs them, as they do if another plan is the one that is used.
     pub defers_weights: bool,
 }
@@ -101,6 +109,7 @@ impl Recipe {
         for field in [self.content.digest().as_str(), &options].iter().chain(more) {
             digester.field(field);
         }
+        self.callees.iter().for_each(|callee| digester.field(callee.digest.as_str()));
         digester.finish()
     }
 }
@@ -167,6 +176,11 @@ impl Loader {
         let loaded = self.plans.get_or_make(key, Load::run(self.clone(), recipe, upload, |load| load.first())).await?;
         self.ledger.may_evict(Arc::downgrade(&loaded) as _);
         Ok(loaded)
+    }
+
+    /// What the recipe's program calls. `upload` holds the content if the store does not have it yet.
+    pub(crate) async fn calls(self: &Arc<Self>, recipe: Recipe, upload: LocalBlobs) -> Result<BTreeSet<Call>> {
+        Load::run(self.clone(), recipe, upload, |load| load.calls()).await
     }
 
     /// The model, loaded again if it has been evicted.
@@ -251,9 +265,24 @@ mod tests {
     use std::collections::{BTreeMap, HashSet};
 
     use millrace_ir::Order;
-    use millrace_store::Blob;
+    use millrace_store::{Blob, Pin};
 
     use super::*;
+
+    fn callee(recipe: &Recipe, content: &[u8]) -> Arc<Callee> {
+        let (pin, digest) = (Pin { model: "m".into(), version: 1 }, Digest::of(content));
+        let (outputs, embeds, reshape_inputs, reshape_outputs) = Default::default();
+        Arc::new(Callee {
+            pin,
+            recipe: recipe.clone(),
+            digest,
+            depth: 1,
+            outputs,
+            embeds,
+            reshape_inputs,
+            reshape_outputs,
+        })
+    }
 
     #[test]
     fn everything_that_changes_a_plan_changes_its_key() {
@@ -276,11 +305,18 @@ mod tests {
             |recipe| recipe.options.samples = true,
             |recipe| recipe.options.rank = 1,
             |recipe| recipe.options.ranks = 2,
+            |recipe| recipe.callees = vec![callee(recipe, b"one")],
+            |recipe| recipe.callees = vec![callee(recipe, b"another")],
         ];
         let keys = changes.map(|change| {
             let content = Content { program: Blob::of(b"program"), files: BTreeMap::new() };
-            let mut recipe =
-                Recipe { content, choices: Choices::default(), options: Options::default(), defers_weights: false };
+            let mut recipe = Recipe {
+                content,
+                choices: Choices::default(),
+                options: Options::default(),
+                callees: Vec::new(),
+                defers_weights: false,
+            };
             change(&mut recipe);
             [("cpu", "a"), ("cuda", "a"), ("cpu", "b")].map(|(target, build)| recipe.key(target, build))
         });

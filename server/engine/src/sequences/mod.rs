@@ -184,13 +184,14 @@ mod tests {
             content: Content { program: Blob::of(b""), files: Default::default() },
             settings: r#"{"state": [{"input": "x", "output": "y"}]}"#.into(),
             signature: r#"{"inputs": [], "outputs": []}"#.into(),
+            calls: Default::default(),
             created_at: SystemTime::now(),
         };
         let (folder, metrics) = (tempfile::tempdir().unwrap(), Arc::new(Metrics::new()));
         let store = Store::open(&Location::Sqlite(folder.path().join("store"))).await.unwrap();
         let (sequences, ledger, owner) = (Sequences::default(), Ledger::of(1 << 20), "owner".into());
         let catalog = Catalog::new(Feed::new(store.clone(), metrics.clone()), store, ledger.clone(), metrics);
-        let version = Arc::new(catalog.make_version("m", record).unwrap());
+        let version = Arc::new(catalog.make_version("m", record, Vec::new()).unwrap());
         let turn = |starts| {
             sequences.turn(&owner, &version, None, SequenceStep::new(SequenceId::Number(1), starts, false).unwrap())
         };

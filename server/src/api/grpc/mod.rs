@@ -102,7 +102,7 @@ async fn dispatch(gate: &Arc<Gate>, request: Request, known: &mut Option<Arc<Cal
         "ModelMetadata" => reply::of(&protocol::model_metadata(engine, &*described(engine, caller, messages).await?)?),
         "ModelConfig" => {
             let version = described(engine, caller, messages).await?;
-            reply::of(&ModelConfigResponse { config: Some(protocol::model_config(&version)) })
+            reply::of(&ModelConfigResponse { config: Some(protocol::model_config(engine, &version).await?) })
         }
         "ModelStatistics" => {
             let ModelRequest { name, version } = read_small(messages).await?;
@@ -173,6 +173,6 @@ async fn load(engine: &Arc<Engine>, caller: &Caller, messages: Messages) -> Resu
         Ok(Decoded { made: (request, sent), freed: 0 })
     };
     let ((request, sent), input_charge) = message.decode(true, read).await?;
-    protocol::load_model(engine, managed_model(caller, &request)?, sent, input_charge).await?;
+    protocol::load_model(engine, caller, managed_model(caller, &request)?, sent, input_charge).await?;
     Ok(reply::of(&Empty {}))
 }

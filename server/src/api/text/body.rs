@@ -1,4 +1,4 @@
-//! JSON bodies that carry text, read and written within the memory limit.
+//! The bodies of the routes for tasks, read and written within the memory limit.
 
 use std::io;
 
@@ -71,28 +71,43 @@ pub async fn read_with<T: Send + 'static>(
     unsupported: &'static [Unsupported],
     parse: fn(&Map<String, Value>) -> Result<T>,
 ) -> Result<Body<T>> {
+    let decode = move |body: Bytes, admit: &mut Admit<'_>| {
+        let Decoded { made: object, freed } = parse_object(&body, admit)?;
+        unsupported.iter().try_for_each(|field| field.check(&object))?;
+        Ok(Decoded { made: parse(&object)?, freed })
+    };
+    read_as(engine, request, decode).await
+}
+
+/// Reads a body of any form. `decode` may be called again, if it asks for more memory than is free.
+pub async fn read_as<T: Send + 'static>(
+    engine: &Engine,
+    request: Request,
+    decode: impl Fn(Bytes, &mut Admit<'_>) -> Result<Decoded<T>> + Send + 'static,
+) -> Result<Body<T>> {
     let (head, body) = request.into_parts();
     let coding = Coding::from_content_encoding(header(&head.headers, CONTENT_ENCODING).unwrap_or_default())?;
     let received = Received::read(engine, body, coding, 0).await?;
     let is_heavy = received.body.received() > INLINE_BYTES;
-    let decode = move |body: Bytes, admit: &mut Admit<'_>| {
-        admit_text(&body, admit)?;
-        let text = decode_text(&body).map_err(|error| error.within("the body"))?;
-        // All is held twice, as it is parsed and as the fields have it.
-        let once = text.len() + count_values(&text) * VALUE_BYTES;
-        admit(2 * once)?;
-        let mut object: Map<_, _> =
-            serde_json::from_str(&text).map_err(|error| Error::invalid(format!("the body: {error}")))?;
-        object.retain(|_, value| !value.is_null());
-        unsupported.iter().try_for_each(|field| field.check(&object))?;
-        // The texts will be copied once more, as the body was.
-        Ok(Decoded { made: parse(&object)?, freed: once })
-    };
     let (fields, mut share) = received.decode(is_heavy, decode).await?;
     let mut memory = share.hand_over();
     // It is held while the request waits for room for its runs.
     memory.set_kind(Kind::Waiting);
     Ok(Body { fields, _memory: memory, _share: share })
+}
+
+/// Gives the fields that are not null. It also admits a copy of them, for the caller to make.
+pub fn parse_object(body: &[u8], admit: &mut Admit<'_>) -> Result<Decoded<Map<String, Value>>> {
+    admit_text(body, admit)?;
+    let text = decode_text(body).map_err(|error| error.within("the body"))?;
+    // All is held twice, as it is parsed and as the fields have it.
+    let once = text.len() + count_values(&text) * VALUE_BYTES;
+    admit(2 * once)?;
+    let mut object: Map<_, _> =
+        serde_json::from_str(&text).map_err(|error| Error::invalid(format!("the body: {error}")))?;
+    object.retain(|_, value| !value.is_null());
+    // The texts will be copied once more, as the body was.
+    Ok(Decoded { made: object, freed: once })
 }
 
 /// Each value of JSON follows a comma, a colon or a bracket that is not in a string.

@@ -1,4 +1,4 @@
-//! The routes that take text, in OpenAI's, Cohere's and Hugging Face's forms. They only parse and format.
+//! The routes that take text, pictures and sound, in OpenAI's, Cohere's and Hugging Face's forms. They only parse and format.
 
 mod body;
 pub mod chat;
@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
-use millrace_checkpoints::Task;
+use millrace_checkpoints::{Medium, Task};
 use millrace_engine::Engine;
 use millrace_engine::admitted::{Admitted, Timing};
 use millrace_engine::catalog::{Version, Which};
@@ -62,12 +62,13 @@ pub fn split_model(model: &str) -> (&str, Option<&str>) {
 }
 
 /// Where a model of this task is asked.
-pub fn route_of(task: Task, model: &str) -> String {
+pub fn route_of(task: Task, medium: Medium, model: &str) -> String {
     match task {
-        Task::Embed => "/v1/embeddings".into(),
+        Task::Embed if medium.is_text() => "/v1/embeddings".into(),
         Task::Rerank => "/v1/rerank".into(),
-        Task::Classify | Task::Tag | Task::Answer => format!("/v1/models/{model}/predict"),
+        Task::Embed | Task::Classify | Task::Tag | Task::Answer => format!("/v1/models/{model}/predict"),
         Task::Generate => "/v1/chat/completions".into(),
+        Task::Transcribe => "/v1/audio/transcriptions".into(),
     }
 }
 
@@ -77,13 +78,15 @@ struct Call<'a> {
     version: Arc<Version>,
     which: Option<Which>,
     arrived: Instant,
+    /// Whether its body has pictures.
+    has_pictures: bool,
 }
 
 impl<'a> Call<'a> {
     async fn to(engine: &'a Engine, caller: &Caller, model: &str) -> Result<Self> {
         let (arrived, (name, version)) = (Instant::now(), split_model(model));
         let which = version.map(str::parse).transpose().map_err(|error: Error| error.in_field("model"))?;
-        Ok(Self { engine, version: engine.resolve(caller, name, which).await?, which, arrived })
+        Ok(Self { engine, version: engine.resolve(caller, name, which).await?, which, arrived, has_pictures: false })
     }
 
     /// As [`Engine::admit`]. The task is checked before the model is loaded, and again if another version takes over.
@@ -92,9 +95,10 @@ impl<'a> Call<'a> {
         tasks: &[Task],
         work: impl Fn(Admitted) -> F,
     ) -> Result<T> {
-        check_task(&self.version, tasks)?;
+        let has_pictures = self.has_pictures;
+        check_task(&self.version, tasks, has_pictures)?;
         let work = |request: Admitted| {
-            let work = check_task(&request.version, tasks).map(|()| work(request));
+            let work = check_task(&request.version, tasks, has_pictures).map(|()| work(request));
             async { work?.await }
         };
         self.engine.admit(&mut self.version, self.which, work).await
@@ -121,14 +125,18 @@ impl<'a> Call<'a> {
     }
 }
 
-fn check_task(version: &Version, served: &[Task]) -> Result<()> {
+fn check_task(version: &Version, served: &[Task], has_pictures: bool) -> Result<()> {
+    let (medium, route) = (version.signature.medium, |task| route_of(task, version.signature.medium, &version.model));
     let message = match (version.signature.task, &version.signature.task_fault) {
+        (Some(task), _) if has_pictures != (medium == Medium::Picture) => {
+            format!("{version} has the task {task}, and takes {}; ask it at POST {}", medium.plural(), route(task))
+        }
         (task, _) if served.is_empty() || task.is_some_and(|task| served.contains(&task)) => return Ok(()),
-        (Some(task), _) => format!("{version} has the task {task}; ask it at POST {}", route_of(task, &version.model)),
+        (Some(task), _) => format!("{version} has the task {task}; ask it at POST {}", route(task)),
         (None, fault) => format!(
             "{version} has no task, and takes only tensors at POST /v2/models/{}/infer: {}",
             version.model,
-            fault.as_deref().unwrap_or("it was stored without a tokeniser")
+            fault.as_deref().unwrap_or("it was stored without a tokeniser or a preprocessor_config.json")
         ),
     };
     Err(Error::invalid(message))

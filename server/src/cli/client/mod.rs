@@ -6,6 +6,7 @@ mod events;
 pub mod http;
 pub mod infer;
 mod made_up;
+mod media;
 pub mod models;
 mod numpy;
 pub mod plan;
@@ -189,6 +190,11 @@ pub struct Client {
 impl Client {
     fn route(&self, segments: &[&str]) -> Url {
         http::join(&self.url, segments.iter().copied())
+    }
+
+    /// `path` starts with a slash, and its segments hold none.
+    fn path(&self, path: &str) -> Url {
+        http::join(&self.url, path.split('/').skip(1))
     }
 
     pub async fn get(&self, segments: &[&str]) -> Result<Value> {

@@ -66,7 +66,7 @@ pub fn describe(info: &VersionInfo) -> String {
     let bytes = info.size_bytes + info.files.iter().map(|file| file.size_bytes).sum::<u64>();
     let mut text = line(format!("{name} version {version}: {}, stored {created_at}, {digest}", size(bytes)));
     if let Some(task) = info.task {
-        text += &line(format!("Task: {task}, at POST {}", route_of(task, name)));
+        text += &line(format!("Task: {task}, at POST {}", route_of(task, info.takes.unwrap_or_default(), name)));
     }
     let defaults = json!(Settings::default());
     let chosen: Vec<_> = info.settings.iter().filter(|(name, value)| defaults[name] != **value).collect();

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Remote, Target, parse_dim, typed};
-use crate::api::Plan;
+use crate::api::{PinInfo, Plan, Step, VersionInfo};
 use crate::cli::terminal::{line, list, size, table};
 
 #[derive(Args)]
@@ -38,13 +38,13 @@ pub struct Arguments {
 impl Arguments {
     pub async fn run(mut self) -> Result<()> {
         let client = self.remote.connect()?;
-        self.model.pin(&client).await?;
+        let version: VersionInfo = typed(&self.model.pin(&client).await?)?;
         let dims: Vec<_> = self.dims.iter().map(|(name, size)| format!("{name}:{size}")).collect();
         let query = [("target", self.target), ("order", self.order), ("dims", Some(dims.join(",")))];
         let mut url = client.route(&self.model.stored(&["plan"]));
         url.query_pairs_mut().extend_pairs(query.into_iter().filter_map(|(name, value)| Some((name, value?))));
         let plan: Value = client.send(client.http.get(url)).await?.json()?;
-        self.remote.show(&plan, || Ok(describe(&typed(&plan)?, &self.model)))
+        self.remote.show(&plan, || Ok(describe(&typed(&plan)?, &self.model, !version.calls.is_empty())))
     }
 }
 
@@ -53,16 +53,23 @@ fn word(choice: impl Serialize) -> String {
     json!(choice).as_str().unwrap_or_default().into()
 }
 
-fn describe(plan: &Plan, model: &Target) -> String {
+fn without_models<T>([number, op, _, device, region, batched, nodes]: [T; 7]) -> [T; 6] {
+    [number, op, device, region, batched, nodes]
+}
+
+fn describe(plan: &Plan, model: &Target, is_pipeline: bool) -> String {
     let Plan { target, order, ranks, steps, transfers, memory, .. } = plan;
     let each = if *ranks > 1 { format!(", on each of {ranks} ranks") } else { String::new() };
     let mut text = line(format!("{model}, for {}, in {} order{each}", word(target), word(order))) + "\n";
-    let rows = steps.iter().zip(1..).map(|(step, number): (_, usize)| {
+    let rows = steps.iter().zip(1..).map(|(step, number): (&Step, usize)| {
         let batched = if step.merged { "merged" } else { "apart" };
         let (device, region) = (word(step.device), step.region.to_string());
-        [number.to_string(), step.op.clone(), device, region, batched.into(), list(&step.nodes, 3)]
+        let models = list(step.models.iter().map(|PinInfo { model, version }| format!("{model}:{version}")), 3);
+        [number.to_string(), step.op.clone(), models, device, region, batched.into(), list(&step.nodes, 3)]
     });
-    text += &table([">STEP", "OPERATOR", "DEVICE", ">REGION", "BATCH", "NODES"], rows);
+    let headings = [">STEP", "OPERATOR", "MODELS", "DEVICE", ">REGION", "BATCH", "NODES"];
+    text +=
+        &if is_pipeline { table(headings, rows) } else { table(without_models(headings), rows.map(without_models)) };
     if !transfers.is_empty() {
         let rows = transfers.iter().map(|it| [word(it.from), word(it.to), it.value.clone()]);
         text = text + "\n" + &table(["FROM", "TO", "VALUE COPIED"], rows);

@@ -20,7 +20,7 @@ use super::models::describe;
 use super::request::read_file;
 use super::{Client, Refusal, Remote, Reply, Target, push_folder, typed};
 use crate::api::VersionInfo;
-use crate::cli::sources::{Found, ModelPath, Source, checkpoint_lacks};
+use crate::cli::sources::{Found, ModelPath, Source, checkpoint_lacks, ensembles_in_order};
 use crate::cli::terminal::{self, warn};
 use crate::wire::decode_text;
 
@@ -80,17 +80,24 @@ impl Arguments {
         let (client, settings) = (self.remote.connect()?, self.settings()?);
         // An absent server or a wrong key shows before anything is downloaded.
         client.get(&["v2"]).await?;
-        for found in self.model.sources(None, &warn).await? {
+        let all = self.model.sources(None, &warn).await?;
+        let others = all.iter().any(Found::stands_alone);
+        let ensembles = ensembles_in_order(all.iter().filter_map(|found| Some((found.folder()?, others))))?;
+        for found in &all {
             match found {
-                Found::Folder(model) => push_folder::push(&model, &client, &self.remote, &settings).await?,
+                Found::Folder(model) if model.is_ensemble() => {}
+                Found::Folder(model) => push_folder::push(model, &client, &self.remote, &settings).await?,
                 Found::File(source) => {
-                    let reply = push(&client, &source, &settings).await?;
+                    let reply = push(&client, source, &settings).await?;
                     let verb =
                         if reply.status == StatusCode::CREATED { "Pushed" } else { "Nothing changed: the server has" };
                     let version: Value = reply.json()?;
                     self.remote.show(&version, || Ok(format!("{verb} {}", describe(&typed(&version)?))))?;
                 }
             }
+        }
+        for (model, others) in ensembles {
+            push_folder::push_ensemble(model, others, &client, &self.remote, &settings).await?;
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! `millrace push FOLDER`: a Triton repository's models, through the API.
 
 use anyhow::Result;
+use bytes::Bytes;
 use millrace_engine::catalog::{Classes, Settings, Signature};
 use millrace_engine::deploy::Upload;
 use millrace_engine::error::Code;
@@ -14,12 +15,63 @@ use super::{Client, Refusal, Remote, typed};
 use crate::api::{Model, VersionInfo};
 use crate::cli::sources::{Destination, ModelFolder, Stored, StoredModel};
 use crate::cli::terminal::{line, warn};
+use crate::protocol::ensemble::{Member, Members};
 
 /// `settings` are the command line's, and go over the configuration's.
 pub async fn push(model: &ModelFolder, client: &Client, remote: &Remote, settings: &Map<String, Value>) -> Result<()> {
     let server = Server { name: &model.name, client, remote, settings };
     let left_out = model.store(&server, &warn).await?;
     model.route(&server, &left_out, model.names_its_versions(), &warn).await
+}
+
+/// As [`push`], once its members are. `others` is whether the repository has more than ensembles.
+pub async fn push_ensemble(
+    model: &ModelFolder,
+    others: bool,
+    client: &Client,
+    remote: &Remote,
+    settings: &Map<String, Value>,
+) -> Result<()> {
+    let Some(upload) = model.ensemble_upload(client, others, &warn).await? else { return Ok(()) };
+    model.store_ensemble(&Server { name: &model.name, client, remote, settings }, upload, &warn).await.map(drop)
+}
+
+impl Members for Client {
+    async fn find(&self, model: &str, number: Option<u64>) -> Result<Option<Member>> {
+        let all = stored_model(self, model).await?;
+        let Some(number) = number.or(all.heaviest()).filter(|it| all.versions.contains(it)) else { return Ok(None) };
+        let Stored { settings, signature, .. } = stored(&describe(self, model, number).await?)?;
+        Ok(Some(Member { number, settings, signature }))
+    }
+
+    async fn file(&self, model: &str, number: u64, name: &str) -> Result<Bytes> {
+        let url = self.route(&["v1", "models", model, "versions", &number.to_string(), "files", name]);
+        Ok(self.send(self.http.get(url)).await?.body)
+    }
+}
+
+async fn stored_model(client: &Client, name: &str) -> Result<StoredModel> {
+    match client.get(&["v1", "models", name]).await {
+        Err(error) if Refusal::is(&error, "not_found") => Ok(StoredModel::default()),
+        outcome => typed::<Model>(&outcome?).map(|it| StoredModel { versions: it.versions, weights: it.weights }),
+    }
+}
+
+async fn describe(client: &Client, name: &str, number: u64) -> Result<Value> {
+    client.get(&["v1", "models", name, "versions", &number.to_string()]).await
+}
+
+fn stored(version: &Value) -> Result<Stored> {
+    let VersionInfo { digest, files, mut settings, .. } = typed(version)?;
+    // A later server may have more.
+    let known = json!(Settings::default());
+    settings.retain(|name, _| known.get(name).is_some());
+    Ok(Stored {
+        program: digest,
+        files: files.into_iter().map(|file| (file.name, file.digest)).collect(),
+        settings: typed(&Value::Object(settings))?,
+        signature: typed::<Signature>(version)?,
+    })
 }
 
 struct Server<'a> {
@@ -30,8 +82,14 @@ struct Server<'a> {
 }
 
 impl Server<'_> {
-    async fn describe(&self, number: u64) -> Result<Value> {
-        self.client.get(&["v1", "models", self.name, "versions", &number.to_string()]).await
+    /// Gives the version's number.
+    async fn upload(&self, number: Option<u64>, Upload { content, bytes, settings, .. }: Upload) -> Result<u64> {
+        let mut parts = vec![("settings", settings.to_stored())];
+        parts.extend(number.map(|number| ("version", number.to_string())));
+        let reply = send(self.client, self.name, parts, (Some(&content.program), &content.files), &bytes).await?;
+        let version: Value = reply.json()?;
+        let number = typed(&version["version"])?;
+        self.show(&version, number, reply.status == StatusCode::CREATED).map(|()| number)
     }
 
     fn show(&self, version: &Value, number: u64, is_new: bool) -> Result<()> {
@@ -42,30 +100,19 @@ impl Server<'_> {
 
 impl Destination for Server<'_> {
     async fn model(&self) -> Result<StoredModel> {
-        match self.client.get(&["v1", "models", self.name]).await {
-            Err(error) if Refusal::is(&error, "not_found") => Ok(StoredModel::default()),
-            outcome => typed::<Model>(&outcome?).map(|it| StoredModel { versions: it.versions, weights: it.weights }),
-        }
+        stored_model(self.client, self.name).await
     }
 
     async fn version(&self, number: u64) -> Result<Stored> {
-        let json = self.describe(number).await?;
-        let VersionInfo { digest, files, mut settings, .. } = typed(&json)?;
-        // A later server may have more.
-        let known = json!(Settings::default());
-        settings.retain(|name, _| known.get(name).is_some());
-        Ok(Stored {
-            program: digest,
-            files: files.into_iter().map(|file| (file.name, file.digest)).collect(),
-            settings: typed(&Value::Object(settings))?,
-            signature: typed::<Signature>(&json)?,
-        })
+        stored(&describe(self.client, self.name, number).await?)
     }
 
-    async fn add(&self, number: u64, Upload { content, bytes, settings }: Upload) -> Result<()> {
-        let parts = vec![("settings", settings.to_stored()), ("version", number.to_string())];
-        let reply = send(self.client, self.name, parts, (Some(&content.program), &content.files), &bytes).await?;
-        self.show(&reply.json()?, number, reply.status == StatusCode::CREATED)
+    async fn add(&self, number: u64, upload: Upload) -> Result<()> {
+        self.upload(Some(number), upload).await.map(drop)
+    }
+
+    async fn add_newest(&self, upload: Upload) -> Result<u64> {
+        self.upload(None, upload).await
     }
 
     async fn set_traffic(&self, weights: TrafficShares) -> Result<()> {
@@ -93,6 +140,6 @@ impl Destination for Server<'_> {
     }
 
     async fn has_already(&self, number: u64) -> Result<()> {
-        self.show(&self.describe(number).await?, number, false)
+        self.show(&describe(self.client, self.name, number).await?, number, false)
     }
 }

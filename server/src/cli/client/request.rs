@@ -2,19 +2,20 @@
 
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytes::Bytes;
 use millrace_engine::catalog::TensorInfo;
 use millrace_engine::host;
-use millrace_ir::{DType, Tensor};
+use millrace_formats::is_json;
+use millrace_ir::{DType, Tensor, Text};
 use millrace_ops::fused::cast;
 use reqwest::Url;
 use serde_json::json;
 
 use super::{Client, Reply, numpy};
-use crate::cli::terminal::size;
+use crate::cli::terminal::{list, size};
 use crate::wire::{binary, decode_text};
 
 pub const JSON_LENGTH: &str = "inference-header-content-length";
@@ -33,6 +34,50 @@ pub fn read_file(path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// A file of the command line, which may have named the input that it is for.
+pub struct InputFile {
+    input: Option<String>,
+    path: PathBuf,
+    contents: Contents,
+}
+
+enum Contents {
+    Arrays(Vec<(String, Tensor)>),
+    Plain(Bytes),
+}
+
+impl Contents {
+    /// The file, unless it holds tensors as NumPy or JSON does.
+    fn other(&self) -> Option<&Bytes> {
+        match self {
+            Self::Plain(file) if file.is_empty() || !is_json(file) => Some(file),
+            _ => None,
+        }
+    }
+}
+
+impl InputFile {
+    /// Each is `[INPUT=]FILE`, or the name of a file that has an equals sign.
+    pub fn read_all(arguments: &[PathBuf]) -> Result<Vec<Self>> {
+        let read = |argument: &PathBuf| {
+            let named = argument.to_str().and_then(|text| text.split_once('=')).filter(|_| !argument.exists());
+            let (input, path) =
+                named.map_or((None, argument.clone()), |(input, path)| (Some(input.into()), path.into()));
+            let contents = read_file(&path)
+                .map(Bytes::from)
+                .and_then(|file| Ok(numpy::read(&file)?.map_or(Contents::Plain(file), Contents::Arrays)));
+            Ok(Self { contents: contents.with_context(|| format!("cannot read {}", path.display()))?, input, path })
+        };
+        arguments.iter().map(read).collect()
+    }
+
+    /// What may be a picture or a sound for a model's task: one file, which names no input and holds no tensors.
+    pub fn lone(files: &[Self]) -> Option<Bytes> {
+        let [Self { input: None, contents, .. }] = files else { return None };
+        contents.other().cloned()
+    }
+}
+
 pub struct RequestBody {
     bytes: Bytes,
     /// Binary tensors follow this much JSON.
@@ -40,19 +85,36 @@ pub struct RequestBody {
 }
 
 impl RequestBody {
-    /// A JSON request, or NumPy's arrays for these inputs, told apart by content.
-    pub fn read(path: &Path, inputs: &[TensorInfo], binary_outputs: bool) -> Result<Self> {
-        let read = || {
-            let file = Bytes::from(read_file(path)?);
-            if let Some(arrays) = numpy::read(&file)? {
-                let tensors: Result<Vec<_>> = arrays.into_iter().map(|array| fit(array, inputs)).collect();
-                return Self::of(&tensors?, binary_outputs);
+    /// A JSON request, or a tensor for each array and each other file.
+    pub fn read(files: Vec<InputFile>, inputs: &[TensorInfo], binary_outputs: bool) -> Result<Self> {
+        let (mut tensors, is_alone) = (Vec::new(), files.len() == 1);
+        for InputFile { input, path, contents } in files {
+            let unreadable = || format!("cannot read {}", path.display());
+            let named = input.map(|name| named_input(&name, inputs)).transpose()?;
+            match (named.or_else(|| contents.other().and(taker_of_files(inputs))), contents) {
+                (None, Contents::Arrays(arrays)) => {
+                    for array in arrays {
+                        tensors.push(fit(array, inputs).with_context(unreadable)?);
+                    }
+                }
+                (Some(input), Contents::Arrays(mut arrays)) => {
+                    ensure!(
+                        arrays.len() == 1,
+                        "{} has {} arrays, and an input takes one",
+                        path.display(),
+                        arrays.len()
+                    );
+                    tensors.push(fit((input.name.clone(), arrays.remove(0).1), inputs).with_context(unreadable)?);
+                }
+                (Some(input), Contents::Plain(file)) => tensors.push((input.name.clone(), file_tensor(file, input)?)),
+                (None, Contents::Plain(file)) => {
+                    ensure!(is_alone, "say which input {0} is for, as in NAME={0}", path.display());
+                    let text = decode_text(&file).map_err(|error| anyhow!("it is not an .npz or an .npy, and {error}"));
+                    return Ok(Self { bytes: text.with_context(unreadable)?.into_owned().into(), json_len: None });
+                }
             }
-            let text =
-                decode_text(&file).map_err(|error| anyhow::anyhow!("it is not an .npz or an .npy, and {error}"))?;
-            Ok(Self { bytes: text.into_owned().into(), json_len: None })
-        };
-        read().with_context(|| format!("cannot read {}", path.display()))
+        }
+        Self::of(&tensors, binary_outputs)
     }
 
     pub fn of(tensors: &[(String, Tensor)], binary_outputs: bool) -> Result<Self> {
@@ -70,6 +132,32 @@ impl RequestBody {
     pub async fn post(&self, client: &Client, url: &Url) -> Result<Reply> {
         let request = client.http.post(url.clone()).body(self.bytes.clone());
         client.send(self.json_len.iter().fold(request, |request, &len| request.header(JSON_LENGTH, len))).await
+    }
+}
+
+fn named_input<'a>(name: &str, inputs: &'a [TensorInfo]) -> Result<&'a TensorInfo> {
+    let missing = || format!("the model has no input {name:?}, only {}", list(inputs.iter().map(|it| &it.name), 16));
+    inputs.iter().find(|input| input.name == name).with_context(missing)
+}
+
+/// The only input that could hold a file.
+fn taker_of_files(inputs: &[TensorInfo]) -> Option<&TensorInfo> {
+    let mut takers = inputs.iter().filter(|input| file_tensor(Bytes::new(), input).is_ok());
+    takers.next().filter(|_| takers.next().is_none())
+}
+
+/// A file is one element of BYTES, or one row of UINT8.
+fn file_tensor(file: Bytes, input: &TensorInfo) -> Result<Tensor> {
+    let mut shape = vec![1; input.shape.as_ref().map_or(1, Vec::len)];
+    match (DType::from_name(&input.datatype), &mut shape[..]) {
+        (Some(DType::Text), _) => Ok(Tensor::from_texts(shape, vec![Text::from(file)])?),
+        (Some(DType::U8), [length] | [_, length]) => {
+            *length = file.len();
+            Ok(Tensor::from_vec(shape, Vec::from(file)))
+        }
+        _ => {
+            bail!("input {:?} takes an .npy; only BYTES, or UINT8 with one or two axes, takes other files", input.name)
+        }
     }
 }
 

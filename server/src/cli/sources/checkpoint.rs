@@ -6,11 +6,11 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use millrace_checkpoints::{
-    ADAPTER_FILE, CONFIG_FILE, DESCRIPTIONS, Files, INDEX_FILE, MODULES_FILE, WEIGHTS_FILE, is_config, module_folders,
-    refuse_adapter, shard_names,
+    ADAPTER_FILE, CONFIG_FILE, DESCRIPTIONS, Files, INDEX_FILE, MODULES_FILE, WEIGHTS_FILE, is_config, is_described,
+    module_folders, refuse_adapter, shard_names,
 };
 use millrace_engine::catalog::check_file_name;
-use millrace_media::{TOKENIZER_FILE, VOCABULARY_FILES, has_tokenizer};
+use millrace_media::{TOKENIZER_FILE, VOCABULARY_FILES};
 use millrace_store::Content;
 
 use super::{map, repository, resolve_within};
@@ -87,7 +87,7 @@ pub fn is_folder(folder: &Path) -> bool {
     has(CONFIG_FILE) && (has(WEIGHTS_FILE) || has(INDEX_FILE)) && !repository::is_triton(folder)
 }
 
-/// Whether `content` is a checkpoint or a model with a tokeniser, and lacks a file that it would have brought. A version
+/// Whether `content` is a checkpoint or a model with descriptions, and lacks a file that it would have brought. A version
 /// that still has that file may answer otherwise.
 pub fn checkpoint_lacks(content: &Content, name: &str) -> bool {
     let has = |name: &str| content.files.contains_key(name);
@@ -95,7 +95,7 @@ pub fn checkpoint_lacks(content: &Content, name: &str) -> bool {
     let is_sought = [CONFIG_FILE, WEIGHTS_FILE, INDEX_FILE].contains(&last_part)
         || descriptions().any(|description| description == name)
         || (VOCABULARY_FILES.contains(&name) && !has(TOKENIZER_FILE));
-    (has(WEIGHTS_FILE) || has(INDEX_FILE) || has_tokenizer(has)) && is_sought && !has(name)
+    (has(WEIGHTS_FILE) || has(INDEX_FILE) || is_described(has)) && is_sought && !has(name)
 }
 
 /// The files beside a program, mapped, if that is a checkpoint's configuration.

@@ -1,11 +1,10 @@
-//! The tokeniser and descriptions that lie beside an ONNX file, or at the root of its repository.
+//! The tokeniser or preprocessor, and the descriptions, that lie beside an ONNX file, or at the root of its repository.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bytes::Bytes;
-use millrace_checkpoints::{CONFIG_FILE, Files, is_config};
-use millrace_media::has_tokenizer;
+use millrace_checkpoints::{CONFIG_FILE, Files, is_config, is_described};
 
 use super::checkpoint::{Search, read_within};
 
@@ -15,8 +14,9 @@ pub type Folders = Option<Vec<PathBuf>>;
 /// Only such a model brings files that it does not name, since any folder may have a `config.json`.
 ///
 /// It needs a large stack.
-pub fn takes_tokens(program: &Bytes) -> bool {
-    millrace_formats::has_input(program, "input_ids").unwrap_or(false)
+pub fn takes_tokens_or_pixels(program: &Bytes) -> bool {
+    let inputs = millrace_formats::onnx_inputs(program).unwrap_or_default();
+    matches!(inputs[..], [(_, Some(4))]) || inputs.iter().any(|(name, _)| name == "input_ids" || name == "pixel_values")
 }
 
 /// Repositories keep their ONNX files in a folder of that name.
@@ -26,9 +26,9 @@ pub fn folders_of(program: &Path) -> Vec<PathBuf> {
     [folder].into_iter().chain(real.and_then(|real| Some(real.parent()?.into()))).collect()
 }
 
-/// Each file from the first folder that has it, mapped. There are none unless a tokeniser is among them.
+/// Each file from the first folder that has it, mapped. There are none unless a tokeniser or preprocessor is among them.
 pub fn read(folders: &[PathBuf]) -> Result<Files> {
-    if !has_tokenizer(|name| folders.iter().any(|folder| folder.join(name).exists())) {
+    if !is_described(|name| folders.iter().any(|folder| folder.join(name).exists())) {
         return Ok(Files::new());
     }
     let (mut search, mut files) = (Search::for_descriptions(), Files::new());

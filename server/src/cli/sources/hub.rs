@@ -76,8 +76,9 @@ impl HubFile {
 
     async fn described(&self, cache: &HubCache, program: PathBuf, warn: Warn<'_>) -> Result<(PathBuf, Folders)> {
         let mapped = super::map(&program)?;
-        let takes_tokens = host::on_large_stack(move || Ok(super::descriptions::takes_tokens(&mapped))).await?;
-        let folders = if takes_tokens { self.descriptions(cache, &program, warn).await } else { Some(Vec::new()) };
+        let has_descriptions =
+            host::on_large_stack(move || Ok(super::descriptions::takes_tokens_or_pixels(&mapped))).await?;
+        let folders = if has_descriptions { self.descriptions(cache, &program, warn).await } else { Some(Vec::new()) };
         Ok((program, folders))
     }
 

@@ -5,6 +5,7 @@ mod descriptions;
 mod hub;
 mod hub_cache;
 mod links;
+mod order;
 mod repository;
 mod served_file;
 mod start;
@@ -13,6 +14,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use bytes::Bytes;
@@ -20,17 +22,24 @@ use millrace_checkpoints::CONFIG_FILE;
 use millrace_engine::catalog::{Settings, check_file_name, check_model_name};
 use millrace_engine::deploy::Upload;
 use millrace_engine::host;
+use millrace_engine::keys::Caller;
 use millrace_engine::loading::LocalBlobs;
 use millrace_store::{Blob, Content};
 
 pub use self::checkpoint::checkpoint_lacks;
 use self::hub::HubFile;
 pub use self::links::resolve_within;
-pub use self::repository::{Destination, ModelFolder, Stored, StoredModel};
+pub use self::order::callees_first;
+pub use self::repository::{Destination, ModelFolder, Stored, StoredModel, ensembles_in_order};
 pub use self::start::{DataFolder, store_all};
 
 /// Told of what is passed over or may surprise.
 pub type Warn<'a> = &'a dyn Fn(String);
+
+/// Whoever starts the server may use every model.
+fn operator() -> Arc<Caller> {
+    Caller::unlimited("the command line")
+}
 
 /// `[NAME=]PATH`.
 #[derive(Clone, Debug)]
@@ -51,6 +60,17 @@ pub struct Source {
     pub name: String,
     pub program: PathBuf,
     folders: descriptions::Folders,
+}
+
+impl Found {
+    pub fn folder(&self) -> Option<&ModelFolder> {
+        if let Self::Folder(model) = self { Some(model) } else { None }
+    }
+
+    /// Whether it answers without calling other models.
+    pub fn stands_alone(&self) -> bool {
+        self.folder().is_none_or(|model| model.has_versions() && !model.is_ensemble())
+    }
 }
 
 impl ModelPath {
@@ -116,12 +136,13 @@ impl Source {
         let (path, folders) = (self.program.clone(), self.folders.clone().unwrap_or_default());
         let read_all = move || {
             let (bare, bytes) = read(&path)?;
-            let takes_tokens = descriptions::takes_tokens(&bytes[&bare.program.digest]);
-            anyhow::Ok((bare, bytes, descriptions::read(if takes_tokens { &folders } else { &[] })))
+            let has_descriptions = descriptions::takes_tokens_or_pixels(&bytes[&bare.program.digest]);
+            anyhow::Ok((bare, bytes, descriptions::read(if has_descriptions { &folders } else { &[] })))
         };
         let (bare, mut bytes, descriptions) = host::on_large_stack(move || Ok(read_all())).await??;
         // An ONNX file is whole without them.
-        let descriptions = descriptions.inspect_err(|error| warn(format!("going without the tokeniser: {error:#}")));
+        let descriptions =
+            descriptions.inspect_err(|error| warn(format!("going without the tokeniser or preprocessor: {error:#}")));
         let mut content = bare.clone();
         for (name, file) in descriptions.unwrap_or_default() {
             let blob = Blob::of(&file);
@@ -129,7 +150,7 @@ impl Source {
             content.files.entry(name).or_insert(blob);
         }
         let bare = (bare != content).then_some(bare);
-        Ok((Upload { content, bytes, settings: Settings::default() }, bare))
+        Ok((Upload { content, bytes, settings: Settings::default(), pins: None }, bare))
     }
 }
 
@@ -145,8 +166,12 @@ fn read(path: &Path) -> Result<(Content, LocalBlobs)> {
     for (name, file) in checkpoint::files_beside(path, &program)?.unwrap_or_default() {
         files.insert(name, keep(file));
     }
+    let folder = path.parent().unwrap_or(path);
+    for name in millrace_formats::operator_files(&program, &|name| folder.join(name).symlink_metadata().is_ok()) {
+        check_file_name(&name)?;
+        files.extend(checkpoint::read_within(folder, &name)?.map(|file| (name, keep(file))));
+    }
     for name in external_files(&program)? {
-        let folder = path.parent().unwrap_or(path);
         let file = resolve_within(folder, &name).and_then(|real| map(&real));
         let file = file.with_context(|| format!("its external data {}", folder.join(&name).display()))?;
         files.insert(name, keep(file));

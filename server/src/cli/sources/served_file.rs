@@ -12,7 +12,7 @@ use millrace_engine::catalog::{Settings, Version, Which};
 use millrace_engine::deploy::Upload;
 use millrace_store::{Content, Digest, Duplicates, TrafficShares};
 
-use super::{DataFolder, Source, Warn, checkpoint_lacks};
+use super::{DataFolder, Source, Warn, checkpoint_lacks, operator};
 use crate::cli::terminal;
 
 pub async fn store(source: &Source, engine: &Arc<Engine>, folder: &DataFolder, warn: Warn<'_>) -> Result<()> {
@@ -62,12 +62,41 @@ pub async fn store(source: &Source, engine: &Arc<Engine>, folder: &DataFolder, w
             take_traffic(engine, name, upload, warn).await?;
         }
     }
+    let has_followed = answers_with(engine, name, &content) && follow_callees(engine, name, last, folder, warn).await?;
     // Last, so that a start which is killed half way is done again.
     let revision = match unchanged {
-        Some(revision @ 1..) => revision,
+        Some(revision @ 1..) if !has_followed => revision,
         _ => engine.store.record_served_file(name, &digest).await?,
     };
     note.write(&digest, revision).with_context(|| note.failure())
+}
+
+/// Pins a model's calls again if a callee has been given another file since the revision `last`, and says whether one has.
+async fn follow_callees(
+    engine: &Engine,
+    name: &str,
+    last: Option<u64>,
+    folder: &DataFolder,
+    warn: Warn<'_>,
+) -> Result<bool> {
+    let model = engine.catalog.model(name)?;
+    let (version, mut changed) = (model.route().heaviest(), None);
+    for pin in version.calls() {
+        let has_newer = engine.catalog.get(&pin.model, Which::Latest).is_ok_and(|newest| newest.number > pin.version);
+        if has_newer && engine.store.served_files(&pin.model).await?.revisions.into_values().max() > last {
+            changed = Some(pin);
+        }
+    }
+    let Some(pin) = changed else { return Ok(false) };
+    if model.weights.is_empty() {
+        folder.check_may_replace(name)?;
+        engine.repin(&operator(), version).await?;
+    } else {
+        warn(format!(
+            "model {name:?} still calls {pin}, since it has traffic weights; upload it again to move its pins"
+        ));
+    }
+    Ok(true)
 }
 
 /// A version may have been given more files, such as labels, and other settings.
@@ -98,7 +127,7 @@ async fn take_traffic(engine: &Arc<Engine>, name: &str, mut upload: Upload, warn
         upload.settings.outputs = replaced.outputs.clone();
         let dropped = (replaced != upload.settings).then(|| replaced.to_stored());
         let _notice = terminal::notice(format_args!("Compiling and storing {name}"));
-        engine.deploy(name.into(), upload, Duplicates::Newest).await?;
+        engine.deploy(&operator(), name.into(), upload, Duplicates::Newest).await?;
         if let Some(dropped) = dropped {
             warn(format!("model {name:?} has a new file, which keeps none of the settings {dropped} but `outputs`"));
         }

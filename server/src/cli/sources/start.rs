@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 use millrace_engine::Engine;
 use millrace_store::Location;
 
-use super::{Found, ModelPath, Warn, repository, served_file};
+use super::{Found, ModelPath, Warn, callees_first, repository, served_file};
 use crate::cli::terminal::printable;
 
 /// The data folder, as a server that is starting finds it.
@@ -75,13 +75,41 @@ pub async fn store_all(
         let sources = path.sources(Some(&folder.path.join("huggingface")), &warn).await;
         found.push((path, sources.with_context(|| format!("cannot serve {path}"))?));
     }
-    let names = distinct_names(&found)?;
+    let mut names = distinct_names(&found)?;
     let _starting = match location {
         Location::Sqlite(_) => Some(folder.join_other_servers().await.context("cannot lock --data-dir")?),
         _ => None,
     };
-    for (path, sources) in &found {
-        store(path, sources, &names, engine, folder, &warn).await.with_context(|| format!("cannot serve {path}"))?;
+    for (path, sources) in &mut found {
+        if let ModelPath::Folder { path: repository, .. } = path {
+            add_removed(repository, sources, &names, engine).await.with_context(|| format!("cannot serve {path}"))?;
+        }
+    }
+    let folders = found.iter().flat_map(|(path, sources)| {
+        let others = sources.iter().any(Found::stands_alone);
+        sources.iter().filter_map(move |source| Some((source.folder()?, (*path, others))))
+    });
+    let ensembles = repository::ensembles_in_order(folders)?;
+    let (paths, models): (Vec<_>, Vec<_>) = found
+        .iter()
+        .flat_map(|(path, sources)| {
+            sources
+                .iter()
+                .filter(|it| !matches!(it, Found::Folder(model) if model.is_ensemble()))
+                .map(move |model| (path, model))
+        })
+        .unzip();
+    for index in callees_first(&models).await? {
+        let path = paths[index];
+        store(path, models[index], engine, folder, &warn).await.with_context(|| format!("cannot serve {path}"))?;
+    }
+    // A member may be at any of the paths.
+    for (model, (path, others)) in ensembles {
+        let ModelPath::Folder { path: repository, .. } = path else { continue };
+        let is_served = repository::serve_ensemble(model, (repository, others), engine, folder, &warn).await;
+        if !is_served.with_context(|| format!("cannot serve {path}"))? {
+            names.retain(|name| *name != model.name);
+        }
     }
     Ok(names)
 }
@@ -104,30 +132,30 @@ fn distinct_names(found: &[(&ModelPath, Vec<Found>)]) -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// Stores what one path holds. `names` are those of all the paths' models.
 async fn store(
     path: &ModelPath,
-    sources: &[Found],
-    names: &[String],
+    model: &Found,
     engine: &Arc<Engine>,
     folder: &DataFolder,
     warn: Warn<'_>,
 ) -> Result<()> {
     // Downloads and other servers' starts take time.
     engine.feed.sync().await?;
-    let mut models = Vec::new();
-    for source in sources {
-        match source {
-            Found::File(file) => served_file::store(file, engine, folder, warn).await?,
-            Found::Folder(model) => models.push(model),
+    match (model, path) {
+        (Found::File(file), _) => served_file::store(file, engine, folder, warn).await,
+        (Found::Folder(model), ModelPath::Folder { path, .. }) => {
+            repository::serve(model, path, engine, folder, warn).await
         }
+        (Found::Folder(_), _) => unreachable!("only a folder holds models' folders"),
     }
-    let ModelPath::Folder { path, .. } = path else { return Ok(()) };
-    let mut removed = repository::remembered(path, engine).await?;
-    removed.retain(|model| models.iter().all(|found| found.name != model.name));
+}
+
+/// Adds the models that earlier starts found in a repository. `names` are those of all the paths' models.
+async fn add_removed(repository: &Path, models: &mut Vec<Found>, names: &[String], engine: &Engine) -> Result<()> {
+    let mut removed = repository::remembered(repository, engine).await?;
+    removed.retain(|model| models.iter().all(|found| found.name() != model.name));
+    models.extend(removed.into_iter().map(Found::Folder));
     // A model that has moved to another path is that one's.
-    for model in models.into_iter().chain(&removed).filter(|it| it.has_versions() || !names.contains(&it.name)) {
-        repository::serve(model, path, engine, folder, warn).await?;
-    }
+    models.retain(|model| !matches!(model, Found::Folder(it) if !it.has_versions() && names.contains(&it.name)));
     Ok(())
 }

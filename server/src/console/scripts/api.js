@@ -114,9 +114,11 @@ export async function* chunks(response) {
   }
 }
 
+/** One word for a shell. */
+export const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+
 /** curl's flag for a body of JSON. */
-export const jsonFlag = (body) =>
-  body.length > LONGEST_COMMAND ? "-d @request.json" : `-d '${body.replaceAll("'", "'\\''")}'`;
+export const jsonFlag = (body) => (body.length > LONGEST_COMMAND ? "-d @request.json" : `-d ${quoted(body)}`);
 
 /** A curl command for a POST to this server. It never holds the key itself. */
 export function curl(path, data) {

@@ -3,8 +3,10 @@
 import { h, show, svg } from "./dom.js";
 import { swatch } from "./widgets.js";
 
-const [LEFT, TOP, PLOT_HEIGHT, LANE_HEIGHT, FOOT] = [62, 8, 140, 24, 22];
+const [LEAST_MARGIN, TOP, PLOT_HEIGHT, LANE_HEIGHT, FOOT] = [62, 8, 140, 24, 22];
 const RULES = 4;
+/** No less than that of a letter in a label. */
+const LETTER_WIDTH = 7;
 
 /** The gap between rules: 1, 2 or 5 times a power of ten, or for bytes a power of two. */
 function ruleGap(highest, isBinary) {
@@ -33,9 +35,9 @@ function runs(values) {
  * - `lanes`: [{label, blocks: [{index, colour, isOdd}]}], drawn under the lines.
  */
 export function chart(label, { format, isBinary = false, isStepped = false }) {
-  let data, cursor, marker, width;
+  let data, cursor, marker, width, left;
   const length = () => data.series[0].values.length;
-  const x = (index) => LEFT + (index * (width - LEFT)) / length();
+  const x = (index) => left + (index * (width - left)) / length();
 
   function point(index) {
     cursor = index == null ? null : Math.max(0, Math.min(length() - 1, index));
@@ -75,7 +77,9 @@ export function chart(label, { format, isBinary = false, isStepped = false }) {
     const size = { y: top, width: pitch > 4 ? pitch - 1 : pitch, height: LANE_HEIGHT - 6, rx: pitch > 8 ? 2 : 0 };
     const block = ({ index, colour, isOdd }) =>
       svg("rect", { class: isOdd ? "block odd" : "block", style: { "--colour": colour }, x: x(index), ...size });
-    return [svg("text", { x: LEFT - 8, y: top + 13, "text-anchor": "end" }, label), blocks.map(block)];
+    const room = Math.floor((left - 8) / LETTER_WIDTH);
+    const text = label.length > room ? `…${label.slice(1 - room)}` : label;
+    return [svg("text", { x: left - 8, y: top + 13, "text-anchor": "end" }, text), blocks.map(block)];
   }
 
   function draw(next = data) {
@@ -83,14 +87,16 @@ export function chart(label, { format, isBinary = false, isStepped = false }) {
     width = plot.clientWidth;
     if (!data || !width) return;
     const { series, ends, lanes = [] } = data;
+    const longest = Math.max(0, ...lanes.map(({ label }) => label.length));
+    left = Math.max(LEAST_MARGIN, Math.min(width / 3, 8 + longest * LETTER_WIDTH));
     const highest = series.flatMap(({ values }) => values).reduce((most, value) => Math.max(most, value ?? 0), 0);
     const gap = ruleGap(highest, isBinary);
     const rules = highest ? Math.ceil(highest / gap) : 1;
     const y = (value) => TOP + PLOT_HEIGHT * (1 - value / (gap * rules));
     const bottom = TOP + PLOT_HEIGHT + (lanes.length && 8 + lanes.length * LANE_HEIGHT);
     const rule = (_, index) => [
-      svg("line", { class: "rule", x1: LEFT, x2: width, y1: y(index * gap), y2: y(index * gap) }),
-      svg("text", { x: LEFT - 8, y: y(index * gap) + 4, "text-anchor": "end" }, format(index * gap)),
+      svg("line", { class: "rule", x1: left, x2: width, y1: y(index * gap), y2: y(index * gap) }),
+      svg("text", { x: left - 8, y: y(index * gap) + 4, "text-anchor": "end" }, format(index * gap)),
     ];
     marker = svg("line", { class: "cursor", y1: TOP, y2: bottom });
     plot.setAttribute("height", bottom + FOOT);
@@ -101,7 +107,7 @@ export function chart(label, { format, isBinary = false, isStepped = false }) {
       series.filter(({ isFaint }) => isFaint).map((each) => lines(y, each, false)),
       strong.map((each) => lines(y, each, strong.length === 1)),
       lanes.map(lane),
-      svg("text", { x: LEFT, y: bottom + 16 }, ends[0]),
+      svg("text", { x: left, y: bottom + 16 }, ends[0]),
       svg("text", { x: width, y: bottom + 16, "text-anchor": "end" }, ends[1]),
       marker,
     );
@@ -113,7 +119,7 @@ export function chart(label, { format, isBinary = false, isStepped = false }) {
     tabindex: 0,
     "aria-label": `${label}. The arrow keys move a cursor.`,
     onkeydown,
-    onpointermove: ({ offsetX }) => point(Math.floor(((offsetX - LEFT) / (width - LEFT)) * length())),
+    onpointermove: ({ offsetX }) => point(Math.floor(((offsetX - left) / (width - left)) * length())),
     onpointerleave: () => point(null),
     onfocus: () => (caption.ariaLive = "polite"),
     onblur() {

@@ -9,6 +9,7 @@ const ROWS_AT_ONCE = 100;
 export const card = (title, ...content) => h("section.card.stack", h("h2", title), content);
 export const field = (label, control) => h("label.field", h("span", label), control);
 export const name = (text) => h("bdi.name", text);
+export const prose = (text) => h("bdi.prose", text);
 export const badge = (text, tone) => h(tone ? `span.badge.${tone}` : "span.badge", text);
 export const button = (label, onclick, kind = "") => h(`button${kind}`, { type: "button", onclick }, label);
 export const empty = (title, text, ...rest) => h("section.card.stack.empty", h("h2", title), h("p", text), rest);
@@ -34,6 +35,10 @@ export function modelLink(model, tab = "overview", version = "") {
   return `#/models/${encodeURIComponent(model)}/${tab}${version && `/${version}`}`;
 }
 
+/** A link to a version, which is a {model, version}. */
+export const versionLink = ({ model, version }) =>
+  h("a", { href: modelLink(model, "overview", version) }, `${model} version ${version}`);
+
 /** Options are [value, label] pairs. */
 export function select(options, chosen, attributes = {}) {
   return h(
@@ -57,6 +62,21 @@ export function table(label, columns, items, cells) {
   extend();
   const head = h("thead", h("tr", columns.map((title) => title.replace(">", "")).map(cell("th"))));
   return [h("div.scroll", { role: "group", tabindex: 0, "aria-label": label }, h("table", head, body)), more];
+}
+
+/** A bar is empty at a score of 0 and full at 1. */
+export function classTable(classes) {
+  const bar = (score) => h("span.score", { style: { "--share": Math.min(1, Math.max(0, score)) } });
+  return table("Classes", ["Label", ">Score"], classes, ({ label, score }) => [
+    prose(label),
+    [bar(score), format.score(score)],
+  ]);
+}
+
+/** Says that a request which began at this time has succeeded. */
+export function roundTrip(began) {
+  const took = h("span.quiet", `round trip ${format.seconds((performance.now() - began) / 1000)}`);
+  return h("p.row", { role: "status" }, badge("200 OK", "good"), took);
 }
 
 /** A form whose `submit` runs once at a time. What that throws is shown above the actions. */

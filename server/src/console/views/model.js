@@ -4,6 +4,7 @@ import { call, get, modelPath, session } from "../scripts/api.js";
 import { go, h } from "../scripts/dom.js";
 import { badge, button, modelLink, problem, select, shares } from "../scripts/widgets.js";
 import { chatTab } from "./chat.js";
+import { mediaTab } from "./media.js";
 import { overviewTab } from "./overview.js";
 import { planTab } from "./plan.js";
 import { requestTab } from "./request.js";
@@ -21,6 +22,7 @@ const TABS = [
 
 function tryTab(page) {
   if (!page.version.task) return requestTab(page);
+  if (page.version.takes !== "text") return mediaTab(page);
   return page.version.task === "generate" ? chatTab(page) : textTab(page);
 }
 

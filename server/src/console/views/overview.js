@@ -3,7 +3,7 @@
 import { session } from "../scripts/api.js";
 import { h } from "../scripts/dom.js";
 import * as format from "../scripts/format.js";
-import { badge, card, facts, name, table } from "../scripts/widgets.js";
+import { badge, card, facts, name, table, versionLink } from "../scripts/widgets.js";
 import { activity } from "./activity.js";
 
 function tensors(title, list) {
@@ -14,7 +14,9 @@ function tensors(title, list) {
 export function overviewTab({ signal, version }) {
   const setting = ([key, value]) => [key, name(typeof value === "string" ? value : JSON.stringify(value))];
   const stored = [
-    ...(version.task ? [["Task", badge(version.task)]] : []),
+    version.task && ["Task", badge(version.task)],
+    version.takes && ["Takes", version.takes],
+    version.calls.length > 0 && ["Calls", version.calls.map((callee) => h("p", versionLink(callee)))],
     ["Uploaded", format.date(version.created_at)],
     ["Size", format.bytes(version.size_bytes)],
     ["Digest", name(version.digest)],
@@ -26,7 +28,7 @@ export function overviewTab({ signal, version }) {
       "div.columns",
       tensors("Inputs", version.inputs),
       tensors("Outputs", version.outputs),
-      card("Program", facts(stored)),
+      card("Program", facts(stored.filter(Boolean))),
       card("Settings", facts(Object.entries(version.settings).map(setting))),
     ),
   ];

@@ -1,11 +1,11 @@
-// What the compiler made of a version: its steps by device and region, and its memory under each order.
+// What the compiler made of a version: its steps by device, region and model, and its memory under each order.
 
 import { get, modelPath } from "../scripts/api.js";
 import { chart } from "../scripts/chart.js";
 import { h, show } from "../scripts/dom.js";
 import * as format from "../scripts/format.js";
 import { namedSizes } from "../scripts/tensors.js";
-import { card, colour, field, name, problem, select, swatch, table, tiles } from "../scripts/widgets.js";
+import { card, colour, field, name, problem, select, swatch, table, tiles, versionLink } from "../scripts/widgets.js";
 
 const ORDERS = ["auto", "program", "memory", "priority"];
 const TARGETS = [
@@ -14,7 +14,11 @@ const TARGETS = [
   ["cuda", "GPU (CUDA)"],
 ];
 
+const STEP_COLUMNS = ["Device", "Region", "A batch runs", "Nodes", ">Live memory"];
+const MODEL_COLOURS = 6;
+
 const paint = (device) => `var(--${device})`;
+const label = ({ model, version }) => `${model}:${version}`;
 
 /** A lane for each device, in which neighbouring regions differ in shade. */
 function lanes({ steps, regions }) {
@@ -26,7 +30,22 @@ function lanes({ steps, regions }) {
   });
 }
 
-function memoryChart(plans, shown) {
+/** The versions whose nodes a pipeline's steps do, in the order of their first steps. Any other plan has none. */
+function sources({ steps }, { calls }) {
+  const found = new Map(calls.length ? steps.flatMap(({ models }) => models.map((each) => [label(each), each])) : []);
+  const painted = ([own, each], index) => [own, { ...each, colour: `var(--model-${index % MODEL_COLOURS})` }];
+  return new Map([...found].map(painted));
+}
+
+/** A lane for each of them. A step that is fused across a border lies in both. */
+function modelLanes({ steps }, models) {
+  return [...models].map(([own, { colour }]) => ({
+    label: own,
+    blocks: steps.flatMap((step, index) => (step.models.map(label).includes(own) ? { index, colour } : [])),
+  }));
+}
+
+function memoryChart(plans, shown, models) {
   const { element, draw } = chart("Live memory at each step", {
     format: format.bytes,
     isBinary: true,
@@ -40,15 +59,19 @@ function memoryChart(plans, shown) {
     isFaint: plan !== shown,
   }));
   function describe(index) {
-    const { op, device, region, nodes } = shown.steps[index];
-    return `Step ${index + 1}: ${op} on the ${format.device(device)}, region ${region} · ${nodes.join(", ")}`;
+    const { op, device, region, nodes, models: own } = shown.steps[index];
+    const from = models.size && own.length ? ` of ${own.map(label).join(" and ")}` : "";
+    return `Step ${index + 1}: ${op}${from} on the ${format.device(device)}, region ${region} · ${nodes.join(", ")}`;
   }
   const hint = "Point at a step, or use the arrow keys. Orders that agree lie on one line.";
-  draw({ series, lanes: lanes(shown), ends: ["step 1", `step ${shown.steps.length}`], describe, hint });
-  return card("Memory over time, under each order", element);
+  const ends = ["step 1", `step ${shown.steps.length}`];
+  draw({ series, lanes: [...lanes(shown), ...modelLanes(shown, models)], ends, describe, hint });
+  const entries = [...models.values()].map((each) => swatch(each.colour, versionLink(each)));
+  const legend = h("div.row.legend", { role: "group", "aria-label": "Models" }, "Steps come from", entries);
+  return card("Memory over time, under each order", element, models.size > 0 && legend);
 }
 
-function describePlan(plans, order) {
+function describePlan(plans, order, version) {
   const shown = plans.find((plan) => plan.order === order);
   const { steps, regions, transfers, memory } = shown;
   const figures = tiles([
@@ -64,9 +87,12 @@ function describePlan(plans, order) {
       card("Steps", h("p.quiet", "Nothing is left to compute: every output is an input, a view or a constant.")),
     ];
   const place = (device) => swatch(paint(device), format.device(device));
-  const step = ([index, { op, nodes, device, region, merged, live_bytes }]) => [
+  const models = sources(shown, version);
+  const source = (each) => h("div", swatch(models.get(label(each)).colour, label(each)));
+  const step = ([index, { op, nodes, device, region, merged, live_bytes, models: own }]) => [
     index + 1,
     h("strong", op),
+    ...(models.size ? [own.map(source)] : []),
     place(device),
     region,
     merged ? "together" : "one by one",
@@ -77,14 +103,14 @@ function describePlan(plans, order) {
   return [
     figures,
     shown.unsharded.length > 0 && card("Whole on every rank", ...shown.unsharded.map((reason) => h("p", reason))),
-    memoryChart(plans, shown),
+    memoryChart(plans, shown, models),
     transfers.length > 0 &&
       card("Copies between regions", table("Copies", ["Value", "From", "To"], transfers, transfer)),
     card(
       "Steps",
       table(
         "Steps",
-        ["Step", "Operator", "Device", "Region", "A batch runs", "Nodes", ">Live memory"],
+        ["Step", "Operator", ...(models.size ? ["Model"] : []), ...STEP_COLUMNS],
         [...steps.entries()],
         step,
       ),
@@ -95,7 +121,7 @@ function describePlan(plans, order) {
 export function planTab({ version }) {
   const [result, failure] = [h("div.stack", h("p.quiet", "Planning…")), problem()];
   let plans, asked;
-  const draw = () => plans && show(result, describePlan(plans, order.value));
+  const draw = () => plans && show(result, describePlan(plans, order.value, version));
   const target = select(TARGETS, "", { onchange: load });
   const order = select(
     ORDERS.map((each) => [each, each]),

@@ -2,14 +2,12 @@
 
 import { call, curl, jsonFlag, modelPath } from "../scripts/api.js";
 import { h, show } from "../scripts/dom.js";
-import * as format from "../scripts/format.js";
-import { badge, card, curlDetails, field, sendingForm, table } from "../scripts/widgets.js";
+import { score } from "../scripts/format.js";
+import { badge, card, classTable, curlDetails, field, prose, roundTrip, sendingForm, table } from "../scripts/widgets.js";
 
 const SHOWN_NUMBERS = 4;
 
 const lines = (text) => text.split("\n").filter((line) => line.trim());
-const score = (number) => number.toFixed(4);
-const isolated = (text) => h("bdi.prose", text);
 const predict = (model, inputs, parameters) => [`${modelPath(model)}/predict`, { inputs, parameters }];
 
 function cosine(one, other) {
@@ -24,7 +22,7 @@ const TASKS = {
     request: (model, texts) => ["v1/embeddings", { model, input: lines(texts) }],
     draw: ({ data }, texts) => [
       table("Embeddings", ["Text", ">Similarity", "Vector"], data, ({ index, embedding }) => [
-        isolated(lines(texts)[index]),
+        prose(lines(texts)[index]),
         score(cosine(data[0].embedding, embedding)),
         h("span.name", `${embedding.slice(0, SHOWN_NUMBERS).map(score).join(", ")}, … (${embedding.length})`),
       ]),
@@ -36,14 +34,14 @@ const TASKS = {
     request: (model, query, documents) => ["v1/rerank", { model, query, documents: lines(documents) }],
     draw: ({ results }, _, documents) =>
       table("Ranking", ["Document", ">Score"], results, ({ index, relevance_score }) => [
-        isolated(lines(documents)[index]),
+        prose(lines(documents)[index]),
         score(relevance_score),
       ]),
   },
   classify: {
     boxes: { Text: "What a fine morning!" },
     request: predict,
-    draw: ([classes]) => table("Classes", ["Label", ">Score"], classes, (it) => [isolated(it.label), score(it.score)]),
+    draw: ([classes]) => classTable(classes),
   },
   tag: {
     boxes: { Text: "Ada Lovelace lived in London." },
@@ -51,7 +49,7 @@ const TASKS = {
     draw: (entities, text) =>
       entities.length
         ? table("Entities", ["Text", "Tag", ">Score"], entities, (it) => [
-            isolated([...text].slice(it.start, it.end).join("")),
+            prose([...text].slice(it.start, it.end).join("")),
             badge(it.entity_group),
             score(it.score),
           ])
@@ -60,7 +58,7 @@ const TASKS = {
   answer: {
     boxes: { Question: "What turns the mill?", Context: "Water from the river turns the mill." },
     request: (model, question, context) => predict(model, { question, context }, { align_to_words: true }),
-    draw: (answer) => table("Answer", ["Answer", ">Score"], [answer], (it) => [isolated(it.answer), score(it.score)]),
+    draw: (answer) => table("Answer", ["Answer", ">Score"], [answer], (it) => [prose(it.answer), score(it.score)]),
   },
 };
 
@@ -75,9 +73,7 @@ export function textTab({ signal, version }) {
     const [path, json] = request(`${version.name}:${version.version}`, ...texts);
     const [body, began] = [JSON.stringify(json), performance.now()];
     const answer = await (await call(path, { method: "POST", body, signal })).json();
-    const took = h("span.quiet", `round trip ${format.seconds((performance.now() - began) / 1000)}`);
-    const status = h("p.row", { role: "status" }, badge("200 OK", "good"), took);
-    show(reply, status, draw(answer, ...texts), curlDetails(curl(path, jsonFlag(body))));
+    show(reply, roundTrip(began), draw(answer, ...texts), curlDetails(curl(path, jsonFlag(body))));
   }
 
   const content = Object.keys(boxes).map((label, index) => field(label, editors[index]));

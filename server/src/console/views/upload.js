@@ -2,30 +2,30 @@
 
 import { session, upload } from "../scripts/api.js";
 import { go, h, show } from "../scripts/dom.js";
+import { chosenFiles, droppedFolder, modelAmong } from "../scripts/files.js";
 import * as format from "../scripts/format.js";
 import { dialog, field, modelLink, toast } from "../scripts/widgets.js";
 
 const NAME = "[A-Za-z0-9][A-Za-z0-9_.\\-]{0,127}";
 
-/** The rest go with it: external data, or a checkpoint's weights and tokeniser. */
-function programAmong(files) {
-  const ending = (pattern) => files.find((file) => pattern.test(file.name));
-  return ending(/\.onnx$/i) ?? ending(/^config\.json$/) ?? ending(/\.json$/i) ?? files[0];
-}
-
-function nameFor(file) {
+function nameFor(program, folder) {
   // Every checkpoint has one, so it says nothing of the model.
-  if (file.name === "config.json") return "";
-  return file.name
-    .replace(/\.[^.]*$/, "")
+  return (folder || (program === "config.json" ? "" : program.replace(/\.[^.]*$/, "")))
     .replace(/[^\w.-]+/g, "-")
     .replace(/^[_.-]+/, "")
     .slice(0, 128);
 }
 
-/** With a model's name, it offers a new version of that model. */
-export function openUpload({ files = [], model = "" } = {}) {
-  const picker = h("input", { type: "file", multiple: true, required: true, onchange: describeFiles });
+function put(picker, files) {
+  const transfer = new DataTransfer();
+  for (const file of files) transfer.items.add(file);
+  picker.files = transfer.files;
+}
+
+/** With a model's name, it offers a new version of that model. A `folder` is a name and its [path, file] pairs. */
+export function openUpload({ files = [], folder, model = "" } = {}) {
+  const picker = h("input", { type: "file", multiple: true, onchange: () => pick(picker) });
+  const folderPicker = h("input", { type: "file", webkitdirectory: true, onchange: () => pick(folderPicker) });
   const name = h("input", {
     required: true,
     pattern: NAME,
@@ -40,14 +40,25 @@ export function openUpload({ files = [], model = "" } = {}) {
   });
   const [bar, status] = [h("progress", { hidden: true, "aria-label": "Upload" }), h("p.quiet", { role: "status" })];
   let suggested = "";
+  let chosen;
+
+  function pick(used) {
+    (used === picker ? folderPicker : picker).value = "";
+    choose(chosenFiles(used.files), used.files[0]?.webkitRelativePath.split("/")[0]);
+  }
+
+  function choose(all, folderName) {
+    chosen = modelAmong(all, Boolean(folderName));
+    if (chosen && name.value === suggested) name.value = suggested = nameFor(chosen.program[0], folderName);
+    describeFiles();
+  }
 
   function describeFiles() {
-    const chosen = [...picker.files];
-    if (!chosen.length) return show(status, "A checkpoint's files, an ONNX file and its data, or a JSON program.");
-    const program = programAmong(chosen);
-    if (name.value === suggested) name.value = suggested = nameFor(program);
-    const others = chosen.length > 1 ? ` and ${format.count(chosen.length - 1, "more file")}` : "";
-    show(status, `${program.name}${others}, ${format.bytes(chosen.reduce((sum, file) => sum + file.size, 0))}`);
+    if (!chosen) return show(status, "A checkpoint, an ONNX file and its data, or a JSON program.");
+    const { program, files } = chosen;
+    const others = files.length ? ` and ${format.count(files.length, "more file")}` : "";
+    const bytes = [program, ...files].reduce((sum, [, file]) => sum + file.size, 0);
+    show(status, `${program[0]}${others}, ${format.bytes(bytes)}`);
   }
 
   function showProgress(sent, total) {
@@ -57,10 +68,11 @@ export function openUpload({ files = [], model = "" } = {}) {
   }
 
   async function submit(signal) {
-    const [body, chosen] = [new FormData(), [...picker.files]];
-    const program = programAmong(chosen);
+    if (!chosen) throw new Error("Choose a model's files, or a folder with a config.json or an ONNX file at its top.");
+    const body = new FormData();
     if (settings.value.trim()) body.append("settings", settings.value);
-    for (const file of chosen) body.append(file === program ? "program" : "file", file);
+    body.append("program", chosen.program[1]);
+    for (const [path, file] of chosen.files) body.append("file", file, path);
     bar.hidden = false;
     try {
       const { name: stored, version, isNew } = await upload(name.value, body, signal, showProgress);
@@ -72,38 +84,48 @@ export function openUpload({ files = [], model = "" } = {}) {
     }
   }
 
-  const transfer = new DataTransfer();
-  for (const file of files) transfer.items.add(file);
-  picker.files = transfer.files;
-  describeFiles();
+  put(picker, files);
+  choose(folder?.files ?? chosenFiles(files), folder?.name);
   const content = [
     field("Files", picker),
+    field("Or a folder", folderPicker),
     field("Model name, new or existing", name),
     h("details", h("summary", "Settings"), settings),
     bar,
     status,
   ];
   dialog(model ? "Upload a version" : "Upload a model", content, h("button.primary", "Upload"), submit);
-  if (files.length) name.focus();
+  if (chosen) name.focus();
 }
 
 export function acceptDrops() {
   const highlight = (isOn) => document.body.classList.toggle("dragging", isOn);
   const hasFiles = (event) => event.dataTransfer.types.includes("Files");
+  // The picker of a page that tries a model on a file.
+  const trying = () => !document.querySelector("dialog") && document.querySelector("[data-drop]");
   addEventListener("dragover", (event) => {
     if (!hasFiles(event)) return;
     event.preventDefault();
-    highlight(session.may("deploy"));
+    highlight(session.may("deploy") || Boolean(trying()));
   });
   addEventListener("dragleave", (event) => event.relatedTarget || highlight(false));
-  addEventListener("drop", (event) => {
+  addEventListener("drop", async (event) => {
     if (!hasFiles(event)) return;
     event.preventDefault();
     highlight(false);
+    const [files, folder, picker] = [[...event.dataTransfer.files], droppedFolder(event.dataTransfer), trying()];
+    if (picker && files.length === 1 && !folder && !/\.(onnx|json)$/i.test(files[0].name)) {
+      put(picker, files);
+      return picker.dispatchEvent(new Event("change"));
+    }
     if (!session.may("deploy")) return toast("Uploading needs a key with the role deploy");
     if (document.querySelector("dialog [aria-busy]")) return toast("Wait for this to finish, or cancel it");
     document.querySelector("dialog")?.close();
     const model = document.querySelector("[data-model]")?.dataset.model;
-    openUpload({ files: [...event.dataTransfer.files], model });
+    try {
+      openUpload(folder ? { folder: { name: folder.name, files: await folder.read() }, model } : { files, model });
+    } catch (error) {
+      toast(`The folder cannot be read: ${error.message}`);
+    }
   });
 }

@@ -3,6 +3,7 @@
 mod pbtxt;
 mod schema;
 mod settings;
+mod steps;
 
 use std::collections::BTreeSet;
 
@@ -12,13 +13,15 @@ use millrace_ir::DType;
 
 use self::pbtxt::Field;
 use self::schema::Review;
-use super::messages::DataType;
+pub use self::steps::dependency_order;
+use super::messages::{DataType, EnsembleStep};
 use crate::wire::decode_text;
 
 pub const DEFAULT_PROGRAM: &str = "model.onnx";
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
 /// Where a model's folder has the files that states start from.
 pub const INITIAL_STATE_FOLDER: &str = "initial_state";
+pub const ENSEMBLE: &str = "ensemble";
 /// Back ends and platforms that give an ONNX file's own results. The last two are what `/config` says.
 const RUNS_ONNX: [&str; 6] = ["", "onnxruntime", "onnxruntime_onnx", "openvino", "millrace", "onnx_onnxv1"];
 
@@ -31,23 +34,27 @@ pub struct Config {
     pub other_backend: Option<String>,
     default_model_filename: Option<String>,
     pub policy: Option<Policy>,
-    max_batch_size: u32,
-    inputs: Vec<Tensor>,
-    outputs: Vec<Tensor>,
+    pub is_ensemble: bool,
+    /// An ensemble's, as they are written.
+    pub steps: Vec<EnsembleStep>,
+    pub(super) max_batch_size: u32,
+    pub(super) inputs: Vec<Tensor>,
+    pub(super) outputs: Vec<Tensor>,
     state: Vec<State>,
     max_queue_size: u32,
     max_sequence_idle_microseconds: u64,
     review: Review,
 }
 
-struct Tensor {
-    name: String,
-    dtype: Option<DType>,
+pub(super) struct Tensor {
+    pub name: String,
+    pub dtype: Option<DType>,
     /// What clients see. Like `reshape`, it leaves out any batch axis.
-    dims: Vec<i64>,
+    pub dims: Vec<i64>,
     /// What the program sees.
-    reshape: Option<Vec<i64>>,
-    label_file: Option<String>,
+    pub reshape: Option<Vec<i64>>,
+    pub label_file: Option<String>,
+    pub is_optional: bool,
 }
 
 struct State {
@@ -127,13 +134,20 @@ impl Config {
         };
         let state =
             |it| State::read(it).with_context(|| format!("sequence_batching.state {:?}", text(it, "input_name")));
-        let backends = [text(root, "backend"), text(root, "platform")];
+        let is_ensemble = text(root, "platform") == ENSEMBLE;
+        let backends = [text(root, "backend"), if is_ensemble { "" } else { text(root, "platform") }];
+        let steps = root.get("ensemble_scheduling").unwrap_or(&none).list("step").zip(1..);
+        let steps = steps.map(|(step, number): (_, usize)| {
+            EnsembleStep::read(step).with_context(|| format!("ensemble_scheduling: step {number}"))
+        });
         Ok(Self {
             is_set: schema::is_set(root) || root.get("version_policy").is_some(),
             name: text(root, "name").into(),
             other_backend: backends.into_iter().find(|it| !RUNS_ONNX.contains(it)).map(String::from),
             default_model_filename: file_name(root, "default_model_filename")?,
             policy: root.get("version_policy").map(Policy::read).transpose().context("version_policy")?,
+            is_ensemble,
+            steps: steps.collect::<Result<_>>()?,
             max_batch_size,
             inputs: tensors("input")?,
             outputs: tensors("output")?,
@@ -149,6 +163,7 @@ impl Config {
         if let Some(backend) = &self.other_backend {
             bail!("the backend or platform {backend:?} is not supported, and the program alone may answer otherwise");
         }
+        ensure!(self.is_ensemble || self.steps.is_empty(), "ensemble_scheduling needs platform: {ENSEMBLE:?}");
         ensure!(self.review.refused.is_empty(), "{}", Vec::from_iter(self.review.refused.clone()).join("; "));
         Ok(&self.review.ignored)
     }
@@ -173,6 +188,7 @@ impl Tensor {
             dims: integers(message, "dims")?,
             reshape: message.get("reshape").map(|reshape| integers(reshape, "shape")).transpose().context("reshape")?,
             label_file: file_name(message, "label_filename")?,
+            is_optional: message.get("optional").is_some_and(schema::is_set),
         })
     }
 }

@@ -18,6 +18,11 @@ impl Config {
             let spec = inputs.iter().find(|spec| spec.name == tensor.name);
             let spec = spec.with_context(|| format!("input {:?} is not one of the program's", tensor.name))?;
             check_type(tensor.dtype, Some(spec.dtype)).with_context(|| format!("input {:?}", tensor.name))?;
+            ensure!(
+                !tensor.is_optional || spec.default.is_some() || self.is_ensemble,
+                "input.optional is not supported for {:?}: a request must send each input that its outputs need",
+                tensor.name
+            );
             listed_inputs.push((tensor, spec.shape.as_deref()));
         }
         let mut listed_outputs = Vec::new();

@@ -1,4 +1,5 @@
-//! Attention over the pages of a cache: one launch stores a step's keys and values, and one attends.
+//! Attention over the pages of a cache: one launch stores a step's keys and values, and one attends. A node without
+//! K and V, or without Q, has only one of them.
 //!
 //! Lengths reach the kernels only through [`crate::paging`], so every step of a layer launches the same two.
 
@@ -28,14 +29,15 @@ pub fn lower(node: &Node<'_>, attention: PagedAttention, slices: Slices) -> Opti
     let store = [step, include_str!("../cu/paged_store.cu")].concat();
     let store = Source::new("paged_store", &store, &borrowed(&[heads.clone(), tiling.blanks()].concat()));
     let attend = tiling.source("paged", &[step, include_str!("../cu/paged.cu")].concat(), Masking::default(), heads);
-    let sources = vec![store.clone(), attend.clone()];
+    let (store, attend) = (node.operands[1].map(|_| store), node.operands[0].map(|_| attend));
+    let sources = store.iter().chain(&attend).cloned().collect();
     let layer = Layer { store, attend, attention, slices, tiling };
     Some(Lowered::new(sources, move |call, stream| layer.launch(call, stream)))
 }
 
 struct Layer {
-    store: Source,
-    attend: Source,
+    store: Option<Source>,
+    attend: Option<Source>,
     attention: PagedAttention,
     slices: Slices,
     tiling: Tiling,
@@ -50,12 +52,15 @@ impl Layer {
     }
 
     fn launch(&self, call: &Call<'_>, stream: &mut Stream) -> Result<()> {
-        let PagedAttention { resident, heads, key_heads, depth, value_depth, scale, reach } = self.attention;
+        let PagedAttention { resident, heads, key_heads, depth, value_depth, scale, reach, span } = self.attention;
         let (Some(description), Some(tables)) = (call.cache, call.host(PagedAttention::PAGES)?) else {
             return Err(Error::internal("paged attention has no cache"));
         };
         let ([sequences, columns], result) = ([tables.shape[0], tables.shape[1]], &call.results[0]);
-        let (tokens, room) = (result.len() / (heads * value_depth), columns.saturating_mul(PAGE_TOKENS));
+        let (tokens, room) = (
+            call.host(PagedAttention::POSITIONS)?.map_or(0, |positions| positions.len()),
+            columns.saturating_mul(PAGE_TOKENS),
+        );
         // The kernels count rows, pages and positions in 32 bits.
         if [tokens.saturating_mul(heads.max(columns)), room].iter().any(|&count| count >= 1 << 30) {
             return Err(Error::too_large("a step has too many tokens for the length of its sequences"));
@@ -68,24 +73,30 @@ impl Layer {
         let parts = (MULTIPROCESSORS * resident_blocks / key_heads).clamp(1, MULTIPROCESSORS);
         let partials = stream.scratch(DType::F32, vec![parts, heads, value_depth.next_multiple_of(4) + 4])?;
         let counters = stream.scratch(DType::U32, vec![parts, heads])?;
-        let ((q, q_row), (k, k_row), (v, v_row)) = (self.rows(call, 0)?, self.rows(call, 1)?, self.rows(call, 2)?);
-        let quads = tokens * key_heads * (depth.div_ceil(4) + value_depth.div_ceil(4));
-        let arguments = arguments![k, v, k_row, v_row, step.clone(), &counters, counters.len()];
-        stream.launch(&self.store, quads.max(counters.len()), arguments);
+        if let Some(store) = &self.store {
+            let ((k, k_row), (v, v_row)) = (self.rows(call, 1)?, self.rows(call, 2)?);
+            let quads = tokens * key_heads * (depth.div_ceil(4) + value_depth.div_ceil(4));
+            let arguments = arguments![k, v, k_row, v_row, step.clone(), &counters, counters.len()];
+            stream.launch(store, quads.max(counters.len()), arguments);
+        } else {
+            stream.zero(&counters);
+        }
+        let Some(attend) = &self.attend else {
+            stream.zero(result);
+            return Ok(());
+        };
 
+        let (q, q_row) = self.rows(call, 0)?;
         let lengths = [q_row, depth, value_depth].map(|len| (len * dtype.size()) as Address);
         let is_aligned = lengths.iter().chain(&[q, result.address]).all(|it| it.is_multiple_of(PIECE_BYTES as Address));
         let (group, chunks) = (heads / key_heads, sequences.min(tokens));
         // A short context gets blocks for all the parts too, since its graph will serve long ones.
         let items = tokens * group / rows + chunks + group.div_ceil(rows) * parts;
         let addresses = [q, result.address, partials.address, counters.address].map(|address| address as i64);
-        let reach = reach.unwrap_or(usize::MAX).min(i32::MAX as usize);
-        let settings = [q_row, parts, reach, is_aligned.into()].map(|setting| setting as i64);
-        stream.launch_blocks(
-            &self.attend,
-            items * key_heads,
-            arguments![[&step[..], &addresses, &settings].concat(), scale],
-        );
+        let [reach, first, last] =
+            [reach.unwrap_or(usize::MAX), span.first, span.last].map(|it| it.min(i32::MAX as usize));
+        let settings = [q_row, parts, reach, first, last, is_aligned.into()].map(|setting| setting as i64);
+        stream.launch_blocks(attend, items * key_heads, arguments![[&step[..], &addresses, &settings].concat(), scale]);
         Ok(())
     }
 }

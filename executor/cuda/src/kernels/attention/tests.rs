@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::Stdio;
 
 use millrace_ir::DType::{self, BF16, F16, F32, I64};
-use millrace_ops::fused::{Attention, PagedAttention};
+use millrace_ops::fused::{Attention, PagedAttention, Span};
 
 use crate::kernels::tests::lowered;
 use crate::{Lowered, program};
@@ -17,7 +17,17 @@ fn dense(dtype: DType, depth: usize, mask: Option<(DType, &[usize])>) -> Lowered
 
 fn paged(dtype: DType, depth: usize, group: usize) -> Lowered {
     let (heads, key_heads) = (8 * group, 8);
-    let op = PagedAttention { resident: 0, heads, key_heads, depth, value_depth: depth, scale: 1.0, reach: None }.op();
+    let op = PagedAttention {
+        resident: 0,
+        heads,
+        key_heads,
+        depth,
+        value_depth: depth,
+        scale: 1.0,
+        reach: None,
+        span: Span::ALL,
+    }
+    .op();
     let (q, k) = ((dtype, &[1, heads * depth][..]), (dtype, &[1, key_heads * depth][..]));
     lowered(&op, &[q, k, k, (I64, &[1]), (I64, &[1]), (I64, &[1, 1])]).unwrap()
 }

@@ -14,7 +14,13 @@ struct Call {
     Step step;
     // Addresses. The last two have a place for each part and each head.
     u64 q, result, partials, counters;
-    i64 q_row, parts, reach, is_aligned;
+    i64 q_row, parts, reach, first_key, last_key, is_aligned;
+
+    // The keys that the token at a position sees. There is at least one.
+    __device__ __forceinline__ u32 end(u32 position) const { return least(position, (u32)last_key) + 1; }
+    __device__ __forceinline__ u32 start(u32 position) const {
+        return least(max(position - least(position, (u32)reach), (u32)first_key), end(position) - 1);
+    }
 };
 
 struct Layout {
@@ -57,17 +63,17 @@ struct Numbering {
         return step.first_token(chunk) * GROUP / ROWS + chunk + TILES_OF_TOKEN * first_part(chunk);
     }
 
-    __device__ __forceinline__ Item item(u32 chunk, u32 number, u32 key_head, u32 reach) const {
+    __device__ __forceinline__ Item item(u32 chunk, u32 number, u32 key_head, const Call& call) const {
         u32 token = step.first_token(chunk), rows = (step.first_token(chunk + 1) - token) * GROUP;
         u32 parts = max(first_part(chunk + 1) - first_part(chunk), 1u), own = number - first_item(chunk);
         u32 top = own / parts * ROWS, split = own % parts;
-        u32 position = step.position(token), start = position - least(position, reach);
-        u32 base = start / SLOTS * SLOTS, keys = position + 1 - base;
+        u32 position = step.position(token), start = call.start(position), end = call.end(position);
+        u32 base = start / SLOTS * SLOTS, keys = end - base;
         u32 share = ((keys + parts - 1) / parts + KEYS - 1) / KEYS * KEYS, splits = (keys + share - 1) / share;
         u32 count = top < rows && split < splits ? least(rows - top, (u32)ROWS) : 0;
         base += split * share;
         u32 place = first_part(chunk) * HEADS + key_head * GROUP + top;
-        return {token, top, count, max(base, start), least(base + share, position + 1), splits, split, place};
+        return {token, top, count, max(base, start), least(base + share, end), splits, split, place};
     }
 };
 
@@ -115,7 +121,7 @@ DEVICE void $name_body(const $name_parts::Call& call, f32 scale) {
 #pragma unroll 1
         for (u32 chunk = threadIdx.x; chunk < step.chunks(); chunk += BLOCK) {
             if (number < numbering.first_item(chunk) || number >= numbering.first_item(chunk + 1)) continue;
-            item = numbering.item(chunk, number, key_head, call.reach);
+            item = numbering.item(chunk, number, key_head, call);
             tile.count = item.count;
             layout = {step.pages(item.first_token), step.head_offset(key_head), scale, call.is_aligned != 0};
         }
@@ -130,8 +136,8 @@ DEVICE void $name_body(const $name_parts::Call& call, f32 scale) {
                 generic_at<T>(call.q) + token * call.q_row + head * DEPTH,
                 nullptr,
                 generic_at<T>(call.result) + (u64)(token * HEADS + head) * VALUE_DEPTH,
-                is_split ? item.start : position - least(position, (u32)call.reach),
-                is_split ? item.end : position + 1,
+                is_split ? item.start : call.start(position),
+                is_split ? item.end : call.end(position),
             };
         };
         auto partials = [&](u32 split) {

@@ -5,7 +5,7 @@ use millrace_ir::DType::{self, BF16, F32, I8, I64, U32};
 use millrace_ir::{Axis, Op, OwnedData, Program, Result, Tensor, TensorSpec, step};
 use millrace_ops::Inferred;
 use millrace_ops::composite::{Trace, Wire, draw_program};
-use millrace_ops::fused::{Attention, Linear, PagedAttention, QuantizeBlocks, RotaryEmbedding, Sample, Window};
+use millrace_ops::fused::{Attention, Linear, PagedAttention, QuantizeBlocks, RotaryEmbedding, Sample, Span, Window};
 use millrace_ops::number::convert;
 
 pub const WIDTH: usize = 64;
@@ -165,7 +165,16 @@ pub fn paged_attention<const DEPTH: usize>(dtype: DType) -> Result<Program> {
     };
     draw_program([&[rows("q", 2), rows("k", 1), rows("v", 1)], &step::inputs()[1..4]].concat(), |trace| {
         let (depth, value_depth) = (DEPTH, DEPTH);
-        let op = PagedAttention { resident: 0, heads: 2, key_heads: 1, depth, value_depth, scale: 0.5, reach: None };
+        let op = PagedAttention {
+            resident: 0,
+            heads: 2,
+            key_heads: 1,
+            depth,
+            value_depth,
+            scale: 0.5,
+            reach: None,
+            span: Span::ALL,
+        };
         Ok(vec![("mixed", trace.apply(op.op(), (0..6).map(|index| trace.optional(index)))?)])
     })
 }

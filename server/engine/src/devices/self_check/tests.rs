@@ -5,7 +5,7 @@ use millrace_cpu::Cpu;
 use millrace_cuda::driver::Kernels;
 use millrace_ir::{Axis, DType, Program, Result, Tensor, TensorSpec, step};
 use millrace_ops::composite::draw_program;
-use millrace_ops::fused::PagedAttention;
+use millrace_ops::fused::{PagedAttention, Span};
 use millrace_ops::number::converted;
 use millrace_runtime::Prepared;
 
@@ -67,7 +67,16 @@ fn running_mean(dtype: DType) -> Result<Program> {
     inputs[0] = TensorSpec { name: "x".into(), dtype, shape, default: None };
     draw_program(inputs, |trace| {
         let (depth, value_depth) = (32, 32);
-        let mean = PagedAttention { resident: 0, heads: 1, key_heads: 1, depth, value_depth, scale: 0.0, reach: None };
+        let mean = PagedAttention {
+            resident: 0,
+            heads: 1,
+            key_heads: 1,
+            depth,
+            value_depth,
+            scale: 0.0,
+            reach: None,
+            span: Span::ALL,
+        };
         let mean = trace.apply(mean.op(), [0, 0, 0, 1, 2, 3].map(|index| trace.optional(index)))?;
         Ok(vec![("mean", mean), ("copy", trace.operand(0)?)])
     })

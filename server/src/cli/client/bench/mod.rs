@@ -1,6 +1,7 @@
 //! `millrace bench`.
 
 mod load;
+mod media;
 mod text;
 
 use std::cell::{Cell, RefCell};
@@ -8,9 +9,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
 use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
-use millrace_checkpoints::Task;
+use millrace_checkpoints::{Medium, Task};
 use reqwest::Url;
 use serde_json::{Value, json};
 use tokio::time::timeout;
@@ -19,7 +21,8 @@ pub(super) use self::load::percentile;
 use self::load::{Measurement, PATIENCE, Sample, TOO_SLOW};
 use self::text::{DEFAULT_TEXT, TextRequests};
 use super::made_up::{self, Shapes, parse_shape};
-use super::request::RequestBody;
+use super::media::MediaRequest;
+use super::request::{InputFile, RequestBody};
 use super::{Client, Refusal, Remote, Target, parse_dim, profile, typed};
 use crate::api::{Profile, VersionInfo};
 use crate::cli::positive_duration;
@@ -33,13 +36,13 @@ const DEFAULT_TOKENS: u32 = 64;
   millrace bench chat --tokens 128 --concurrency 1,8
   millrace bench embed --dims batch:8,sequence:128 --concurrency 1,4,16
   millrace bench resnet --shape pixels:1,3,224,224 --profile
-  millrace bench speech --input inputs.npz --duration 20s --json")]
+  millrace bench whisper --input talk.mp3 --duration 20s --json")]
 pub struct Arguments {
     /// The model, and by default its newest version
     #[arg(value_name = "NAME[:VERSION]", value_parser = Target::parse)]
     model: Target,
 
-    /// The text to send to a model that has a task [default: a sentence]
+    /// The text to send to a model that takes text [default: a sentence]
     #[arg(long, env = "MILLRACE_TEXT", value_name = "TEXT", conflicts_with_all = ["dims", "shape", "input"])]
     text: Option<String>,
 
@@ -61,9 +64,9 @@ pub struct Arguments {
     #[arg(long, env = "MILLRACE_SHAPE", value_name = "INPUT:SIZES", value_parser = parse_shape)]
     shape: Vec<(String, Vec<usize>)>,
 
-    /// A JSON request, an .npz or an .npy to send, in place of made-up inputs
-    #[arg(long, env = "MILLRACE_INPUT", value_name = "FILE", conflicts_with_all = ["dims", "shape"])]
-    input: Option<PathBuf>,
+    /// A file to send, as infer takes it, in place of made-up inputs; repeat it for more
+    #[arg(long, env = "MILLRACE_INPUT", value_name = "[INPUT=]FILE", conflicts_with_all = ["dims", "shape"])]
+    input: Vec<PathBuf>,
 
     /// Requests in flight. Each number in a list is measured in turn
     #[arg(long, env = "MILLRACE_CONCURRENCY", value_name = "COUNT", value_delimiter = ',', default_value = "1")]
@@ -95,20 +98,27 @@ impl Arguments {
         let version: VersionInfo = typed(&self.model.pin(&client).await?)?;
         let asks_for_text = self.text.is_some() || self.texts.is_some() || self.tokens.is_some();
         // Only a step of generation has tensors that follow from its text.
-        let asks_for_tensors = self.input.is_some()
+        let files = InputFile::read_all(&self.input)?;
+        let own_file = InputFile::lone(&files).filter(|_| version.takes.is_some_and(|medium| !medium.is_text()));
+        let asks_for_tensors = (!files.is_empty() && own_file.is_none())
             || !self.dims.is_empty()
             || !self.shape.is_empty()
             || (self.profile && version.task != Some(Task::Generate));
-        ensure!(!asks_for_text || version.task.is_some(), "{} takes no text", self.model);
-        ensure!(!(asks_for_text && asks_for_tensors), "--profile takes tensors for this model; choose --dims");
+        ensure!(!asks_for_text || version.takes == Some(Medium::Text), "{} takes no text", self.model);
+        ensure!(
+            !((asks_for_text || own_file.is_some()) && asks_for_tensors),
+            "--profile takes tensors for this model; choose --dims"
+        );
         ensure!(
             self.tokens.is_none() || version.task == Some(Task::Generate),
             "--tokens is for a model that generates"
         );
-        let Report { sent: (sent, inputs), measurements, profile } = match version.task.filter(|_| !asks_for_tensors) {
-            Some(task) => self.with_text(&client, task).await?,
-            None => self.with_tensors(&client, &version).await?,
-        };
+        let Report { sent: (sent, inputs), measurements, profile } =
+            match version.task.zip(version.takes).filter(|_| !asks_for_tensors) {
+                Some((task, Medium::Text)) => self.with_text(&client, task).await?,
+                Some((task, medium)) => self.with_media(&client, task, medium, own_file).await?,
+                None => self.with_tensors(&client, &version, files).await?,
+            };
         let json = json!({
             "name": self.model.name, "version": version.version, "inputs": inputs,
             "measurements": measurements, "profile": profile,
@@ -132,14 +142,27 @@ impl Arguments {
         Ok(Report { sent: (sent, json!([{"name": "text", "shape": [texts]}])), measurements, profile })
     }
 
-    async fn with_tensors(&self, client: &Client, version: &VersionInfo) -> Result<Report> {
+    async fn with_media(&self, client: &Client, task: Task, medium: Medium, file: Option<Bytes>) -> Result<Report> {
+        let (file, sent) = file.map_or_else(|| media::made_up(medium), |file| (file, self.files()));
+        let inputs = json!([{"name": medium, "shape": [file.len()]}]);
+        let request = MediaRequest { model: &self.model, task, medium, file, fields: Vec::new() };
+        let send = async || Sample::of(&request.send(client).await?);
+        timeout(self.duration.max(PATIENCE), send()).await.context(TOO_SLOW)??;
+        Ok(Report { sent: (sent, inputs), measurements: self.measure(send).await?, profile: None })
+    }
+
+    fn files(&self) -> String {
+        list(self.input.iter().map(|path| path.display()), 6)
+    }
+
+    async fn with_tensors(&self, client: &Client, version: &VersionInfo, files: Vec<InputFile>) -> Result<Report> {
         let url = client.route(&self.model.served(&["infer"]));
-        let warm_up = timeout(self.duration.max(PATIENCE), self.warm_up(client, &url, version));
+        let warm_up = timeout(self.duration.max(PATIENCE), self.warm_up(client, &url, version, files));
         let (body, shapes) = warm_up.await.context(TOO_SLOW)??;
         let measurements = self.measure(async || Sample::of(&body.post(client, &url).await?)).await?;
         let profile = if self.profile { self.profile(client, &body).await? } else { None };
         let made_up = list(shapes.iter().map(|(name, shape)| format!("{name} {shape:?}")), 6);
-        let sent = self.input.as_ref().map_or(made_up, |path| path.display().to_string());
+        let sent = if self.input.is_empty() { made_up } else { self.files() };
         let inputs = shapes.iter().map(|(name, shape)| json!({"name": name, "shape": shape})).collect();
         Ok(Report { sent: (sent, inputs), measurements, profile })
     }
@@ -160,9 +183,15 @@ impl Arguments {
     }
 
     /// Finds a request that the model takes. That loads it, which is then no part of any measurement.
-    async fn warm_up(&self, client: &Client, url: &Url, version: &VersionInfo) -> Result<(RequestBody, Shapes)> {
-        if let Some(path) = &self.input {
-            let body = RequestBody::read(path, &version.inputs, true)?;
+    async fn warm_up(
+        &self,
+        client: &Client,
+        url: &Url,
+        version: &VersionInfo,
+        files: Vec<InputFile>,
+    ) -> Result<(RequestBody, Shapes)> {
+        if !files.is_empty() {
+            let body = RequestBody::read(files, &version.inputs, true)?;
             return body.post(client, url).await.map(|_| (body, Shapes::new()));
         }
         let shapes = made_up::choose_shapes(version, &self.dims, &self.shape)?;

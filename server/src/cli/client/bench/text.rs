@@ -34,8 +34,9 @@ pub struct TextRequests<'a> {
 
 impl TextRequests<'_> {
     fn url(&self) -> Url {
-        let path = route_of(self.task, &self.model.in_a_body()).replace("/chat/", "/");
-        self.client.route(&Vec::from_iter(path.split('/').skip(1)))
+        let path =
+            route_of(self.task, millrace_checkpoints::Medium::Text, &self.model.in_a_body()).replace("/chat/", "/");
+        self.client.path(&path)
     }
 
     pub async fn send(&self) -> Result<Sample> {
@@ -46,6 +47,7 @@ impl TextRequests<'_> {
             Task::Classify | Task::Tag => json!({"inputs": texts}),
             Task::Answer => json!({"inputs": vec![json!({"question": QUESTION, "context": self.text}); self.texts]}),
             Task::Generate => return self.generate().await,
+            Task::Transcribe => anyhow::bail!("{model} takes sound, and not text"),
         };
         Sample::of(&self.client.send(self.client.http.post(self.url()).json(&request)).await?)
     }

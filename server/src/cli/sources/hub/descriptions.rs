@@ -1,4 +1,4 @@
-//! Downloads the tokeniser and descriptions that go with an ONNX file, from that file's commit.
+//! Downloads the tokeniser or preprocessor, and the descriptions, that go with an ONNX file, from that file's commit.
 
 use std::path::{Path, PathBuf};
 
@@ -31,7 +31,9 @@ impl HubFile {
         }
         let Err(error) = outcome else { return Some(folders.map(PathBuf::from).into()) };
         // Some of them would be worse than none, since one that is missing may change the answers.
-        warn(format!("going without the tokeniser of {self}, which could not be downloaded: {error:#}"));
+        warn(format!(
+            "going without the tokeniser or preprocessor of {self}, which could not be downloaded: {error:#}"
+        ));
         (!error.is::<Outage>()).then(Vec::new)
     }
 

@@ -1,18 +1,22 @@
 //! Triton's model repositories: `NAME/config.pbtxt` and `NAME/NUMBER/model.onnx`.
 
+mod ensemble;
 mod serve;
 mod sync;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use bytes::Bytes;
 use millrace_engine::catalog::{check_model_name, parse_version_number};
 use millrace_engine::deploy::Upload;
 use millrace_engine::host;
 use millrace_store::Blob;
 
-pub use self::serve::{remembered, serve};
+pub use self::ensemble::ensembles_in_order;
+pub use self::serve::{remembered, serve, serve_ensemble};
 pub use self::sync::{Destination, Stored, StoredModel};
 use super::{Warn, map, resolve_within};
 use crate::protocol::config::{Config, DEFAULT_PROGRAM, INITIAL_STATE_FOLDER, Policy};
@@ -74,10 +78,17 @@ impl ModelFolder {
         let inner = subfolders(folder).or_else(|error| if has_config { Err(error) } else { Ok(Vec::new()) })?;
         let mut numbers: Vec<u64> = inner.iter().filter_map(|it| number(it)).collect();
         numbers.sort_unstable();
+        // An ensemble's folders are empty, and git keeps no empty folder.
+        if config.is_ensemble && numbers.is_empty() {
+            numbers = match &config.policy {
+                Some(Policy::Specific(named)) => named.iter().copied().collect(),
+                _ => vec![1],
+            };
+        }
         let name = name.unwrap_or(&own_name).into();
         let mut model = Self { name, path: folder.into(), config: config.clone(), numbers, chosen: Vec::new() };
         let is_onnx = config.other_backend.is_none() || config.program().ends_with(".onnx");
-        if !is_onnx || !model.numbers.iter().any(|&number| model.program(number).exists()) {
+        if !is_onnx || !(config.is_ensemble || model.numbers.iter().any(|&number| model.program(number).exists())) {
             warn(match &config.other_backend {
                 Some(backend) => {
                     format!("skipped, since the back end {backend:?} is not supported; export the model to ONNX")
@@ -90,7 +101,10 @@ impl ModelFolder {
         }
 
         check_model_name(&model.name)?;
-        config.check().context(CONFIG)?.iter().for_each(|ignored| warn(format!("{CONFIG}: {ignored}")));
+        // An ensemble is checked once it is known not to be skipped.
+        if !config.is_ensemble {
+            config.check().context(CONFIG)?.iter().for_each(|ignored| warn(format!("{CONFIG}: {ignored}")));
+        }
         if !config.name.is_empty() && config.name != own_name {
             warn(format!("{CONFIG}: name is ignored: the folder names the model"));
         }
@@ -117,6 +131,10 @@ impl ModelFolder {
         !self.chosen.is_empty()
     }
 
+    pub async fn called_models(&self) -> Result<BTreeSet<String>> {
+        super::order::called_by(self.chosen.iter().map(|&number| self.program(number)).collect()).await
+    }
+
     /// A model with external data may be a folder that has the program's name.
     fn program(&self, number: u64) -> PathBuf {
         let path = self.path.join(number.to_string()).join(self.config.program());
@@ -137,16 +155,24 @@ fn read_version(program: &Path, model_folder: &Path, config: &Config) -> Result<
     let files = content.files.iter().map(|(name, blob)| (name.clone(), bytes[&blob.digest].clone())).collect();
     let program = millrace_formats::import(bytes[&content.program.digest].clone(), &files)?;
     let settings = config.settings(&program.inputs, &program.outputs).context(CONFIG)?;
+    let configured = configured_files(model_folder, config)?;
     for (field, name) in config.files() {
-        let file = resolve_within(model_folder, name).and_then(|real| map(&real));
-        let file = file.with_context(|| format!("{CONFIG}: {field} {name:?}"))?;
+        let file = configured[name].clone();
         let blob = Blob::of(&file);
         if content.files.insert(name.into(), blob.clone()).is_some_and(|other| other != blob) {
             bail!("{CONFIG}: {field} {name:?} has the name of the program's external data; rename it");
         }
         bytes.insert(blob.digest, file);
     }
-    Ok(Upload { content, bytes, settings })
+    Ok(Upload { content, bytes, settings, pins: None })
+}
+
+fn configured_files(model_folder: &Path, config: &Config) -> Result<BTreeMap<String, Bytes>> {
+    let read = |(field, name): (_, &str)| {
+        let file = resolve_within(model_folder, name).and_then(|real| map(&real));
+        Ok((name.into(), file.with_context(|| format!("{CONFIG}: {field} {name:?}"))?))
+    };
+    config.files().map(read).collect()
 }
 
 fn number(folder: &Path) -> Option<u64> {

@@ -7,18 +7,19 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use millrace_engine::Engine;
 use millrace_engine::catalog::Which;
-use millrace_engine::deploy::Upload;
+use millrace_engine::deploy::{Upload, pinned};
 use millrace_engine::error::{Code, Error};
 use millrace_store::{Digest, Digester, Duplicates, ServedFiles, TrafficShares};
 
 use super::{Destination, ModelFolder, Stored, StoredModel};
 use crate::cli::sources::served_file::Note;
-use crate::cli::sources::{DataFolder, Warn};
+use crate::cli::sources::{DataFolder, Warn, operator};
 
 const HAD_FOLDER: &str = "a version's folder";
 /// Numbers are never reused, but one that was passed while its folder was not stored is still free for that folder.
 const SKIPPED: &str = "a folder that was passed";
 const ANSWERED: &str = "the folder that answers";
+const ENSEMBLE: &str = "an ensemble, with its pins and folders";
 const IN_REPOSITORY: &str = "a model of the repository at";
 
 /// The models that earlier starts found in a repository, each as a folder with no versions.
@@ -41,43 +42,65 @@ pub async fn serve(
 ) -> Result<()> {
     let name = &model.name;
     let own = OwnStore { name, engine, folder, history: engine.store.served_files(name).await? };
-    let (revisions, note) = (&own.history.revisions, Note::of(name, folder));
-    let last = revisions.values().copied().max();
     let left_out = model.store(&own, warn).await?;
 
     let choice = record(ANSWERED, model.chosen.last().copied().unwrap_or(0));
-    let revision = revisions.get(&choice).copied();
-    let is_unchanged = revision.is_some() && revision == last;
-    // In a rolling restart, a replica that still has the old folders may restart after another has brought new ones.
-    if !is_unchanged && note.revision_of(&choice).is_some_and(|noted| Some(noted) <= revision) {
-        warn(format!("model {name:?} is left as it is, since another server has been given other folders for it"));
+    if own.is_superseded(&choice, warn) {
         return Ok(());
     }
     if !model.has_versions() && !left_out.is_empty() && left_out.len() == own.model().await?.versions.len() {
         warn(format!("model {name:?} is stored, but is not served, since its folder is gone or has no version"));
     } else {
-        model.route(&own, &left_out, !is_unchanged && last > Some(0), warn).await?;
+        model.route(&own, &left_out, !own.is_last(&choice) && own.last_revision() > Some(0), warn).await?;
     }
     left_out.iter().flat_map(|&number| engine.catalog.get(name, Which::Number(number))).for_each(|it| it.leave_out());
     if !model.has_versions() {
         return Ok(());
     }
 
-    // Last, so that a start which is killed half way is done again.
     let folders =
         model.chosen.iter().filter(|&&number| own.is_stored(number) || own.may_be_deleted(number)).chain(&left_out);
     let passed = own.history.last_version + 1..model.answering(&own.model().await?).unwrap_or(0);
     let skipped = model.numbers.iter().filter(|&&it| passed.contains(&it) && !own.is_stored(it));
     let records = folders.map(|&it| record(HAD_FOLDER, it)).chain(skipped.map(|&it| record(SKIPPED, it)));
-    let new: Vec<_> = records.chain([membership(repository)?]).filter(|it| !revisions.contains_key(it)).collect();
-    for record in &new {
-        engine.store.record_served_file(name, record).await?;
-    }
-    let revision = match revision {
-        Some(revision) if is_unchanged && new.is_empty() => revision,
-        _ => engine.store.record_served_file(name, &choice).await?,
+    own.record_start(records.collect(), repository, &choice).await
+}
+
+/// As [`serve`], once its members are. `others` is whether the repository has more than ensembles. Gives false if it
+/// is skipped.
+pub async fn serve_ensemble(
+    model: &ModelFolder,
+    (repository, others): (&Path, bool),
+    engine: &Arc<Engine>,
+    folder: &DataFolder,
+    warn: Warn<'_>,
+) -> Result<bool> {
+    let name = &model.name;
+    let Some(upload) = model.ensemble_upload(&**engine, others, warn).await? else {
+        return serve(&ModelFolder::empty(name.clone(), repository), repository, engine, folder, warn)
+            .await
+            .map(|()| false);
     };
-    note.write(&choice, revision).with_context(|| note.failure())
+    let own = OwnStore { name, engine, folder, history: engine.store.served_files(name).await? };
+    let choice =
+        record(ENSEMBLE, format!("{} {} {:?}", upload.content.digest(), upload.settings.to_stored(), model.chosen));
+    if own.is_superseded(&choice, warn) {
+        return Ok(true);
+    }
+    // With nothing changed, a restart undoes no upload or deletion.
+    let numbers = if own.is_last(&choice) { Vec::new() } else { model.store_ensemble(&own, upload, warn).await? };
+    let StoredModel { versions, weights } = own.model().await?;
+    if versions.is_empty() {
+        warn(format!(
+            "ensemble {name:?} was deleted, and a restart does not undo that; `millrace push` stores it again"
+        ));
+    }
+    // It was left out, and is back.
+    if pinned(&weights).is_some() {
+        own.set_traffic(TrafficShares::new()).await?;
+    }
+    let records = numbers.into_iter().map(|number| record(HAD_FOLDER, number));
+    own.record_start(records.collect(), repository, &choice).await.map(|()| true)
 }
 
 /// Stands for a folder where a file would have the digest of its content.
@@ -103,6 +126,41 @@ impl OwnStore<'_> {
     /// Before there were records.
     fn may_be_deleted(&self, number: u64) -> bool {
         self.history.unrecorded.is_some() && number <= self.history.last_version
+    }
+
+    fn last_revision(&self) -> Option<u64> {
+        self.history.revisions.values().copied().max()
+    }
+
+    /// Whether the last start that changed anything made this choice.
+    fn is_last(&self, choice: &Digest) -> bool {
+        self.history.revisions.get(choice).is_some_and(|&revision| Some(revision) == self.last_revision())
+    }
+
+    /// In a rolling restart, a replica that still has the old folders may restart after another has brought new ones.
+    fn is_superseded(&self, choice: &Digest, warn: Warn<'_>) -> bool {
+        let (name, revision) = (self.name, self.history.revisions.get(choice).copied());
+        let noted = Note::of(name, self.folder).revision_of(choice);
+        let is_superseded = !self.is_last(choice) && noted.is_some_and(|noted| Some(noted) <= revision);
+        if is_superseded {
+            warn(format!("model {name:?} is left as it is, since another server has been given other folders for it"));
+        }
+        is_superseded
+    }
+
+    /// It comes last, so that a start which is killed half way is done again.
+    async fn record_start(&self, mut records: Vec<Digest>, repository: &Path, choice: &Digest) -> Result<()> {
+        let (store, note) = (&self.engine.store, Note::of(self.name, self.folder));
+        records.push(membership(repository)?);
+        records.retain(|record| !self.history.revisions.contains_key(record));
+        for record in &records {
+            store.record_served_file(self.name, record).await?;
+        }
+        let revision = match self.last_revision() {
+            Some(revision) if self.is_last(choice) && records.is_empty() => revision,
+            _ => store.record_served_file(self.name, choice).await?,
+        };
+        note.write(choice, revision).with_context(|| note.failure())
     }
 
     fn has_record(&self, kind: &str, number: u64) -> bool {
@@ -132,8 +190,15 @@ impl Destination for OwnStore<'_> {
         }
         let is_free = self.has_record(SKIPPED, number) && !self.has_record(HAD_FOLDER, number);
         let duplicates = if is_free { Duplicates::Skipped(number) } else { Duplicates::Numbered(number) };
-        self.engine.deploy(self.name.into(), upload, duplicates).await?;
+        self.engine.deploy(&operator(), self.name.into(), upload, duplicates).await?;
         Ok(())
+    }
+
+    async fn add_newest(&self, upload: Upload) -> Result<u64> {
+        if self.engine.catalog.model(self.name).is_ok() {
+            self.folder.check_may_replace(self.name)?;
+        }
+        Ok(self.engine.deploy(&operator(), self.name.into(), upload, Duplicates::Newest).await?.0.number)
     }
 
     async fn set_traffic(&self, weights: TrafficShares) -> Result<()> {

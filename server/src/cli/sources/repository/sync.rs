@@ -19,6 +19,13 @@ pub struct StoredModel {
     pub weights: TrafficShares,
 }
 
+impl StoredModel {
+    /// The newest of the versions that take most traffic.
+    pub fn heaviest(&self) -> Option<u64> {
+        self.versions.iter().copied().max_by_key(|number| self.weights.get(number).copied().unwrap_or(0))
+    }
+}
+
 /// A version, with its bytes named by their digests.
 pub struct Stored {
     pub program: String,
@@ -34,6 +41,9 @@ pub trait Destination {
     async fn version(&self, number: u64) -> Result<Stored>;
 
     async fn add(&self, number: u64, upload: Upload) -> Result<()>;
+
+    /// Under the next free number, unless the newest version is the same. Gives the number.
+    async fn add_newest(&self, upload: Upload) -> Result<u64>;
 
     async fn set_traffic(&self, weights: TrafficShares) -> Result<()>;
 

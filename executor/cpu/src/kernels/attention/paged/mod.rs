@@ -51,13 +51,18 @@ struct Reader<'a> {
 impl Kernel for Paged {
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let Self(cpu, settings) = self;
-        let [q, k, v] = [operands.get(0)?, operands.get(1)?, operands.get(2)?].map(|it| it.data::<f32>());
+        let [q, k, v] = [0, 1, 2].map(|index| operands.optional(index).map(|it| it.data::<f32>()));
         let group = settings.heads / settings.key_heads;
         admit_scratch(&mut results[0], 2 * PANEL_QUERIES * Partial::len(settings), cpu.threads())?;
+        if q.is_none() {
+            results[0].data()?.fill(0f32);
+        }
         let out = SharedOut::new(results[0].data()?);
         settings.with_cache(operands, |chunks, mut pages| {
-            self.store([k, v], chunks, &mut pages);
-            if !interrupt::has_stopped() {
+            if let (Some(k), Some(v)) = (k, v) {
+                self.store([k, v], chunks, &mut pages);
+            }
+            if let Some(q) = q.filter(|_| !interrupt::has_stopped()) {
                 Reader { cpu, settings, group, q, pages: &pages, out }.attend(chunks);
             }
             Ok(())
