@@ -38,7 +38,7 @@ impl Key {
     }
 }
 
-const TEXT_ROUTES: [&str; 5] = ["/embeddings", "/rerank", "/completions", "/predict", "/tokenize"];
+const TEXT_ROUTES: [&str; 6] = ["/embeddings", "/transcriptions", "/rerank", "/completions", "/predict", "/tokenize"];
 
 /// The least role that each route should need, written down apart from the server's own table.
 fn least_role(method: &str, path: &str) -> Option<&'static str> {
@@ -73,7 +73,7 @@ fn every_route_in_the_spec_needs_its_role_and_its_model() {
                 continue;
             };
             assert_eq!(operation["security"], json!([{"key": [role]}]), "{method} {path}");
-            if path.ends_with("/embeddings") || path.ends_with("/completions") {
+            if ["/embeddings", "/completions", "/transcriptions"].iter().any(|route| path.ends_with(route)) {
                 assert_eq!(keyless.json(401)["error"]["code"], "unauthenticated");
             } else {
                 keyless.assert_refused(401, "unauthenticated", &["Bearer"]);

@@ -25,9 +25,6 @@ use self::resample::Resampler;
 
 pub const MAX_HOURS: u32 = 4;
 
-/// Is asked between packets. Once it says no, reading fails as cancelled.
-pub type IsWanted = dyn Fn() -> bool + Send + Sync;
-
 /// A file whose format is known, and whose framing is whole.
 pub struct Recording {
     parts: Vec<Part>,
@@ -44,14 +41,15 @@ impl Recording {
         self.parts.iter().map(Part::opening_bytes).max().unwrap_or(0)
     }
 
-    /// Refuses a recording that is too long or lacks packets, before any is decoded.
-    pub fn open(self, rate: u32, is_wanted: Box<IsWanted>) -> Result<Reader> {
+    /// Refuses a recording that is too long or lacks packets, before any is decoded. It fails as cancelled once
+    /// `is_wanted` says no.
+    pub fn open(self, rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Reader> {
         let (mut seconds, mut memory_bytes) = (0.0, 0);
         for part in &self.parts {
             let (surveyed, held) = heap::measure(|| {
                 guarded(|| {
                     let mut packets = Packets::of(part)?;
-                    let largest = packets.survey(part, &mut seconds, &is_wanted)?;
+                    let largest = packets.survey(part, &mut seconds, is_wanted)?;
                     Ok((packets, largest))
                 })
             });
@@ -63,7 +61,6 @@ impl Recording {
             parts: self.parts.into_iter(),
             current: None,
             resampler: Resampler::to(rate),
-            is_wanted,
             memory_bytes,
             mono: Vec::new(),
             seconds: 0.0,
@@ -76,7 +73,6 @@ pub struct Reader {
     parts: vec::IntoIter<Part>,
     current: Option<Current>,
     resampler: Resampler,
-    is_wanted: Box<IsWanted>,
     memory_bytes: usize,
     /// One packet's samples.
     mono: Vec<f32>,
@@ -120,7 +116,7 @@ impl Reader {
             self.current = self.parts.next().map(|part| Current::of(&part)).transpose()?;
             return Ok(self.current.is_some());
         };
-        let Some(packet) = packets.next(&self.is_wanted)?.filter(|_| *left > 0) else {
+        let Some(packet) = packets.next()?.filter(|_| *left > 0) else {
             self.current = None;
             return Ok(true);
         };

@@ -12,7 +12,6 @@ use symphonia::default::formats::{
     AdtsReader, AiffReader, FlacReader, IsoMp4Reader, MkvReader, MpaReader, OggReader, WavReader,
 };
 
-use crate::IsWanted;
 use crate::fault::{check_length, cut_short, damaged, of_library, refused, unsupported};
 use crate::layout::{Format, Part, mp4};
 
@@ -41,8 +40,8 @@ impl Packets {
         if self.format == Format::Mp4 { mp4::edit(&part.body, self.track.id) } else { Ok(None) }
     }
 
-    pub fn next(&mut self, is_wanted: &IsWanted) -> Result<Option<Packet>> {
-        while is_wanted() {
+    pub fn next(&mut self) -> Result<Option<Packet>> {
+        loop {
             let packet = match self.reader.next_packet() {
                 Ok(Some(packet)) => packet,
                 Ok(None) => return Ok(None),
@@ -61,11 +60,10 @@ impl Packets {
                 return Ok(Some(packet));
             }
         }
-        Err(Error::new(ErrorKind::Cancelled, "the sound is no longer wanted"))
     }
 
     /// Goes through them all, adds their length to `seconds`, and gives the size of the largest.
-    pub fn survey(&mut self, part: &Part, seconds: &mut f64, is_wanted: &IsWanted) -> Result<usize> {
+    pub fn survey(&mut self, part: &Part, seconds: &mut f64, is_wanted: &dyn Fn() -> bool) -> Result<usize> {
         let tick = match (self.track.time_base, self.parameters.sample_rate) {
             (Some(base), _) => f64::from(base.numer.get()) / f64::from(base.denom.get()),
             (None, rate) => 1.0 / f64::from(rate.unwrap_or(u32::MAX).max(1)),
@@ -73,7 +71,10 @@ impl Packets {
         let stated = self.track.num_frames.filter(|_| self.format != Format::Mp4).unwrap_or(0);
         check_length(*seconds + stated as f64 * tick)?;
         let (mut ticks, mut first, mut largest) = (0_u64, None, 0);
-        while let Some(packet) = self.next(is_wanted)? {
+        while let Some(packet) = self.next()? {
+            if !is_wanted() {
+                return Err(Error::new(ErrorKind::Cancelled, "the sound is no longer wanted"));
+            }
             // Matroska's packets need not say how long they are.
             ticks = match self.format {
                 Format::Matroska => packet.pts.abs_delta(*first.get_or_insert(packet.pts)).get(),

@@ -91,7 +91,7 @@ impl Ffmpeg {
 
 /// In uneven steps, and within the memory that was stated.
 fn read(file: &[u8]) -> Result<Vec<f32>> {
-    let mut reader = Recording::of(file.to_vec().into())?.open(RATE, Box::new(|| true))?;
+    let mut reader = Recording::of(file.to_vec().into())?.open(RATE, &|| true)?;
     let (mut all, mut step, mut held) = (Vec::new(), Vec::with_capacity(7001), 0);
     loop {
         let (filled, grown) = heap::measure(|| reader.fill(&mut step, 7001));
@@ -220,7 +220,7 @@ fn damage_is_refused_and_never_panics() {
 
 #[test]
 fn what_is_not_read_is_named() {
-    let refused = |file: &[u8], words| assert_refused(file, ErrorKind::InvalidRequest, words);
+    let refused = |file: &[u8], words: &str| assert_refused(file, ErrorKind::InvalidRequest, words);
     refused(b"", "empty");
     refused(b"\x89PNG\r\n\x1a\n and so on", "not a sound of a known format");
     refused(b"#!AMR\n", "AMR");
@@ -229,7 +229,7 @@ fn what_is_not_read_is_named() {
     refused(&wav(RATE, 1, None, &[f32::INFINITY]), "infinite");
     refused(&wav(0, 1, None, &[0.0]), "damaged");
     for rate in [1, 767_999, 4_000_000_000] {
-        refused(&wav(rate, 1, None, &[0.0]), format!("a rate of {rate} Hz").leak());
+        refused(&wav(rate, 1, None, &[0.0]), &format!("a rate of {rate} Hz"));
     }
     let Some(ffmpeg) = Ffmpeg::new() else { return };
     refused(&ffmpeg.write("mp4 -c:a ac3"), "AC-3 is not supported; convert it with ffmpeg");
@@ -252,7 +252,7 @@ fn what_is_not_read_is_named() {
 #[test]
 fn a_recording_that_is_too_long_is_not_decoded() {
     let too_long = |file: Vec<u8>| {
-        let opened = Recording::of(file.into()).and_then(|recording| recording.open(RATE, Box::new(|| true)));
+        let opened = Recording::of(file.into()).and_then(|recording| recording.open(RATE, &|| true));
         assert!(opened.is_err_and(|error| error.kind == ErrorKind::TooLarge && error.message.contains("4 hours")));
     };
     too_long(wav(RATE, 1, Some(1 << 30), &[0.0; 100]));
@@ -265,5 +265,5 @@ fn a_recording_that_is_too_long_is_not_decoded() {
 #[test]
 fn reading_stops_when_it_is_not_wanted() {
     let recording = Recording::of(wav(RATE, 1, None, &[0.0; 100]).into()).unwrap();
-    assert!(recording.open(RATE, Box::new(|| false)).is_err_and(|error| error.kind == ErrorKind::Cancelled));
+    assert!(recording.open(RATE, &|| false).is_err_and(|error| error.kind == ErrorKind::Cancelled));
 }

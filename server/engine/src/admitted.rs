@@ -131,10 +131,19 @@ impl Admitted {
             all.charge.absorb(charge);
             first_queued = first_queued.min(queued);
         }
+        Ok(Outcomes { timing: self.count(count, first_queued), ..all })
+    }
+
+    /// Counts work that `began` then and has just ended, in the version's statistics.
+    pub fn count_as_run(&self, began: Instant) -> Timing {
+        self.count(1, began - self.params.arrived)
+    }
+
+    fn count(&self, rows: usize, queued: Duration) -> Timing {
         let took = self.params.arrived.elapsed();
-        all.timing = Timing { queued: first_queued.min(took), ran: took.saturating_sub(first_queued) };
-        self.version.queue.counters.computed(count, all.timing.queued, all.timing.ran);
-        Ok(all)
+        let timing = Timing { queued: queued.min(took), ran: took.saturating_sub(queued) };
+        self.version.queue.counters.computed(rows, timing.queued, timing.ran);
+        timing
     }
 
     async fn run(&self, inputs: Vec<(String, Tensor)>, outputs: &[String], slot: QueueSlot) -> Result<Finished> {

@@ -78,6 +78,7 @@ fn routes() -> OpenApiRouter<Arc<Engine>> {
         .routes(Kind::Text.of(routes!(text::chat::create_chat_completion)))
         .routes(Kind::Text.of(routes!(text::completions::create_completion)))
         .routes(Kind::Text.of(routes!(text::embeddings::create_embeddings)))
+        .routes(Kind::Text.of(routes!(text::transcriptions::create_transcription)))
         .routes(Kind::Text.of(routes!(text::rerank::rerank_documents)))
         .routes(Kind::Text.of(routes!(text::rerank::rerank_documents_v2)))
         .routes(Kind::Text.of(routes!(text::predict::predict)))

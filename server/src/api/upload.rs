@@ -212,7 +212,7 @@ impl Form {
     }
 }
 
-fn form_error(error: multer::Error) -> Error {
+pub fn form_error(error: multer::Error) -> Error {
     let mut cause = &error;
     // Our own reasons for ending the stream come back wrapped, once or twice.
     while let multer::Error::StreamReadFailed(inner) = cause {

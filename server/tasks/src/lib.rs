@@ -14,6 +14,7 @@ mod pictures;
 pub mod rerank;
 pub mod tag;
 mod tokenize;
+pub mod transcribe;
 
 pub use inputs::{Input, Inputs, MAX_INPUTS, Truncation};
 use millrace_engine::admitted::Timing;

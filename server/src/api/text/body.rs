@@ -1,6 +1,7 @@
 //! The bodies of the routes for tasks, read and written within the memory limit.
 
-use std::io;
+use std::fmt::Display;
+use std::io::{self, Write};
 
 use axum::extract::Request;
 use axum::http::header::CONTENT_ENCODING;
@@ -42,7 +43,7 @@ impl Unsupported {
         Self { name, harmless }
     }
 
-    fn check(&self, object: &Map<String, Value>) -> Result<()> {
+    pub fn check(&self, object: &Map<String, Value>) -> Result<()> {
         let harmless = || self.harmless.parse::<Value>().expect("it is JSON");
         let is_harmless = |value: &Value| *value == harmless() || value.as_f64().is_some_and(|it| harmless() == it);
         match object.get(self.name) {
@@ -128,26 +129,38 @@ pub fn fields<T: DeserializeOwned>(object: &Map<String, Value>) -> Result<T> {
     })
 }
 
-/// The JSON of an answer, and its memory. It is measured first, so that it is charged before it is made.
-pub async fn write<T: Serialize + Send + 'static>(
+/// The JSON of an answer, and its memory.
+pub async fn write<T: Serialize + Send + 'static>(answered: Answered<T>) -> Result<(Bytes, Charge)> {
+    let count = |value: &T, counter: &mut Counter| Ok(serde_json::to_writer(counter, value)?);
+    write_with(answered, count, |value, json| Ok(serde_json::to_writer(json, value)?)).await
+}
+
+pub async fn write_text<T: Display + Send + 'static>(answered: Answered<T>) -> Result<(Bytes, Charge)> {
+    write_with(answered, |value, counter| write!(counter, "{value}"), |value, text| write!(text, "{value}")).await
+}
+
+/// It is measured first, so that it is charged before it is made.
+async fn write_with<T: Send + 'static>(
     Answered { value, mut charge, .. }: Answered<T>,
+    count: fn(&T, &mut Counter) -> io::Result<()>,
+    write: fn(&T, &mut Vec<u8>) -> io::Result<()>,
 ) -> Result<(Bytes, Charge)> {
     // A number takes several times its bytes as text.
     let (len, value) = unless_light(charge.bytes() > INLINE_BYTES / 8, move || {
         let mut counter = Counter(0);
-        serde_json::to_writer(&mut counter, &value).expect("a reply is plain data");
+        count(&value, &mut counter).expect("a reply is plain data");
         (counter.0, value)
     })
     .await?;
     charge.grow(len, "the reply").await?;
-    let json = unless_light(len > INLINE_BYTES, move || {
-        let mut json = Vec::with_capacity(len);
-        serde_json::to_writer(&mut json, &value).expect("a reply is plain data");
-        json
+    let written = unless_light(len > INLINE_BYTES, move || {
+        let mut written = Vec::with_capacity(len);
+        write(&value, &mut written).expect("a reply is plain data");
+        written
     })
     .await?;
     charge.set_kind(Kind::InFlight);
-    Ok((json.into(), charge))
+    Ok((written.into(), charge))
 }
 
 async fn unless_light<T: Send + 'static>(is_heavy: bool, work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
@@ -156,7 +169,7 @@ async fn unless_light<T: Send + 'static>(is_heavy: bool, work: impl FnOnce() -> 
 
 struct Counter(usize);
 
-impl io::Write for Counter {
+impl Write for Counter {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.0 += bytes.len();
         Ok(bytes.len())

@@ -10,18 +10,21 @@ mod options;
 pub mod predict;
 pub mod rerank;
 pub mod tokenize;
+pub mod transcriptions;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use axum::response::{IntoResponse, Response};
+use bytes::Bytes;
 use millrace_checkpoints::{Medium, Task};
 use millrace_engine::Engine;
 use millrace_engine::admitted::{Admitted, Timing};
 use millrace_engine::catalog::{Version, Which};
 use millrace_engine::error::{Error, Result};
 use millrace_engine::keys::Caller;
+use millrace_engine::memory::Charge;
 use millrace_media::Side;
 use millrace_tasks::Answered;
 use serde::{Deserialize, Serialize};
@@ -116,11 +119,20 @@ impl<'a> Call<'a> {
     }
 
     async fn reply<T: Serialize + Send + 'static>(self, answered: Result<Answered<T>>) -> ApiResult<Response> {
+        self.reply_as("application/json", answered, body::write).await
+    }
+
+    async fn reply_as<T, F: Future<Output = Result<(Bytes, Charge)>>>(
+        self,
+        content_type: &str,
+        answered: Result<Answered<T>>,
+        write: impl FnOnce(Answered<T>) -> F,
+    ) -> ApiResult<Response> {
         let Timing { queued, ran } = answered.as_ref().map(|answered| answered.timing).unwrap_or_default();
-        let json = async { body::write(answered?).await }.await;
-        let parts = json.map(|(json, mut charge)| Parts::new(vec![charged(json, &mut charge)]));
+        let written = async { write(answered?).await }.await;
+        let parts = written.map(|(body, mut charge)| Parts::new(vec![charged(body, &mut charge)]));
         let parts = Parts::counted(parts, &self.version, self.arrived)?;
-        let headers = [(CONTENT_TYPE, "application/json".into()), (SERVER_TIMING, server_timing(queued, ran))];
+        let headers = [(CONTENT_TYPE, content_type.into()), (SERVER_TIMING, server_timing(queued, ran))];
         Ok((headers, [(CONTENT_LENGTH, parts.size_bytes())], parts.into_body()).into_response())
     }
 }

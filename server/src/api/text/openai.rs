@@ -9,7 +9,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 /// A request may be refused before it is routed, so these are known by their paths.
-const ROUTES: [&str; 3] = ["/v1/chat/completions", "/v1/completions", "/v1/embeddings"];
+const ROUTES: [&str; 4] = ["/v1/audio/transcriptions", "/v1/chat/completions", "/v1/completions", "/v1/embeddings"];
 
 pub fn is_route(path: &str) -> bool {
     ROUTES.contains(&path)

@@ -2,10 +2,12 @@
 
 mod files;
 mod pictures;
+mod sound;
 mod text;
 
 use std::num::NonZeroUsize;
 
+use axum::Extension;
 use axum::extract::Request;
 use axum::response::Response;
 use millrace_checkpoints::{Medium, Scoring, Task};
@@ -20,6 +22,7 @@ use crate::api::error::ApiResult;
 use crate::api::extract::{InPath, ModelPath};
 use crate::api::models::Binary;
 use crate::api::{Calling, State};
+use crate::connections::StreamHandle;
 
 const FIELD: &str = "inputs";
 /// The parameters that each task takes for text, beside those of truncation.
@@ -89,6 +92,11 @@ pub struct Parameters {
     /// `answer`: widens an answer to whole words.
     #[serde(default)]
     align_to_words: bool,
+    /// `transcribe`: adds `chunks`, each with its start and end. Those of words are not supported.
+    #[serde(default)]
+    return_timestamps: bool,
+    #[serde(alias = "generation_parameters")]
+    generate_kwargs: Option<sound::SpeechParameters>,
 }
 
 /// `classify`: what turns logits into scores. By default, the model's configuration decides.
@@ -157,13 +165,14 @@ pub struct Answer {
     end: usize,
 }
 
-/// Embed, classify, tag or answer, as Hugging Face's clients ask
+/// Embed, classify, tag, answer or transcribe, as Hugging Face's clients ask
 ///
 /// The name may be `NAME:VERSION`. The reply's form is that of the model's task: `[[number]]` for `embed`,
 /// `[[{"label", "score"}]]` for `classify`, `[{"entity_group", "score", "word", "start", "end"}]` for `tag`, and
 /// `{"answer", "score", "start", "end"}` for `answer`. For a list of inputs, the last two give a list of those.
 ///
-/// A picture or a sound may be the whole body, with any Content-Type. One picture's classes are `[{"label", "score"}]`.
+/// A picture or a sound may be the whole body, with any Content-Type. One picture's classes are `[{"label", "score"}]`,
+/// and a sound gives `{"text"}`, with `"chunks": [{"text", "timestamp"}]` if they are asked for.
 #[utoipa::path(
     post, path = "/v1/models/{name}/predict", tag = "text", params(ModelPath),
     request_body(content((PredictRequest = "application/json"), (Binary = "application/octet-stream"))),
@@ -173,6 +182,7 @@ pub async fn predict(
     engine: State,
     caller: Calling,
     InPath(path): InPath<ModelPath>,
+    Extension(connection): Extension<StreamHandle>,
     request: Request,
 ) -> ApiResult<Response> {
     let mut call = Call::to(&engine, &caller, &path.name).await?;
@@ -182,6 +192,11 @@ pub async fn predict(
             let sent = &files::read(&engine, request).await?;
             call.has_pictures = true;
             call.answer(&tasks, |request| async move { pictures::predict(&request, &sent.fields).await }).await
+        }
+        Medium::Sound => {
+            let sent = files::read(&engine, request).await?;
+            let answered = sound::predict(&mut call, &caller, &connection, &sent.fields).await;
+            call.reply(answered).await
         }
         _ => {
             let body = body::read::<PredictRequest>(&engine, request, &[]).await;
