@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import make_speech_checkpoints
 import torch
 import transformers
 
@@ -159,7 +160,10 @@ def main() -> None:
     torch.set_grad_enabled(False)
     transformers.logging.disable_progress_bar()
     for name in chosen or cases():
-        save(cases()[name], Path(folder) / name)
+        if name.startswith("whisper"):
+            make_speech_checkpoints.save(name, Path(folder) / name)
+        else:
+            save(cases()[name], Path(folder) / name)
 
 
 if __name__ == "__main__":

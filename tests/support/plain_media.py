@@ -1,4 +1,4 @@
-"""Writes tiny checkpoints that take pictures and sound, and files for them, with only the standard library."""
+"""Writes tiny checkpoints that take pictures and sound, and files for them."""
 
 import io
 import json
@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from client import Reply, Server
 from plain_checkpoints import INNER, SIZES, WIDTH, Shapes, spellings, write_bpe, write_network
 
 SIDE, PATCH = 16, 8
@@ -31,6 +32,20 @@ def wav(seconds: float = 2.5) -> bytes:
         sound.setparams((1, 2, RATE, 0, "NONE", ""))
         sound.writeframes(random.Random(0).randbytes(2 * int(RATE * seconds)))
     return file.getvalue()
+
+
+def transcriptions(server: Server, model: str, sounds: Sequence[bytes]) -> list[Reply]:
+    """Sends them together, and asks for their segments."""
+
+    def form(sound: bytes) -> bytes:
+        fields = {"model": model.encode(), "response_format": b"verbose_json", 'file"; filename="sound': sound}
+        head = '--parted\r\nContent-Disposition: form-data; name="{}"\r\n\r\n'
+        return (
+            b"".join(head.format(name).encode() + data + b"\r\n" for name, data in fields.items()) + b"--parted--\r\n"
+        )
+
+    headers = {"Content-Type": "multipart/form-data; boundary=parted"}
+    return server.exchange("POST", "/v1/audio/transcriptions", [(form(sound), headers) for sound in sounds])
 
 
 def with_biases(layers: Shapes) -> Shapes:
@@ -102,12 +117,16 @@ def whisper_network(ids: dict[str, int]) -> tuple[dict[str, object], Shapes, dic
     layers: Shapes = {"model.encoder.conv1": (WIDTH, BANDS, 3), "model.encoder.conv2": (WIDTH, WIDTH, 3)}
     for side, attentions in {"encoder": ["self_attn"], "decoder": ["self_attn", "encoder_attn"]}.items():
         layer = f"model.{side}.layers.0"
-        layers |= {f"{layer}.{name}.{part}_proj": (WIDTH, WIDTH) for name in attentions for part in ("q", "k", "v", "out")}
+        layers |= {
+            f"{layer}.{name}.{part}_proj": (WIDTH, WIDTH) for name in attentions for part in ("q", "k", "v", "out")
+        }
         layers |= {f"{layer}.{name}_layer_norm": (WIDTH,) for name in [*attentions, "final"]}
         layers |= {f"{layer}.fc1": (INNER, WIDTH), f"{layer}.fc2": (WIDTH, INNER), f"model.{side}.layer_norm": (WIDTH,)}
     shapes = {name: shape for name, shape in with_biases(layers).items() if not name.endswith("k_proj.bias")}
     tables = {"encoder.embed_positions": 50 * WINDOW_SECONDS, "decoder.embed_positions": MAX_TOKENS}
-    shapes |= {f"model.{name}.weight": (rows, WIDTH) for name, rows in (tables | {"decoder.embed_tokens": size}).items()}
+    shapes |= {
+        f"model.{name}.weight": (rows, WIDTH) for name, rows in (tables | {"decoder.embed_tokens": size}).items()
+    }
     config: dict[str, object] = {
         "model_type": "whisper",
         "architectures": ["WhisperForConditionalGeneration"],

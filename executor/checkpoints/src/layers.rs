@@ -2,7 +2,7 @@
 //!
 //! Hidden states are FP32 `[batch, sequence, width]`.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use millrace_ops::composite::{Trace, Wire};
 
 use crate::config::Config;
 use crate::step::Step;
-use crate::weights::Weights;
+use crate::weights::{Weights, fits_fp16};
 
 /// A checkpoint that is being drawn.
 pub(crate) struct Network<'t> {
@@ -25,6 +25,8 @@ pub(crate) struct Network<'t> {
     step: Option<Step<'t>>,
     /// By name and first row, so that tied weights are one constant.
     drawn: RefCell<BTreeMap<(String, usize), Wire<'t>>>,
+    /// Whether FP32 matrices are kept in FP16 where that changes no number.
+    narrows: Cell<bool>,
 }
 
 #[derive(Clone, Copy)]
@@ -39,7 +41,7 @@ impl<'t> Network<'t> {
     /// Its family reads the trace's operands itself.
     pub fn new(trace: &'t Trace<'t>, config: Config, weights: Weights) -> Self {
         trace.enter("inputs");
-        Self { trace, config, weights, tokens: None, step: None, drawn: RefCell::default() }
+        Self { trace, config, weights, tokens: None, step: None, drawn: RefCell::default(), narrows: Cell::new(false) }
     }
 
     pub fn for_text(trace: &'t Trace<'t>, config: Config, weights: Weights) -> Inferred<Self> {
@@ -59,6 +61,12 @@ impl<'t> Network<'t> {
 
     pub fn step(&self) -> Option<&Step<'t>> {
         self.step.as_ref()
+    }
+
+    /// For the rest of a network that was trained in FP16 and may be published in FP32. A step's time goes on reading
+    /// its matrices, so half the bytes are worth reading them once here.
+    pub fn narrow_later_matrices(&self) {
+        self.narrows.set(self.step.is_some());
     }
 
     pub fn tokens(&self) -> Result<Tokens<'t>> {
@@ -95,7 +103,13 @@ impl<'t> Network<'t> {
         self.trace.enter(module);
         let key = (format!("{module}.{which}"), rows.start);
         let literal = self.weights.rows(&key.0, shape, rows)?;
-        let constant = *self.drawn.borrow_mut().entry(key).or_insert_with(|| self.trace.literal(literal));
+        if let Some(constant) = self.drawn.borrow().get(&key) {
+            return constant.cast(DType::F32);
+        }
+        let is_narrowed = self.narrows.get() && shape.len() == 2 && fits_fp16(&literal);
+        let stored = self.trace.literal(literal);
+        let constant = if is_narrowed { stored.cast(DType::F16)? } else { stored };
+        self.drawn.borrow_mut().insert(key, constant);
         constant.cast(DType::F32)
     }
 

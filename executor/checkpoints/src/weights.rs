@@ -124,6 +124,18 @@ impl Weights {
     }
 }
 
+/// Whether it is in FP32, and FP16 has each of its numbers exactly.
+pub(crate) fn fits_fp16(literal: &Literal) -> bool {
+    // Those have 10 of the 23 bits of a fraction, and are whole multiples of 2^-24, up to 65,504.
+    let fits = |&bytes: &[u8; 4]| {
+        let (number, unused) = (f32::from_le_bytes(bytes), u32::from_le_bytes(bytes) & 0x1FFF);
+        let units = number * (1 << 24) as f32;
+        unused == 0 && number.abs() <= 65_504.0 && units as i64 as f32 == units
+    };
+    let bytes = literal.bytes().filter(|_| literal.dtype() == DType::F32);
+    bytes.is_some_and(|bytes| heap::mapped_parts(bytes).all(|part| part.as_chunks().0.iter().all(fits)))
+}
+
 /// Fails for an adapter's file, since the weights beside it are only the base model's.
 pub fn refuse_adapter(name: &str) -> Result<()> {
     if name == ADAPTER_FILE || name.starts_with("adapter_model.") {

@@ -270,7 +270,7 @@ impl<M: PageMemory> Batcher<M> {
         self.schedule_prompts(prompts, &mut round);
         self.pages.release_blank();
 
-        let may_encode = budget.may_encode || round.left.tokens == left.tokens;
+        let may_encode = budget.may_encode || self.sequences.values().all(|it| it.scheduled == 0);
         let step = match ready.iter().find(|id| may_encode && self.sequences[id].awaits_encoder()) {
             Some(&id) => self.build_encoding(id),
             None => self.build_step(&ready),

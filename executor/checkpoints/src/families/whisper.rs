@@ -44,6 +44,7 @@ fn body<'t>(network: &Network<'t>) -> Inferred<Wire<'t>> {
         }
     };
     let encoded = encode(network, features)?;
+    network.narrow_later_matrices();
 
     let (stack, [table, _]) = (Stack::new(network, "decoder")?, tied_pair(network, TIED, true)?);
     let tokens = network.embedding(table, ids, config.size("vocab_size", VOCABULARY)?, stack.width)?;

@@ -19,6 +19,16 @@ use crate::{CONFIG_FILE, Files};
 const MULTILINGUAL_VOCABULARY: usize = 51865;
 /// Special tokens follow the end token, and fewer than so many come before the timestamps.
 const MAX_SPECIAL_TOKENS: u32 = 1024;
+/// As in the pipeline of `transformers`, if no file gives a length.
+const DEFAULT_REPLY_TOKENS: usize = 256;
+/// Each would change how one window follows from another.
+const LONG_FORM_OPTIONS: [&str; 5] = [
+    "compression_ratio_threshold",
+    "condition_on_prev_tokens",
+    "force_unique_generate_call",
+    "logprob_threshold",
+    "no_speech_threshold",
+];
 
 #[derive(Debug)]
 pub struct Speech {
@@ -55,6 +65,8 @@ pub struct Speech {
     pub suppressed_first: Vec<u32>,
     /// The latest timestamp that a window may start with, counted from the first.
     pub max_initial_timestamp: Option<usize>,
+    /// Whether even a short recording is decoded with timestamps.
+    pub returns_timestamps: bool,
     pub generation: GenerationConfig,
     max_length: Option<usize>,
 }
@@ -68,6 +80,7 @@ impl Speech {
         let (features, logits) = (Features::read(&config, files)?, config.size("vocab_size", MULTILINGUAL_VOCABULARY)?);
         own.refuse_unless("repetition_penalty", &["1", "1.0"])?;
         own.refuse_unless("stop_strings", &["[]"])?;
+        LONG_FORM_OPTIONS.iter().try_for_each(|key| own.refuse_unless(key, &["false"]))?;
         let generation = GenerationConfig::read_beside(&["suppress_tokens", "begin_suppress_tokens"], &config, files)?;
 
         let wanted = format!("a token's id, from 1 to {}", logits - 1);
@@ -120,6 +133,7 @@ impl Speech {
             suppressed: tokens("suppress_tokens")?,
             suppressed_first: tokens("begin_suppress_tokens")?,
             max_initial_timestamp: own.get::<u32>("max_initial_timestamp_index", "a count")?.map(|it| it as usize),
+            returns_timestamps: own.flag("return_timestamps", false)?,
             generation,
             max_length: own.optional_size("max_length")?,
         };
@@ -177,7 +191,11 @@ impl Speech {
     pub fn max_reply(&self, prompt: usize) -> usize {
         let uncounted = prompt.min((self.max_tokens / 2).saturating_sub(1));
         let by_length = self.max_length.map(|length| (length + uncounted).saturating_sub(prompt).max(1));
-        self.generation.max_new_tokens.or(by_length).unwrap_or(usize::MAX).min(self.max_tokens.saturating_sub(prompt))
+        self.generation
+            .max_new_tokens
+            .or(by_length)
+            .unwrap_or(DEFAULT_REPLY_TOKENS)
+            .min(self.max_tokens.saturating_sub(prompt))
     }
 }
 

@@ -3,6 +3,7 @@
 mod against_transformers;
 mod files;
 mod sharded;
+mod speech;
 mod steps;
 
 use std::sync::Arc;

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use fastrand::Rng;
 use millrace_cpu::Cpu;
-use millrace_ir::step::PAGE_TOKENS;
+use millrace_ir::step::{PAGE_TOKENS, first_position};
 use millrace_ir::{Error, ErrorKind, Fact, Result, Tensor, View};
 use millrace_ops::fused::{Attention, PagedAttention, Span, Window};
 use millrace_ops::{Inputs, Pages, RunContext, build};
@@ -65,8 +65,13 @@ fn any_settings(rng: &mut Rng) -> PagedAttention {
         value_depth: pick(rng, [depth, depth, 3, 33, 80]),
         scale: if rng.u8(..8) == 0 { -0.2 } else { 0.3 },
         reach: rng.bool().then(|| pick(rng, [0, 1, 3, 15, 16, 50, 127, 140])),
-        span: millrace_ops::fused::Span::ALL,
+        span: Span::ALL,
     }
+}
+
+fn any_span(rng: &mut Rng) -> Span {
+    let first = pick(rng, [0, 0, 5, 16, 128, 130]);
+    Span { first, last: pick(rng, [first, first + 11, first + 127, first + 140, Span::ALL.last]) }
 }
 
 /// A step over these positions of each sequence. With no CPU it is evaluated plainly.
@@ -86,14 +91,23 @@ fn step(
     let places = (0..).zip(chunks).flat_map(|(row, (_, positions))| positions.clone().map(move |at| (at as i64, row)));
     let (positions, rows): (Vec<i64>, Vec<i64>) = places.unzip();
     let operands = [q, k, v, Tensor::vector(positions), Tensor::vector(rows), tables].map(Some);
+    launch(cpu, settings, cache, &operands)
+}
+
+fn launch(
+    cpu: Option<&Cpu>,
+    settings: &PagedAttention,
+    cache: &Cache,
+    operands: &[Option<Tensor>; 6],
+) -> (Result<()>, Tensor) {
     let Some(cpu) = cpu else {
         let views = operands.each_ref().map(|operand| operand.as_ref().map(Tensor::view));
         let results = build(&settings.op(), 6, 1).unwrap().evaluate_within(&Inputs::new(&views, cache), usize::MAX);
         return (Ok(()), results.unwrap().remove(0));
     };
-    let width = settings.heads * settings.value_depth;
-    let like = Tensor::from_vec(vec![tokens, width], vec![0f32; tokens * width]);
-    launch_within(cache, cpu, &settings.op(), &operands, &like).unwrap()
+    let shape = operands[0].as_ref().map_or(vec![1], |q| vec![q.shape()[0], settings.heads * settings.value_depth]);
+    let like = Tensor::from_vec(shape.clone(), vec![0f32; shape.iter().product()]);
+    launch_within(cache, cpu, &settings.op(), operands, &like).unwrap()
 }
 
 /// Runs sequences together in shuffled pages, `size` tokens of each at a time, and gives each one's results.
@@ -143,25 +157,29 @@ fn assert_near(got: &[f32], wanted: &[f32], what: &str) {
     }
 }
 
+fn dense(settings: &PagedAttention, qkv: [&Tensor; 3], window: Window) -> Tensor {
+    let parted = |(tensor, heads): (&Tensor, usize)| {
+        tensor.clone().reshaped(vec![1, tensor.shape()[0], heads, tensor.shape()[1] / heads]).ok()
+    };
+    let (heads, by_token) = ([settings.heads, settings.key_heads, settings.key_heads], [0, 2, 1, 3]);
+    let dense = Attention {
+        perms: [by_token; 3],
+        out_perm: by_token,
+        scale: settings.scale,
+        window,
+        shares_heads: true,
+        ..Attention::default()
+    };
+    oracle(&dense.op(), &Vec::from_iter(qkv.into_iter().zip(heads).map(parted))).unwrap()
+}
+
 #[test]
 fn plain_evaluation_is_dense_causal_attention() {
     for seed in 0..12 {
         let rng = &mut Rng::with_seed(seed);
         let (settings, len) = (any_settings(rng), rng.usize(1..50));
-        let (sequence, by_token) = (sequence(rng, &settings, len), [0, 2, 1, 3]);
-        let parted = |(tensor, heads): (&Tensor, usize)| {
-            tensor.clone().reshaped(vec![1, len, heads, tensor.shape()[1] / heads]).ok()
-        };
-        let heads = [settings.heads, settings.key_heads, settings.key_heads];
-        let dense = Attention {
-            perms: [by_token; 3],
-            out_perm: by_token,
-            scale: settings.scale,
-            window: Window { before: settings.reach, ..Window::CAUSAL },
-            shares_heads: true,
-            ..Attention::default()
-        };
-        let wanted = oracle(&dense.op(), &sequence.iter().zip(heads).map(parted).collect::<Vec<_>>()).unwrap();
+        let sequence = sequence(rng, &settings, len);
+        let wanted = dense(&settings, sequence.each_ref(), Window { before: settings.reach, ..Window::CAUSAL });
         let got = run(rng, None, &settings, &[sequence], |rng| rng.usize(1..20));
         assert_near(&got[0], wanted.data(), &format!("seed {seed}"));
     }
@@ -172,7 +190,8 @@ fn a_token_has_the_same_bits_under_every_schedule() {
     let rounds: u64 = std::env::var("TEST_KERNEL_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
     for seed in 0..24 * rounds {
         let rng = &mut Rng::with_seed(seed);
-        let settings = any_settings(rng);
+        let settings =
+            PagedAttention { span: if seed % 2 == 0 { Span::ALL } else { any_span(rng) }, ..any_settings(rng) };
         // Plain evaluation is slow, so only narrow heads go through several blocks.
         let longest = if settings.heads * (settings.depth + settings.value_depth) < 200 { 300 } else { 60 };
         let lens = [rng.usize(longest * 3 / 4..longest), rng.usize(1..40), rng.usize(1..40)];
@@ -194,6 +213,36 @@ fn a_token_has_the_same_bits_under_every_schedule() {
                 let got = run(rng, Some(cpu), &settings, &sequences[..company], size).concat();
                 assert!(got.iter().zip(&whole).all(|(a, b)| a.to_bits() == b.to_bits()), "other bits: {what}");
             }
+        }
+    }
+}
+
+#[test]
+fn the_halves_of_cross_attention_are_dense_attention_to_what_was_stored() {
+    for seed in 0..12 {
+        let rng = &mut Rng::with_seed(seed);
+        let (keys, queries) = (pick(rng, [1, 16, 23, 150, 260]), pick(rng, [1, 3, 20]));
+        let settings = PagedAttention { reach: None, span: Span { first: 0, last: keys - 1 }, ..any_settings(rng) };
+        let ([q, ..], [_, k, v]) = (sequence(rng, &settings, queries), sequence(rng, &settings, keys));
+        let wanted = dense(&settings, [&q, &k, &v], Window::default());
+
+        let positions = [0..keys, first_position(keys)..first_position(keys) + queries];
+        let mut pages = Vec::from_iter(0..positions[1].end.div_ceil(PAGE_TOKENS) as i64);
+        rng.shuffle(&mut pages);
+        let operands = |[q, k, v]: [Option<&Tensor>; 3], positions: &Range<usize>| {
+            let places = Tensor::vector(positions.clone().map(|at| at as i64).collect());
+            let rows = Tensor::vector(vec![0i64; positions.len()]);
+            let tables = Tensor::from_vec(vec![1, pages.len()], pages.clone());
+            [q.cloned(), k.cloned(), v.cloned(), Some(places), Some(rows), Some(tables)]
+        };
+        for cpu in CPUS.iter().flatten().map(Some).chain([None]) {
+            let cache = Cache::new(&settings, pages.len(), 1e30);
+            let stored = launch(cpu, &settings, &cache, &operands([None, Some(&k), Some(&v)], &positions[0]));
+            assert_eq!(stored, (Ok(()), Tensor::vector(vec![0f32])));
+            let before = cache.elements.borrow().clone();
+            let (outcome, got) = launch(cpu, &settings, &cache, &operands([Some(&q), None, None], &positions[1]));
+            assert!(outcome.is_ok() && before == *cache.elements.borrow());
+            assert_near(got.data(), wanted.data(), &format!("seed {seed}"));
         }
     }
 }

@@ -36,7 +36,13 @@ impl<'a> Decoding<'a> {
         Self { gpu, oracle, caches, tables: counts.map(|count| pages.drain(..count).collect()).collect() }
     }
 
-    fn request(&self, side: usize, chunks: &[(usize, Range<usize>)], inputs: &[(&str, Tensor)]) -> Request {
+    fn request(
+        &self,
+        side: usize,
+        chunks: &[(usize, Range<usize>)],
+        inputs: &[(&str, Tensor)],
+        outputs: &[&str],
+    ) -> Request {
         let places =
             (0..).zip(chunks).flat_map(|(row, (_, positions))| positions.clone().map(move |at| (at as i64, row)));
         let (positions, rows): (Vec<i64>, Vec<i64>) = places.unzip();
@@ -53,15 +59,27 @@ impl<'a> Decoding<'a> {
             (step::SEQUENCES, Tensor::vector(rows)),
             (step::PAGES, tables),
         ];
-        let request = request([&self.gpu.model, &self.oracle][side], &[inputs, &paging].concat(), &[]).unwrap();
+        let request = request([&self.gpu.model, &self.oracle][side], &[inputs, &paging].concat(), outputs).unwrap();
         request.with_resident(self.caches[side].clone()).unwrap()
     }
 
     /// Runs these positions of these sequences.
     #[track_caller]
     pub fn check(&self, chunks: &[(usize, Range<usize>)], inputs: &[(&str, Tensor)], tolerance: f64, case: &str) {
-        let expected = run_batch(&self.oracle, &[self.request(1, chunks, inputs)]).remove(0).unwrap();
-        let answer = self.gpu.run(&[self.request(0, chunks, inputs)]).remove(0).unwrap();
+        self.check_outputs(chunks, inputs, &[], tolerance, case);
+    }
+
+    #[track_caller]
+    fn check_outputs(
+        &self,
+        chunks: &[(usize, Range<usize>)],
+        inputs: &[(&str, Tensor)],
+        outputs: &[&str],
+        tolerance: f64,
+        case: &str,
+    ) {
+        let expected = run_batch(&self.oracle, &[self.request(1, chunks, inputs, outputs)]).remove(0).unwrap();
+        let answer = self.gpu.run(&[self.request(0, chunks, inputs, outputs)]).remove(0).unwrap();
         assert_close(&answer, &expected, tolerance, &format!("{case}, {chunks:?}"));
     }
 }
@@ -149,6 +167,33 @@ fn tensor_cores_agree_with_plain_evaluation() {
 #[test]
 fn fp32_agrees_with_plain_evaluation() {
     check(&[F32], &[[2, 3, 16, 16, 200], [2, 1, 5, 19, 150], [1, 2, 128, 96, 80], [1, 18, 4, 256, 40]]);
+}
+
+#[test]
+fn tokens_attend_to_their_own_and_to_an_encoders_keys_in_one_cache() {
+    let Some(pool) = pool() else { return };
+    for (seed, (dtype, keys)) in (0..).zip([(F16, 300), (F32, 150), (F16, 7)]) {
+        let (random, layer, first) = (&mut Rng::with_seed(seed), layer([2, 3, 16, 16]), step::first_position(keys));
+        let mut inputs = Vec::from_iter(widths(layer).map(|(name, width)| input(name, dtype, &[0, width])));
+        inputs.extend_from_slice(&step::inputs()[1..4]);
+        let program = draw_program(inputs, |trace| {
+            let apply = |span, absent: &[usize]| {
+                let operands = [0, 1, 2, 3, 4, 5].map(|at| trace.optional(at).filter(|_| !absent.contains(&at)));
+                trace.apply(PagedAttention { span, ..layer }.op(), operands)
+            };
+            let (own, encoded) = (Span { first, ..Span::ALL }, Span { first: 0, last: keys - 1 });
+            Ok(vec![("stored", apply(encoded, &[0])?), ("own", apply(own, &[])?), ("cross", apply(encoded, &[1, 2])?)])
+        });
+        let decoding = Decoding::new(&pool, &program.unwrap(), random, &[first + 40; 2]);
+        let mut run = |chunks: &[(usize, Range<usize>)], outputs: &[&str]| {
+            let inputs = tokens(random, dtype, layer, chunks.iter().map(|it| it.1.len()).sum(), false);
+            decoding.check_outputs(chunks, &inputs, outputs, tolerance(dtype), &format!("{dtype}, {keys} keys"));
+        };
+        (0..2).for_each(|sequence| run(&[(sequence, 0..keys)], &["stored"]));
+        for ranges in [[0..1, 0..30], [1..5, 30..31], [5..6, 31..32], [6..7, 32..33], [7..8, 33..34]] {
+            run(&Vec::from_iter((0..).zip(ranges.map(|it| first + it.start..first + it.end))), &["own", "cross"]);
+        }
+    }
 }
 
 #[test]

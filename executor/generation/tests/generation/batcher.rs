@@ -40,8 +40,15 @@ fn entry(earlier: &[u64], token: u32) -> u64 {
     hash((earlier.iter().fold(0, |sum: u64, it| sum.rotate_left(1) ^ it), token))
 }
 
+/// What the encoder makes of a source, and then what stands for the slots that it leaves in its last page.
+fn encoded(source: Source, page_tokens: usize) -> impl Iterator<Item = u64> {
+    let entry = move |at| if at < source.positions { hash((source.id, at)) } else { 0 };
+    (0..source.positions.next_multiple_of(page_tokens)).map(entry)
+}
+
 #[derive(Clone, Default)]
 struct Job {
+    source: Option<Source>,
     prompt: Vec<u32>,
     length: usize,
     owner: u8,
@@ -60,15 +67,16 @@ impl Job {
     }
 
     /// Its tokens and its rows, with no cache.
-    fn alone(&self) -> (Vec<u32>, Vec<u64>) {
-        let (mut tokens, mut entries) = (self.prompt.clone(), Vec::new());
+    fn alone(&self, page_tokens: usize) -> (Vec<u32>, Vec<u64>) {
+        let mut entries = Vec::from_iter(self.source.into_iter().flat_map(|source| encoded(source, page_tokens)));
+        let (mut tokens, start) = (self.prompt.clone(), entries.len());
         for position in 0..self.prompt.len() + self.length - 1 {
             entries.push(entry(&entries, tokens[position]));
             if position + 1 == tokens.len() {
-                tokens.push(entries[position] as u32 % 3);
+                tokens.push(entries[start + position] as u32 % 3);
             }
         }
-        (tokens, entries.split_off(self.unscored()))
+        (tokens, entries.split_off(start + self.unscored()))
     }
 }
 
@@ -84,13 +92,15 @@ struct World {
     /// In order, each with its cached tokens.
     finished: Vec<(SequenceId, usize)>,
     computed: usize,
+    sources: BTreeMap<SequenceId, Source>,
+    encodings: usize,
 }
 
 impl World {
     fn new(page_tokens: usize, limit: usize, tokens: usize, rows: usize) -> Self {
         let ledger = Rc::new(RefCell::new(Ledger { limit, ..Ledger::default() }));
         let batcher = Batcher::new(Memory(ledger.clone()), page_tokens, 4096);
-        let (jobs, owners, page_owners, finished, computed) = Default::default();
+        let (jobs, owners, page_owners, finished, computed, sources, encodings) = Default::default();
         Self {
             batcher,
             ledger,
@@ -101,6 +111,8 @@ impl World {
             page_owners,
             finished,
             computed,
+            sources,
+            encodings,
         }
     }
 
@@ -111,10 +123,11 @@ impl World {
             owner: &[*owner],
             priority: *priority,
             first_row: if *scores_prompt { 0 } else { usize::MAX },
-            source: None,
+            source: job.source,
         };
         let id = self.batcher.add(new).unwrap();
         self.owners.insert(id, job.owner);
+        self.sources.extend(job.source.map(|source| (id, source)));
         self.jobs.insert(id, job);
         id
     }
@@ -125,15 +138,35 @@ impl World {
     }
 
     fn schedule(&mut self) -> Option<Step> {
-        let Schedule::Step(step) = self.batcher.schedule(self.budget) else { return None };
+        let step = match self.batcher.schedule(self.budget) {
+            Schedule::Step(step) => step,
+            Schedule::Starved { pages: 0, .. } => panic!("it is starved of nothing"),
+            _ => return None,
+        };
         assert!(step.tokens.len() <= self.budget.tokens && step.rows.len() <= self.budget.rows);
         assert!(step.sequences.is_sorted() && step.pages_shape[1].is_power_of_two());
         assert_eq!(step.pages.len(), step.pages_shape[0] * step.pages_shape[1]);
         Some(step)
     }
 
-    /// Runs the model. One that fails leaves nonsense where it was to write.
+    /// A page that another sequence holds, or that is cached, must get what it has already.
+    fn encode(&mut self, step: &Step) {
+        let (source, pages) = (self.sources[&step.members[0]], &mut self.ledger.borrow_mut().pages);
+        assert!(step.positions.iter().copied().eq(0..source.positions as i64) && step.rows.is_empty());
+        for (position, value) in encoded(source, self.page_tokens).enumerate() {
+            let page = step.pages[position / self.page_tokens] as u32;
+            pages.get_mut(&page).unwrap().insert(position % self.page_tokens, (position, value));
+            self.page_owners.remove(&page);
+        }
+        self.encodings += 1;
+    }
+
+    /// Runs the model. One that fails leaves nonsense where it was to write its tokens.
     fn compute(&mut self, step: &Step, fails: bool) -> Vec<u64> {
+        if step.encodes() {
+            self.encode(step);
+            return Vec::new();
+        }
         let pages = &mut self.ledger.borrow_mut().pages;
         let (mut entries, mut written, mut read) = (Vec::new(), HashSet::new(), HashSet::new());
         for ((&token, &position), &row) in step.tokens.iter().zip(&step.positions).zip(&step.sequences) {
@@ -166,7 +199,7 @@ impl World {
             job.rows.push(row);
             let tokens = job.unscored() + job.rows.len() + 1;
             if tokens == job.prompt.len() + job.length {
-                assert_eq!(job.rows, job.alone().1);
+                assert_eq!(job.rows, job.alone(self.page_tokens).1);
                 self.finished.push((id, self.batcher.cached_tokens(id)));
                 self.cancel(id);
             } else if tokens > job.prompt.len() {
@@ -198,11 +231,12 @@ impl World {
 
 #[test]
 fn whatever_happens_each_sequence_gets_what_it_gets_alone() {
-    let (mut preemptions, mut cached) = (0, 0);
+    let (mut preemptions, mut cached, mut encodings) = (0, 0, 0);
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
         let page_tokens = *random.choice(&[1, 2, 4, 16]).unwrap();
-        let enough = 60usize.div_ceil(page_tokens);
+        let has_sources = seed % 3 == 0;
+        let enough = if has_sources { 92usize } else { 60 }.div_ceil(page_tokens);
         let mut world = World::new(page_tokens, 2 * enough, random.usize(1..40), random.usize(1..10));
         let disturb = |world: &mut World, random: &mut fastrand::Rng| {
             let id = random.choice(world.jobs.keys().copied());
@@ -211,7 +245,8 @@ fn whatever_happens_each_sequence_gets_what_it_gets_alone() {
                     let (common, all) = (random.u32(..40), random.u32(1..40));
                     let prompt: Vec<u32> = (0..all).map(|at| if at < common { at } else { random.u32(..3) }).collect();
                     let (owner, priority, scores_prompt) = (random.u8(..2), random.u64(..5) / 3, random.u8(..6) == 0);
-                    let job = Job { owner, priority, scores_prompt, ..Job::new(prompt, random.usize(1..20)) };
+                    let source = has_sources.then(|| Source { id: random.u64(..3), positions: 19 });
+                    let job = Job { source, owner, priority, scores_prompt, ..Job::new(prompt, random.usize(1..20)) };
                     (0..1 + random.usize(..5) / 3).for_each(|_| _ = world.add(job.clone()));
                 }
                 (3, Some(id)) => world.cancel(id),
@@ -219,6 +254,8 @@ fn whatever_happens_each_sequence_gets_what_it_gets_alone() {
                 (7, _) => world.ledger.borrow_mut().limit = random.usize(..4 * enough),
                 (8, _) => _ = world.batcher.evict_idle(random.usize(..10)),
                 (9, _) => _ = world.batcher.preempt_newest(),
+                (10, _) => world.batcher.evict_source(random.u64(..3)),
+                (11, _) => world.budget.may_encode = random.bool(),
                 _ => {}
             }
         };
@@ -238,6 +275,7 @@ fn whatever_happens_each_sequence_gets_what_it_gets_alone() {
         world.jobs.keys().for_each(|&id| world.batcher.set_held(id, false));
         world.drain();
         preemptions += world.batcher.preemptions();
+        encodings += world.encodings;
         cached += world.finished.iter().map(|it| it.1).sum::<usize>();
         if random.bool() {
             world.batcher.evict_idle(usize::MAX);
@@ -246,7 +284,28 @@ fn whatever_happens_each_sequence_gets_what_it_gets_alone() {
         }
         assert!(world.ledger.borrow().pages.is_empty(), "seed {seed}");
     }
-    assert!(preemptions > 1000 && cached > 10_000, "{preemptions} {cached}");
+    assert!(preemptions > 1000 && cached > 10_000 && encodings > 1000, "{preemptions} {cached} {encodings}");
+}
+
+#[test]
+fn a_source_is_encoded_once_for_its_sequences_until_it_is_evicted() {
+    let mut world = World::new(4, 100, 64, 64);
+    let job = |id, first| Job { source: Some(Source { id, positions: 10 }), ..Job::new(first..first + 2, 5) };
+    [(1, 0), (1, 5), (2, 0)].into_iter().for_each(|(id, first)| _ = world.add(job(id, first)));
+    world.drain();
+    assert_eq!((world.cached(job(1, 9)), world.encodings), (0, 2));
+    world.batcher.evict_source(1);
+    assert_eq!(world.batcher.idle_pages(), 3 + 1);
+    assert_eq!([2, 1].map(|id| (world.cached(job(id, 0)), world.encodings)), [(0, 2), (0, 3)]);
+}
+
+#[test]
+fn an_encoder_that_may_not_run_waits_only_for_those_that_can() {
+    let mut world = World::new(4, 100, 64, 64);
+    world.budget.may_encode = false;
+    (0..2).for_each(|id| _ = world.add(Job { source: Some(Source { id, positions: 10 }), ..Job::new(0..2, 2) }));
+    let encodes = Vec::from_iter(std::iter::from_fn(|| world.step()).map(|step| step.encodes()));
+    assert_eq!(encodes, [true, false, false, true, false, false]);
 }
 
 #[test]
@@ -287,7 +346,7 @@ fn prefixes_are_reused_by_their_owner_alone() {
     let first = Job::new(0..12, 9);
     assert_eq!(world.cached(first.clone()), 0);
     assert_eq!(world.cached(first.clone()), 8, "the last token is always computed");
-    assert_eq!(world.cached(Job::new(first.alone().0, 1)), 20, "a second turn reuses the reply");
+    assert_eq!(world.cached(Job::new(first.alone(4).0, 1)), 20, "a second turn reuses the reply");
     assert_eq!(world.cached(Job { owner: 1, ..first.clone() }), 0);
     assert_eq!(world.cached(Job { scores_prompt: true, ..first }), 0);
 }
