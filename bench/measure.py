@@ -53,7 +53,20 @@ def soak(setting: Setting) -> Iterator[Row]:
 
 
 Part = Callable[[Setting], Iterator[Row]]
-USUAL: list[Part] = [latency, serving, pictures, speech, pipeline, memory, startup, trees, scaling, many, arena, allreduce]
+USUAL: list[Part] = [
+    latency,
+    serving,
+    pictures,
+    speech,
+    pipeline,
+    memory,
+    startup,
+    trees,
+    scaling,
+    many,
+    arena,
+    allreduce,
+]
 PARTS = {part.__name__: part for part in [*USUAL, soak]}
 
 

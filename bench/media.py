@@ -56,9 +56,8 @@ class Side:
     files: list[Path]
 
     def time_ms(self, seconds: float) -> float:
-        """For this long and at least three times, or with no time at all just once."""
         times: list[float] = []
-        while sum(times) < seconds or len(times) < (3 if seconds else 1):
+        while not times or sum(times) < seconds:
             times.append(self.ask(self.files)[0])
         return 1e3 * statistics.median(times)
 

@@ -106,4 +106,6 @@ def pipeline(setting: Setting) -> Iterator[Row]:
                 rows = {"x": random.standard_normal((1, length, WIDTH), np.float32)}
                 title, request = ("MiniLM", tokens(random, 1, length)) if model == "minilm" else ("one layer", rows)
                 row = {"models": f"{title}, then a head", "shape": f"1 × {length}", "threads": threads}
-                yield row | compare(setting, server, request) | {"pipeline's steps": steps[0], "whole's steps": steps[1]}
+                yield (
+                    row | compare(setting, server, request) | {"pipeline's steps": steps[0], "whole's steps": steps[1]}
+                )

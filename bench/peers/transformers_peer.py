@@ -48,6 +48,7 @@ TASKS: dict[str, Callable[[Any, list[bytes]], Any]] = {
 def main(task: Any, repository: str, threads: str) -> None:
     torch.set_num_threads(int(threads))
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     pipeline = transformers.pipeline(task, repository, device="cpu", dtype=torch.float32)
     for line in sys.stdin:
         files, start = [Path(name).read_bytes() for name in json.loads(line)], time.perf_counter()

@@ -4,6 +4,7 @@ mod api;
 mod cli;
 mod connections;
 mod console;
+mod dependencies;
 mod protocol;
 mod wire;
 

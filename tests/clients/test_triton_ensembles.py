@@ -32,16 +32,22 @@ class Ensembles(WithTriton):
             triton.client.load_model(model, config=json.dumps(CONFIG), files=FILES)
             raw = [triton.input("RAW", floats([1, 2], [4, 3]))]
             self.assertEqual(triton.client.infer(model, raw).as_numpy("DONE").tolist(), [[6, 12], [24, 18]])
-            ranked = triton.client.infer(model, raw, outputs=[triton.module.InferRequestedOutput("DONE", class_count=1)])
+            ranked = triton.client.infer(
+                model, raw, outputs=[triton.module.InferRequestedOutput("DONE", class_count=1)]
+            )
             self.assertEqual([row[0].split(b":")[2] for row in ranked.as_numpy("DONE")], [b"dog", b"cat"])
 
             metadata = triton.read("get_model_metadata", model)
             self.assertEqual((metadata["platform"], metadata["versions"]), ("ensemble", ["1"]))
-            tensors = [(each["name"], list(map(int, each["shape"]))) for each in metadata["inputs"] + metadata["outputs"]]
+            tensors = [
+                (each["name"], list(map(int, each["shape"]))) for each in metadata["inputs"] + metadata["outputs"]
+            ]
             self.assertEqual(tensors, [("RAW", [-1, 2]), ("DONE", [-1, 2])])
             config = triton.read("get_model_config", model)
             config = config["config"] if triton.is_grpc else config
-            steps = [step | {"model_version": int(step["model_version"])} for step in config["ensemble_scheduling"]["step"]]
+            steps = [
+                step | {"model_version": int(step["model_version"])} for step in config["ensemble_scheduling"]["step"]
+            ]
             self.assertEqual((config["platform"], steps), ("ensemble", STEPS))
             self.assertNotIn("dynamic_batching", config)
             triton.client.load_model(model, config=json.dumps(config))

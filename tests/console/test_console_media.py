@@ -116,8 +116,8 @@ class Pipelines(MediaCase):
     def test_a_pipeline_links_its_models_and_its_plan_shows_them(self) -> None:
         long_name = "a-model-that-has-a-rather-long-name"
         self.upload(long_name, program({"x": ("FP32", ["n", 2])}, ("Softmax", ["x"], "s"), ("Neg", ["s"], "y")))
-        for _ in range(2):
-            self.upload("second", program({"x": ("FP32", ["n", 2])}, ("Exp", ["x"], "e"), ("Softmax", ["e"], "y")))
+        for op in "Abs", "Exp":
+            self.upload("second", program({"x": ("FP32", ["n", 2])}, (op, ["x"], "e"), ("Softmax", ["e"], "y")))
         whole = json.loads(
             program({"x": ("FP32", ["n", 2])}, ("Call", ["x"], "a"), ("Call", ["a"], "b"), ("LogSoftmax", ["b"], "y"))
         )

@@ -154,10 +154,17 @@ fn a_pipeline_shows_the_models_that_it_calls() {
         {"op": "Softmax", "inputs": ["h"], "outputs": ["y"]},
     ]);
     let inputs = json!([{"name": "x", "datatype": "FP32", "shape": ["n"]}]);
-    server.upload("p", json!({"inputs": inputs, "ops": ops, "outputs": ["y"]}).to_string());
+    shell.write("p.json", json!({"inputs": inputs, "ops": ops, "outputs": ["y"]}).to_string());
+    shell.succeeds("push p.json");
     assert_has(&shell.rows("models p"), &["Calls: scale:2"]);
     assert_has(&shell.rows("plan p"), &["STEP OPERATOR MODELS DEVICE", "1 Mul scale:2 cpu", "2 Softmax p:1 cpu"]);
     assert_has(&shell.rows("plan scale"), &["STEP OPERATOR DEVICE"]);
+
+    // A push moves the pins, and keeps what was added to the version.
+    assert_has(&shell.rows("push p.json"), &["Nothing changed"]);
+    server.post_form("p", Form::default().part("from", "1").file("more/notes.txt", "kept")).json(201);
+    server.upload("scale", times(4));
+    assert_has(&shell.rows("push p.json"), &["Pushed p version 3", "Calls: scale:3", "Files: more/notes.txt"]);
 }
 
 #[test]

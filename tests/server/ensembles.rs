@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::{Value, json};
 
 use crate::harness::programs::times;
-use crate::harness::{Database, Reply, Server, Shell, on_both_databases};
+use crate::harness::{Database, Reply, Server, Shell, on_both_databases, refusal};
 
 /// Each map is written `key=value key=value`.
 fn step(model: &str, version: i64, inputs: &str, outputs: &str) -> String {
@@ -88,6 +88,7 @@ impl Repository {
                 self.shell.prepare(command.arg("repo"));
             }
         });
+        self.shell.variables = Shell::of(&self.server).variables;
         self.server.log()
     }
 
@@ -316,6 +317,19 @@ fn a_member_may_be_at_another_path_and_a_program_may_call_an_ensemble() {
     shell.write("scale.json", times(6));
     server.restart_with(|command| shell.prepare(command.args(["caller.json", "e", "scale.json"])));
     assert_eq!(server.factor("caller"), 6.0);
+    shell.write("next.json", times(8));
+    fs::rename(shell.folder.path().join("next.json"), shell.folder.path().join("scale.json")).unwrap();
+    server.restart_with(|_| ());
+    assert_eq!(server.factor("caller"), 8.0);
+
+    for mut repository in Repository::both_ways() {
+        repository.config("a", calling("b", -1));
+        repository.program("b/1", caller.to_string());
+        repository.config("e", calling("scale", -1));
+        repository.program("scale/1", times(6));
+        repository.apply();
+        assert_eq!(repository.server.factor("a"), 6.0);
+    }
 }
 
 #[test]
@@ -331,7 +345,7 @@ fn a_fault_is_refused_by_name() {
         (calling("scale", 2), r#"member "scale" version 2 is not served"#),
         (calling("scale", -2), "model_version cannot be -2"),
         (calling("../scale", -1), "is not a model name"),
-        (calling("e", -1), r#"a cycle: "e" calls "e""#),
+        (calling("e", -1), "a cycle: e calls e"),
         (
             like_times(&[scale("x=a", "y=y"), step("pair", -1, "a=x b=b", "sum=a"), scale("x=a", "y=b")]),
             r#"a cycle: step 2 ("pair") waits for step 3 ("scale") waits for step 2 ("pair")"#,
@@ -363,7 +377,8 @@ fn a_fault_is_refused_by_name() {
     assert_eq!(repository.server.get("/v1/models/e").status, 404);
     repository.config("e", calling("f", -1));
     repository.config("f", calling("e", 1));
-    repository.shell.fails("serve repo --listen 127.0.0.1:0 --data-dir data", r#""e" calls "f" calls "e""#);
+    let said = refusal(&[repository.shell.folder.path().join("repo").to_str().unwrap()]);
+    assert!(said.contains("e calls f calls e"), "{said}");
 }
 
 #[test]

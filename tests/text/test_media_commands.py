@@ -64,9 +64,13 @@ class MediaCommands(unittest.TestCase):
 
     def test_a_recording_gets_its_transcript_in_each_format(self) -> None:
         self.assertEqual(self.says("infer speech recording.mp3").strip(), "Le moulin tourne\\u001b[2J déjà.")
-        self.assertIn("1\n00:00:00,000 --> 00:00:01,000\nLe moulin\n\n2\n", self.says("infer speech - --format srt", wav()))
+        self.assertIn(
+            "1\n00:00:00,000 --> 00:00:01,000\nLe moulin\n\n2\n", self.says("infer speech - --format srt", wav())
+        )
         self.assertRegex(self.says("infer speech:1 recording.mp3 --format vtt"), r"^WEBVTT\n[^M]*01\.000\nLe moulin\n")
-        detected, chosen = (json.loads(self.says(f"infer speech recording.mp3 --json {it}")) for it in ("", "--language en"))
+        detected, chosen = (
+            json.loads(self.says(f"infer speech recording.mp3 --json {it}")) for it in ("", "--language en")
+        )
         self.assertEqual([(each["start"], each["end"]) for each in detected["segments"]], [(0, 1), (1, 2)])
         self.assertEqual((detected["language"][:2], chosen["language"][:2]), ("fr", "en"))
 

@@ -42,7 +42,7 @@ use self::access::Gate;
 pub use self::error::ApiError;
 pub use self::guard::{Origin, Sites};
 use self::kind::Kind;
-pub use self::models::{Model, PinInfo, VersionInfo};
+pub use self::models::{Model, VersionInfo};
 pub use self::plans::{Plan, Step};
 pub use self::profile::{Profile, ProfiledStep};
 use self::request_log::{Exchange, Logged};

@@ -132,6 +132,12 @@ pub struct PinInfo {
     pub version: u64,
 }
 
+impl std::fmt::Display for PinInfo {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.model, self.version)
+    }
+}
+
 #[derive(Serialize, Deserialize, ToSchema)]
 pub struct FileInfo {
     pub name: String,

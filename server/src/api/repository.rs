@@ -40,6 +40,19 @@ pub struct LoadRequest<'a> {
     parameters: Option<Pairs<&'a RawValue, MAX_PARAMETERS>>,
 }
 
+#[derive(Deserialize, ToSchema)]
+pub struct UnloadRequest {
+    #[schema(nullable = false)]
+    parameters: Option<UnloadParameters>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct UnloadParameters {
+    /// Also unload the models that it calls, such as an ensemble's members, unless a loaded version calls them too.
+    #[serde(default)]
+    unload_dependents: bool,
+}
+
 /// List every version, and whether it is ready here
 #[utoipa::path(
     post, path = "/v2/repository/index", tag = "triton", request_body = Option<IndexRequest>,
@@ -104,10 +117,16 @@ fn read_override(json: &[u8], admit: &mut Admit<'_>) -> Result<Override> {
 /// It is not ready here until the next load or upload. Nothing is deleted.
 #[utoipa::path(
     post, path = "/v2/repository/models/{name}/unload", tag = "triton", params(ModelPath),
-    responses((status = 200, description = "It is unloaded", body = ModelReady))
+    request_body = Option<UnloadRequest>, responses((status = 200, description = "It is unloaded", body = ModelReady))
 )]
-pub async fn unload_model(engine: State, InPath(ModelPath { name }): InPath<ModelPath>) -> ApiResult<Json<ModelReady>> {
-    protocol::unload_model(&engine, &name).await?;
+pub async fn unload_model(
+    engine: State,
+    caller: Calling,
+    InPath(ModelPath { name }): InPath<ModelPath>,
+    InJson(asked): InJson<UnloadRequest>,
+) -> ApiResult<Json<ModelReady>> {
+    let with_dependents = asked.parameters.is_some_and(|it| it.unload_dependents);
+    protocol::unload_model(&engine, &caller, &name, with_dependents).await?;
     Ok(Json(ModelReady { name, ready: false }))
 }
 

@@ -11,6 +11,8 @@ use crate::api::route_of;
 
 const MAX_ELEMENTS: usize = 16;
 const MAX_BODY_BYTES: usize = 400;
+const PICTURE: &str = "picture.jpg";
+const RECORDING: &str = "recording.mp3";
 
 /// Asks a model for its task. One that has none is run on ones if they fit on a line, or else asked what it takes.
 pub fn curl_line(address: SocketAddr, version: &Version) -> String {
@@ -19,12 +21,8 @@ pub fn curl_line(address: SocketAddr, version: &Version) -> String {
             let body = json!({"model": version.model, "prompt": "Once upon a time", "max_tokens": 32});
             return format!("curl http://{address}/v1/completions -d '{body}'");
         }
-        let url = format!("http://{address}{}", route_of(task, version.signature.medium, &version.model));
-        return match version.signature.medium {
-            Medium::Text => format!("curl {url} -d '{}'", text_request(task, &version.model)),
-            Medium::Picture => format!("curl {url} --data-binary @picture.jpg"),
-            Medium::Sound => format!("curl {url} -F model={} -F file=@recording.mp3", version.model),
-        };
+        let (model, medium) = (&version.model, version.signature.medium);
+        return format!("curl http://{address}{} {}", route_of(task, medium, model), body_flags(task, medium, model));
     }
     let url = format!("http://{address}/v2/models/{}", version.model);
     let inputs: Option<Vec<Value>> = version.signature.inputs.iter().map(ones).collect();
@@ -37,8 +35,19 @@ pub fn curl_line(address: SocketAddr, version: &Version) -> String {
     }
 }
 
-fn text_request(task: Task, model: &str) -> Value {
-    match task {
+/// What a sample calls the file that it sends.
+pub fn file_name(medium: Medium) -> Option<&'static str> {
+    match medium {
+        Medium::Text => None,
+        Medium::Picture => Some(PICTURE),
+        Medium::Sound => Some(RECORDING),
+    }
+}
+
+fn body_flags(task: Task, medium: Medium, model: &str) -> String {
+    let body = match task {
+        Task::Transcribe => return format!("-F model={model} -F file=@{RECORDING}"),
+        _ if medium == Medium::Picture => return format!("--data-binary @{PICTURE}"),
         Task::Embed => json!({"model": model, "input": "hello world"}),
         Task::Rerank => {
             json!({"model": model, "query": "What turns a mill?", "documents": ["Flour.", "A water wheel."]})
@@ -46,10 +55,9 @@ fn text_request(task: Task, model: &str) -> Value {
         Task::Classify => json!({"inputs": "What a fine morning!"}),
         Task::Tag => json!({"inputs": "Ada Lovelace lived in London."}),
         Task::Answer => json!({"inputs": {"question": "What turns the mill?", "context": "Water turns the mill."}}),
-        Task::Generate | Task::Transcribe => {
-            json!({"model": model, "messages": [{"role": "user", "content": "Hello"}]})
-        }
-    }
+        Task::Generate => json!({"model": model, "messages": [{"role": "user", "content": "Hello"}]}),
+    };
+    format!("-d '{body}'")
 }
 
 fn ones(input: &TensorInfo) -> Option<Value> {

@@ -1,6 +1,6 @@
 //! Triton's model repository, on top of the store: listing, loading and unloading.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -165,13 +165,28 @@ pub(super) async fn make_ready(engine: &Engine, model: &str) -> Result<()> {
     Ok(())
 }
 
-/// Requests that were accepted are still answered.
-pub async fn unload_model(engine: &Engine, model: &str) -> Result<()> {
+/// Requests that were accepted are still answered. `with_dependents` also unloads the models that it calls, if the caller
+/// may use them and no loaded version calls them.
+pub async fn unload_model(engine: &Engine, caller: &Caller, model: &str, with_dependents: bool) -> Result<()> {
     engine.feed.catch_up().await;
-    let versions = engine.catalog.versions(model)?;
-    // Unmapping large weights takes time.
-    tokio::task::spawn_blocking(move || versions.iter().for_each(|version| version.unload())).await?;
-    tracing::info!(model, "unloaded");
+    let called_by = |versions: &[Arc<Version>]| -> BTreeSet<String> {
+        versions.iter().flat_map(|version| version.calls()).map(|pin| pin.model).collect()
+    };
+    let (mut waiting, mut seen) = (vec![model.to_owned()], BTreeSet::from([model.to_owned()]));
+    while let Some(model) = waiting.pop() {
+        let versions = engine.catalog.versions(&model)?;
+        let callees = called_by(&versions);
+        // Unmapping large weights takes time.
+        tokio::task::spawn_blocking(move || versions.iter().for_each(|version| version.unload())).await?;
+        tracing::info!(model, "unloaded");
+        if with_dependents && !callees.is_empty() {
+            let mut loaded = engine.catalog.all_versions(|_| true);
+            loaded.retain(|version| !version.is_unloaded());
+            let needed = called_by(&loaded);
+            let unneeded = callees.difference(&needed).filter(|&it| caller.may_use(it) && seen.insert(it.clone()));
+            waiting.extend(unneeded.cloned());
+        }
+    }
     Ok(())
 }
 

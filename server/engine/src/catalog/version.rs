@@ -169,6 +169,10 @@ impl Version {
         self.generator.lock().take();
     }
 
+    pub fn is_unloaded(&self) -> bool {
+        self.is_unloaded.load(Relaxed)
+    }
+
     /// Whether it has left the store. Only the requests that it has already taken still hold it.
     pub fn is_deleted(&self) -> bool {
         self.is_deleted.load(Relaxed)
@@ -211,7 +215,7 @@ impl Version {
     }
 
     pub fn check_not_unloaded(&self) -> Result<()> {
-        if self.is_unloaded.load(Relaxed) {
+        if self.is_unloaded() {
             let route = format!("POST /v2/repository/models/{}/load", self.model);
             return Err(Code::Unavailable.error(format!("{self} is unloaded on this server; {route} loads it")));
         }

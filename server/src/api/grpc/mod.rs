@@ -116,7 +116,10 @@ async fn dispatch(gate: &Arc<Gate>, request: Request, known: &mut Option<Arc<Cal
         "RepositoryModelLoad" => load(engine, caller, messages).await?,
         "RepositoryModelUnload" => {
             caller.check_role(Role::Deploy)?;
-            protocol::unload_model(engine, managed_model(caller, &read_small(messages).await?)?).await?;
+            let request: RepositoryModelRequest = read_small(messages).await?;
+            let dependents = request.parameters.get("unload_dependents").and_then(|it| it.parameter_choice.as_ref());
+            let with_dependents = matches!(dependents, Some(ParameterChoice::BoolParam(true)));
+            protocol::unload_model(engine, caller, managed_model(caller, &request)?, with_dependents).await?;
             reply::of(&Empty {})
         }
         _ => return Err(Code::MethodNotAllowed.error(format!("this server does not implement {path}"))),

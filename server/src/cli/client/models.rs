@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Client, NOT_OURS, Remote, Target, typed};
 use crate::api::{Model, VersionInfo, route_of};
+use crate::cli::sample;
 use crate::cli::terminal::{line, list, size, table};
 
 #[derive(Args)]
@@ -68,6 +69,9 @@ pub fn describe(info: &VersionInfo) -> String {
     if let Some(task) = info.task {
         text += &line(format!("Task: {task}, at POST {}", route_of(task, info.takes.unwrap_or_default(), name)));
     }
+    if !info.calls.is_empty() {
+        text += &line(format!("Calls: {}", list(&info.calls, 16)));
+    }
     let defaults = json!(Settings::default());
     let chosen: Vec<_> = info.settings.iter().filter(|(name, value)| defaults[name] != **value).collect();
     if !chosen.is_empty() {
@@ -87,6 +91,9 @@ pub fn describe(info: &VersionInfo) -> String {
             ]
         })
     });
+    if let Some(file) = info.takes.and_then(sample::file_name) {
+        text += &line(format!("Try: millrace infer {name} {file}"));
+    }
     text + "\n" + &table(["TENSOR", "NAME", "DATATYPE", "SHAPE"], rows)
 }
 

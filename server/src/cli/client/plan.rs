@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Remote, Target, parse_dim, typed};
-use crate::api::{PinInfo, Plan, Step, VersionInfo};
+use crate::api::{Plan, Step, VersionInfo};
 use crate::cli::terminal::{line, list, size, table};
 
 #[derive(Args)]
@@ -64,7 +64,7 @@ fn describe(plan: &Plan, model: &Target, is_pipeline: bool) -> String {
     let rows = steps.iter().zip(1..).map(|(step, number): (&Step, usize)| {
         let batched = if step.merged { "merged" } else { "apart" };
         let (device, region) = (word(step.device), step.region.to_string());
-        let models = list(step.models.iter().map(|PinInfo { model, version }| format!("{model}:{version}")), 3);
+        let models = list(&step.models, 3);
         [number.to_string(), step.op.clone(), models, device, region, batched.into(), list(&step.nodes, 3)]
     });
     let headings = [">STEP", "OPERATOR", "MODELS", "DEVICE", ">REGION", "BATCH", "NODES"];

@@ -20,8 +20,9 @@ use super::models::describe;
 use super::request::read_file;
 use super::{Client, Refusal, Remote, Reply, Target, push_folder, typed};
 use crate::api::VersionInfo;
-use crate::cli::sources::{Found, ModelPath, Source, checkpoint_lacks, ensembles_in_order};
+use crate::cli::sources::{Found, ModelPath, Source, callees_first, checkpoint_lacks};
 use crate::cli::terminal::{self, warn};
+use crate::protocol::ensemble::Members;
 use crate::wire::decode_text;
 
 const CHUNK_BYTES: usize = 256 << 10;
@@ -81,12 +82,10 @@ impl Arguments {
         // An absent server or a wrong key shows before anything is downloaded.
         client.get(&["v2"]).await?;
         let all = self.model.sources(None, &warn).await?;
-        let others = all.iter().any(Found::stands_alone);
-        let ensembles = ensembles_in_order(all.iter().filter_map(|found| Some((found.folder()?, others))))?;
-        for found in &all {
-            match found {
-                Found::Folder(model) if model.is_ensemble() => {}
-                Found::Folder(model) => push_folder::push(model, &client, &self.remote, &settings).await?,
+        let has_others = all.iter().any(Found::stands_alone);
+        for index in callees_first(&Vec::from_iter(&all)).await? {
+            match &all[index] {
+                Found::Folder(model) => push_folder::push(model, has_others, &client, &self.remote, &settings).await?,
                 Found::File(source) => {
                     let reply = push(&client, source, &settings).await?;
                     let verb =
@@ -95,9 +94,6 @@ impl Arguments {
                     self.remote.show(&version, || Ok(format!("{verb} {}", describe(&typed(&version)?))))?;
                 }
             }
-        }
-        for (model, others) in ensembles {
-            push_folder::push_ensemble(model, others, &client, &self.remote, &settings).await?;
         }
         Ok(())
     }
@@ -117,7 +113,7 @@ impl Arguments {
 
 /// Bytes that the server has are not sent again.
 async fn push(client: &Client, source: &Source, settings: &Map<String, Value>) -> Result<Reply> {
-    let (Upload { content, bytes, .. }, bare) = source.read(&warn).await?;
+    let (Upload { content, mut bytes, .. }, bare) = source.read(&warn).await?;
     let mut rival = Target { name: source.name.clone(), version: None };
     let newest = match rival.pin(client).await {
         Err(error) if Refusal::is(&error, "not_found") => None,
@@ -129,13 +125,28 @@ async fn push(client: &Client, source: &Source, settings: &Map<String, Value>) -
             && !version.files.iter().any(|file| checkpoint_lacks(&content, &file.name))
     };
     let stored = newest.filter(|version| holds(version, &content) || lacks_only_tokenizer(version));
-    let mut texts = Vec::from_iter(rival.version.filter(|_| stored.is_some()).map(|version| ("from", version)));
     let mut kept = stored.as_ref().map(|version| version.settings.clone()).unwrap_or_default();
     kept.retain(|name, _| KEPT_SETTINGS.contains(&name.as_str()));
     kept.extend(settings.clone());
-    texts.insert(0, ("settings", json!(kept).to_string()));
-    let (program, mut files) = (stored.is_none().then_some(&content.program), content.files.clone());
-    files.retain(|name, blob| !stored.as_ref().is_some_and(|version| has_file(version, name, blob)));
+    let mut texts = vec![("settings", json!(kept).to_string())];
+    let (mut program, mut files) = (Some(&content.program), content.files.clone());
+    match &stored {
+        Some(version) if version.calls.is_empty() => {
+            texts.push(("from", version.version.to_string()));
+            program = None;
+            files.retain(|name, blob| !has_file(version, name, blob));
+        }
+        // `from` would keep the pins, so a pipeline is sent whole, with the files that only the server has.
+        Some(version) => {
+            for name in version.files.iter().map(|file| &file.name).filter(|it| !content.files.contains_key(*it)) {
+                let file = client.file(&source.name, version.version, name).await?;
+                let blob = Blob::of(&file);
+                bytes.insert(blob.digest.clone(), file);
+                files.insert(name.clone(), blob);
+            }
+        }
+        None => {}
+    }
     send(client, &source.name, texts, (program, &files), &bytes).await
 }
 

@@ -17,23 +17,23 @@ use crate::cli::sources::{Destination, ModelFolder, Stored, StoredModel};
 use crate::cli::terminal::{line, warn};
 use crate::protocol::ensemble::{Member, Members};
 
-/// `settings` are the command line's, and go over the configuration's.
-pub async fn push(model: &ModelFolder, client: &Client, remote: &Remote, settings: &Map<String, Value>) -> Result<()> {
-    let server = Server { name: &model.name, client, remote, settings };
-    let left_out = model.store(&server, &warn).await?;
-    model.route(&server, &left_out, model.names_its_versions(), &warn).await
-}
-
-/// As [`push`], once its members are. `others` is whether the repository has more than ensembles.
-pub async fn push_ensemble(
+/// `settings` are the command line's, and go over the configuration's. `has_others` is whether the repository has more
+/// than ensembles.
+pub async fn push(
     model: &ModelFolder,
-    others: bool,
+    has_others: bool,
     client: &Client,
     remote: &Remote,
     settings: &Map<String, Value>,
 ) -> Result<()> {
-    let Some(upload) = model.ensemble_upload(client, others, &warn).await? else { return Ok(()) };
-    model.store_ensemble(&Server { name: &model.name, client, remote, settings }, upload, &warn).await.map(drop)
+    let server = Server { name: &model.name, client, remote, settings };
+    if !model.is_ensemble() {
+        let left_out = model.store(&server, &warn).await?;
+        model.route(&server, &left_out, model.names_its_versions(), &warn).await?;
+    } else if let Some(upload) = model.ensemble_upload(client, has_others, &warn).await? {
+        model.store_ensemble(&server, upload, &warn).await?;
+    }
+    Ok(())
 }
 
 impl Members for Client {

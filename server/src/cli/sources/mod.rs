@@ -30,7 +30,7 @@ pub use self::checkpoint::checkpoint_lacks;
 use self::hub::HubFile;
 pub use self::links::resolve_within;
 pub use self::order::callees_first;
-pub use self::repository::{Destination, ModelFolder, Stored, StoredModel, ensembles_in_order};
+pub use self::repository::{Destination, ModelFolder, Stored, StoredModel};
 pub use self::start::{DataFolder, store_all};
 
 /// Told of what is passed over or may surprise.
@@ -63,13 +63,19 @@ pub struct Source {
 }
 
 impl Found {
-    pub fn folder(&self) -> Option<&ModelFolder> {
-        if let Self::Folder(model) = self { Some(model) } else { None }
+    pub fn name(&self) -> &str {
+        match self {
+            Self::File(file) => &file.name,
+            Self::Folder(model) => &model.name,
+        }
     }
 
-    /// Whether it answers without calling other models.
+    /// Whether it has something to serve, even if every ensemble is skipped.
     pub fn stands_alone(&self) -> bool {
-        self.folder().is_none_or(|model| model.has_versions() && !model.is_ensemble())
+        match self {
+            Self::File(_) => true,
+            Self::Folder(model) => model.has_versions() && !model.is_ensemble(),
+        }
     }
 }
 

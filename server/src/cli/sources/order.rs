@@ -3,20 +3,14 @@
 use std::collections::{BTreeSet, HashMap};
 use std::path::PathBuf;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow};
 use millrace_engine::host;
 
 use super::{Found, map, read};
+use crate::dependencies::dependency_order;
 
 impl Found {
-    pub fn name(&self) -> &str {
-        match self {
-            Self::File(file) => &file.name,
-            Self::Folder(model) => &model.name,
-        }
-    }
-
-    pub async fn called_models(&self) -> Result<BTreeSet<String>> {
+    async fn called_models(&self) -> Result<BTreeSet<String>> {
         match self {
             Self::File(file) => called_by(vec![file.program.clone()]).await,
             Self::Folder(model) => model.called_models().await,
@@ -42,24 +36,10 @@ pub async fn callees_first(models: &[&Found]) -> Result<Vec<usize>> {
     let mut callees = Vec::new();
     for model in models {
         let called = model.called_models().await?;
-        callees.push(Vec::from_iter(called.iter().rev().filter_map(|name| positions.get(name.as_str()).copied())));
+        callees.push(Vec::from_iter(called.iter().filter_map(|name| positions.get(name.as_str()).copied())));
     }
-    let (mut order, mut is_placed) = (Vec::new(), vec![false; models.len()]);
-    for first in 0..models.len() {
-        // Each calls the next.
-        let mut path = vec![first];
-        while let Some(&last) = path.last() {
-            let Some(callee) = callees[last].pop() else {
-                order.extend((!std::mem::replace(&mut is_placed[last], true)).then_some(last));
-                path.pop();
-                continue;
-            };
-            if let Some(start) = path.iter().position(|&caller| caller == callee) {
-                let names: Vec<_> = path[start..].iter().chain([&callee]).map(|&it| models[it].name()).collect();
-                bail!("the models make a cycle: {}", names.join(" calls "));
-            }
-            path.push(callee);
-        }
-    }
-    Ok(order)
+    dependency_order(&callees).map_err(|cycle| {
+        let names = Vec::from_iter(cycle.into_iter().map(|index| models[index].name()));
+        anyhow!("the models make a cycle: {}", names.join(" calls "))
+    })
 }

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs::{File, TryLockError};
-use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
+use std::{io, iter};
 
 use anyhow::{Context, Result, bail, ensure};
 use millrace_engine::Engine;
@@ -85,30 +85,16 @@ pub async fn store_all(
             add_removed(repository, sources, &names, engine).await.with_context(|| format!("cannot serve {path}"))?;
         }
     }
-    let folders = found.iter().flat_map(|(path, sources)| {
-        let others = sources.iter().any(Found::stands_alone);
-        sources.iter().filter_map(move |source| Some((source.folder()?, (*path, others))))
-    });
-    let ensembles = repository::ensembles_in_order(folders)?;
-    let (paths, models): (Vec<_>, Vec<_>) = found
+    // A callee may be at any of the paths.
+    let (origins, models): (Vec<_>, Vec<_>) = found
         .iter()
-        .flat_map(|(path, sources)| {
-            sources
-                .iter()
-                .filter(|it| !matches!(it, Found::Folder(model) if model.is_ensemble()))
-                .map(move |model| (path, model))
-        })
+        .flat_map(|(path, sources)| iter::repeat((*path, sources.iter().any(Found::stands_alone))).zip(sources))
         .unzip();
     for index in callees_first(&models).await? {
-        let path = paths[index];
-        store(path, models[index], engine, folder, &warn).await.with_context(|| format!("cannot serve {path}"))?;
-    }
-    // A member may be at any of the paths.
-    for (model, (path, others)) in ensembles {
-        let ModelPath::Folder { path: repository, .. } = path else { continue };
-        let is_served = repository::serve_ensemble(model, (repository, others), engine, folder, &warn).await;
+        let ((path, has_others), model) = (origins[index], models[index]);
+        let is_served = store(path, model, has_others, engine, folder, &warn).await;
         if !is_served.with_context(|| format!("cannot serve {path}"))? {
-            names.retain(|name| *name != model.name);
+            names.retain(|name| name != model.name());
         }
     }
     Ok(names)
@@ -132,19 +118,21 @@ fn distinct_names(found: &[(&ModelPath, Vec<Found>)]) -> Result<Vec<String>> {
     Ok(names)
 }
 
+/// Gives false for an ensemble that is skipped.
 async fn store(
     path: &ModelPath,
     model: &Found,
+    has_others: bool,
     engine: &Arc<Engine>,
     folder: &DataFolder,
     warn: Warn<'_>,
-) -> Result<()> {
+) -> Result<bool> {
     // Downloads and other servers' starts take time.
     engine.feed.sync().await?;
     match (model, path) {
-        (Found::File(file), _) => served_file::store(file, engine, folder, warn).await,
+        (Found::File(file), _) => served_file::store(file, engine, folder, warn).await.map(|()| true),
         (Found::Folder(model), ModelPath::Folder { path, .. }) => {
-            repository::serve(model, path, engine, folder, warn).await
+            repository::serve(model, path, has_others, engine, folder, warn).await
         }
         (Found::Folder(_), _) => unreachable!("only a folder holds models' folders"),
     }

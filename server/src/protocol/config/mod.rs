@@ -13,7 +13,6 @@ use millrace_ir::DType;
 
 use self::pbtxt::Field;
 use self::schema::Review;
-pub use self::steps::dependency_order;
 use super::messages::{DataType, EnsembleStep};
 use crate::wire::decode_text;
 

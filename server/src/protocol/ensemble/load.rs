@@ -61,10 +61,8 @@ impl Load<'_> {
                 self.caller.check_model(member)?;
             }
             if let Some(start) = self.within.iter().position(|outer| outer == member) {
-                let cycle = Vec::from_iter(self.within[start..].iter().chain([member]).map(|it| format!("{it:?}")));
-                return Err(
-                    Code::InvalidProgram.error(format!("the ensembles form a cycle: {}", cycle.join(" calls ")))
-                );
+                let cycle = self.within[start..].join(" calls ");
+                return Err(Code::InvalidProgram.error(format!("the ensembles make a cycle: {cycle} calls {member}")));
             }
             if self.within.len() > MAX_DEPTH {
                 return Err(Code::InvalidProgram.error(format!("ensembles are nested more than {MAX_DEPTH} deep")));

@@ -97,9 +97,9 @@ impl Arguments {
         let client = self.remote.connect()?;
         let version: VersionInfo = typed(&self.model.pin(&client).await?)?;
         let asks_for_text = self.text.is_some() || self.texts.is_some() || self.tokens.is_some();
-        // Only a step of generation has tensors that follow from its text.
         let files = InputFile::read_all(&self.input)?;
         let own_file = InputFile::lone(&files).filter(|_| version.takes.is_some_and(|medium| !medium.is_text()));
+        // Only a step of generation has tensors that follow from its text.
         let asks_for_tensors = (!files.is_empty() && own_file.is_none())
             || !self.dims.is_empty()
             || !self.shape.is_empty()

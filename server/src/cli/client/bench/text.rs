@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use anyhow::{Context, Result};
-use millrace_checkpoints::Task;
+use millrace_checkpoints::{Medium, Task};
 use millrace_ir::Tensor;
 use millrace_ir::step::{self, PAGE_TOKENS};
 use reqwest::Url;
@@ -34,8 +34,7 @@ pub struct TextRequests<'a> {
 
 impl TextRequests<'_> {
     fn url(&self) -> Url {
-        let path =
-            route_of(self.task, millrace_checkpoints::Medium::Text, &self.model.in_a_body()).replace("/chat/", "/");
+        let path = route_of(self.task, Medium::Text, &self.model.in_a_body()).replace("/chat/", "/");
         self.client.path(&path)
     }
 

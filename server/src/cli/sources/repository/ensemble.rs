@@ -1,6 +1,4 @@
-//! The ensembles of a repository. They are stored last, since each is pinned to its members' stored versions.
-
-use std::collections::BTreeMap;
+//! The ensembles of a repository. Each is pinned to its members' stored versions, so those are stored first.
 
 use anyhow::{Context, Result, anyhow};
 use millrace_engine::deploy::{Upload, pinned};
@@ -8,35 +6,19 @@ use millrace_engine::error::Code;
 
 use super::{CONFIG, Destination, ModelFolder, configured_files};
 use crate::cli::sources::{Warn, map};
-use crate::protocol::config::{Config, dependency_order};
+use crate::protocol::config::Config;
 use crate::protocol::ensemble::{self, Members, Unmet};
-
-/// The ensembles among `models`, each after those that it calls, and with what came with it.
-pub fn ensembles_in_order<'a, T: Copy>(
-    models: impl Iterator<Item = (&'a ModelFolder, T)>,
-) -> Result<Vec<(&'a ModelFolder, T)>> {
-    let all = Vec::from_iter(models.filter(|(model, _)| model.is_ensemble()));
-    let places = BTreeMap::from_iter(all.iter().enumerate().map(|(index, (model, _))| (&model.name, index)));
-    let called = |(model, _): &(&ModelFolder, T)| {
-        model.config.steps.iter().filter_map(|step| places.get(&step.model_name).copied()).collect()
-    };
-    let order = dependency_order(&Vec::from_iter(all.iter().map(called))).map_err(|cycle| {
-        let names = Vec::from_iter(cycle.into_iter().map(|index| format!("{:?}", all[index].0.name)));
-        anyhow!("the ensembles form a cycle: {}", names.join(" calls "))
-    })?;
-    Ok(order.into_iter().map(|index| all[index]).collect())
-}
 
 impl ModelFolder {
     pub fn is_ensemble(&self) -> bool {
         self.config.is_ensemble
     }
 
-    /// An ensemble is skipped with a member that is, as long as there are `others` to serve.
+    /// An ensemble is skipped with a member that is, if the repository `has_others` to serve.
     pub async fn ensemble_upload(
         &self,
         members: &impl Members,
-        others: bool,
+        has_others: bool,
         warn: Warn<'_>,
     ) -> Result<Option<Upload>> {
         let name = format!("ensemble {:?}", self.name);
@@ -49,7 +31,7 @@ impl ModelFolder {
             Err(error) => error,
         };
         match error.downcast_ref().and_then(|unmet| self.excuse(unmet)) {
-            Some(excuse) if others => warn(format!("{name} is skipped, since {excuse}")),
+            Some(excuse) if has_others => warn(format!("{name} is skipped, since {excuse}")),
             Some(excuse) => return Err(anyhow!(excuse).context(name)),
             None => return Err(error.context(name)),
         }

@@ -15,8 +15,7 @@ use millrace_engine::deploy::Upload;
 use millrace_engine::host;
 use millrace_store::Blob;
 
-pub use self::ensemble::ensembles_in_order;
-pub use self::serve::{remembered, serve, serve_ensemble};
+pub use self::serve::{remembered, serve};
 pub use self::sync::{Destination, Stored, StoredModel};
 use super::{Warn, map, resolve_within};
 use crate::protocol::config::{Config, DEFAULT_PROGRAM, INITIAL_STATE_FOLDER, Policy};
@@ -132,6 +131,9 @@ impl ModelFolder {
     }
 
     pub async fn called_models(&self) -> Result<BTreeSet<String>> {
+        if self.is_ensemble() {
+            return Ok(self.config.steps.iter().map(|step| step.model_name.clone()).collect());
+        }
         super::order::called_by(self.chosen.iter().map(|&number| self.program(number)).collect()).await
     }
 

@@ -33,7 +33,27 @@ fn membership(repository: &Path) -> Result<Digest> {
     Ok(record(IN_REPOSITORY, path.display()))
 }
 
+/// `has_others` is whether the repository has more than ensembles. Gives false for an ensemble that is skipped.
 pub async fn serve(
+    model: &ModelFolder,
+    repository: &Path,
+    has_others: bool,
+    engine: &Arc<Engine>,
+    folder: &DataFolder,
+    warn: Warn<'_>,
+) -> Result<bool> {
+    if !model.is_ensemble() {
+        serve_versions(model, repository, engine, folder, warn).await?;
+    } else if let Some(upload) = model.ensemble_upload(&**engine, has_others, warn).await? {
+        serve_ensemble(model, upload, repository, engine, folder, warn).await?;
+    } else {
+        serve_versions(&ModelFolder::empty(model.name.clone(), repository), repository, engine, folder, warn).await?;
+        return Ok(false);
+    }
+    Ok(true)
+}
+
+async fn serve_versions(
     model: &ModelFolder,
     repository: &Path,
     engine: &Arc<Engine>,
@@ -66,26 +86,20 @@ pub async fn serve(
     own.record_start(records.collect(), repository, &choice).await
 }
 
-/// As [`serve`], once its members are. `others` is whether the repository has more than ensembles. Gives false if it
-/// is skipped.
-pub async fn serve_ensemble(
+async fn serve_ensemble(
     model: &ModelFolder,
-    (repository, others): (&Path, bool),
+    upload: Upload,
+    repository: &Path,
     engine: &Arc<Engine>,
     folder: &DataFolder,
     warn: Warn<'_>,
-) -> Result<bool> {
+) -> Result<()> {
     let name = &model.name;
-    let Some(upload) = model.ensemble_upload(&**engine, others, warn).await? else {
-        return serve(&ModelFolder::empty(name.clone(), repository), repository, engine, folder, warn)
-            .await
-            .map(|()| false);
-    };
     let own = OwnStore { name, engine, folder, history: engine.store.served_files(name).await? };
     let choice =
         record(ENSEMBLE, format!("{} {} {:?}", upload.content.digest(), upload.settings.to_stored(), model.chosen));
     if own.is_superseded(&choice, warn) {
-        return Ok(true);
+        return Ok(());
     }
     // With nothing changed, a restart undoes no upload or deletion.
     let numbers = if own.is_last(&choice) { Vec::new() } else { model.store_ensemble(&own, upload, warn).await? };
@@ -100,7 +114,7 @@ pub async fn serve_ensemble(
         own.set_traffic(TrafficShares::new()).await?;
     }
     let records = numbers.into_iter().map(|number| record(HAD_FOLDER, number));
-    own.record_start(records.collect(), repository, &choice).await.map(|()| true)
+    own.record_start(records.collect(), repository, &choice).await
 }
 
 /// Stands for a folder where a file would have the digest of its content.
