@@ -121,6 +121,7 @@ fn a_backup_beside_a_busy_server_is_whole_and_private() {
     let (shell, dense, is_done) = (shell_beside(&server), Dense::new(600, 1), AtomicBool::new(false));
     server.upload("dense", dense.onnx());
     server.upload("m", times(1));
+    server.upload("caller", crate::pipelines::chain(&["m"]));
     let outcome = std::thread::scope(|scope| {
         scope.spawn(|| {
             for factor in (2..200).take_while(|_| !is_done.load(Ordering::Relaxed)) {
@@ -140,7 +141,7 @@ fn a_backup_beside_a_busy_server_is_whole_and_private() {
     let restored = Server::start_in(Some(folder.path()), &[]);
     dense.assert_served(&restored, "dense", 1);
     let newest = restored.get("/v1/models/m").json(200)["versions"].as_array().unwrap().len();
-    assert_eq!(restored.factor("m"), newest as f64);
+    assert_eq!(["m", "caller"].map(|model| restored.factor(model)), [newest as f64, 1.0]);
     assert_eq!(restored.upload("m", times(1000)), newest as u64 + 1);
 }
 

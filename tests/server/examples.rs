@@ -31,3 +31,17 @@ fn collatz_walks_down_to_one() {
     let inputs = json!([{"name": "start", "datatype": "INT64", "shape": [], "data": [6]}]);
     assert_eq!(first_output("collatz", inputs), json!([3, 10, 5, 16, 8, 4, 2, 1]));
 }
+
+#[test]
+fn sentiment_goes_from_text_to_labels() {
+    let path = |name| format!("{}/examples/sentiment/{name}.json", env!("CARGO_MANIFEST_DIR"));
+    let server = Server::start(&[&path("sentiment"), &path("classifier")]);
+    let texts = ["I loved it!", "Good at first, but then dull and awful."];
+    let inputs = json!([{"name": "text", "datatype": "BYTES", "shape": [2], "data": texts}]);
+    let outputs = server.infer("sentiment", json!({"inputs": inputs})).json(200)["outputs"].take();
+    assert_eq!(outputs[0]["data"], json!(["positive", "negative"]));
+    let is_near = |at: usize, margin: f64| {
+        (outputs[1]["data"][at].as_f64().unwrap() - 1.0 / (1.0 + (-margin).exp())).abs() < 1e-6
+    };
+    assert!(is_near(0, 2.0) && is_near(1, 2.0), "{outputs}");
+}

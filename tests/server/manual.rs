@@ -55,6 +55,7 @@ fn the_readme_and_getting_started_work_as_written() {
     let Some(minilm) = provided("TEST_MINILM") else { return };
     follow("README.md", &minilm);
     follow("docs/getting-started.md", &minilm);
+    follow("docs/pipelines.md", &minilm);
 }
 
 /// A page without its code blocks.

@@ -2,7 +2,6 @@
 
 use std::fs;
 
-use millrace_needs::checkpoints;
 use serde_json::{Value, json};
 
 use crate::cluster::{answer, ask, sum};
@@ -42,7 +41,7 @@ fn chain_of(shape: Value, models: &[&str]) -> String {
     from_x_to_y(shape, models.iter().enumerate().map(link).collect())
 }
 
-fn chain(models: &[&str]) -> String {
+pub fn chain(models: &[&str]) -> String {
     chain_of(json!(["n"]), models)
 }
 
@@ -83,7 +82,6 @@ fn what_cannot_be_called_is_refused_by_name() {
     server.upload("scale", times(2));
     server.upload("outer", chain(&["scale"]));
     server.upload_with("stateful", times(2), json!({"state": [{"input": "x", "output": "y"}]}));
-    server.upload_with("narrow", times(2), json!({"precision": "fp16"}));
     server.upload_with("sharded", sum(), json!({"ranks": 2}));
     for (model, callee, naming) in [
         ("p", "absent", &["absent", "does not exist"][..]),
@@ -92,7 +90,6 @@ fn what_cannot_be_called_is_refused_by_name() {
         ("p", "p", &["cycle"]),
         ("scale", "outer", &["cycle", "outer"]),
         ("p", "stateful", &["stateful", "state"]),
-        ("p", "narrow", &["narrow", "precision"]),
         ("p", "sharded", &["sharded", "ranks"]),
     ] {
         server.post_program(model, chain(&[callee])).assert_refused(400, "invalid_program", naming);
@@ -102,7 +99,6 @@ fn what_cannot_be_called_is_refused_by_name() {
     let nameless = from_x_to_y(json!([1]), vec![call(&["x"], &["y"], json!({}))]);
     server.post_program("p", nameless).assert_refused(400, "invalid_program", &["'model'"]);
     assert_eq!(server.get("/v1/models/p").status, 404);
-    server.upload_with("p", chain(&["narrow", "scale"]), json!({"precision": "fp16"}));
 
     server.upload("level0", times(2));
     (0..16).for_each(|level| _ = server.upload(&format!("level{}", level + 1), chain(&[&format!("level{level}")])));
@@ -133,43 +129,17 @@ fn a_callee_is_called_as_its_clients_see_it() {
 }
 
 #[test]
-fn a_checkpoint_gives_its_tensors_and_its_embedding() {
-    let Some(made) = checkpoints(&["bert", "qwen3CausalLM"]) else { return };
-    let vocabulary = json!({"type": "WordLevel", "vocab": {"?": 0, "a": 1, "b": 2}, "unk_token": "?"});
-    let tokenizer = json!({"model": vocabulary, "pre_tokenizer": {"type": "Whitespace"}, "added_tokens": []});
-    let folders = ["bert", "qwen3CausalLM"].map(|name| made.path().join(name));
-    folders.iter().for_each(|folder| fs::write(folder.join("tokenizer.json"), tokenizer.to_string()).unwrap());
-    let server = Server::start(&folders.each_ref().map(|folder| folder.to_str().unwrap()));
-
-    let program = |model: &str| {
-        let inputs = ["input_ids", "mask"].map(|name| json!({"name": name, "datatype": "INT64", "shape": ["b", "s"]}));
-        let pooled = json!({"model": model, "outputs": ["sentence_embedding"]});
-        let ops = [
-            call(&["input_ids"], &["hidden"], json!({"model": model})),
-            call(&["input_ids", "mask"], &["pooled"], pooled),
-        ];
-        json!({"inputs": inputs, "ops": ops, "outputs": ["hidden", "pooled"]}).to_string()
-    };
-    server.post_program("p", program("qwen3CausalLM")).assert_refused(
-        400,
-        "invalid_program",
-        &["qwen3CausalLM", "generate"],
-    );
-    server.upload("p", program("bert"));
-    let row = |name: &str, data: [i64; 3]| json!({"name": name, "datatype": "INT64", "shape": [1, 3], "data": data});
-    let (ids, mask) = (row("input_ids", [1, 2, 0]), row("mask", [1, 1, 0]));
-    let assert_close = |got: Vec<f32>, want: Vec<f32>| {
-        assert!(
-            got.len() == want.len() && got.iter().zip(&want).all(|(a, b)| (a - b).abs() < 1e-5),
-            "{got:?} {want:?}"
-        );
-    };
-    let hidden = server.infer("p", json!({"inputs": [ids], "outputs": [{"name": "hidden"}]}));
-    assert_close(answer(hidden), answer(server.infer("bert", json!({"inputs": [ids]}))));
-    let pooled = server.infer("p", json!({"inputs": [ids, mask], "outputs": [{"name": "pooled"}]}));
-    let mut embedded =
-        server.post("/v1/embeddings", &[], json!({"model": "bert", "input": "a b"}).to_string()).json(200);
-    assert_close(answer(pooled), serde_json::from_value(embedded["data"][0]["embedding"].take()).unwrap());
+fn a_caller_is_whole_if_the_pooling_that_its_tokeniser_suggests_does_not_fit() {
+    let (mut server, dense) = (Server::start(&[]), Dense::new(64, 1));
+    server.upload("dense", dense.onnx());
+    let program = chain_of(json!(["n", 64]), &["dense"]).replace(r#""y""#, r#""last_hidden_state""#);
+    let form = Form::default().part("program", program).file("vocab.txt", "[UNK]\n[CLS]\n[SEP]\n");
+    assert_eq!(server.post_form("p", form).json(201)["task"], Value::Null);
+    dense.assert_served(&server, "p", 1);
+    server.kill();
+    server.weight_files().iter().for_each(|file| fs::remove_file(file).unwrap());
+    server.restart();
+    dense.assert_served(&server, "p", 1);
 }
 
 #[test]
@@ -222,7 +192,9 @@ fn mapped_weights(server: &Server) -> Vec<usize> {
         let (start, end) = line.split_once(' ')?.0.split_once('-')?;
         Some((usize::from_str_radix(end, 16).ok()? - usize::from_str_radix(start, 16).ok()?) / MIB)
     };
-    maps.lines().filter(|line| line.contains(".weights") || line.contains(".packing")).filter_map(size).collect()
+    let files = maps.lines().filter(|line| line.contains(".weights") || line.contains(".packing"));
+    // The page of a file's checksum may be listed apart.
+    files.filter_map(size).filter(|&size| size > 0).collect()
 }
 
 #[test]
@@ -305,6 +277,28 @@ fn served_files_are_stored_callees_first_and_follow_a_changed_callee() {
     write("scale", chain(&["outer"]));
     let refusal = crate::harness::refusal(&paths.each_ref().map(String::as_str));
     assert!(refusal.contains("cycle: outer calls p calls scale calls outer"), "{refusal}");
+}
+
+#[test]
+fn a_replica_follows_a_restore_that_brings_a_callee_s_files_last() {
+    let Some(database) = Database::postgres() else { return };
+    let (server, dense) = (database.serve(), Dense::new(8, 1));
+    let form = Form::default().part("program", dense.onnx_beside("w.bin")).file("w.bin", dense.weights());
+    server.post_form("dense", form).json(201);
+    server.upload("p", chain_of(json!(["n", 8]), &["dense"]));
+    drop(server);
+    database.execute(
+        "CREATE TABLE backup AS SELECT * FROM version_files; UPDATE blobs SET leased_until = 9000000000000;
+         DELETE FROM version_files",
+    );
+    let replica = database.serve();
+    assert_ne!(replica.infer_ones("p", &[1, 8]).status, 200);
+    database.execute(
+        "INSERT INTO version_files SELECT * FROM backup; UPDATE catalog SET revision = revision + 1;
+         UPDATE models SET revision = (SELECT revision FROM catalog)",
+    );
+    eventually("it reads the tables again", || replica.infer_ones("p", &[1, 8]).status == 200);
+    dense.assert_served(&replica, "p", 1);
 }
 
 #[test]

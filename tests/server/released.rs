@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 
 use crate::harness::programs::times;
 use crate::harness::{Database, Form, Server, on_both_databases};
+use crate::pipelines::chain;
 
 on_both_databases!(the_first_release_s_store_opens_whole);
 
@@ -35,6 +36,10 @@ fn the_first_release_s_store_opens_whole(database: Database) {
     let program = server.get("/v1/models/sharded/versions/1/program").body;
     let form = Form::default().part("program", program).part("settings", r#"{"ranks": 2}"#);
     assert_eq!(server.post_form("sharded", form).json(200)["version"], 1);
+
+    server.upload("caller", chain(&["scale:2"]));
+    assert_eq!(server.factor("caller"), 3.0);
+    server.delete("/v1/models/scale").assert_refused(409, "conflict", &["caller"]);
 }
 
 /// A reply may gain fields.

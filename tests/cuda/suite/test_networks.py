@@ -116,6 +116,25 @@ class Split(Comparison):
         y = self.product(g, g("Mul", self.product(g, a), g("Softmax", a)))
         self.compare(g, [y, a], ["cuda", "cpu", "cuda"], cpu_ops=["Softmax"])
 
+    def test_a_pipeline_stays_on_the_gpu_from_one_callee_to_the_next(self) -> None:
+        gpu, (layer, a), g = self.gpu(), self.start(), Graph()
+        for server in gpu, self.cpu:
+            server.try_upload("layer", layer.program(a)).json()
+        # The width is free, so each request is checked at the border.
+        y = g("Call", g("Relu", g("Call", g("Neg", g.input("x", ["n", "width"])), model="layer")), model="layer")
+        for op in g.ops:
+            op["domain"] = "millrace" if op["op"] == "Call" else ""
+        pair = self.pair(gpu, g.program(y), 1e-4, typical_dims={"n": 1 << 16, "width": 256})
+        self.assertEqual(pair.devices(), ["cuda"])
+        self.assertEqual(gpu.plan(pair.on_gpu)["memory"]["weights_bytes"] // (256 * 256 * 4), 1)
+        requests = [{"x": g.weights(rows, 256)} for rows in (1, 5, 5, 5, 5, 2)]
+        for inputs in requests:
+            pair.check(inputs)
+        narrow, *replies = gpu.send_together(pair.on_gpu, [{"x": g.weights(2, 255)}, *requests])
+        self.assertIn("input 'x' has shape [2, 255], but the model takes [n, 256]", narrow.error()[2])
+        for inputs, reply in zip(requests, replies, strict=True):
+            pair.check(inputs, reply)
+
     def test_independent_regions(self) -> None:
         g, a = self.start()
         self.compare(g, [a, g("Softmax", "x")], ["cuda", "cpu"], cpu_ops=["Softmax"])

@@ -47,7 +47,7 @@ impl Inference<'_, '_> {
         (millrace_ir::element_count(&shape).ok()? <= MAX_ELEMENTS.get()).then_some(shape)
     }
 
-    fn elements_of(&self, id: ValueId) -> Option<Vec<Dim>> {
+    pub(super) fn elements_of(&self, id: ValueId) -> Option<Vec<Dim>> {
         let count = self.list_shape(id)?.iter().product();
         Some(match (self.inline(id), self.elements.get(&id)) {
             (Some(tensor), _) => converted::<i64>(tensor.view()).iter().map(|&value| value.into()).collect(),

@@ -194,7 +194,9 @@ impl<'a, 'p> Inference<'a, 'p> {
     }
 
     fn shapes(&self, node: &Node, operator: &Instance, blocks: &[Vec<Fact>]) -> Result<Option<Vec<Shape>>> {
-        let Some(operands) = self.operands(node) else { return Ok(None) };
+        let Some(operands) = self.operands(node) else {
+            return Ok(self.conformed_shape(node).map(|shape| vec![shape]));
+        };
         let mut facts = Facts::new(&operands);
         facts.blocks = blocks;
         operator.shapes(&facts)

@@ -1,6 +1,6 @@
 //! Drops nodes that do nothing, and rewrites others into the operators that later passes know.
 
-use millrace_ir::{ConstId, DType, Dim, Fact, Node, Op, Target, Tensor, Value, ValueId, shape_of};
+use millrace_ir::{ConstId, DType, Dim, Fact, Node, Op, Shape, Target, Tensor, Value, ValueId, shape_of};
 use millrace_ops::fused::{Conform, Linear};
 use millrace_ops::number::converted;
 use millrace_ops::{Facts, Role, axis_index, axis_indices};
@@ -41,6 +41,12 @@ impl Inference<'_, '_> {
         let fits = node.operands().count() == 1
             || self.operands(node).is_some_and(|operands| Conform::always_fits(&Facts::new(&operands)));
         node.input(0).filter(|_| fits).map(|kept| self.replaced.insert(node.outputs[0], kept)).is_some()
+    }
+
+    /// What a callee declares for an operand of any rank. Without it, few passes would apply within the callee.
+    pub(super) fn conformed_shape(&self, node: &Node) -> Option<Shape> {
+        let wanted = self.elements_of(node.input(1).filter(|_| Conform::is(&node.op))?)?;
+        Some(wanted.into_iter().map(|size| if size.is(Conform::ANY) { Dim::Unknown } else { size }).collect())
     }
 
     /// Whether expanding `value` to `target` can never fail.

@@ -156,6 +156,22 @@ fn sizes_that_cannot_be_proved_are_checked_for_each_request() {
 }
 
 #[test]
+fn an_operand_of_any_rank_takes_the_shape_that_its_callee_declares() {
+    let (layers, mut source) = (two_layers(), Source::new("x:FP32[]", "y").ops("y = millrace.Call x model=m"));
+    source.0["inputs"][0].as_object_mut().unwrap().remove("shape");
+    let model = load(&source, &[&callee("m", &layers)]).unwrap();
+    let steps = |model: &Model| Vec::from_iter(explained(model).steps.into_iter().map(|it| (it.op, it.merged)));
+    assert_eq!(steps(&model), steps(&layers.load()));
+
+    let inputs = [&[3, 64][..], &[1, 64], &[1, 1, 64]].map(|shape| [("x", noise(shape, 1))]);
+    let requests = inputs.each_ref().map(|it| request(&model, it, &[]).unwrap());
+    let [three, one, deep] = run_batch(&model, &requests).try_into().unwrap();
+    assert_eq!(difference(&three.unwrap(), &plainly(&layers, &inputs[0])), None);
+    assert_eq!(difference(&one.unwrap(), &plainly(&layers, &inputs[1])), None);
+    assert_refused(deep, "input 'x' has shape [1, 1, 64], but the model takes [n, 64]");
+}
+
+#[test]
 fn pruning_crosses_the_border_and_keeps_the_checks_that_matter() {
     let three = Source::new("a:FP32[n] b:FP32[n]", "p q sum").ops("p = Neg a; q = Abs b; sum = Add a b");
     let three = callee("m", &three);

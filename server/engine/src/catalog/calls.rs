@@ -8,7 +8,6 @@ use millrace_formats::Call;
 use millrace_store::{Digester, ModelRecord, Pin, VersionRecord};
 
 use super::{Catalog, Reshape, Settings, Signature, Version, Which, check_model_name, no_such_version};
-use crate::devices::Precision;
 use crate::error::{Code, Error, Result};
 use crate::keys::Caller;
 use crate::loading::{Callee, Recipe, reached};
@@ -48,19 +47,13 @@ impl Catalog {
         calls.iter().map(pin).collect()
     }
 
-    /// The callees of a new version of `model` with these settings. Refuses those that it cannot have.
-    pub(crate) fn callees(
-        &self,
-        caller: &Caller,
-        model: &str,
-        settings: &Settings,
-        pins: &BTreeSet<Pin>,
-    ) -> Result<Callees> {
+    /// The callees of a new version of `model`. Refuses those that it cannot have.
+    pub(crate) fn callees(&self, caller: &Caller, model: &str, pins: &BTreeSet<Pin>) -> Result<Callees> {
         pins.iter().try_for_each(|pin| check_allowed(caller, &pin.model))?;
         let callee = |pin: &Pin| {
             let version = self.get(&pin.model, Which::Number(pin.version));
             let version = version.map_err(|_| millrace_store::Error::CalleeGone(pin.clone()))?;
-            check_callable(&version, settings).map(|()| as_callee(&version))
+            check_callable(&version).map(|()| as_callee(&version))
         };
         let callees = pins.iter().map(callee).collect::<Result<Callees>>()?;
         for callee in &callees {
@@ -83,17 +76,11 @@ fn check_allowed(caller: &Caller, model: &str) -> Result<()> {
     caller.check_model(model).map_err(|error| error.within("the program calls another model"))
 }
 
-fn check_callable(callee: &Version, settings: &Settings) -> Result<()> {
-    let (precision, task) = (callee.settings.precision, callee.signature.task);
-    let why = if !callee.settings.state.is_empty() {
-        "it has the setting state, and a call keeps none".to_owned()
-    } else if let Some(task @ Task::Generate) = task {
-        format!("its task is {task}, which takes many runs")
-    } else if ![Precision::Exact, settings.precision].contains(&precision) {
-        let precision = serde_json::json!(precision);
-        format!("it has the setting precision {precision}, and a plan has only one; give the caller that setting too")
-    } else {
-        return Ok(());
+fn check_callable(callee: &Version) -> Result<()> {
+    let why = match callee.signature.task {
+        _ if !callee.settings.state.is_empty() => "it has the setting state, and a call keeps none".to_owned(),
+        Some(task) if task.has_steps() => format!("its task is {task}, which takes many runs"),
+        _ => return Ok(()),
     };
     Err(refusal(format!("{callee} cannot be called: {why}")))
 }

@@ -1,5 +1,6 @@
 //! This server's copy of the store's models, so that a request needs no database.
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, HashSet};
 use std::ops::Bound;
 use std::sync::{Arc, Weak};
@@ -265,16 +266,17 @@ impl Catalog {
         // Freeing a deleted version takes time, so this holds it until the lock is released.
         let previous = self.model(&model.name).ok();
         let known = previous.iter().flat_map(|previous| &previous.versions);
-        // The time and content tell a version from its namesake in a database that was since restored, and
-        // the calls from itself as it was read half way through that.
+        // The time and content tell a version from its namesake in a database that was since restored.
         let mut gone: BTreeMap<_, _> =
-            known.map(|each| ((each.number, each.created_at, each.content.digest(), each.calls()), each)).collect();
+            known.map(|each| ((each.number, each.created_at, each.content.digest()), each)).collect();
         let (mut versions, mut has_new) = (Versions::new(), false);
         for (record, callees) in model.versions.into_iter().zip(callees) {
             let number = record.version;
-            if let Some(kept) = gone.remove(&(number, record.created_at, record.content.digest(), record.calls.clone()))
+            // It or a callee may have been read half way through a restore.
+            if let Entry::Occupied(known) = gone.entry((number, record.created_at, record.content.digest()))
+                && callees.as_ref().is_ok_and(|callees| known.get().has_callees(callees))
             {
-                versions.push(kept.clone());
+                versions.push(known.remove().clone());
                 continue;
             }
             match callees.and_then(|callees| self.make_version(&model.name, record, callees)) {

@@ -210,6 +210,10 @@ impl Version {
         self.callees.iter().map(|callee| callee.pin.clone()).collect()
     }
 
+    pub(super) fn has_callees(&self, callees: &Callees) -> bool {
+        self.callees.iter().map(|it| &it.digest).eq(callees.iter().map(|it| &it.digest))
+    }
+
     pub(super) fn resume(&self) {
         self.is_unloaded.store(false, Relaxed);
     }

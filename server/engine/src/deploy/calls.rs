@@ -18,7 +18,7 @@ impl Deployer {
             Some(pins) => pins,
             None => self.pin(caller, model, upload).await?,
         };
-        let callees = self.catalog.callees(caller, model, &upload.settings, upload.pins.insert(pins))?;
+        let callees = self.catalog.callees(caller, model, upload.pins.insert(pins))?;
         Ok(upload.settings.recipe(&upload.content, callees))
     }
 

@@ -26,11 +26,11 @@ struct Lender {
 
 impl Load<'_> {
     pub fn calls(&mut self) -> Result<BTreeSet<Call>> {
+        self.take_turn();
         let program = self.bytes(&self.recipe.content.program)?;
         if !millrace_formats::may_call(&program) {
             return Ok(BTreeSet::new());
         }
-        self.take_turn();
         Ok(millrace_formats::calls(&program, &self.files()?))
     }
 

@@ -114,15 +114,17 @@ impl Load<'_> {
     }
 
     pub fn compile(&mut self, target: &dyn Target) -> Result<Plan> {
-        let Recipe { content, choices, options, callees, .. } = self.recipe;
+        let Recipe { content, choices, options, .. } = self.recipe;
         let program = self.program()?;
         let has_pooling = program.outputs.last().is_some_and(|output| output.name == EMBEDDING);
         let was_asked_for = *choices != Choices::default() || content.files.keys().any(|name| is_weights(name));
         match millrace_compiler::compile(program, options, target) {
-            // An ONNX file is whole without what happens to lie beside it. Its own constants keep their numbers,
-            // but those of callees would not.
-            Err(_) if has_pooling && !was_asked_for && callees.is_empty() => {
-                Ok(millrace_compiler::compile(&self.import(false)?, options, target)?)
+            // An ONNX file is whole without what happens to lie beside it.
+            Err(_) if has_pooling && !was_asked_for => {
+                // Weights are packed from the program that has the pooling, so literals must be numbered as there.
+                let mut bare = Program { literals: self.import_alone(true)?.literals, ..self.import_alone(false)? };
+                self.splice_callees(&mut bare)?;
+                Ok(millrace_compiler::compile(&bare, options, target)?)
             }
             compiled => Ok(compiled?),
         }
@@ -261,14 +263,13 @@ impl Load<'_> {
     fn program(&mut self) -> Result<&Program> {
         let program = match self.program.take() {
             Some(program) => program,
-            None => self.import(is_described(|name| self.recipe.content.files.contains_key(name)))?,
+            None => {
+                let mut program =
+                    self.import_alone(is_described(|name| self.recipe.content.files.contains_key(name)))?;
+                self.splice_callees(&mut program).map(|()| program)?
+            }
         };
         Ok(self.program.insert(program))
-    }
-
-    fn import(&mut self, is_described: bool) -> Result<Program> {
-        let mut program = self.import_alone(is_described)?;
-        self.splice_callees(&mut program).map(|()| program)
     }
 
     /// The program with its calls as they are written.
