@@ -37,7 +37,7 @@ DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 def to_bytes(array: Array) -> bytes:
     if array.dtype != object:
         return array.tobytes()
-    texts = (text.encode() for text in array.flat)
+    texts = (text if isinstance(text, bytes) else text.encode() for text in array.flat)
     return b"".join(len(text).to_bytes(4, "little") + text for text in texts)
 
 

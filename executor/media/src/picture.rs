@@ -3,6 +3,7 @@
 mod chunks;
 mod classes;
 mod fax;
+mod general;
 mod jpeg;
 mod preprocessor;
 mod raster;
@@ -10,12 +11,11 @@ mod resize;
 mod tiff;
 
 use std::fmt::Display;
-use std::io::Cursor;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytes::Bytes;
+use image::ImageFormat;
 use image::metadata::Orientation;
-use image::{ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 use millrace_ir::{Error, ErrorKind, Result};
 
 pub use preprocessor::{PREPROCESSOR_FILES, Preprocessor};
@@ -79,24 +79,25 @@ impl Fault {
     }
 }
 
-impl From<ImageError> for Fault {
-    fn from(error: ImageError) -> Self {
-        match error {
-            ImageError::Unsupported(why) => Self::Unsupported(why.to_string()),
-            ImageError::Limits(_) => Self::damaged("it holds more than its header says"),
-            error => Self::damaged(error),
-        }
-    }
-}
-
 impl Picture {
+    /// The most heap that [`Self::open`] takes.
+    pub fn opening_bytes(file: &[u8]) -> usize {
+        DECODER_BYTES
+            + match format_of(file) {
+                Ok(ImageFormat::Jpeg) => jpeg::metadata_bytes(file),
+                Ok(ImageFormat::Tiff) => tiff::directory_bytes(file).unwrap_or(0),
+                Ok(ImageFormat::Gif | ImageFormat::Pnm) => 3 * file.len(),
+                _ => 0,
+            }
+    }
+
     /// Tells the format by the content, and reads only the header.
     pub fn open(file: Bytes) -> Result<Self> {
         let format = format_of(&file)?;
         let header = guarded(format, || match format {
             ImageFormat::Jpeg => jpeg::header(&file),
             ImageFormat::Tiff => tiff::header(&file),
-            _ => header(&file, format),
+            _ => general::header(&file, format),
         })?;
         Ok(Self { file, format, header })
     }
@@ -136,7 +137,7 @@ impl Picture {
         guarded(self.format, || match self.format {
             ImageFormat::Jpeg => jpeg::decode(&self.file),
             ImageFormat::Tiff => tiff::decode(&self.file),
-            format => decode(&self.file, format, self.header.size),
+            format => general::decode(&self.file, format, self.header),
         })
     }
 }
@@ -181,72 +182,6 @@ fn pixel_count(size: [usize; 2]) -> Result<usize, Fault> {
         count @ ..=MAX_PIXELS => Ok(count),
         _ => Err(Fault::TooLarge(size)),
     }
-}
-
-/// The decoder may take `spare_bytes` for itself.
-fn decoder(file: &[u8], format: ImageFormat, spare_bytes: usize) -> Result<impl ImageDecoder, Fault> {
-    let mut reader = ImageReader::with_format(Cursor::new(file), format);
-    let mut limits = Limits::no_limits();
-    limits.max_alloc = Some(spare_bytes as u64);
-    reader.limits(limits);
-    Ok(reader.into_decoder()?)
-}
-
-/// Enough for a PNG's row and metadata, and for a GIF's frame, but not for a compressed bomb.
-fn spare_bytes(file: &[u8], format: ImageFormat, [height, width]: [usize; 2]) -> usize {
-    match format {
-        ImageFormat::Png => 8 * width + 3 * file.len() + DECODER_BYTES,
-        ImageFormat::Gif => 4 * width * height,
-        _ => 0,
-    }
-}
-
-fn header(file: &[u8], format: ImageFormat) -> Result<Header, Fault> {
-    let (size, orientation) = match format {
-        ImageFormat::Png => chunks::png(file)?,
-        ImageFormat::WebP => chunks::webp(file)?,
-        ImageFormat::Bmp => (chunks::bmp(file)?, Orientation::NoTransforms),
-        _ => {
-            let (width, height) = decoder(file, format, 0)?.dimensions();
-            ([height as usize, width as usize], Orientation::NoTransforms)
-        }
-    };
-    let pixels = pixel_count(size)?;
-    let spare = spare_bytes(file, format, size);
-    let result = decoder(file, format, spare)?.total_bytes() as usize;
-    let besides = match format {
-        // Rows that wait to be unfiltered, in a buffer that grows by doubling.
-        ImageFormat::Png => 6 * (result / size[0]),
-        // A frame and an animation's canvas, both in whole blocks; and the coded data.
-        ImageFormat::WebP => 10 * (size[0] + 16) * (size[1] + 16) + 3 * file.len(),
-        ImageFormat::Pnm => pixels + file.len(),
-        _ => 4 * size[1],
-    };
-    Ok(Header { size, orientation, decoding_bytes: result + spare + besides })
-}
-
-fn decode(file: &[u8], format: ImageFormat, size: [usize; 2]) -> Result<Raster, Fault> {
-    let decoder = decoder(file, format, spare_bytes(file, format, size))?;
-    if decoder.dimensions() != (size[1] as u32, size[0] as u32) {
-        return Err(Fault::damaged("its headers disagree on its size"));
-    }
-    let color = decoder.color_type();
-    let mut samples = vec![0; decoder.total_bytes() as usize];
-    decoder.read_image(&mut samples)?;
-    let mut raster = Raster { size, channels: color.bytes_per_pixel().into(), samples };
-    // Alpha is dropped, and 16 bits give their high byte.
-    const HIGH: usize = cfg!(target_endian = "little") as usize;
-    match (color.has_color(), color.bytes_per_pixel()) {
-        (false, 1) | (true, 3) => {}
-        (false, 2) if color.has_alpha() => raster.map(|[grey, _]| [grey]),
-        (false, 2) => raster.map(|pixel: [u8; 2]| [pixel[HIGH]]),
-        (false, 4) => raster.map(|pixel: [u8; 4]| [pixel[HIGH]]),
-        (true, 4) => raster.map(|[red, green, blue, _]| [red, green, blue]),
-        (true, 6) => raster.map(|pixel: [u8; 6]| [pixel[HIGH], pixel[2 + HIGH], pixel[4 + HIGH]]),
-        (true, 8) => raster.map(|pixel: [u8; 8]| [pixel[HIGH], pixel[2 + HIGH], pixel[4 + HIGH]]),
-        _ => return Err(Fault::Unsupported(format!("its pixels are {color:?}"))),
-    }
-    Ok(raster)
 }
 
 /// EXIF's orientation, or else XMP's, as in Pillow.

@@ -12,7 +12,10 @@ pub const FOLDER: &str = "folder";
 /// Chooses among the files of a folder, by whether it has each name. An error is the name of a file that it lacks.
 pub type Pick = fn(has: &dyn Fn(&str) -> bool) -> Result<Vec<&'static str>, &'static str>;
 
-const READERS: &[(&str, Pick)] = &[("Tokenize", millrace_media::pick_tokenizer_files)];
+const READERS: &[(&str, Pick)] = &[
+    ("PreprocessImage", millrace_media::Preprocessor::pick_files),
+    ("Tokenize", millrace_media::pick_tokenizer_files),
+];
 
 /// How an operator chooses its files, if it reads any.
 pub fn reader(op: &Op) -> Option<Pick> {

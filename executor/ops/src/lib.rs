@@ -34,6 +34,7 @@ mod operations;
 mod operator;
 mod output;
 mod pace;
+mod pictures;
 pub mod pointwise;
 pub mod pooling;
 pub mod quantization;

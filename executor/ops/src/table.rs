@@ -43,6 +43,8 @@ const FAMILIES: &[(&str, &[Definition])] = &[
     ("", crate::matmul::TABLE),
     ("", crate::movement::TABLE),
     ("", crate::normalization::TABLE),
+    ("", crate::pictures::TABLE),
+    (crate::collective::DOMAIN, crate::pictures::OWN_TABLE),
     ("", crate::pointwise::TABLE),
     ("", crate::pooling::TABLE),
     ("", crate::quantization::TABLE),

@@ -50,11 +50,20 @@ pub fn ffmpeg() -> Option<String> {
 
 /// A folder with these cases of `tests/python/make_checkpoints.py`, or else with all of them.
 pub fn checkpoints(cases: &[&str]) -> Option<TempDir> {
+    made_by("make_checkpoints.py", cases)
+}
+
+/// A folder with the files of `tests/python/make_pictures.py`.
+pub fn pictures() -> Option<TempDir> {
+    made_by("make_pictures.py", &[])
+}
+
+fn made_by(script: &str, cases: &[&str]) -> Option<TempDir> {
     static PYTHON: LazyLock<String> = LazyLock::new(|| {
         printed(Command::new(path("venv")).arg("python/transformers-requirements.txt")) + "/bin/python"
     });
     let (python, folder) = (named_or_set_up("TEST_TRANSFORMERS", || PYTHON.clone())?, TempDir::new().unwrap());
-    printed(Command::new(python).arg(path("python/make_checkpoints.py")).arg(folder.path()).args(cases));
+    printed(Command::new(python).arg(path("python").join(script)).arg(folder.path()).args(cases));
     Some(folder)
 }
 

@@ -1,4 +1,4 @@
-//! Reads what `image` does not tell of a PNG, WebP or BMP file, or tells only after it has allocated.
+//! Reads what `image` does not tell of a PNG or WebP file, or tells only after it has allocated.
 
 use image::metadata::Orientation;
 
@@ -8,7 +8,7 @@ fn bytes<const N: usize>(file: &[u8], at: usize) -> Result<[u8; N], Fault> {
     file.get(at..).and_then(<[u8]>::first_chunk).copied().ok_or_else(|| Fault::damaged("it ends within its header"))
 }
 
-/// The size and the orientation, which may come after the pixels.
+/// The size, and the orientation, which some programs write after the pixels.
 pub fn png(file: &[u8]) -> Result<([usize; 2], Orientation), Fault> {
     let number = |at| bytes(file, at).map(|bytes| u32::from_be_bytes(bytes) as usize);
     let (mut at, mut exif, mut xmp) = (8, None, None);
@@ -29,11 +29,14 @@ pub fn webp(file: &[u8]) -> Result<([usize; 2], Orientation), Fault> {
     let number = |data, at| bytes(data, at).map(|bytes| u32::from_le_bytes(bytes) as usize);
     let cut = || Fault::damaged("it is shorter than its header says");
     let file = file.get(..8 + number(file, 4)?).ok_or_else(cut)?;
-    let (mut at, mut canvas, mut exif, mut xmp) = (12, None, None, None);
+    let (mut at, mut canvas, mut exif, mut xmp, mut follows_alpha) = (12, None, None, None, false);
     while let Ok(len) = number(file, at + 4) {
         let data = file.get(at + 8..at + 8 + len).ok_or_else(cut)?;
         let (mut size, mut step) = (None, len.next_multiple_of(2));
-        match &file[at..at + 4] {
+        // In an animation, the decoder takes whatever follows an alpha chunk for a frame.
+        let name = if follows_alpha { b"VP8 " } else { &file[at..at + 4] };
+        follows_alpha = name == b"ALPH";
+        match name {
             b"VP8X" => size = Some([(number(data, 6)? >> 8) + 1, (number(data, 3)? >> 8) + 1]),
             b"VP8 " => size = Some([16, 0].map(|shift| number(data, 6).map_or(0, |both| both >> shift & 0x3fff))),
             b"VP8L" => size = Some([14, 0].map(|shift| number(data, 1).map_or(0, |both| (both >> shift & 0x3fff) + 1))),
@@ -52,15 +55,4 @@ pub fn webp(file: &[u8]) -> Result<([usize; 2], Orientation), Fault> {
         at += 8 + step;
     }
     Ok((canvas.ok_or_else(|| Fault::damaged("it has no frame"))?, orientation(exif, xmp)))
-}
-
-pub fn bmp(file: &[u8]) -> Result<[usize; 2], Fault> {
-    const OLDEST_HEADER_BYTES: u32 = 12;
-    let short = |at| bytes(file, at).map(|bytes| usize::from(u16::from_le_bytes(bytes)));
-    let long = |at| bytes(file, at).map(|bytes| i32::from_le_bytes(bytes).unsigned_abs() as usize);
-    match u32::from_le_bytes(bytes(file, 14)?) {
-        OLDEST_HEADER_BYTES => Ok([short(20)?, short(18)?]),
-        40..=124 => Ok([long(22)?, long(18)?]),
-        _ => Err(Fault::damaged("its header is of no known length")),
-    }
 }

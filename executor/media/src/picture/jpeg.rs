@@ -29,21 +29,26 @@ fn open(file: &[u8]) -> Result<(Decoder<'_>, [usize; 2]), Fault> {
     Ok((decoder, [height, width]))
 }
 
-/// The most that the decoder takes beside its result: some rows of blocks, every coefficient if the picture comes in
-/// several scans, and copies of the metadata.
-pub fn scratch_bytes([height, width]: [usize; 2], channels: usize, has_scans: bool, file_bytes: usize) -> usize {
+/// For the decoder's copies of the metadata, which may come in many tiny segments.
+pub fn metadata_bytes(file: &[u8]) -> usize {
+    8 * file.len()
+}
+
+/// What the decoder takes for pixels beside its result: some rows of blocks, and every coefficient if the picture comes
+/// in several scans.
+pub fn scratch_bytes([height, width]: [usize; 2], channels: usize, has_scans: bool) -> usize {
     let rows = 256 + if has_scans { height + 32 } else { 0 };
-    rows * (width + 32) * channels * size_of::<i16>() + 2 * file_bytes
+    rows * (width + 32) * channels * size_of::<i16>()
 }
 
 pub fn header(file: &[u8]) -> Result<Header, Fault> {
     let (decoder, size) = open(file)?;
     let channels = decoder.input_colorspace().map_or(4, |space| space.num_components());
-    let scratch = scratch_bytes(size, channels, decoder.buffers_all_coefficients() != Some(false), file.len());
+    let scratch = scratch_bytes(size, channels, decoder.buffers_all_coefficients() != Some(false));
     Ok(Header {
         size,
         orientation: orientation(decoder.exif().map(Vec::as_slice), decoder.xmp().map(Vec::as_slice)),
-        decoding_bytes: size[0] * size[1] * channels.min(3) + scratch,
+        decoding_bytes: size[0] * size[1] * channels.min(3) + scratch + metadata_bytes(file),
     })
 }
 

@@ -15,6 +15,7 @@ use crate::tokenizer_files::parse;
 
 /// The first is a processor's own file. The second holds it as a section, which wins.
 pub const PREPROCESSOR_FILES: [&str; 2] = ["preprocessor_config.json", "processor_config.json"];
+const MODEL_FILE: &str = "config.json";
 /// Only a processor of pictures has any of these.
 const PICTURE_OPTIONS: [&str; 4] = ["do_resize", "size", "image_mean", "crop_size"];
 const REFUSED_OPTIONS: [&str; 2] = ["do_pad", "use_square_size"];
@@ -191,6 +192,17 @@ struct Model {
 }
 
 impl Preprocessor {
+    /// The most heap that [`Self::read`] takes for each byte of the files.
+    pub const READING_BYTES: usize = 128;
+
+    /// Those of a folder's files that [`Self::read`] reads. An error is the name of one that the folder lacks.
+    pub fn pick_files(has: &dyn Fn(&str) -> bool) -> Result<Vec<&'static str>, &'static str> {
+        if !PREPROCESSOR_FILES.into_iter().any(has) {
+            return Err(PREPROCESSOR_FILES[0]);
+        }
+        Ok(PREPROCESSOR_FILES.into_iter().chain([MODEL_FILE]).filter(|name| has(name)).collect())
+    }
+
     /// `None` if the files describe no processor of pictures. `config.json` is read too, if it is among them.
     pub fn read(files: &Files) -> Result<Option<Self>> {
         let [own, shared] = PREPROCESSOR_FILES;
@@ -207,7 +219,7 @@ impl Preprocessor {
         if !is_for_pictures && (named[1].is_some() || !files.contains_key(own)) {
             return Ok(None);
         }
-        let model: Model = parse(files, "config.json")?.unwrap_or_default();
+        let model: Model = parse(files, MODEL_FILE)?.unwrap_or_default();
         let named = named[0].or(named[1]).or(model.image_processor_type.as_str());
         let class = match named {
             Some(named) => classes::named(named),

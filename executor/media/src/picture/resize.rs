@@ -257,3 +257,89 @@ impl Resize {
         (Raster { size: [second.window.len(), first.window.len()], channels, samples }, self.is_vertical_first())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use fastrand::Rng;
+    use image::metadata::Orientation;
+    use image::{DynamicImage, GrayImage, RgbImage};
+    use millrace_ir::heap;
+
+    use super::*;
+
+    fn plain_line(line: &[u8], to: usize, filter: Filter) -> Vec<u8> {
+        let scale = line.len() as f64 / to as f64;
+        if to == line.len() || filter == Filter::Nearest {
+            let centres = std::iter::successors(Some(scale / 2.0), |at| Some(at + scale));
+            return centres.take(to).map(|at| line[at as usize]).collect();
+        }
+        let (support, narrowing) = (filter.support() * scale.max(1.0), 1.0 / scale.max(1.0));
+        let sample = |output: usize| {
+            let centre = (output as f64 + 0.5) * scale;
+            let inputs = (centre - support + 0.5) as usize..((centre + support + 0.5) as usize).min(line.len());
+            let weight = |input: usize| filter.weight((input as f64 - centre + 0.5) * narrowing);
+            let total: f64 = inputs.clone().map(weight).sum();
+            let term = |input| (weight(input) / total * f64::from(1 << 22)).round() as i64 * i64::from(line[input]);
+            ((inputs.map(term).sum::<i64>() + (1 << 21)) >> 22).clamp(0, 255) as u8
+        };
+        (0..to).map(sample).collect()
+    }
+
+    /// The whole of one channel, a line at a time.
+    fn plain(mut rows: Vec<Vec<u8>>, [height, width]: [usize; 2], filter: Filter) -> Vec<Vec<u8>> {
+        let across = |rows: Vec<Vec<u8>>, to| Vec::from_iter(rows.iter().map(|row| plain_line(row, to, filter)));
+        let flipped =
+            |rows: Vec<Vec<u8>>| (0..rows[0].len()).map(|x| rows.iter().map(|row| row[x]).collect()).collect();
+        let down = |rows| flipped(across(flipped(rows), height));
+        if rows.len() > 100 * rows[0].len() && height < rows.len() {
+            rows = down(rows);
+        }
+        down(across(rows, width))
+    }
+
+    #[test]
+    fn any_window_of_a_turned_picture_is_as_in_a_plain_resize() {
+        for seed in 0..400 {
+            let rng = &mut Rng::with_seed(seed);
+            let mut size = || {
+                let most = [[24, 24], [24, 24], [2, 400], [400, 2], [60, 5]][rng.usize(..5)];
+                most.map(|most| rng.usize(1..=most))
+            };
+            let (stored, mut to, channels) = (size(), size(), if rng.bool() { 1 } else { 3 });
+            // Black beside white makes the filters overshoot.
+            let samples = (0..stored[0] * stored[1] * channels).map(|_| [0, 255, rng.u8(..)][rng.usize(..3)]);
+            let raster = Raster { size: stored, channels, samples: samples.collect() };
+            let (orientation, filter) = (Orientation::from_exif(rng.u8(1..=8)).unwrap(), FILTERS[rng.usize(..6)]);
+
+            let ([height, width], samples) = (stored.map(|len| len as u32), raster.samples.clone());
+            let mut upright: DynamicImage = match channels {
+                1 => GrayImage::from_raw(width, height, samples).unwrap().into(),
+                _ => RgbImage::from_raw(width, height, samples).unwrap().into(),
+            };
+            upright.apply_orientation(orientation);
+            let from = [upright.height() as usize, upright.width() as usize];
+            if let axis @ ..2 = rng.usize(..8) {
+                to[axis] = from[axis];
+            }
+            let windows = to.map(|len| {
+                let start = if rng.bool() { 0 } else { rng.usize(..len) };
+                start..if rng.bool() { len } else { rng.usize(start..len) + 1 }
+            });
+            let resize = Resize([0, 1].map(|axis| Axis::new(from[axis], to[axis], windows[axis].clone(), filter)));
+            let ((got, is_transposed), peak) = heap::measure_peak(|| resize.apply(raster.grid(orientation)));
+            // The allocator rounds each block up.
+            assert!(peak <= resize.working_bytes() + 256, "seed {seed} took {peak} bytes");
+
+            let got = got.grid(Orientation::NoTransforms);
+            let got = if is_transposed { got.transposed() } else { got };
+            for channel in 0..channels {
+                let rows = upright.as_bytes().chunks(from[1] * channels);
+                let rows = rows.map(|row| row[channel..].iter().step_by(channels).copied().collect());
+                for (y, want) in plain(rows.collect(), to, filter)[windows[0].clone()].iter().enumerate() {
+                    let got = Vec::from_iter((0..windows[1].len()).map(|x| got.pixel(y, x)[channel]));
+                    assert_eq!(got, want[windows[1].clone()], "seed {seed}, row {y}");
+                }
+            }
+        }
+    }
+}

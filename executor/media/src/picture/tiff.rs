@@ -13,8 +13,13 @@ use super::fax::{self, Coding};
 use super::{Fault, Header, MAX_PIXELS, Raster, jpeg, pixel_count};
 
 const MAX_SAMPLES: usize = 8;
-/// What the crate holds for each strip while it reads their places.
-const CHUNK_BYTES: usize = 128;
+/// Several times what all the tables of a JPEG take. Each strip reads them again.
+const MAX_TABLES_BYTES: usize = 8 << 10;
+/// The tags that are read, here or by the crate.
+const READ_TAGS: [usize; 23] =
+    [256, 257, 258, 259, 262, 266, 273, 274, 277, 278, 279, 284, 292, 317, 320, 322, 323, 324, 325, 338, 339, 347, 530];
+/// What is held for each value of such a tag, in all its copies.
+const VALUE_BYTES: usize = 80;
 
 impl From<TiffError> for Fault {
     fn from(error: TiffError) -> Self {
@@ -23,6 +28,45 @@ impl From<TiffError> for Fault {
             error => Self::damaged(error),
         }
     }
+}
+
+/// An entry of the first directory.
+struct Entry {
+    tag: usize,
+    count: usize,
+    type_at: usize,
+    value_at: usize,
+}
+
+/// Calls `visit` on each entry. `None` if the directory is damaged.
+fn visit_entries(file: &[u8], mut visit: impl FnMut(Entry) -> Option<()>) -> Option<()> {
+    let number = |at: usize, len: usize| {
+        let (bytes, join) = (file.get(at..)?.get(..len)?.iter(), |sum, &byte| sum << 8 | usize::from(byte));
+        Some(if file[0] == b'M' { bytes.fold(0, join) } else { bytes.rfold(0, join) })
+    };
+    let (word, count_bytes) = if number(2, 2)? == 42 { (4, 2) } else { (8, 8) };
+    let directory = number(word, word)?;
+    (0..number(directory, count_bytes)?).try_for_each(|index| {
+        let at = directory + count_bytes + index * (4 + 2 * word);
+        // The crate loses its place in a BigTIFF at a type that it does not know.
+        number(at + 2, 2).filter(|kind| word == 4 || matches!(kind, 1..=13 | 16..=18))?;
+        visit(Entry { tag: number(at, 2)?, count: number(at + 4, word)?, type_at: at + 2, value_at: at + 4 + word })
+    })
+}
+
+/// The most heap that reading the tags takes. The crate makes room for as many values as a tag claims to have.
+pub fn directory_bytes(file: &[u8]) -> Option<usize> {
+    let (mut entries, mut values) = (0, 0usize);
+    visit_entries(file, |entry| {
+        entries += 1;
+        values = values.checked_add(if READ_TAGS.contains(&entry.tag) { entry.count } else { 0 })?;
+        (values <= file.len()).then_some(())
+    })?;
+    Some((entries + values) * VALUE_BYTES)
+}
+
+fn bad_directory() -> Fault {
+    Fault::damaged("its directory of tags cannot be read")
 }
 
 #[derive(PartialEq, Eq)]
@@ -54,6 +98,7 @@ struct Page {
     /// Of a pixel, in one chunk.
     samples: usize,
     is_reversed: bool,
+    directory_bytes: usize,
     chunk_size: [usize; 2],
     /// The strips or tiles in the file, plane after plane.
     chunks: Vec<Range<usize>>,
@@ -61,6 +106,7 @@ struct Page {
 
 impl Page {
     fn read(file: &[u8]) -> Result<Self, Fault> {
+        let directory_bytes = directory_bytes(file).ok_or_else(bad_directory)?;
         let mut decoder = Decoder::new(Cursor::new(file))?;
         let (width, height) = decoder.dimensions()?;
         let size = [height as usize, width as usize];
@@ -111,15 +157,27 @@ impl Page {
             (2, 1) => Compression::Fax(Coding::Huffman),
             (3, 1) => Compression::Fax(Coding::Group3 { is_mixed: fax_options & 1 == 1 }),
             (4, 1) => Compression::Fax(Coding::Group4),
-            (7, _) if bits == 8 => {
-                Compression::Jpeg(decoder.find_tag_unsigned_vec(Tag::JPEGTables)?.unwrap_or_default())
-            }
+            (7, _) if bits == 8 => match decoder.find_tag_unsigned_vec(Tag::JPEGTables)?.unwrap_or_default() {
+                tables if tables.len() <= MAX_TABLES_BYTES => Compression::Jpeg(tables),
+                _ => return Err(Fault::damaged("its JPEG tables are too long")),
+            },
             (1 | 5 | 8 | 32773 | 32946, _) => Compression::General,
             (6, _) => return unsupported("it has the old style of JPEG compression"),
             _ => return unsupported(&format!("it has the compression {method}")),
         };
         let orientation = orientation.unwrap_or(Orientation::NoTransforms);
-        let page = Self { size, orientation, colors, compression, bits, samples, is_reversed, chunk_size, chunks };
+        let page = Self {
+            size,
+            orientation,
+            colors,
+            compression,
+            bits,
+            samples,
+            is_reversed,
+            directory_bytes,
+            chunk_size,
+            chunks,
+        };
         if !(page.channels()..=MAX_SAMPLES).contains(&all_samples) {
             return unsupported(&format!("a pixel has {all_samples} samples"));
         }
@@ -137,23 +195,16 @@ impl Page {
 
     /// A copy of the file that the crate decompresses as it is, with no meaning given to its samples.
     fn plain_copy(&self, file: &[u8]) -> Option<Vec<u8>> {
-        const PHOTOMETRIC: usize = 262;
-        let (mut copy, is_big_endian) = (file.to_vec(), file[0] == b'M');
-        let number = |at: usize, len: usize| {
-            let (bytes, join) = (file.get(at..)?.get(..len)?.iter(), |sum, &byte| sum << 8 | usize::from(byte));
-            Some(if is_big_endian { bytes.fold(0, join) } else { bytes.rfold(0, join) })
-        };
-        let (word, count_bytes) = if number(2, 2)? == 42 { (4, 2) } else { (8, 8) };
-        let directory = number(word, word)?;
-        for index in 0..number(directory, count_bytes)? {
-            let entry = directory + count_bytes + index * (4 + 2 * word);
-            if number(entry, 2)? == PHOTOMETRIC {
+        let mut copy = file.to_vec();
+        visit_entries(file, |entry| {
+            if entry.tag == usize::from(Tag::PhotometricInterpretation.to_u16()) {
                 // The type becomes SHORT, and the value BlackIsZero.
-                for (at, value) in [(entry + 2, 3), (entry + 4 + word, 1)] {
-                    copy.get_mut(at..at + 2)?.copy_from_slice(&if is_big_endian { [0, value] } else { [value, 0] });
+                for (at, value) in [(entry.type_at, 3), (entry.value_at, 1)] {
+                    copy.get_mut(at..at + 2)?.copy_from_slice(&if file[0] == b'M' { [0, value] } else { [value, 0] });
                 }
             }
-        }
+            Some(())
+        })?;
         for chunk in self.chunks.iter().filter(|_| self.is_reversed) {
             copy[chunk.clone()].iter_mut().for_each(|byte| *byte = byte.reverse_bits());
         }
@@ -244,19 +295,19 @@ pub fn header(file: &[u8]) -> Result<Header, Fault> {
         Compression::General => (height * width * page.samples) * (1 + page.bits.div_ceil(8)),
         Compression::Fax(_) => (height + size_of::<u32>()) * width,
         Compression::Jpeg(_) => {
-            4 * (height + 16) * (width + 16)
-                + jpeg::scratch_bytes(page.chunk_size, 4, true, file.len())
-                + 2 * file.len()
+            let longest = page.chunks.iter().max_by_key(|chunk| chunk.len()).map_or(&[][..], |it| &file[it.clone()]);
+            let copies = longest.len() + jpeg::metadata_bytes(longest);
+            4 * (height + 16) * (width + 16) + jpeg::scratch_bytes(page.chunk_size, 4, true) + copies
         }
     };
     let channels = if matches!(page.colors, Colors::Palette(_)) { 4 } else { page.channels() };
-    let decoding_bytes = page.size[0] * page.size[1] * channels + chunk + page.chunks.len() * CHUNK_BYTES + file.len();
+    let decoding_bytes = page.size[0] * page.size[1] * channels + chunk + page.directory_bytes + file.len();
     Ok(Header { size: page.size, orientation: page.orientation, decoding_bytes })
 }
 
 pub fn decode(file: &[u8]) -> Result<Raster, Fault> {
     let page = Page::read(file)?;
-    let copy = page.plain_copy(file).ok_or_else(|| Fault::damaged("it ends within its header"))?;
+    let copy = page.plain_copy(file).ok_or_else(bad_directory)?;
     let mut decoder = Decoder::new(Cursor::new(&copy[..]))?.with_limits(tiff::decoder::Limits::unlimited());
     let ([height, width], channels) = (page.size, page.channels());
     let [down, across] = [0, 1].map(|axis| page.size[axis].div_ceil(page.chunk_size[axis]));
