@@ -18,8 +18,8 @@ import onnx
 from client import DATATYPES, Array, Server, Tensors
 from onnx.backend.test.case.node import collect_testcases
 
-# Cases that are refused: training, and image decoding.
-LEFT_OUT = ("test_adagrad*", "test_adam*", "test_momentum*", "test_nesterov*", "test_training_*", "test_image_decoder*")
+# Cases that are refused: training, and JPEG 2000.
+LEFT_OUT = ("test_adagrad*", "test_adam*", "test_momentum*", "test_nesterov*", "test_training_*", "*_decode_jpeg2k_*")
 # Cases whose expected values a right answer may miss.
 EXCUSED = (
     "test_bernoulli*",  # one generator's numbers

@@ -1,4 +1,4 @@
-"""Fills a folder with picture files of many kinds. Beside each, NAME.rgb has its upright pixels, as Pillow sees them."""
+"""Fills a folder with pictures of many kinds. Beside each, NAME.rgb has its upright pixels, as Pillow sees them."""
 
 import io
 import struct
@@ -55,7 +55,9 @@ def tiff(order: str, chunks: list[bytes], tags: dict[int, list[int]]) -> bytes:
     """For the layouts that Pillow reads and does not write. The chunks are tiles if the tags give a tile's width."""
     data, lens = b"".join(chunks), [len(chunk) for chunk in chunks]
     places = [[8 + sum(lens[:index]) for index in range(len(lens))], lens]
-    tags = {256: [WIDTH], 257: [HEIGHT]} | tags | dict(zip((324, 325) if 322 in tags else (273, 279), places))
+    tags = (
+        {256: [WIDTH], 257: [HEIGHT]} | tags | dict(zip((324, 325) if 322 in tags else (273, 279), places, strict=True))
+    )
     entries = b""
     for tag, values in sorted(tags.items()):
         packed = struct.pack(f"{order}{len(values)}H", *values).ljust(4, b"\0")

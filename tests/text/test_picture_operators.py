@@ -4,7 +4,6 @@ import io
 import itertools
 import json
 import uuid
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,13 +14,13 @@ from text_case import TextCase, assert_near
 from tiny_models import new_folder
 from tiny_vision import picture, seen, vision_model
 
-CLASSES = """Beit Bit Blip ChineseCLIP CLIP ConvNext DeiT EfficientNet Levit MobileNetV1 MobileNetV2 MobileViT PoolFormer
-Pvt Segformer Siglip ViT""".split()
+CLASSES = ["Beit", "Bit", "Blip", "ChineseCLIP", "CLIP", "ConvNext", "DeiT", "EfficientNet", "Levit", "MobileNetV1"]
+CLASSES += ["MobileNetV2", "MobileViT", "PoolFormer", "Pvt", "Segformer", "Siglip", "ViT"]
 OPTIONS: list[tuple[str, dict[str, Any]]] = [
     ("ConvNext", {"size": 32, "crop_pct": 0.875}),
     ("ConvNext", {"size": {"shortest_edge": 41}, "crop_pct": 1.2, "do_center_crop": True, "crop_size": 44}),
     ("Bit", {"size": {"shortest_edge": 36}, "crop_size": {"height": 31, "width": 47}}),
-    ("CLIP", {"size": 30, "crop_size": 28, "do_normalize": None, "resample": None}),
+    ("CLIP", {"size": 30, "crop_size": 28, "do_normalize": None}),
     ("ViT", {"size": [20, 33], "image_mean": 0.3, "image_std": [1, 2, 3], "rescale_factor": 0.01}),
     ("ViT", {"size": {"shortest_edge": 30, "longest_edge": 40}}),
     ("ViT", {"size": {"max_height": 30, "max_width": 41}, "do_rescale": False}),
@@ -106,7 +105,7 @@ class PictureOperators(TextCase):
             call | {"attributes": {"model": self.push(folder)}},
             {"op": "ArgMax", "inputs": ["logits"], "outputs": ["class"], "attributes": {"axis": 1, "keepdims": 0}},
         ]
-        path: Path = new_folder() / "program.json"
+        path = new_folder() / "program.json"
         path.write_text(json.dumps({"inputs": [FILES], "ops": ops, "outputs": ["logits", "class"]}))
         path.with_name("preprocessor_config.json").write_bytes((folder / "preprocessor_config.json").read_bytes())
         files = [picture(0, form="JPEG"), picture(1, (40, 90), "JPEG"), picture(2)]
@@ -132,7 +131,7 @@ class PictureOperators(TextCase):
                 self.assert_refused(reply, pattern, code=code)
 
     def test_the_decoder_gives_what_pillow_opens(self) -> None:
-        """That is not turned by EXIF, but is by a TIFF's own tag."""
+        # That is not turned by EXIF, but is by a TIFF's own tag.
         files = [noise(21, 13, form, orientation=6) for form in ("PNG", "TIFF", "WEBP")]
         models = {name: self.server.upload(decoder(name)) for name in ("RGB", "BGR", "Grayscale")}
         for file, name in itertools.product(files, models):
@@ -145,7 +144,7 @@ class PictureOperators(TextCase):
         decoding = self.server.upload(decoder())
         preprocessing = self.preprocessor({"image_processor_type": "ViTImageProcessor", "size": 8})
         # Without their pixels, these would be called damaged if they were decoded.
-        vast, large = (saved(Image.new("1", (side, side)))[:100] for side in (10_001, 4_000))
+        vast, large = (saved(Image.new("1", (side, side)))[:100] for side in (10_001, 5_000))
         for send in lambda it: self.decode(decoding, it), lambda it: self.server.send(preprocessing, listed(it)):
             self.assert_refused(send(b""), "the file is empty")
             self.assert_refused(send(b"%PDF-1.7"), "the file is a PDF document")
