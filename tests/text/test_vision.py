@@ -16,6 +16,7 @@ import torch
 from client import Reply, assert_close
 from huggingface_hub import InferenceClient
 from PIL import Image
+from safetensors.torch import save_file
 from text_case import TextCase, assert_near, unit
 from tiny_models import classifier, edit, new_folder
 from tiny_vision import LABELS, classes, loaded, picture, seen, vision_model
@@ -78,6 +79,15 @@ class Vision(TextCase):
                         for name in want:
                             assert_close(got[name], want[name].detach().numpy(), 2e-5, name)
 
+    def test_a_saved_state_dict_has_other_names(self) -> None:
+        for family, config in ("vit", {}), ("dinov2", {"use_swiglu_ffn": True}):
+            with self.subTest(family):
+                folder = vision_model(family, **config)
+                want, state = classes(folder, PICTURE), loaded(folder).state_dict()
+                self.assertTrue(any("q_proj" in name for name in state))
+                save_file({name: values.clone() for name, values in state.items()}, folder / "model.safetensors")
+                self.assert_scored_alike(self.send(self.push(folder), PICTURE).json(), want)
+
     def test_a_picture_gets_the_classes_of_the_pipeline(self) -> None:
         for family in "vit", "resnet", "dinov2":
             with self.subTest(family):
@@ -96,6 +106,33 @@ class Vision(TextCase):
         files = [picture(seed, (30 + seed, 44)) for seed in range(3)]
         written = [b64(files[0]), f"data:image/png;base64,{b64(files[1])}", base64.encodebytes(files[2]).decode()]
         self.assertEqual(self.predict(model, written), [self.send(model, file).json() for file in files])
+
+    def test_a_picture_that_is_not_resized_must_fit(self) -> None:
+        edit((folder := vision_model("vit")) / "preprocessor_config.json", do_resize=False)
+        model, fitting = self.push(folder), picture(size=(32, 32))
+        self.assert_scored_alike(self.send(model, fitting).json(), classes(folder, fitting))
+        self.assert_refused(self.send(model, PICTURE), r"\[1, 3, 50, 75\], but .* takes \[any, 3, 32, 32\]")
+
+    def test_the_memory_of_pixels_is_bounded(self) -> None:
+        self.use_own_server("--threads", "2", "--memory-limit", "16MiB")
+        folder = vision_model("vit", image_size=128, patch_size=32)
+        edit(folder / "preprocessor_config.json", size=128)
+        model, tiny = self.push(folder, max_batch_requests=4), picture(size=(3, 2))
+        # Their pixels would take 28 MiB together.
+        self.assertEqual(self.predict(model, [b64(tiny)] * 150), [self.send(model, tiny).json()] * 150)
+        large = io.BytesIO()
+        Image.new("RGB", (3000, 3000)).save(large, "PNG")
+        self.assert_refused(self.send(model, large.getvalue()), "pixels.*--memory-limit", 413, "too_large")
+
+    def test_quantised_weights_are_smaller_and_give_nearly_the_same(self) -> None:
+        for family, config in ("dinov2", {"hidden_size": 64}), ("resnet", {"hidden_sizes": [16, 256, 256]}):
+            with self.subTest(family):
+                folder = vision_model(family, classifies=False, **config)
+                models = [self.push(folder, quantize=quantize) for quantize in ("none", "int8")]
+                want, got = (np.array(self.send(model, PICTURE).json()) for model in models)
+                assert_close(got, want, 0.1, "the embedding")
+                whole, narrow = (self.server.plan(model)["memory"]["weights_bytes"] for model in models)
+                self.assertLess(narrow, 0.9 * whole)
 
     def test_labels_may_come_from_a_file(self) -> None:
         path = exported(folder := vision_model("resnet"), "logits", 40)
@@ -130,16 +167,20 @@ class Vision(TextCase):
         self.assert_scored_alike(self.send(self.push(exported(folder, "logits", 40, "input")), PICTURE).json(), want)
         narrow = self.send(self.push(exported(folder, "logits", 40, dtype=torch.float16)), PICTURE).json()
         assert_close(np.array([it["score"] for it in narrow]), np.array([it["score"] for it in want]), 0.02, "FP16")
-        pooled = seen(folder, PICTURE, classifies=False).pooler_output.flatten(1)
+        pooled = seen(folder, PICTURE, classifies=False).pooler_output.flatten(1).numpy()
         assert_near(self.send(self.push(exported(folder, "last_hidden_state", 40)), PICTURE).json(), pooled)
 
     def test_an_onnx_file_that_cannot_take_pictures_still_takes_tensors(self) -> None:
         folder = vision_model("resnet")
-        misfit, detector, unknown = (exported(folder, "logits", 48), exported(folder, "logits", 40), exported(folder, "last_hidden_state", 40))
+        misfit, detector, unknown = (
+            exported(folder, "logits", 48),
+            exported(folder, "logits", 40),
+            exported(folder, "last_hidden_state", 40),
+        )
         edit(detector.parents[1] / "config.json", architectures=["DetrForObjectDetection"])
         edit(unknown.parents[1] / "config.json", model_type="convnext")
         for path, side, pattern in [
-            (misfit, 48, r"pictures of shape \[1, 3, 40, 40\], but the input 'pixel_values' takes \[1, 3, 48, 48\]"),
+            (misfit, 48, r"pixels of shape \[1, 3, 40, 40\], but the input 'pixel_values' takes \[1, 3, 48, 48\]"),
             (detector, 40, "do not say what it does with pictures"),
             (unknown, 40, "pooled"),
         ]:

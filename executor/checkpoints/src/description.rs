@@ -134,7 +134,9 @@ fn outputs_of(task: Task, outputs: &[TensorSpec]) -> Result<Vec<&TensorSpec>> {
     let named = |name| outputs.iter().find(|output| output.name == name);
     let logits = named("logits").or(outputs.first().filter(|_| outputs.len() == 1));
     let (read, wanted, rank) = match task {
-        Task::Embed => (vec![named(EMBEDDING)], "hidden states that can be pooled as its files say", 2),
+        Task::Embed => {
+            (vec![named(EMBEDDING)], "hidden states that can be pooled as its files or the setting pooling say", 2)
+        }
         Task::Rerank => (vec![named(EMBEDDING).or(logits)], "logits of shape [batch, 1]", 2),
         Task::Classify => (vec![logits], "logits of shape [batch, labels]", 2),
         Task::Tag => (vec![logits], "logits of shape [batch, sequence, labels]", 3),

@@ -3,8 +3,8 @@
 //! A family draws its body from the [`layers`] that all share, and [`heads`] turns the body's result into the outputs.
 //! Defaults and tensors' names are those of `transformers`.
 //!
-//! The files around the weights say what a model does with text, pictures or sound, which is its [`Description`]. They may lie beside an
-//! ONNX file too.
+//! The files around the weights say what a model does with text, pictures or sound, which is its [`Description`]. They may
+//! lie beside an ONNX file too.
 
 #![forbid(unsafe_code)]
 

@@ -10,18 +10,19 @@ use crate::pooling::{EMBEDDING, append, apply, pool, spec};
 use crate::task::{Choices, Pooling};
 
 const HIDDEN: &str = "last_hidden_state";
+const POOLED: &str = "pooler_output";
 /// With the most finished first.
-const SOURCES: [&str; 3] = ["image_embeds", "pooler_output", HIDDEN];
-/// By `model_type`, how an export that has only hidden states is pooled. Other models have layers after their pooling.
-const POOLINGS: [(&str, Pooling); 8] = [
-    ("deit", Pooling::Cls),
-    ("dinov2", Pooling::Cls),
-    ("dinov2_with_registers", Pooling::Cls),
-    ("mobilenet_v2", Pooling::Mean),
-    ("regnet", Pooling::Mean),
-    ("resnet", Pooling::Mean),
-    ("swin", Pooling::Mean),
-    ("vit", Pooling::Cls),
+const SOURCES: [&str; 3] = ["image_embeds", POOLED, HIDDEN];
+/// By `model_type`, how hidden states are pooled and how many axes they have. Other models have layers after their pooling.
+const POOLINGS: [(&str, Pooling, usize); 8] = [
+    ("deit", Pooling::Cls, 3),
+    ("dinov2", Pooling::Cls, 3),
+    ("dinov2_with_registers", Pooling::Cls, 3),
+    ("mobilenet_v2", Pooling::Mean, 4),
+    ("regnet", Pooling::Mean, 4),
+    ("resnet", Pooling::Mean, 4),
+    ("swin", Pooling::Mean, 3),
+    ("vit", Pooling::Cls, 3),
 ];
 
 /// The output that an embedding is made from, if one has a name that says so.
@@ -35,19 +36,20 @@ pub(crate) fn add_embedding(program: &mut Program, config: &Config, choices: Cho
     let source = hidden.or(source(&names)).unwrap_or(0);
     let Some(output) = program.outputs.get(source) else { bail!("there is no output") };
     let (name, dtype, model_type) = (&output.name, output.dtype.unwrap_or(DType::F32), config.text("model_type")?);
-    let is_resnet = model_type.as_deref() == Some("resnet");
-    let usual_rank = if is_resnet { 4 } else { 2 + usize::from(name == HIDDEN) };
+    let known = POOLINGS.iter().find(|(family, ..)| model_type.as_deref() == Some(family));
+    // A map of features keeps its axes when it is pooled.
+    let usual_rank = match known.map_or(3, |&(.., rank)| rank) {
+        3 if name != HIDDEN => 2,
+        rank => rank,
+    };
     let rank = output.shape.as_ref().map_or(usual_rank, Vec::len);
     ensure!(dtype.is_float() && (2..=4).contains(&rank), "the output '{name}' must be floats with 2 to 4 axes");
 
-    let pooling = match (choices.pooling, rank == 2 || SOURCES[..2].contains(&name.as_str())) {
-        (Some(_), true) => bail!("settings: pooling cannot undo what the output '{name}' has had done"),
-        (None, true) => Pooling::Mean,
-        (Some(pooling), false) => pooling,
-        (None, false) => match POOLINGS.iter().find(|(family, _)| model_type.as_deref() == Some(family)) {
-            Some(&(_, pooling)) => pooling,
-            None => bail!("its files do not say how '{name}' becomes one vector; choose with the setting pooling"),
-        },
+    let pooling = match (choices.pooling, rank == 2 || name == POOLED, known.filter(|_| name == HIDDEN)) {
+        (Some(_), true, _) => bail!("settings: pooling cannot undo what the output '{name}' has had done"),
+        (None, true, _) => Pooling::Mean,
+        (Some(pooling), ..) | (None, _, Some(&(_, pooling, _))) => pooling,
+        _ => bail!("its files do not say how '{name}' becomes one vector; choose with the setting pooling"),
     };
     let has_order = rank == 3 || matches!(pooling, Pooling::Mean | Pooling::Max);
     ensure!(has_order, "settings: pooling must be mean or max, since '{name}' is a map of features");

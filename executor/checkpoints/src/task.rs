@@ -59,9 +59,11 @@ impl Task {
         if !outputs.contains(&"logits") && picture_pooling::source(outputs).is_some() {
             return Ok(Some(Self::Embed));
         }
-        // Detectors and segmenters have logits too.
-        let classifies =
-            config.architecture()?.map_or(outputs == ["logits"], |name| name.contains("ImageClassification"));
+        // Detectors and segmenters have logits too, and an output of another name may be an embedding.
+        let classifies = match config.architecture()? {
+            Some(name) => name.to_lowercase().contains("imageclassification"),
+            None => outputs == ["logits"] || (outputs.len() == 1 && config.has("id2label")),
+        };
         Ok(classifies.then_some(Self::Classify))
     }
 
@@ -109,14 +111,13 @@ impl Medium {
     pub const ALL: [Self; 3] = [Self::Text, Self::Picture, Self::Sound];
 
     pub fn of(inputs: &[TensorSpec]) -> Self {
-        let is_picture = |input: &TensorSpec| {
-            input.name == "pixel_values" || input.shape.as_ref().is_some_and(|axes| axes.len() == 4)
-        };
-        match () {
-            () if inputs.iter().any(|input| input.name == "input_ids") => Self::Text,
-            () if inputs.iter().any(|input| input.name == "input_features") => Self::Sound,
-            () if inputs.iter().any(is_picture) => Self::Picture,
-            () => Self::Text,
+        let has = |name| inputs.iter().any(|input| input.name == name);
+        match inputs {
+            _ if has("input_ids") => Self::Text,
+            _ if has("input_features") => Self::Sound,
+            _ if has("pixel_values") => Self::Picture,
+            [TensorSpec { shape: Some(axes), .. }] if axes.len() == 4 => Self::Picture,
+            _ => Self::Text,
         }
     }
 

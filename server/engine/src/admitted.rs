@@ -31,6 +31,12 @@ pub struct Admitted {
     pub(crate) slot: Mutex<Option<QueueSlot>>,
 }
 
+pub struct RunInputs {
+    pub tensors: Vec<(String, Tensor)>,
+    /// If they are charged already.
+    pub charge: Option<Charge>,
+}
+
 /// What a request's runs gave.
 pub struct Outcomes {
     /// For each run, the outputs that were asked for.
@@ -95,38 +101,44 @@ impl Admitted {
     /// Does work other than a run, such as tokenising, on a lane of the CPU and in the model's share of its time.
     pub async fn compute<T: Send + 'static>(
         &self,
-        (bytes, what): (usize, &str),
+        need: (usize, &str),
         work: impl FnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.compute_charged(need, move |_memory| work()).await
+    }
+
+    /// As [`Self::compute`], for work whose result keeps some of its memory.
+    pub async fn compute_charged<T: Send + 'static>(
+        &self,
+        (bytes, what): (usize, &str),
+        work: impl FnOnce(Charge) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         self.dispatcher.ledger.check_could_fit(bytes.saturating_add(self.assets.size_bytes()), what)?;
         let memory = self.dispatcher.ledger.take(bytes, what).await?;
-        let work = move || {
-            let _memory = memory;
-            work()
-        };
+        let work = move || work(memory);
         self.dispatcher.runner.scheduler.cpu().compute(&self.version.queue, self.params.priority, work).await?
     }
 
-    /// Runs the model `count` times, and fails as soon as one run does. `inputs` gives a run's inputs.
-    pub async fn run_all(
+    /// Runs the model `count` times, and fails as soon as one run does. `inputs` makes a run's inputs when its turn nears.
+    pub async fn run_all<F: Future<Output = Result<RunInputs>>>(
         &self,
         count: usize,
-        inputs: impl Fn(usize) -> Vec<(String, Tensor)> + Sync,
+        inputs: impl Fn(usize) -> F + Sync,
         outputs: &[String],
     ) -> Result<Outcomes> {
         // Enough to fill a batch on each lane.
         let at_once = (self.version.settings.max_batch_requests as usize * self.lanes()).min(MAX_QUEUED_RUNS);
         let inputs = &inputs;
         let run = |index| async move {
+            let inputs = inputs(index).await?;
             let counted = (index + 1 == count).then(|| self.slot.lock().take()).flatten();
             let slot = counted.unwrap_or_else(|| self.version.queue.uncounted());
-            (index, self.run(inputs(index), outputs, slot).await)
+            self.run(inputs, outputs, slot).await.map(|finished| (index, finished))
         };
         let mut runs = stream::iter(0..count).map(run).buffer_unordered(at_once);
         let mut all = Outcomes { outputs: vec![Vec::new(); count], charge: self.memory(), timing: Timing::default() };
         let mut first_queued = Duration::MAX;
-        while let Some((index, finished)) = runs.next().await {
-            let Finished { outputs, charge, queued, .. } = finished?;
+        while let Some((index, Finished { outputs, charge, queued, .. })) = runs.next().await.transpose()? {
             all.outputs[index] = outputs;
             all.charge.absorb(charge);
             first_queued = first_queued.min(queued);
@@ -146,10 +158,13 @@ impl Admitted {
         timing
     }
 
-    async fn run(&self, inputs: Vec<(String, Tensor)>, outputs: &[String], slot: QueueSlot) -> Result<Finished> {
-        let input_bytes = inputs.iter().map(|(_, input)| input.size_bytes()).sum();
-        let mut memory = self.dispatcher.ledger.take(input_bytes, "the request's inputs").await?;
-        let request = Request::new(&self.loaded.plan, inputs, outputs)?;
+    async fn run(&self, inputs: RunInputs, outputs: &[String], slot: QueueSlot) -> Result<Finished> {
+        let input_bytes: usize = inputs.tensors.iter().map(|(_, input)| input.size_bytes()).sum();
+        let mut memory = match inputs.charge {
+            Some(charge) => charge,
+            None => self.dispatcher.ledger.take(input_bytes, "the request's inputs").await?,
+        };
+        let request = Request::new(&self.loaded.plan, inputs.tensors, outputs)?;
         let params = RunParams { input_bytes, ..self.params };
         self.dispatcher.run(&self.version, &self.loaded, slot, (request, &mut memory), params).await
     }

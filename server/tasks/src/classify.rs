@@ -64,10 +64,12 @@ async fn classes(request: &Admitted, outcomes: Outcomes, options: Options) -> Re
     .await
 }
 
-/// The lines of a version's file of labels, if it has one that fits and its configuration only numbers the classes.
+/// The lines of a version's file of labels, if it has one that fits. A configuration that names the classes gives way only
+/// to the setting `labels`.
 async fn listed_labels(request: &Admitted) -> Result<Option<Vec<String>>> {
     let Description { labels, outputs, .. } = &task_of(&request.assets)?.description;
-    if !labels.iter().all(|label| label.starts_with("LABEL_")) {
+    let is_named = labels.iter().any(|label| !label.starts_with("LABEL_"));
+    if is_named && !request.version.settings.labels.contains_key(&outputs[0]) {
         return Ok(None);
     }
     let text = request.version.labels().await?.of(&request.version.settings, &outputs[0], labels.len());

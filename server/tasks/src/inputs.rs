@@ -1,10 +1,11 @@
 //! A request's texts, from their tokenising to the model's outputs for each.
 
+use std::future::ready;
 use std::ops::Range;
 use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
-use millrace_engine::admitted::{Admitted, Outcomes};
+use millrace_engine::admitted::{Admitted, Outcomes, RunInputs};
 use millrace_engine::catalog::{Assets, ServedTask};
 use millrace_engine::error::{Code, Error, Result};
 use millrace_engine::memory::Charge;
@@ -183,6 +184,7 @@ impl Tokenized {
         let feeds = feeds.as_ref().ok_or_else(|| Error::invalid(format!("{} only generates", request.version)))?;
         let pad = request.assets.tokenizer()?.pad();
         let tensors = |index: usize| feeds.tensors(&self.inputs[index], unpooled, pad);
-        request.run_all(self.inputs.len(), tensors, &description.outputs).await
+        let inputs = |index| ready(Ok(RunInputs { tensors: tensors(index), charge: None }));
+        request.run_all(self.inputs.len(), inputs, &description.outputs).await
     }
 }

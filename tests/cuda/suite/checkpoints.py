@@ -1,4 +1,4 @@
-"""Writes random Llama and BERT checkpoints of any size and type, with only NumPy. They are the same on every run."""
+"""Writes random checkpoints of any size and type, with only NumPy. They are the same on every run."""
 
 import itertools
 import json
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from client import Array, Server
 from plain_checkpoints import CHAT_TEMPLATE, write_bpe
+from plain_media import png
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -101,6 +102,53 @@ def bert(folder: Path, dtype: str = "float32", seed: int = 0, **changes: Any) ->
     return folder
 
 
+def vision_transformer(folder: Path, family: str) -> Path:
+    """A `vit` or a `dinov2`, which embeds."""
+    width, inner, patch, side = 64, 128, 8, 32
+    config = {"model_type": family, "hidden_size": width, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config |= {"intermediate_size": inner, "mlp_ratio": inner // width, "patch_size": patch, "image_size": side}
+    *norms, up, down = {
+        "vit": ["layernorm_before", "layernorm_after", "intermediate.dense", "output.dense"],
+        "dinov2": ["norm1", "norm2", "mlp.fc1", "mlp.fc2"],
+    }[family]
+    of_layer: Shapes = {up: (inner, width), down: (width, inner), **dict.fromkeys(norms, (width,))}
+    for part in "attention.query", "attention.key", "attention.value", "output.dense":
+        of_layer[f"attention.{part}"] = (width, width)
+    tokens = {"cls_token": 1, "position_embeddings": 1 + (side // patch) ** 2}
+    shapes: Shapes = {f"embeddings.{name}": (1, count, width) for name, count in tokens.items()}
+    with_bias: Shapes = {"embeddings.patch_embeddings.projection": (width, 3, patch, patch), "layernorm": (width,)}
+    for layer in "encoder.layer.0", "encoder.layer.1":
+        with_bias |= {f"{layer}.{name}": shape for name, shape in of_layer.items()}
+        shapes |= {f"{layer}.layer_scale{number}.lambda1": (width,) for number in (1, 2) if family == "dinov2"}
+    for name, shape in with_bias.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    write_network(folder, config, shapes, "float32", 0)
+    return with_preprocessor(folder, side)
+
+
+def resnet(folder: Path) -> Path:
+    """It has one bottleneck, and embeds."""
+    config = {"model_type": "resnet", "embedding_size": 16, "hidden_sizes": [64], "depths": [1]}
+    filters = {"shortcut": (64, 16, 1), "layer.0": (16, 16, 1), "layer.1": (16, 16, 3), "layer.2": (64, 16, 1)}
+    filters = {f"encoder.stages.0.layers.0.{name}": sizes for name, sizes in filters.items()}
+    shapes: Shapes = {}
+    for name, (outputs, inputs, size) in (filters | {"embedder.embedder": (16, 3, 7)}).items():
+        shapes[f"{name}.convolution.weight"] = (outputs, inputs, size, size)
+        shapes |= {f"{name}.normalization.{it}": (outputs,) for it in ("weight", "bias", "running_mean", "running_var")}
+    write_network(folder, config, shapes, "float32", 0)
+    return with_preprocessor(folder, 32)
+
+
+def with_preprocessor(folder: Path, side: int) -> Path:
+    processor = {"image_processor_type": "ViTImageProcessor", "size": side}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+def embed_picture(server: Server, model: str) -> Array:
+    return np.array(server.exchange("POST", f"/v1/models/{model}/predict", [(png(), {})])[0].json())
+
+
 def upload(server: Server, folder: Path, name: str = "", **settings: Any) -> str:
     """Gives the model's name. The form is made in memory, so a large checkpoint should go by `millrace push`."""
     name, boundary = name or uuid.uuid4().hex, uuid.uuid4().hex
@@ -149,7 +197,7 @@ def pieces(random: np.random.Generator, name: str, shape: tuple[int, ...], dtype
     count = math.prod(shape)
     spread = 0.1 if len(shape) == 1 else 1.0 if "embed" in name else shape[1] ** -0.5
     values = random.standard_normal(min(count, PERIOD), np.float32) * np.float32(spread)
-    values += name.lower().endswith("norm.weight")
+    values += name.lower().endswith(("norm.weight", "running_var"))
     stored = (values.view(np.uint32) >> 16).astype(np.uint16) if dtype == "bfloat16" else values.astype(dtype)
     for start in range(0, count, PERIOD):
         yield stored[: count - start]

@@ -1,8 +1,10 @@
 """Small transformers and CNNs, and programs that are split between the GPU and the CPU."""
 
+import checkpoints
 import networks
 import numpy as np
-from comparison import ON_STANDIN, Comparison, Gpu, needs_standin
+from client import assert_close
+from comparison import ON_STANDIN, Comparison, Gpu, Pair, needs_standin
 from graph import Graph
 
 # Rounding adds up over the layers.
@@ -92,6 +94,23 @@ class Convolutional(Comparison):
         with gpu.fault("cudnn-refuses"):
             self.compare(gpu)
         self.assertIn("in place of cuDNN", gpu.log())
+
+
+class Pictures(Comparison):
+    def test_each_family_embeds_a_picture_and_takes_tensors(self) -> None:
+        gpu = self.gpu()
+        for folder, size in [
+            (checkpoints.vision_transformer(gpu.folder / "vit", "vit"), (32, 32)),
+            (checkpoints.vision_transformer(gpu.folder / "dinov2", "dinov2"), (24, 41)),
+            (checkpoints.resnet(gpu.folder / "resnet"), (24, 41)),
+        ]:
+            with self.subTest(folder.name):
+                model = checkpoints.upload(self.cpu, folder, checkpoints.upload(gpu, folder))
+                pair = Pair(gpu, self.cpu, model, model, TOLERANCES["float32"])
+                self.assertEqual(pair.devices(), ["cuda"])
+                got, want = (checkpoints.embed_picture(server, model) for server in (gpu, self.cpu))
+                assert_close(got, want, TOLERANCES["float32"], "the embedding")
+                pair.check({"pixel_values": np.random.default_rng(0).standard_normal((2, 3, *size), np.float32)})
 
 
 class Split(Comparison):

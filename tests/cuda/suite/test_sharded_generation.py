@@ -79,6 +79,19 @@ class OnCpus(Ranks):
         got, want = (np.array([item["embedding"] for item in reply.json()["data"]]) for reply in replies)
         np.testing.assert_allclose(got, want, atol=1e-4)
 
+    def test_a_picture_is_embedded_as_on_one_rank(self) -> None:
+        nodes, folder = self.cluster([], []), Path(self.enterContext(tempfile.TemporaryDirectory()))
+        for checkpoint, sums in [
+            (checkpoints.vision_transformer(folder / "vit", "vit"), 4),
+            (checkpoints.vision_transformer(folder / "dinov2", "dinov2"), 4),
+            (checkpoints.resnet(folder / "resnet"), 0),
+        ]:
+            with self.subTest(checkpoint.name):
+                model = self.share(checkpoint)
+                self.assertEqual([step["op"] for step in nodes[0].plan(model)["steps"]].count("AllReduce"), sums)
+                got, want = (checkpoints.embed_picture(server, model) for server in (nodes[1], self.cpu))
+                np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
+
     def test_a_crowd_spreads_over_groups_and_a_prefix_is_found(self) -> None:
         nodes = self.cluster([], [], [], [])
         model = self.share(self.checkpoint())

@@ -61,13 +61,12 @@ fn feed_forward<'t>(network: &Network<'t>, name: &str, x: Wire<'t>) -> Inferred<
     }
     if config.flag("use_swiglu_ffn", false)? {
         let gated_width = (inner_width as usize * 2 / 3).next_multiple_of(8);
-        let [gate, up] = network.linears(&format!("{name}.weights_in"), x, [gated_width; 2], true)?;
-        return network.linear(
-            &format!("{name}.weights_out"),
-            gate.then(Op::new("Swish"))?.with("Mul", up)?,
-            width,
-            true,
-        );
+        let part = |which| network.linear(&format!("{name}.{which}"), x, gated_width, true);
+        let ([gate, up], down) = match network.weights.has(&format!("{name}.gate_proj.weight")) {
+            true => ([part("gate_proj")?, part("up_proj")?], "down_proj"),
+            false => (network.linears(&format!("{name}.weights_in"), x, [gated_width; 2], true)?, "weights_out"),
+        };
+        return network.linear(&format!("{name}.{down}"), gate.then(Op::new("Swish"))?.with("Mul", up)?, width, true);
     }
     let inner = network.linear(&format!("{name}.fc1"), x, inner_width as usize, true)?;
     network.linear(&format!("{name}.fc2"), inner.then(activation(config, "hidden_act", "gelu")?)?, width, true)

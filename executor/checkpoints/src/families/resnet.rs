@@ -59,8 +59,9 @@ fn layer<'t>(network: &Network<'t>, name: &str, x: Wire<'t>, shortcut: Filter) -
     let residual = if is_same { x } else { shortcut.draw(network, &format!("{name}.shortcut"), x)? };
     let mut y = x;
     for (index, filter) in filters.iter().enumerate() {
+        // `hidden_act` is only for the stem and for each layer's sum.
         if index > 0 {
-            y = y.then(activation(config, "hidden_act", "relu")?)?;
+            y = y.then(Op::new("Relu"))?;
         }
         y = filter.draw(network, &format!("{name}.layer.{index}"), y)?;
     }

@@ -1,4 +1,6 @@
 //! The Vision Transformer, and the patches and layers that DINOv2 shares.
+//!
+//! `transformers` 5 renamed their modules. `save_pretrained` still writes the old names, but a saved `state_dict` has the new.
 
 use millrace_ir::{Op, Result};
 use millrace_ops::Inferred;
@@ -29,14 +31,18 @@ fn body<'t>(network: &Network<'t>) -> Inferred<Wire<'t>> {
     let (inner_width, activation) =
         (network.config.size("intermediate_size", 3072)?, activation(&network.config, "hidden_act", "gelu")?);
     let mut x = vit.tokens(network, vit.patches(network)?)?.with("Add", vit.positions(network)?)?;
+    let (layers, [up, down]) = match network.weights.has("layers.0.mlp.fc1.weight") {
+        true => ("layers", ["mlp.fc1", "mlp.fc2"]),
+        false => ("encoder.layer", ["intermediate.dense", "output.dense"]),
+    };
     for layer in 0..vit.layers {
-        let name = |module| format!("encoder.layer.{layer}.{module}");
+        let name = |module| format!("{layers}.{layer}.{module}");
         let normed = network.layer_norm(&name("layernorm_before"), x, vit.epsilon, true)?;
         x = vit.attention(network, &name("attention"), normed)?.with("Add", x)?;
 
         let normed = network.layer_norm(&name("layernorm_after"), x, vit.epsilon, true)?;
-        let inner = network.linear(&name("intermediate.dense"), normed, inner_width, true)?.then(activation.clone())?;
-        x = network.linear(&name("output.dense"), inner, vit.width, true)?.with("Add", x)?;
+        let inner = network.linear(&name(up), normed, inner_width, true)?.then(activation.clone())?;
+        x = network.linear(&name(down), inner, vit.width, true)?.with("Add", x)?;
     }
     network.layer_norm("layernorm", x, vit.epsilon, true)
 }
@@ -102,10 +108,12 @@ impl Transformer {
 
     pub fn attention<'t>(&self, network: &Network<'t>, name: &str, x: Wire<'t>) -> Inferred<Wire<'t>> {
         let has_bias = network.config.flag("qkv_bias", true)?;
-        let project =
-            |which| network.linear(&format!("{name}.attention.{which}"), x, self.heads * self.depth, has_bias);
-        let [q, k, v] = ["query", "key", "value"].map(project);
+        let (inputs, output) = match network.weights.has(&format!("{name}.q_proj.weight")) {
+            true => (["q_proj", "k_proj", "v_proj"], "o_proj"),
+            false => (["attention.query", "attention.key", "attention.value"], "output.dense"),
+        };
+        let [q, k, v] = inputs.map(|it| network.linear(&format!("{name}.{it}"), x, self.heads * self.depth, has_bias));
         let mixed = network.attention(name, [q?, k?, v?], None, Attention::bidirectional(self.heads))?;
-        network.linear(&format!("{name}.output.dense"), mixed, self.width, true)
+        network.linear(&format!("{name}.{output}"), mixed, self.width, true)
     }
 }

@@ -1,4 +1,5 @@
-//! What a version needs to take text, pictures or sound: its tokeniser or preprocessor, and what its files and settings say of its task.
+//! What a version needs to take text, pictures or sound: its tokeniser or preprocessor, and what its files and settings say
+//! of its task.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;

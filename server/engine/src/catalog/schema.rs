@@ -33,5 +33,5 @@ macro_rules! names {
 
 names!(TaskName, Task, "What a model does with what it is sent.");
 names!(MediumName, Medium, "What a model's task is done on.");
-names!(PoolingName, Pooling, "How the hidden states of a text's tokens become one vector.");
+names!(PoolingName, Pooling, "How the hidden states of a text's tokens, or of a picture's patches, become one vector.");
 names!(QuantizeName, Quantize, "How narrow the weights are made when compiling. It changes the answers a little.");

@@ -235,7 +235,7 @@ impl Settings {
         self.batch_axis.unwrap_or_else(|| signature.has_batch_axis())
     }
 
-    /// Whether any setting is about text, so that a version which cannot take text is refused.
+    /// Whether any setting is about a task, so that a version which can have none is refused.
     pub fn asks_for_task(&self) -> bool {
         self.choices() != Choices::default()
             || self.max_input_tokens.is_some()

@@ -43,12 +43,15 @@ fn decode(sent: Bytes, admit: &mut Admit<'_>) -> Result<Decoded<Sent>> {
     let inputs = object.get_mut(FIELD).map(Value::take).unwrap_or_default();
     let (asked, is_list) = (body::fields(&object)?, inputs.is_array());
     Inputs::check_count(FIELD, items(&inputs).len())?;
+    // The files take the place of the object's copy, and one of them may be unwrapped besides.
+    let unwrapped = items(&inputs).iter().filter_map(Value::as_str).map(str::len).max().unwrap_or(0);
+    admit(unwrapped)?;
     let file = |(index, item)| {
         let place = if is_list { format!("{FIELD}[{index}]") } else { FIELD.into() };
         from_base64(item).map_err(|error| error.in_field(&place)).map(|file| (place, file))
     };
     let files = items(&inputs).iter().enumerate().map(file).collect::<Result<_>>()?;
-    Ok(Decoded { made: Sent { files, is_list, asked }, freed: freed + sent.len() })
+    Ok(Decoded { made: Sent { files, is_list, asked }, freed: freed + unwrapped + sent.len() })
 }
 
 /// It may be wrapped in lines, or be a data URL.
@@ -58,9 +61,7 @@ fn from_base64(item: &Value) -> Result<Bytes> {
     if text.contains("://") {
         return Err(Error::invalid(format!("it is a URL, and the server fetches none; {ADVICE}")));
     }
-    let digits = Vec::from_iter(text.bytes().filter(|byte| !byte.is_ascii_whitespace()));
-    let file = STANDARD_PAD_INDIFFERENT.decode(digits);
-    Ok(file
-        .map_err(|_| Error::invalid(format!("the model takes a file, and this is not one in base64; {ADVICE}")))?
-        .into())
+    let unwrapped = |_| STANDARD_PAD_INDIFFERENT.decode(text.replace(|it: char| it.is_ascii_whitespace(), ""));
+    let file = STANDARD_PAD_INDIFFERENT.decode(text).or_else(unwrapped).map(Bytes::from);
+    file.map_err(|_| Error::invalid(format!("the model takes a file, and this is not one in base64; {ADVICE}")))
 }
