@@ -1,6 +1,6 @@
 //! Inference through nodes that own blocks.
 
-use millrace_ir::{DType, Dim, Fact, Graph, Node, Op, Result, ValueId, ensure};
+use millrace_ir::{DType, Dim, Fact, Graph, MAX_RANK, Node, Op, Result, ValueId, ensure};
 
 use super::{Inference, Mode};
 
@@ -36,6 +36,33 @@ impl Inference<'_, '_> {
             Ok(block.outputs.iter().map(|&output| outside(block.fact(output))).collect())
         };
         node.blocks.iter_mut().zip(names).map(infer).collect()
+    }
+
+    /// Gives a `Loop`'s results their ranks where it can, so that the steps after it fuse and merge.
+    ///
+    /// A carried value may change its rank. It keeps it if a turn that starts with the ranks assumed also ends with them.
+    pub(super) fn rank_loop_results(&mut self, node: &Node) {
+        let (body, own) = (&node.blocks[0], node.inputs.len() - capture_count(node));
+        let fact = |input: &Option<ValueId>| input.map(|id| self.graph.fact(id));
+        let mut ranks: Vec<_> = node.inputs[2..own].iter().map(|initial| fact(initial)?.rank()).collect();
+        let sizes = |rank: Option<usize>| rank.map(|rank| vec![Dim::Unknown; rank]);
+        let mut inputs: Vec<_> = body.inputs.iter().map(|&input| body.fact(input).clone()).collect();
+        let mode = Mode { optimise: false, lenient: true, ..self.mode };
+        // Each try is without those that the one before found to change. There are few, as each reads the whole body.
+        let holds = (0..4).any(|_| {
+            inputs[2..].iter_mut().zip(&ranks).for_each(|(input, &rank)| input.shape = sizes(rank));
+            let mut turn = body.copied();
+            if Inference::run(&mut turn, &inputs, self.constants, mode).is_err() {
+                return false;
+            }
+            let changed =
+                |(rank, &next): (&mut Option<usize>, _)| rank.take_if(|it| turn.fact(next).rank() != Some(*it));
+            ranks.iter_mut().zip(&turn.outputs[1..]).filter_map(changed).count() == 0
+        });
+        let stacked = body.outputs[own - 1..].iter().map(|&output| Some(body.fact(output).rank()? + 1));
+        for (output, rank) in node.outputs.iter().zip(ranks.iter().map(|rank| rank.filter(|_| holds)).chain(stacked)) {
+            self.graph.values[output.index()].fact.shape = sizes(rank.filter(|&rank| rank <= MAX_RANK));
+        }
     }
 
     /// Captures that have been folded become constants of the blocks, so that weights are packed there too.

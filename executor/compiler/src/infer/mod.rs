@@ -165,6 +165,9 @@ impl<'a, 'p> Inference<'a, 'p> {
         for (output, dtype) in node.outputs.iter().zip(types) {
             self.graph.values[output.index()].fact = Fact { dtype, shape: shapes.as_mut().and_then(Iterator::next) };
         }
+        if self.mode.optimise && node.op.is("Loop") {
+            self.rank_loop_results(&node);
+        }
         if !(self.mode.optimise && fits && self.simplify(&mut node, &operator)) {
             let outputs = if operator.has_alike_results() { node.outputs.clone() } else { Vec::new() };
             self.finish(node, operator.role());

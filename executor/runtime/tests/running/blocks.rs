@@ -69,6 +69,21 @@ fn a_loop_stops_on_its_condition_and_may_grow_what_it_carries() {
 }
 
 #[test]
+fn a_carried_value_has_a_rank_after_its_loop_only_if_no_turn_can_change_it() {
+    // `late` takes the rank that `deep` had a turn before, so it changes only from the second turn on.
+    let body = Source::new("turn going deep late same", "going deeper deep again")
+        .ops("deeper = Unsqueeze deep [0]; again = Concat same same axis=0");
+    let source =
+        Source::new("x:FP32[n] turns:INT64[]", "a b c").ops("a,b,c = Loop turns true x x x").block("body", body);
+    for turns in 0..3i64 {
+        source.check(&[("x", floats(&[1.0, 2.0])), ("turns", Tensor::scalar(turns))]);
+    }
+    let model = source.load();
+    let root = &model.plan().root;
+    assert_eq!(Vec::from_iter(root.outputs.iter().map(|&it| root.fact(it).rank())), [None, None, Some(1)]);
+}
+
+#[test]
 fn weights_that_a_body_reads_are_packed_and_fused_there() {
     let body = Source::new("turn going h", "going next").ops("m = MatMul h turned; next = Tanh m");
     let source = Source::new("x:FP32[n,20]", "y")
