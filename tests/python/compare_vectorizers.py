@@ -88,7 +88,9 @@ def pattern(depth: int = 2) -> str:
         return RANDOM.choice(atoms.split())
     one, other = pattern(depth - 1), pattern(depth - 1)
     repeat, anchor = RANDOM.choice("* + ? +? *? {2} {1,2}".split()), RANDOM.choice([r"\b", "^", "$", "(?m:^)"])
-    return RANDOM.choice([one + other, f"{one}|{other}", f"({one}){repeat}", f"(?:{one}|{other})+", anchor + one, one + anchor])
+    return RANDOM.choice(
+        [one + other, f"{one}|{other}", f"({one}){repeat}", f"(?:{one}|{other})+", anchor + one, one + anchor]
+    )
 
 
 def strings(*shape: int) -> Array:

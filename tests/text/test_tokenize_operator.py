@@ -11,6 +11,7 @@ from onnx import TensorProto, helper
 from text_case import TextCase
 from tiny_models import edit, new_folder, with_bare_vocabulary
 from tiny_tokenizers import LONG, TEXTS
+from waiting import eventually
 
 RESULTS = ["input_ids", "attention_mask", "token_type_ids"]
 
@@ -75,6 +76,30 @@ class TokenizeOperator(TextCase):
         self.assert_tokenises_as(f"{model}/versions/2", cased, TEXTS)
         self.assertEqual(self.server.metric("millrace_plan_compilations_total"), 0)
         self.assertNotIn("miller", json.dumps(self.server.plan(model)))
+
+    def test_serve_brings_the_files(self) -> None:
+        folder = saved(tiny_tokenizers.word_piece())
+        self.use_own_server(f"tokens={program(folder)}")
+        self.assert_tokenises_as("tokens", folder, TEXTS)
+
+    def test_the_tokeniser_is_charged_once_and_goes_with_its_model(self) -> None:
+        self.use_own_server()
+        folder, words = new_folder(), ["[UNK]", "[CLS]", "[SEP]", *(f"w{index}" for index in range(30_000))]
+        (folder / "vocab.txt").write_text("\n".join(words))
+        before, path = self.server.metric("millrace_resident_bytes"), program(folder)
+        model = self.push(path)
+        self.assertEqual(self.server.infer(model, feeds(["w7"]))["input_ids"].tolist(), [[1, 10, 2]])
+        charged = self.server.metric("millrace_resident_bytes") - before
+        # Each word is in two tables.
+        self.assertGreater(charged, 100 * len(words))
+
+        self.assertEqual(self.call("DELETE", f"/v1/models/{model}").status, 204)
+        eventually(lambda: self.server.metric("millrace_resident_bytes") < before + charged / 2)
+        source = json.loads(path.read_text())
+        source["ops"].append(source["ops"][0] | {"outputs": ["bare"], "attributes": {"add_special_tokens": False}})
+        path.write_text(json.dumps(source | {"outputs": ["input_ids", "bare"]}))
+        self.assertEqual(self.server.infer(self.push(path), feeds(["w7"]))["bare"].tolist(), [[10]])
+        self.assertLess(self.server.metric("millrace_resident_bytes"), before + 1.5 * charged)
 
     def test_a_long_text_is_refused_and_fails_no_other_request(self) -> None:
         tokenizer = tiny_tokenizers.word_piece(model_max_length=48)
