@@ -39,6 +39,8 @@ pub(crate) struct Binding {
     runs: Vec<bool>,
     /// In a request's first binding only: by step of the whole block, whether the fetches need it.
     pub needed: Vec<bool>,
+    /// What it takes of the heap, with its entry in a cache.
+    pub bytes: usize,
 }
 
 impl Binding {
@@ -46,7 +48,7 @@ impl Binding {
     fn new(site: Site<'_>, scope: &Scope<'_>) -> Result<Self> {
         let (timeline, start) = (&site.prepared.timeline, scope.bound_until());
         let (first, results, runs, needed) = (timeline.results(start..start).start, Vec::new(), Vec::new(), Vec::new());
-        let mut binding = Self { times: start..start, digest: [0; 32], first, results, runs, needed };
+        let mut binding = Self { times: start..start, digest: [0; 32], first, results, runs, needed, bytes: 0 };
         match &scope.late {
             Some(late) => binding.push(late.runs, late.results.iter().cloned()),
             None => binding.needed = needed_steps(site.block, scope.fetches),

@@ -49,10 +49,6 @@ pub(crate) fn run_block(
             heap::reserve(site.prepared.scope_bytes);
             let mut scope = Scope::new(site, call);
             scope.add_binding(site.prepared.bindings.bind(site, &scope)?);
-            if scope.bound_until() < site.prepared.timeline.end() {
-                // For the bindings that are to come.
-                heap::reserve(site.prepared.bindings.own_bytes);
-            }
             Ok(scope)
         };
         match wanted.and_then(|()| heap::within(&tables, open)?) {
@@ -60,7 +56,7 @@ pub(crate) fn run_block(
             Err(error) => answer(call.position, Err(error)),
         }
     }
-    let mut run = Run { site, workspace, memory: Memory::new(site, workspace), stage: Stage::default() };
+    let mut run = Run { site, workspace, tables, memory: Memory::new(site, workspace), stage: Stage::default() };
     run.next_stage(&mut scopes, answer);
     if scopes.iter().all(|scope| scope.answered) {
         return;
@@ -75,6 +71,8 @@ pub(crate) fn run_block(
 pub(crate) struct Run<'a, 'w> {
     pub site: Site<'a>,
     pub workspace: &'a RefCell<&'w mut Workspace>,
+    /// The account of the scopes' tables and bindings.
+    pub tables: Temporaries<'a, 'w>,
     pub memory: Memory<'a, 'w>,
     pub stage: Stage,
 }

@@ -40,8 +40,9 @@ pub(crate) struct Scope<'a> {
     pub feeds: &'a [Option<View<'a>>],
     pub fetches: &'a [usize],
     timeline: &'a Timeline,
-    /// Each starts where the one before it ends.
-    bindings: Vec<Arc<Binding>>,
+    /// Each starts where the one before it ends. The latest is apart, so that a run of one stage needs no list.
+    earlier: Vec<Arc<Binding>>,
+    latest: Option<Arc<Binding>>,
     pub late: Option<Late>,
     /// By value.
     pub slots: Vec<Slot<'a>>,
@@ -57,28 +58,28 @@ impl<'a> Scope<'a> {
             slots[input.index()] = feed.map_or(Slot::Empty, |feed| Slot::Fed(feed.raw));
         }
         let Call { position, control, resident, ref feeds, fetches } = *call;
-        let (timeline, bindings) = (&site.prepared.timeline, Vec::new());
-        Self { position, control, resident, feeds, fetches, timeline, bindings, late: None, slots, answered: false }
+        let (timeline, earlier, latest, late) = (&site.prepared.timeline, Vec::new(), None, None);
+        Self { position, control, resident, feeds, fetches, timeline, earlier, latest, late, slots, answered: false }
     }
 
     pub fn add_binding(&mut self, binding: Arc<Binding>) {
-        self.bindings.push(binding);
+        self.earlier.extend(self.latest.replace(binding));
         self.late = None;
     }
 
     /// The latest, which has every step of the running stage unless the request is answered.
     pub fn binding(&self) -> &Binding {
-        self.bindings.last().expect("an open scope is bound")
+        self.latest.as_ref().expect("an open scope is bound")
     }
 
     /// The time of the first step that is not bound.
     pub fn bound_until(&self) -> usize {
-        self.bindings.last().map_or(0, |binding| binding.times.end)
+        self.latest.as_ref().map_or(0, |binding| binding.times.end)
     }
 
     /// Whether the fetches need a step.
     pub fn needs(&self, step: usize) -> bool {
-        self.bindings[0].needed[step]
+        self.earlier.first().map_or_else(|| self.binding(), Arc::as_ref).needed[step]
     }
 
     /// Whether a step of the running stage has anything to do for this request.
@@ -106,9 +107,9 @@ impl<'a> Scope<'a> {
     }
 
     fn result(&self, number: usize) -> Option<&Bound> {
-        let mut binding = self.bindings.last()?;
+        let mut binding = self.latest.as_ref()?;
         if number < binding.first {
-            binding = &self.bindings[self.bindings.partition_point(|it| it.first <= number) - 1];
+            binding = &self.earlier[self.earlier.partition_point(|it| it.first <= number) - 1];
         }
         let place = number - binding.first;
         binding.results.get(place).or_else(|| self.late.as_ref()?.results.get(place - binding.results.len()))

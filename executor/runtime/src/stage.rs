@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use millrace_ir::{Device, Error, Result, StepKind, heap};
+use millrace_ir::heap::{self, Budget};
+use millrace_ir::{Device, Error, Result, StepKind};
 use millrace_ops::Output;
 
 use crate::arena::Temporaries;
@@ -61,6 +62,8 @@ impl Run<'_, '_> {
         scope.control.check()?;
         let bind = || self.site.prepared.bindings.bind(self.site, scope);
         let binding = heap::within(&Temporaries::new(self.workspace), bind)??;
+        // The request holds it to the end, even if the cache does not.
+        self.tables.take(binding.bytes)?;
         scope.add_binding(binding);
         Ok(())
     }

@@ -6,7 +6,7 @@ import networks
 import numpy as np
 from client import encode
 from comparison import ON_STANDIN, Comparison, needs_standin
-from graph import Graph
+from graph import Graph, ints
 from run_tests import NEEDS_GPU
 from waiting import eventually
 
@@ -34,6 +34,30 @@ class Pool(Comparison):
             self.assertEqual(gpu.calls(name), [], name)
         copies = gpu.calls("cuMemcpyHtoDAsync_v2") + gpu.calls("cuMemcpyDtoHAsync_v2")
         self.assertTrue(copies and not any("pageable" in copy for copy in copies), copies)
+
+    @needs_standin
+    def test_a_detector_replays_its_head_for_any_number_of_boxes(self) -> None:
+        gpu, g = self.gpu(), Graph()
+        features = g("Tanh", g("MatMul", g.input("x", ["n", 512]), g.weights(512, 512, fan_in=512)))
+        boxes, scores = g.input("boxes", [1, "n", 4]), g.input("scores", [1, 1, "n"])
+        picked = g("NonMaxSuppression", boxes, scores, ints(16), g.number(0.5), g.number(0))
+        head = g("Gather", features, g("Gather", picked, np.array(2), axis=1))
+        for _ in range(2):
+            head = g("Tanh", g("MatMul", head, g.weights(512, 512, fan_in=512)))
+        pair = self.pair(gpu, g.program(head), 1e-4)
+        self.assertEqual(pair.devices(), ["cpu", "cuda"])
+
+        def detect(count: int) -> None:
+            apart = np.arange(16, dtype=np.float32)[None, :, None] + np.float32([0, 0, 1, 1])
+            pair.check({"x": g.weights(16, 512), "boxes": apart, "scores": np.float32([[count - 0.5 - np.arange(16)]])})
+
+        for turn in range(16):
+            detect(16 - turn % 5)
+        gpu.call_log.write_text("")
+        detect(11)
+        self.assertEqual(len(gpu.calls("cuGraphLaunch")), 1)
+        for name in "cuLaunchKernel", "cublasLtMatmul", "cuMemAlloc_v2", "cuStreamBeginCapture_v2":
+            self.assertEqual(gpu.calls(name), [], name)
 
     def test_every_device_works_and_gets_the_weights_once(self) -> None:
         gpu, g = self.gpu(env={"STANDIN_DEVICES": "2"}), Graph()

@@ -15,7 +15,7 @@ from typing import Any
 import networks
 import numpy as np
 from client import DATATYPES, Tensors
-from comparison import Comparison, Gpu, Pair, needs_standin
+from comparison import ON_STANDIN, Comparison, Gpu, Pair, needs_standin
 from graph import Graph, ints
 from waiting import eventually
 
@@ -156,6 +156,12 @@ class TwoRanks(Comparison):
             self.assertRegex(message, r"AllReduce.*rank 0 has \[2, 6\], and rank 1 has \[3, 6\]")
         (got,) = first.infer(late, X | {"skew": ints(0)}).values()
         np.testing.assert_allclose(got, X["x"][:2] + np.log(2), rtol=1e-5)
+        for _ in range(5):
+            (again,) = first.infer(late, X | {"skew": ints(0)}).values()
+            np.testing.assert_array_equal(again, got)
+        # The sizes are checked even when the stage after them has a graph.
+        self.assertTrue(not ON_STANDIN or first.calls("cuGraphLaunch"))
+        self.assertEqual(first.send(late, X | {"skew": ints(1)}).status, 400)
         for model in fixed, late:
             devices = {step["device"] for step in first.plan(model)["steps"] if step["op"] == "AllReduce"}
             self.assertEqual(devices, {"cuda"})

@@ -104,13 +104,14 @@ fn the_ledger_covers_the_heap_of_random_programs() {
 fn the_ledger_covers_the_heap_of_long_programs() {
     const NODES: usize = 3000;
     let _thresholds = shrink(0);
-    let lines: [fn(usize) -> String; 4] = [
+    let lines: [fn(usize) -> String; 5] = [
         |at| format!("v{} = Add v{at} {at}.5", at + 1),
         |at| format!("v{} = {} v{at} axis=0", at + 1, ["Softmax", "LogSoftmax"][at % 2]),
         |at| format!("v{} = Sub v{at} v{}", at + 1, at / 2),
         |at| format!("s{at} = Shape v{at}; t{at} = Softmax v{at}; v{} = Reshape t{at} s{at}", at + 1),
+        |at| format!("v{} = Unique v{at}", at + 1),
     ];
-    for (line, order) in lines.into_iter().zip([Order::Auto, Order::Auto, Order::Memory, Order::Auto]) {
+    for (line, order) in lines.into_iter().zip([Order::Auto, Order::Auto, Order::Memory, Order::Auto, Order::Auto]) {
         let source = Source::new("v0:FP32[n]", &format!("v{NODES}"));
         let source = source.ops(&(0..NODES).map(line).collect::<Vec<_>>().join(";"));
         let model = load(&source, &Options { order, ..Options::default() }, &Cpu::new(1));

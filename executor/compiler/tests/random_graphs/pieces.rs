@@ -117,6 +117,15 @@ pub const DISCONTINUOUS_PIECES: &[&str] = &[
     "$t = Greater $a -0.9; $f = Reshape $t [-1]; $y = Compress $s $f",
     "$t = Greater $a 0; $c = Cast $t to=INT64; $z = Shape $a; $m = ReduceMax $c keepdims=0; $w = Mul $z $m;
      $e = Expand 0.5 $w; $y = Add $e $s",
+    // Steps that merge after one whose size depends on data, and read values from before it.
+    "$m = ReduceMax $a [-1] keepdims=0; $t = Greater $m 0.4; $f = Reshape $t [-1]; $r = Reshape $s [-1,{last}];
+     $c = Compress $r $f axis=0; $h = MatMul $c <{last},{last}>; $e = ReduceSum $h [0]; $y = (Add|Mul) $s $e",
+    "$f = Reshape $a [-1]; $t = Greater $f 0; $i = NonZero $t; $r = Reshape $s [-1,1]; $g = Gather $r $i;
+     $h = MatMul $g <1,{k}>; $y = (Softmax|Tanh) $h",
+    "$t = Greater $a 0.5; $c = Cast $t to=INT64; $m = ReduceMax $c keepdims=0; $n = Add $m [1];
+     $v,$i = TopK $a $n axis={axis}; $g = GatherElements $s $i axis={axis}; $y = Sub $v $g",
+    "$t = Greater $a 0.9; $c = Cast $t to=INT64; $m = ReduceSum $c keepdims=0; $n = Add $m [1];
+     $v = Slice $s [0] $n [{axis}]; $h = MatMul $v <{last},{last}>; $e = CumSum $h #0; $y = Sub $e $v",
     "$i = ArgMax $a axis={axis}; $y = GatherElements $s $i axis={axis}",
     "$h = Cast $a to=(FP16|BF16|FP64); $n = Neg $h; $y = Cast $n to=FP32",
     "$h = Cast $a to=(FP16|BF16); $d = Add $h $h; $r = (Relu|Identity|Sign) $d; $m = Max $r $h; $y = Cast $m to=FP32",

@@ -46,6 +46,38 @@ fn mixed_batches_replay_shared_graphs() {
 }
 
 #[test]
+fn the_steps_after_a_size_that_depends_on_data_replay_shared_graphs() {
+    let Some(pool) = pool() else { return };
+    let source = Source::new("x:FP32[n,24] end:INT64[1]", "y").weights("up", &[24, 40]).weights("head", &[40, 40]);
+    let source = source.ops(
+        "wide = MatMul x up; all = Tanh wide; mean = ReduceMean all [0]; cut = Slice all [0] end [0];
+         scores = MatMul cut head; y = Sub scores mean",
+    );
+    let program = source.import().unwrap();
+    let (gpu, oracle) = (OnGpu::load(&pool, &program, &Options::default()), oracle(&program));
+    let mut random = fastrand::Rng::with_seed(2);
+    let counts = || ["cuGraphLaunch", "cuGraphInstantiate", "cuMemAlloc"].map(|name| Some(calls(name)?.len()));
+    let mut warm = [None; 3];
+    for turn in 0..80 {
+        let feeds = |_| [("x", noise(&[20, 24], random.u64(..))), ("end", Tensor::vector(vec![random.i64(1..20)]))];
+        let batch = Vec::from_iter((0..4).map(feeds));
+        let requests = Vec::from_iter(batch.iter().map(|inputs| request(&gpu.model, inputs, &[]).unwrap()));
+        for (answer, inputs) in gpu.run(&requests).into_iter().zip(&batch) {
+            assert_close(&answer.unwrap(), &run(&oracle, inputs, &[]).unwrap(), 1e-4, &format!("turn {turn}"));
+        }
+        if turn == 59 {
+            warm = counts();
+        }
+    }
+    if let [Some(replays), Some(captures), allocations] = warm {
+        // Each of the last twenty runs has two stages.
+        let now = counts();
+        assert!(now[0] >= Some(replays + 36) && now[1] <= Some(captures + 2), "{warm:?}, and then {now:?}");
+        assert_eq!(now[2], allocations);
+    }
+}
+
+#[test]
 fn a_replay_fails_only_the_request_with_a_bad_index_and_prunes_each_to_its_own_outputs() {
     let Some(pool) = pool() else { return };
     let program = encoder().import().unwrap();

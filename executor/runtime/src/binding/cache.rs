@@ -14,7 +14,7 @@ use crate::timeline::Source;
 
 /// What a binding takes for a value of ordinary rank.
 const VALUE_BYTES: usize = size_of::<Bound>() + 64;
-/// What a cache takes to find one binding.
+/// What a cache takes to find one binding, beside its key.
 const ENTRY_BYTES: usize = 128;
 /// The most that all caches of the process hold together, beyond what is charged with their plans.
 const SHARED_BYTES: usize = 8 << 20;
@@ -35,7 +35,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 pub(crate) struct BindingCache {
-    /// Enough for the bindings of one ordinary request.
+    /// Enough for the bindings of one request, unless many steps are late.
     pub own_bytes: usize,
     entries: Arc<Mutex<Entries>>,
     /// By a late step's time, where the binding that last began with it ended. That tells which values a key must
@@ -58,19 +58,20 @@ impl BindingCache {
         if let Some(binding) = lock(&self.entries).bindings.get(&key) {
             return Ok(binding.clone());
         }
-        let (binding, bytes) = heap::measure(|| Binding::new(site, scope).map(Arc::new));
+        let (binding, bytes) = heap::measure(|| Binding::new(site, scope));
         let binding = binding?;
         if let Some((late, end)) = late.filter(|_| key[0] != binding.times.end) {
             end.store(binding.times.end, Relaxed);
             key = later_key(site, scope, late, binding.times.end);
         }
-        let bytes = bytes + key.capacity() * size_of::<usize>() + ENTRY_BYTES;
-        heap::uncounted(|| self.keep(key, binding.clone(), bytes));
+        let bytes = bytes + size_of::<Binding>() + key.capacity() * size_of::<usize>() + ENTRY_BYTES;
+        let binding = Arc::new(Binding { bytes, ..binding });
+        heap::uncounted(|| self.keep(key, binding.clone()));
         Ok(binding)
     }
 
-    fn keep(&self, key: Vec<usize>, binding: Arc<Binding>, bytes: usize) {
-        let beyond_own = |bytes: usize| bytes.saturating_sub(self.own_bytes);
+    fn keep(&self, key: Vec<usize>, binding: Arc<Binding>) {
+        let (bytes, beyond_own) = (binding.bytes, |bytes: usize| bytes.saturating_sub(self.own_bytes));
         if beyond_own(bytes) > SHARED_BYTES {
             return;
         }

@@ -150,7 +150,10 @@ fn steps_whose_sizes_depend_on_data_run_on_the_device() {
     let feeds = |end: i64| vec![("x", noise(&[6, 4], 1)), ("ends", Tensor::vector(vec![end]))];
     check(&source, &device, &[feeds(1), feeds(3), feeds(2)]);
     check(&source, &device, &[feeds(2), feeds(1), feeds(1)]);
-    assert!(device.launches.borrow().iter().filter(|&&calls| calls == 3).count() >= 6);
+    // In each batch only the late step has a call for each request, and the product after it is merged.
+    let launches = device.launches.take();
+    assert_eq!(launches.iter().filter(|&&calls| calls > 1).count(), 2, "{launches:?}");
+    assert_eq!(launches.last(), Some(&1));
 }
 
 #[test]

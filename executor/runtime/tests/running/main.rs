@@ -8,3 +8,4 @@ mod interrupts;
 mod poison;
 mod resident;
 mod semantics;
+mod stages;

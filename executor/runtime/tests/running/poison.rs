@@ -27,7 +27,7 @@ fn a_kernel_that_leaves_an_element_unwritten_is_named() {
         return millrace_needs::skip("a release build poisons nothing");
     }
     let inputs = [("x", floats(&[1.0])), ("size", Tensor::vector(vec![1i64 << 19]))];
-    // The second is sized late, and has an arena of its own.
+    // The second is sized late.
     for (size, last) in [("[3]", 2), ("size", (1 << 19) - 1)] {
         let source = Source::new("x:FP32[1] size:INT64[1]", "y").ops(&format!("e = Expand x {size}; y = Neg e"));
         let error = run(&source.try_load(&Forgetful).unwrap(), &inputs, &[]).unwrap_err();
