@@ -1,5 +1,6 @@
-"""Checks scikit-learn's text pipelines and their Tokenizer against ONNX Runtime. Usage: compare_vectorizers.py HOST:PORT
+"""Checks scikit-learn's text pipelines and their Tokenizer against ONNX Runtime.
 
+Usage: compare_vectorizers.py HOST:PORT
 TEST_PATTERN_ROUNDS=20 tries twenty times as many random patterns.
 """
 
@@ -25,7 +26,7 @@ TOPICS = {
     "sport": "goal Team Fußball ÉQUIPE match 3-0 相撲 ХОККЕЙ won't 🏆",
     "météo": "rain Snow été ΉΛΙΟΣ İzmir wind 台風 снег -5°C cold",
 }
-FILLERS = "the and a of is The".split()
+FILLERS = ["the", "and", "a", "of", "is", "The"]
 GAPS = [" ", " ", " ", ", ", ". ", "!", "\n", "\t", "  ", "\u00a0", "—", " (", ") "]
 
 
@@ -87,7 +88,10 @@ def pattern(depth: int = 2) -> str:
     if depth == 0 or RANDOM.random() < 0.2:
         return RANDOM.choice(atoms.split())
     one, other = pattern(depth - 1), pattern(depth - 1)
-    repeat, anchor = RANDOM.choice("* + ? +? *? {2} {1,2}".split()), RANDOM.choice([r"\b", "^", "$", "(?m:^)"])
+    repeat, anchor = (
+        RANDOM.choice(["*", "+", "?", "+?", "*?", "{2}", "{1,2}"]),
+        RANDOM.choice([r"\b", "^", "$", "(?m:^)"]),
+    )
     return RANDOM.choice(
         [one + other, f"{one}|{other}", f"({one}){repeat}", f"(?:{one}|{other})+", anchor + one, one + anchor]
     )

@@ -31,7 +31,7 @@ def program(folder: Path, inputs: tuple[str, ...] = ("text",), /, **attributes: 
 
 
 def feeds(*columns: list[str]) -> dict[str, Any]:
-    return {name: np.array(texts, object) for name, texts in zip(("text", "pair"), columns)}
+    return {name: np.array(texts, object) for name, texts in zip(("text", "pair"), columns, strict=False)}
 
 
 class TokenizeOperator(TextCase):
@@ -42,7 +42,7 @@ class TokenizeOperator(TextCase):
             self.assertEqual(got[name].tolist(), rows, name)
 
     def test_each_kind_of_tokeniser_pads_and_cuts_as_its_publisher_s_does(self) -> None:
-        kinds = "word_piece mpnet_word_piece unigram roberta_bytes gpt2_bytes llama_bytes".split()
+        kinds = ["word_piece", "mpnet_word_piece", "unigram", "roberta_bytes", "gpt2_bytes", "llama_bytes"]
         for kind, side in [*((kind, "right") for kind in kinds), ("word_piece", "left"), ("llama_bytes", "left")]:
             with self.subTest(kind=kind, side=side):
                 make = getattr(tiny_tokenizers, kind)
