@@ -43,7 +43,6 @@ impl Codec {
         let mut bytes = TABLE_BYTES + SAMPLE_BYTES * (channels + 1) * samples;
         match parameters.codec {
             CODEC_ID_OPUS => return Ok((opus::RATE, bytes)),
-            CODEC_ID_AAC if is_high_efficiency(setup) => return Err(unsupported("HE-AAC")),
             CODEC_ID_AAC if channels > 2 => return Err(unsupported("AAC with more than two channels")),
             CODEC_ID_VORBIS => bytes += SAMPLE_BYTES * codebook_values(setup)?,
             codec if symphonia::default::get_codecs().get_audio_decoder(codec).is_none() => {
@@ -65,7 +64,11 @@ impl Codec {
                 interleaved: Vec::new(),
             });
         }
-        let decoder = symphonia::default::get_codecs().make_audio_decoder(parameters, &AudioDecoderOptions::default());
+        let mut parameters = parameters.clone();
+        if parameters.codec == CODEC_ID_AAC {
+            parameters.extra_data = parameters.extra_data.map(aac_core);
+        }
+        let decoder = symphonia::default::get_codecs().make_audio_decoder(&parameters, &AudioDecoderOptions::default());
         let decoder = decoder.map_err(of_library)?;
         // The codec's own header may correct the container's.
         let rate = decoder.codec_params().sample_rate.filter(|&rate| rate > 0);
@@ -77,7 +80,7 @@ impl Codec {
         let channels = match &mut self.decoder {
             Decoder::Opus(opus) => opus.decode(packet, &mut self.interleaved)?,
             Decoder::Other(decoder) => {
-                let decoded = decoder.decode(packet).map_err(|error| damaged(format_args!("a frame has {error}")))?;
+                let decoded = decoder.decode(packet).map_err(of_library)?;
                 if decoded.spec().rate() != self.rate {
                     return Err(damaged("a frame has another rate than the file states"));
                 }
@@ -91,9 +94,17 @@ impl Codec {
     }
 }
 
-/// Whether an AAC configuration names spectral band replication, as its object type or in an extension.
-fn is_high_efficiency(setup: &[u8]) -> bool {
-    matches!(setup, [first, ..] if matches!(first >> 3, 5 | 29)) || matches!(setup, [_, _, 0x56, 0xe5, 0x80..=0xff, ..])
+/// HE-AAC is plain AAC at half the rate, with hints for the higher frequencies. Symphonia passes over those, but refuses
+/// a configuration that names them, in an extension or as the object type 5 or 29.
+fn aac_core(setup: Box<[u8]>) -> Box<[u8]> {
+    match *setup {
+        [a, b, 0x56, 0xe5, ..] => [a, b].into(),
+        // After the rate and the channels come the doubled rate, the core's type and three flags.
+        [a, b, c, d, ..] if matches!(a >> 3, 5 | 29) => {
+            [(c >> 2) << 3 | a & 7, b & 0xf8 | (c & 3) << 1 | d >> 7].into()
+        }
+        _ => setup,
+    }
 }
 
 /// A few bytes of Vorbis setup can ask for gigabytes of codebooks. Each starts with a mark, at any bit, and its size.

@@ -44,6 +44,10 @@ pub fn check_length(seconds: f64) -> Result<()> {
     Ok(())
 }
 
+pub fn check_wanted(is_wanted: &dyn Fn() -> bool) -> Result<()> {
+    if is_wanted() { Ok(()) } else { Err(Error::new(ErrorKind::Cancelled, "the sound is no longer wanted")) }
+}
+
 /// The decoders panic on some damaged files.
 pub fn guarded<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|_| Err(damaged("its decoder gave up")))

@@ -2,6 +2,7 @@
 //!
 //! A file is read in three steps, and each says how much memory the next takes. [`Recording::of`] checks its framing,
 //! [`Recording::open`] goes through its packets without decoding them, and [`Reader::fill`] decodes a part at a time.
+//! The last two ask `is_wanted` between packets, and fail as cancelled once it says no.
 
 #![forbid(unsafe_code)]
 
@@ -18,7 +19,7 @@ use bytes::Bytes;
 use millrace_ir::{Result, heap};
 
 use self::codec::Codec;
-use self::fault::{check_length, damaged, guarded, refused};
+use self::fault::{check_length, check_wanted, damaged, guarded, refused};
 use self::layout::Part;
 use self::packets::Packets;
 use self::resample::Resampler;
@@ -41,15 +42,14 @@ impl Recording {
         self.parts.iter().map(Part::opening_bytes).max().unwrap_or(0)
     }
 
-    /// Refuses a recording that is too long or lacks packets, before any is decoded. It fails as cancelled once
-    /// `is_wanted` says no.
+    /// Refuses a recording that is too long or lacks packets, before any is decoded.
     pub fn open(self, rate: u32, is_wanted: &dyn Fn() -> bool) -> Result<Reader> {
         let (mut seconds, mut memory_bytes) = (0.0, 0);
         for part in &self.parts {
             let (surveyed, held) = heap::measure(|| {
                 guarded(|| {
                     let mut packets = Packets::of(part)?;
-                    let largest = packets.survey(part, &mut seconds, is_wanted)?;
+                    let largest = packets.survey(&mut seconds, is_wanted)?;
                     Ok((packets, largest))
                 })
             });
@@ -64,6 +64,7 @@ impl Recording {
             memory_bytes,
             mono: Vec::new(),
             seconds: 0.0,
+            has_samples: false,
         })
     }
 }
@@ -76,7 +77,9 @@ pub struct Reader {
     memory_bytes: usize,
     /// One packet's samples.
     mono: Vec<f32>,
+    /// How much has been decoded, and whether any of it was kept.
     seconds: f64,
+    has_samples: bool,
 }
 
 struct Current {
@@ -94,17 +97,18 @@ impl Reader {
     }
 
     /// Adds to `samples` until there are `len`, or fewer if the recording ends.
-    pub fn fill(&mut self, samples: &mut Vec<f32>, len: usize) -> Result<()> {
+    pub fn fill(&mut self, samples: &mut Vec<f32>, len: usize, is_wanted: &dyn Fn() -> bool) -> Result<()> {
         guarded(|| {
             loop {
                 self.resampler.take(samples, len);
                 if samples.len() >= len {
                     return Ok(());
                 }
+                check_wanted(is_wanted)?;
                 if !self.decode_packet()? {
                     self.resampler.flush()?;
                     self.resampler.take(samples, len);
-                    return if self.seconds > 0.0 { Ok(()) } else { Err(refused("the sound has no samples")) };
+                    return if self.has_samples { Ok(()) } else { Err(refused("the sound has no samples")) };
                 }
             }
         })
@@ -129,9 +133,11 @@ impl Reader {
         let start = self.mono.len().min(*skipped);
         let kept = &self.mono[start..][..(self.mono.len() - start).min(*left)];
         (*skipped, *left) = (*skipped - start, *left - kept.len());
-        // The packets may hold more than their container said.
-        self.seconds += kept.len() as f64 / f64::from(codec.rate);
+        // The packets may hold more than their container said, and what is dropped takes as long to decode.
+        let trimmed = packet.trim_start.get() as f64 + packet.trim_end.get() as f64;
+        self.seconds += (self.mono.len() as f64 + trimmed) / f64::from(codec.rate);
         check_length(self.seconds)?;
+        self.has_samples |= !kept.is_empty();
         self.resampler.add(kept, codec.rate)?;
         Ok(true)
     }

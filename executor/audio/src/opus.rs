@@ -28,7 +28,9 @@ impl Opus {
         let number = if version == 0 { u16::from_be_bytes } else { u16::from_le_bytes };
         let (streams, pairs, mapping) = match (family, table) {
             (0, _) if matches!(channels, 1 | 2) => (1, channels - 1, &[0, 1][..]),
-            (1 | 255, &[streams, pairs, ref mapping @ ..]) if mapping.len() >= channels.into() => {
+            (1 | 255, &[streams, pairs, ref mapping @ ..])
+                if mapping.len() >= channels.into() && streams <= channels =>
+            {
                 (streams, pairs, mapping)
             }
             _ => return Err(malformed()),

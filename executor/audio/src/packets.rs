@@ -2,7 +2,7 @@
 
 use std::io::{self, Cursor, Read};
 
-use millrace_ir::{Error, ErrorKind, Result};
+use millrace_ir::Result;
 use symphonia::core::codecs::audio::AudioCodecParameters;
 use symphonia::core::errors::Error as LibraryError;
 use symphonia::core::formats::{FormatOptions, FormatReader, Track, TrackType};
@@ -12,7 +12,7 @@ use symphonia::default::formats::{
     AdtsReader, AiffReader, FlacReader, IsoMp4Reader, MkvReader, MpaReader, OggReader, WavReader,
 };
 
-use crate::fault::{check_length, cut_short, damaged, of_library, refused, unsupported};
+use crate::fault::{check_length, check_wanted, cut_short, damaged, of_library, refused, unsupported};
 use crate::layout::{Format, Part, mp4};
 
 pub struct Packets {
@@ -26,7 +26,11 @@ pub struct Packets {
 
 impl Packets {
     pub fn of(part: &Part) -> Result<Self> {
-        let reader = open(part).map_err(of_library)?;
+        let reader = open(part).map_err(|error| match of_library(error) {
+            // Its pages are whole, so the reader ran out of them in search of a stream that it knows.
+            error if error == cut_short() && part.format == Format::Ogg => unsupported("the sound's codec"),
+            error => error,
+        })?;
         let track = reader.default_track(TrackType::Audio);
         let parameters = track.and_then(|track| track.codec_params.as_ref()?.audio()).cloned();
         let Some((track, parameters)) = track.cloned().zip(parameters) else {
@@ -63,7 +67,7 @@ impl Packets {
     }
 
     /// Goes through them all, adds their length to `seconds`, and gives the size of the largest.
-    pub fn survey(&mut self, part: &Part, seconds: &mut f64, is_wanted: &dyn Fn() -> bool) -> Result<usize> {
+    pub fn survey(&mut self, seconds: &mut f64, is_wanted: &dyn Fn() -> bool) -> Result<usize> {
         let tick = match (self.track.time_base, self.parameters.sample_rate) {
             (Some(base), _) => f64::from(base.numer.get()) / f64::from(base.denom.get()),
             (None, rate) => 1.0 / f64::from(rate.unwrap_or(u32::MAX).max(1)),
@@ -72,9 +76,7 @@ impl Packets {
         check_length(*seconds + stated as f64 * tick)?;
         let (mut ticks, mut first, mut largest) = (0_u64, None, 0);
         while let Some(packet) = self.next()? {
-            if !is_wanted() {
-                return Err(Error::new(ErrorKind::Cancelled, "the sound is no longer wanted"));
-            }
+            check_wanted(is_wanted)?;
             // Matroska's packets need not say how long they are.
             ticks = match self.format {
                 Format::Matroska => packet.pts.abs_delta(*first.get_or_insert(packet.pts)).get(),
@@ -84,12 +86,10 @@ impl Packets {
             largest = largest.max(packet.data.len());
         }
         *seconds += ticks as f64 * tick;
-        match part.format {
-            Format::Flac if ticks < stated || self.bytes_left > 0 => {
-                Err(if self.bytes_left > 0 { damaged("a frame is corrupt or cut short") } else { cut_short() })
-            }
-            _ => Ok(largest),
+        if self.format == Format::Flac && (ticks < stated || self.bytes_left > 0) {
+            return Err(damaged("a frame is corrupt, or the file is cut short"));
         }
+        Ok(largest)
     }
 }
 

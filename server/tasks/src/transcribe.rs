@@ -58,6 +58,7 @@ pub struct Transcription {
     /// What errors call the file.
     place: String,
     windows: Windows,
+    _owner: Arc<()>,
     /// What comes before the start token.
     context: Vec<u32>,
     language: Option<u32>,
@@ -82,14 +83,16 @@ impl Transcription {
         let language = language(&speech, options.language.as_deref()).map_err(|error| error.in_field("language"))?;
         let task = task(&speech, options.task.as_deref()).map_err(|error| error.in_field("task"))?;
         let context = context(&request, options.prompt.as_deref()).await.map_err(|error| error.in_field("prompt"))?;
-        let windows = Windows::open(&request, file.clone()).await.map_err(|error| error.in_field(place))?;
+        let owner = Arc::new(());
+        let windows = Windows::open(&request, file.clone(), &owner).await.map_err(|error| error.in_field(place))?;
         Ok(Self {
-            has_timestamps: options.has_timestamps || !windows.is_last(),
+            has_timestamps: options.has_timestamps || speech.returns_timestamps || !windows.is_last(),
             memory: request.memory(),
             request,
             speech,
             place: place.into(),
             windows,
+            _owner: owner,
             context,
             language,
             task,

@@ -4,14 +4,19 @@ use bytes::Bytes;
 use millrace_ir::Result;
 
 use super::{Format, Part, big_endian, little_endian, span};
-use crate::fault::{check_length, cut_short, damaged};
+use crate::fault::{check_length, cut_short, damaged, unsupported};
 
 const MAX_FORMAT_BYTES: usize = 1 << 10;
+/// Symphonia knows no more places for them.
+const MAX_CHANNELS: usize = 26;
 
 type Number = fn(&[u8], usize, usize) -> Result<usize>;
 
 pub fn wav(file: &Bytes) -> Result<Part> {
     let format = format_chunk(file, b"fmt ", little_endian)?;
+    if little_endian(format, 10, 2)? > MAX_CHANNELS {
+        return Err(unsupported(format_args!("a WAV file of more than {MAX_CHANNELS} channels")));
+    }
     let (start, stated) = find(file, b"data", little_endian)?;
     let len = match stated {
         _ if file.starts_with(b"RF64") => little_endian(file, find(file, b"ds64", little_endian)?.0 + 8, 8)?,
@@ -21,11 +26,12 @@ pub fn wav(file: &Bytes) -> Result<Part> {
     };
     // A file with no samples may still have tags after them.
     let is_unknown = len == 0 && (stated != 0 || little_endian(file, 4, 4)? + 8 != file.len());
-    let len = if is_unknown { file.len() - start } else { len };
-    if len > file.len() - start {
+    // Some writers count the header too.
+    if len > file.len() {
         check_length(len as f64 / little_endian(format, 16, 4)?.max(1) as f64)?;
         return Err(cut_short());
     }
+    let len = if is_unknown { file.len() - start } else { len.min(file.len() - start) };
     let head = [b"RIFF\xff\xff\xff\xffWAVE", format, b"data", &(len as u32).to_le_bytes()].concat();
     Ok(Part { head, ..Part::new(Format::Wav, file.slice(start..start + len)) })
 }

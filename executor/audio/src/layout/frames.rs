@@ -4,7 +4,7 @@ use bytes::Bytes;
 use millrace_ir::Result;
 
 use super::{Format, Part, add, big_endian, id3_len, span};
-use crate::fault::{check_length, cut_short, damaged};
+use crate::fault::{check_length, damaged};
 
 /// A capture of a broadcast may start within a frame, and none is longer.
 const MAX_LEAD_BYTES: usize = 2048;
@@ -60,16 +60,16 @@ impl Frame {
 /// Where the first frame is, if this is such a file.
 pub fn start(file: &[u8]) -> Option<usize> {
     let padding = zeros(file);
-    let is_cut_run = |at: usize| run(&file[at..]).1 >= file.len() - at;
+    let is_short_run = |at: usize| run(&file[at..]).1 >= file.len() - at;
     (padding..file.len().min(padding + MAX_LEAD_BYTES))
-        .find(|&at| run(&file[at..]).0 == SURE_RUN || at == padding && is_cut_run(at))
+        .find(|&at| run(&file[at..]).0 == SURE_RUN || at == padding && is_short_run(at))
 }
 
 pub fn parts(file: &Bytes) -> Result<Vec<Part>> {
     let (mut parts, mut at) = (Vec::new(), 0);
     while at < file.len() {
         let rest = &file[at..];
-        at += if let Some(first) = Frame::at(rest) {
+        at += if let Some(first) = Frame::at(rest).filter(|first| first.len <= rest.len()) {
             let (start, end) = stream(rest, first)?;
             if start < end {
                 add(&mut parts, Part::new(first.kind.0, file.slice(at + start..at + end)))?;
@@ -80,7 +80,8 @@ pub fn parts(file: &Bytes) -> Result<Vec<Part>> {
             span(rest, 0, len)?.len() + zeros(&rest[len..])
         } else if rest.starts_with(b"TAG") && rest.len() >= 128 && !rest.starts_with(b"TAG+") {
             128
-        } else if is_trailer(rest) {
+        } else if (0..rest.len()).all(|at| run(&rest[at..]).0 < SURE_RUN) {
+            // Another kind of tag, padding, or the frame within which a capture was stopped.
             rest.len()
         } else {
             return Err(damaged(format_args!("no frame is where one should be, {} bytes from its end", rest.len())));
@@ -94,26 +95,21 @@ fn stream(bytes: &[u8], first: Frame) -> Result<(usize, usize)> {
     let tag = first.stated_count(bytes);
     let stated = tag.filter(|&count| count > 0);
     check_length(stated.unwrap_or(0) as f64 * first.seconds)?;
-    let (mut end, mut count) = (span(bytes, 0, first.len)?.len(), 0);
+    let (mut end, mut count) = (first.len, 0);
     // Symphonia would drop all that follows the stated count, as a second file does.
     while Some(count) != stated
         && let Some(frame) = Frame::at(&bytes[end..])
         && frame.kind == first.kind
+        && frame.len <= bytes.len() - end
         && frame.stated_count(&bytes[end..]).is_none()
     {
-        (end, count) = (end + span(bytes, end, frame.len)?.len(), count + 1);
+        (end, count) = (end + frame.len, count + 1);
     }
     // Some writers count the tag's own frame.
     if stated.is_some_and(|stated| count + 1 < stated) {
-        return Err(if end == bytes.len() { cut_short() } else { damaged("it has fewer frames than it states") });
+        return Err(damaged("it has fewer frames than it states"));
     }
     Ok((if tag == Some(0) { first.len } else { 0 }, end))
-}
-
-/// Whether this is padding or a tag, with no more sound behind it.
-fn is_trailer(rest: &[u8]) -> bool {
-    let is_tag = [&b"APETAGEX"[..], b"LYRICSBEGIN", b"TAG"].iter().any(|mark| rest[zeros(rest)..].starts_with(mark));
-    (is_tag || zeros(rest) == rest.len()) && (0..rest.len()).all(|at| run(&rest[at..]).0 < SURE_RUN)
 }
 
 /// How many like frames follow each other, up to [`SURE_RUN`], and their length.

@@ -1,5 +1,6 @@
 //! Tells a file's format, and checks its framing. Symphonia reads as a player does: it passes over damage, and ends
-//! quietly where a file was cut. That would be a transcript with a part missing.
+//! quietly where a file was cut. That would be a transcript with a part missing. It also stops at the first of several
+//! joined streams, and refuses the sizes that are written to a pipe.
 
 mod chunks;
 mod flac;
@@ -17,17 +18,6 @@ use crate::fault::{CONVERSION, cut_short, refused, unsupported};
 const MAX_PARTS: usize = 1024;
 /// Symphonia sets this much aside on a header's word.
 const TRUSTED_BYTES: usize = 4 << 20;
-/// Formats that are told only to be named.
-const OTHERS: [(&[u8], &str); 8] = [
-    (b"#!AMR", "AMR"),
-    (b"\x30\x26\xb2\x75", "Windows Media"),
-    (b"caff", "CAF"),
-    (b".snd", "Sun's AU"),
-    (b"wvpk", "WavPack"),
-    (b"MAC ", "Monkey's Audio"),
-    (b"\x0b\x77", "AC-3"),
-    (b"NIST_1A", "NIST SPHERE"),
-];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {
@@ -85,8 +75,6 @@ pub fn parts(file: Bytes) -> Result<Vec<Part>> {
         one(mp4::part(&file))
     } else if has(0, b"\x1a\x45\xdf\xa3") {
         one(matroska::part(&file))
-    } else if let Some((_, name)) = OTHERS.iter().find(|(mark, _)| has(0, mark)) {
-        Err(unsupported(format_args!("the sound's format, {name},")))
     } else if let Some(start) = frames::start(&file) {
         frames::parts(&file.slice(start..))
     } else {

@@ -3,8 +3,8 @@
 use bytes::Bytes;
 use millrace_ir::Result;
 
-use super::{Format, Part, big_endian, span};
-use crate::fault::{cut_short, damaged, unsupported};
+use super::{Format, Part, big_endian};
+use crate::fault::{cut_short, damaged};
 
 /// How many times their size the tables take once they are parsed.
 const GROWTH: usize = 12;
@@ -17,19 +17,23 @@ pub struct Edit {
 }
 
 pub fn part(file: &Bytes) -> Result<Part> {
-    let (mut parsed_bytes, mut has_index) = (0, false);
-    for found in boxes(file) {
-        let (name, content) = found?;
+    let (mut parsed_bytes, mut has_index, mut end) = (0, false, 0);
+    for (name, content) in boxes(file) {
+        end = content.as_ptr_range().end.addr() - file.as_ptr().addr();
         parsed_bytes += if matches!(name, b"mdat" | b"free" | b"skip") { 0 } else { GROWTH * content.len() };
         has_index |= name == b"moov";
+    }
+    // Anything else that is left over is a tag or padding.
+    if matches!(file.get(end + 4..end + 8), Some(b"mdat" | b"moof" | b"moov")) {
+        return Err(cut_short());
     }
     if !has_index {
         return Err(damaged("it has no index (moov), as when a recording is not finished"));
     }
-    Ok(Part { parsed_bytes, ..Part::new(Format::Mp4, file.clone()) })
+    Ok(Part { parsed_bytes, ..Part::new(Format::Mp4, file.slice(..end)) })
 }
 
-/// Symphonia reads edit lists, but does not apply them.
+/// Symphonia reads edit lists, but does not apply them. A track with several cuts is read whole.
 pub fn edit(file: &[u8], track_id: u32) -> Result<Option<Edit>> {
     let movie = find(file, &[b"moov"]).ok_or_else(cut_short)?;
     // In each of these headers, two times and then the wanted number follow the version, which sets the times' width.
@@ -38,16 +42,13 @@ pub fn edit(file: &[u8], track_id: u32) -> Result<Option<Edit>> {
         big_endian(header, if header.first() == Some(&1) { 20 } else { 12 }, 4)
     };
     let is_wanted = |(name, track): &(&[u8], &[u8])| *name == b"trak" && number(track, &[b"tkhd"]) == Ok(track_id as _);
-    let Some((_, track)) = boxes(movie).flatten().find(is_wanted) else { return Ok(None) };
+    let Some((_, track)) = boxes(movie).find(is_wanted) else { return Ok(None) };
     let Some(list) = find(track, &[b"edts", b"elst"]) else { return Ok(None) };
     let width = if list.first() == Some(&1) { 8 } else { 4 };
     // An edit that starts at -1 is a pause.
     let entries = list.get(8..).unwrap_or_default().chunks_exact(2 * width + 4);
     let mut played = entries.filter(|entry| entry[width] & 0x80 == 0);
-    let Some(entry) = played.next() else { return Ok(None) };
-    if played.next().is_some() {
-        return Err(unsupported("an MP4 file whose edit list has several cuts"));
-    }
+    let (Some(entry), None) = (played.next(), played.next()) else { return Ok(None) };
     let start = big_endian(entry, width, width)? as f64 / number(track, &[b"mdia", b"mdhd"])?.max(1) as f64;
     let length = big_endian(entry, 0, width)? as f64 / number(movie, &[b"mvhd"])?.max(1) as f64;
     // The length does not count fragments that follow.
@@ -56,24 +57,19 @@ pub fn edit(file: &[u8], track_id: u32) -> Result<Option<Edit>> {
 }
 
 fn find<'a>(parent: &'a [u8], path: &[&[u8; 4]]) -> Option<&'a [u8]> {
-    path.iter().try_fold(parent, |parent, &name| Some(boxes(parent).flatten().find(|found| found.0 == name)?.1))
+    path.iter().try_fold(parent, |parent, &name| Some(boxes(parent).find(|found| found.0 == name)?.1))
 }
 
-/// The name and content of each.
-fn boxes(mut rest: &[u8]) -> impl Iterator<Item = Result<(&[u8], &[u8])>> {
+/// The name and content of each, up to the first that is not whole.
+fn boxes(mut rest: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     std::iter::from_fn(move || {
-        let bytes = std::mem::take(&mut rest);
-        let name = bytes.get(4..8)?;
-        let mut read = || {
-            let (start, len) = match big_endian(bytes, 0, 4)? {
-                0 => (8, bytes.len()),
-                1 => (16, big_endian(bytes, 8, 8)?),
-                len => (8, len),
-            };
-            let content = span(bytes, 0, len)?.get(start..).ok_or_else(|| damaged("a box has no size"))?;
-            rest = &bytes[len..];
-            Ok((name, content))
+        let (start, len) = match big_endian(rest, 0, 4).ok()? {
+            0 => (8, rest.len()),
+            1 => (16, big_endian(rest, 8, 8).ok()?),
+            len => (8, len),
         };
-        Some(read())
+        let found = (rest.get(4..8)?, rest.get(start..len)?);
+        rest = &rest[len..];
+        Some(found)
     })
 }

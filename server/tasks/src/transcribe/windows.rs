@@ -1,7 +1,7 @@
 //! One window of a recording's samples, which moves from its start to its end. No more than that is decoded at a time.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use millrace_audio::{Reader, Recording};
@@ -17,20 +17,21 @@ pub(super) struct Windows {
     samples: Vec<f32>,
     start: usize,
     len: usize,
+    owner: Weak<()>,
     _memory: Charge,
 }
 
 impl Windows {
-    pub async fn open(request: &Admitted, file: Bytes) -> Result<Self> {
+    /// Its work on a lane stops once `owner` is dropped.
+    pub async fn open(request: &Admitted, file: Bytes, owner: &Arc<()>) -> Result<Self> {
         let (rate, len) = request.speech().map(|speech| (speech.sample_rate, speech.window_samples))?;
         let recording = request.compute((0, WHAT), move || Ok(Recording::of(file)?)).await?;
-        // Going through a long file takes a while, and stops if this future is dropped.
-        let waiter = Arc::new(());
-        let (bytes, watched) = (recording.opening_bytes(), Arc::downgrade(&waiter));
+        let (bytes, watched) = (recording.opening_bytes(), Arc::downgrade(owner));
         let open = move || Ok(recording.open(rate, &|| watched.strong_count() > 0)?);
         let (reader, mut memory) = (request.compute((bytes, WHAT), open).await?, request.memory());
         memory.grow(reader.memory_bytes() + (len + 1) * size_of::<f32>(), WHAT).await?;
-        let mut windows = Self { reader, samples: Vec::with_capacity(len + 1), start: 0, len, _memory: memory };
+        let (samples, owner) = (Vec::with_capacity(len + 1), Arc::downgrade(owner));
+        let mut windows = Self { reader, samples, start: 0, len, owner, _memory: memory };
         request.compute((0, WHAT), move || windows.advance(0).map(|()| windows)).await
     }
 
@@ -51,6 +52,6 @@ impl Windows {
     /// Moves on by at most a window.
     pub fn advance(&mut self, samples: usize) -> Result<()> {
         self.start += self.samples.drain(..samples.min(self.current().len())).len();
-        Ok(self.reader.fill(&mut self.samples, self.len + 1)?)
+        Ok(self.reader.fill(&mut self.samples, self.len + 1, &|| self.owner.strong_count() > 0)?)
     }
 }

@@ -26,7 +26,7 @@ const MAX_TEXT_BYTES: usize = 1 << 20;
 const TEXTS: [&str; 4] = ["language", "model", "prompt", "response_format"];
 const LIST: &str = "timestamp_granularities";
 
-pub async fn read(engine: &Engine, request: Request) -> Result<Body<TranscriptionRequest>> {
+pub async fn read(engine: &Engine, request: Request) -> Result<Body<(Bytes, TranscriptionRequest)>> {
     let boundary = multer::parse_boundary(header(request.headers(), CONTENT_TYPE).unwrap_or_default());
     let boundary = boundary.map_err(|_| Error::invalid(format!("the body must be a multipart form, {EXAMPLE}")))?;
     let decode = move |sent: Bytes, admit: &mut Admit<'_>| {
@@ -37,7 +37,7 @@ pub async fn read(engine: &Engine, request: Request) -> Result<Body<Transcriptio
     body::read_as(engine, request, decode).await
 }
 
-async fn parse(sent: Bytes, boundary: &str, admit: &mut Admit<'_>) -> Result<TranscriptionRequest> {
+async fn parse(sent: Bytes, boundary: &str, admit: &mut Admit<'_>) -> Result<(Bytes, TranscriptionRequest)> {
     // The parser makes one copy, and each part comes out as one slice of that.
     admit(sent.len())?;
     let mut parts = Multipart::new(stream::iter([Ok::<_, Infallible>(sent)]), boundary);
@@ -58,7 +58,7 @@ async fn parse(sent: Bytes, boundary: &str, admit: &mut Admit<'_>) -> Result<Tra
     }
     let file = file.ok_or_else(|| Error::invalid(format!("the form needs one, {EXAMPLE}")).in_field(FILE))?;
     UNSUPPORTED.iter().try_for_each(|field| field.check(&object))?;
-    Ok(TranscriptionRequest { file, ..body::fields(&object)? })
+    Ok((file, body::fields(&object)?))
 }
 
 /// Of a field that is given twice, the last counts.

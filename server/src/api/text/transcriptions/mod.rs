@@ -14,6 +14,7 @@ use millrace_engine::error::{Error, Result};
 use millrace_engine::keys::Caller;
 use millrace_tasks::Answered;
 use millrace_tasks::transcribe::{self, Options, Transcript};
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -57,9 +58,9 @@ const UNSUPPORTED: &[Unsupported] = &[
 #[derive(Deserialize, ToSchema)]
 pub struct TranscriptionRequest {
     /// WAV, MP3, FLAC, Ogg, M4A, MP4, WebM, AAC or AIFF, of up to 4 hours. It is told by its content.
-    #[serde(skip_deserializing)]
+    #[serde(rename = "file")]
     #[schema(value_type = String, format = Binary, required)]
-    file: Bytes,
+    _file: Option<IgnoredAny>,
     /// `NAME` or `NAME:VERSION`.
     model: String,
     /// A code such as `en`, or an English name. By default it is detected.
@@ -171,7 +172,8 @@ pub async fn create_transcription(
     request: Request,
 ) -> ApiResult<Response> {
     let body = form::read(&engine, request).await?;
-    let (fields, format) = (&body.fields, body.fields.response_format);
+    let (file, fields) = &body.fields;
+    let format = fields.response_format;
     if fields.timestamp_granularities.iter().any(|granularity| granularity != "segment") {
         let refusal = Error::invalid("only segment is supported, and not word; leave it out");
         return Err(refusal.in_field("timestamp_granularities").into());
@@ -185,7 +187,7 @@ pub async fn create_transcription(
         has_timestamps: !matches!(format, TranscriptFormat::Json | TranscriptFormat::Text),
     };
     let mut call = Call::to(&engine, &caller, &fields.model).await?;
-    let answered = call.transcribe(&caller, &connection, (form::FILE, &fields.file), &options).await;
+    let answered = call.transcribe(&caller, &connection, (form::FILE, file), &options).await;
     let (plain, content_type): (fn(Transcript) -> Plain, _) = match format {
         TranscriptFormat::Json => return call.reply(answered.map(|it| it.map(Transcription::brief))).await,
         TranscriptFormat::VerboseJson => return call.reply(answered.map(|it| it.map(Transcription::verbose))).await,
