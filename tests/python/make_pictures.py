@@ -124,8 +124,10 @@ def tiffs() -> Iterator[tuple[str, bytes]]:
     yield "planes", tiff(">", [plane.tobytes() for plane in COLOR.split()], rgb | {284: [2]})
     yield "premultiplied", tiff("<", [MODES["RGBA"].tobytes()], {258: [8] * 4, 262: [2], 277: [4], 338: [1]})
     yield "white-is-zero-4", tiff("<", [RANDOM.bytes(23 * HEIGHT)], {258: [4], 262: [0]})
-    tiles = [zlib.compress(COLOR.crop((x, y, x + 32, y + 16)).tobytes()) for y in (0, 16, 32) for x in (0, 32)]
-    yield "tiles", tiff("<", tiles, rgb | {259: [8], 322: [32], 323: [16]})
+    boxes = [(x, y, x + 32, y + 16) for y in (0, 16, 32) for x in (0, 32)]
+    for planes, layout in ([COLOR], 1), (COLOR.split(), 2):
+        tiles = [zlib.compress(plane.crop(box).tobytes()) for plane in planes for box in boxes]
+        yield f"tiles-{layout}", tiff("<", tiles, rgb | {259: [8], 284: [layout], 322: [32], 323: [16]})
 
 
 def files() -> Iterator[tuple[str, bytes]]:
@@ -145,19 +147,20 @@ def upright(file: bytes) -> bytes:
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
     if image.mode == "I;16":  # Pillow would clip it to white
         image = Image.fromarray((np.array(image) >> 8).astype(np.uint8))
-    return image.convert("RGB").tobytes()
+    return bytes(image.convert("RGB").tobytes())
 
 
 def large() -> Iterator[tuple[str, bytes]]:
     """Pictures whose memory is well above a decoder's fixed allowance, and files that take much for their pixels."""
-    for name, form, mode, options in [
+    cases: list[tuple[str, str, str, dict[str, Any]]] = [
         ("baseline", "JPEG", "RGB", {}),
         ("progressive", "JPEG", "CMYK", {"progressive": True}),
         ("alpha", "PNG", "RGBA", {}),
         ("palette", "GIF", "P", {}),
         ("palette", "TIFF", "P", {"compression": "tiff_lzw", "strip_size": 1 << 30}),
         ("jpeg", "TIFF", "RGB", {"compression": "jpeg", "strip_size": 1 << 30}),
-    ]:
+    ]
+    for name, form, mode, options in cases:
         yield f"{name}.{form.lower()}", saved(MODES[mode].resize((1000, 700), 0), form, **options)
     yield "wide.jpeg", saved(COLOR.resize((30_000, 2)), "JPEG")
     yield "wide.png", saved(MODES["RGBA"].resize((300_000, 2), 0), "PNG")

@@ -4,6 +4,7 @@ import io
 import itertools
 import json
 import uuid
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -113,7 +114,7 @@ class PictureOperators(TextCase):
 
         requests = [listed(*files), listed(files[0][:-200]), listed(files[2])]
         three, damaged, one = self.server.send_together(self.push(path), requests)
-        np.testing.assert_allclose(three.tensors()["logits"], want, atol=0.02 * np.abs(want).max())
+        assert_near(three.tensors()["logits"], want)
         self.assertEqual(three.tensors()["class"].tolist(), want.argmax(1).tolist())
         assert_near(one.tensors()["logits"], want[2:])
         self.assert_refused(damaged, "picture 0: the JPEG picture is damaged or cut short")
@@ -145,7 +146,11 @@ class PictureOperators(TextCase):
         preprocessing = self.preprocessor({"image_processor_type": "ViTImageProcessor", "size": 8})
         # Without their pixels, these would be called damaged if they were decoded.
         vast, large = (saved(Image.new("1", (side, side)))[:100] for side in (10_001, 5_000))
-        for send in lambda it: self.decode(decoding, it), lambda it: self.server.send(preprocessing, listed(it)):
+        senders: list[Callable[[bytes], Reply]] = [
+            lambda file: self.decode(decoding, file),
+            lambda file: self.server.send(preprocessing, listed(file)),
+        ]
+        for send in senders:
             self.assert_refused(send(b""), "the file is empty")
             self.assert_refused(send(b"%PDF-1.7"), "the file is a PDF document")
             self.assert_refused(send(picture()[:200]), "the PNG picture is damaged or cut short")

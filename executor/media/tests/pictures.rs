@@ -74,8 +74,7 @@ fn every_kind_of_file_gives_the_pixels_of_pillow() {
         assert_eq!(got.len(), want.len(), "{name}");
         let error = |(at, &want): (usize, &u8)| (got[at % 3 * got.len() / 3 + at / 3] as u8).abs_diff(want);
         let worst = want.iter().enumerate().map(error).max()?;
-        // JPEG leaves a decoder some freedom in rounding.
-        (worst > if name.contains("jpeg") { 4 } else { 0 }).then(|| format!("{name} is off by {worst}"))
+        (worst > 0).then(|| format!("{name} is off by {worst}"))
     };
     assert!(pictures(files).count() > 100);
     let faults = Vec::from_iter(pictures(files).filter_map(fault));
@@ -127,6 +126,18 @@ fn another_kind_of_file_is_named() {
     ] {
         let error = Picture::open(file.into()).err().unwrap();
         assert!(error.kind == ErrorKind::InvalidRequest && error.message.contains(words), "{error}");
+    }
+}
+
+#[test]
+fn a_jpeg_of_a_rare_kind_is_not_called_damaged() {
+    let Some([files, _]) = samples() else { return };
+    let at = files["RGB.jpeg"].windows(2).position(|marker| marker == b"\xff\xc0").unwrap();
+    for (marker, bits, words) in [(0xc1, 12, "12-bit"), (0xc9, 8, "Arithmetic")] {
+        let mut file = files["RGB.jpeg"].to_vec();
+        (file[at + 1], file[at + 4]) = (marker, bits);
+        let message = open(words, file.into()).and_then(|picture| decode(words, &picture)).unwrap_err().message;
+        assert!(message.contains("of a kind that is not supported") && message.contains(words), "{message}");
     }
 }
 

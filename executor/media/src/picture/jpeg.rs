@@ -14,6 +14,8 @@ impl From<DecodeErrors> for Fault {
     fn from(error: DecodeErrors) -> Self {
         match error {
             DecodeErrors::Unsupported(what) => Self::Unsupported(format!("{what:?}")),
+            // Such as 12 bits, for which the decoder has no error of its own.
+            error if error.to_string().contains("not supported") => Self::Unsupported(error.to_string()),
             error => Self::damaged(error),
         }
     }

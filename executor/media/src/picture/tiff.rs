@@ -238,8 +238,10 @@ impl Page {
             Compression::General => {
                 let (bits, row_len) = (self.bits, size[1] * self.samples);
                 let row_bytes = (row_len * bits).div_ceil(8);
-                let mut packed = vec![0; size[0] * row_bytes];
+                // In planes after the first, the crate also gives a tile's rows below the picture.
+                let mut packed = vec![0; self.chunk_size[0] * row_bytes];
                 decoder.read_chunk_bytes(index as u32, &mut packed)?;
+                packed.truncate(size[0] * row_bytes);
                 let narrow = |row: &[u8], at: usize| row[at / 8] << (at % 8) >> (8 - bits);
                 let samples = match bits {
                     8 => packed,
