@@ -30,8 +30,7 @@ impl Pictures {
 
     async fn open(&self, request: &Admitted) -> Result<Vec<Picture>> {
         let (assets, files) = (request.assets.clone(), self.0.clone());
-        // A decoder may copy its file to read the header.
-        let bytes = files.iter().map(|(_, file)| 2 * file.len()).max().unwrap_or(0);
+        let bytes = files.iter().map(|(_, file)| Picture::opening_bytes(file)).max().unwrap_or(0);
         let open = move |(place, file): &(String, Bytes)| {
             feed_of(&assets)?.open(file.clone()).map_err(|error| Error::from(error).in_field(place))
         };
