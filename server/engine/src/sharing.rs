@@ -12,6 +12,8 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 const PROMPT_PARTS: usize = 32;
 /// A request is small if so many like it fit in its part.
 const SMALL_PARTS: usize = 8;
+/// Recordings take one part in so many. They hold their samples between windows too, when the model may be evicted.
+const RECORDING_PARTS: usize = 8;
 const PERMIT_BYTES: usize = 1 << 10;
 /// Room may also come from requests that are not generating.
 const RECHECK: Duration = Duration::from_secs(2);
@@ -21,15 +23,23 @@ pub(crate) struct Sharing {
     large_prompts: Arc<Semaphore>,
     /// Of each.
     permits: usize,
+    recordings: Arc<Semaphore>,
+    recording_permits: usize,
     waits_begun: AtomicU64,
     waits_ended: AtomicU64,
     steps: AtomicU64,
     ended: Notify,
 }
 
-/// A request's part of the room for prompts.
+/// A request's part of the room for prompts, or for recordings.
 pub struct PromptShare {
     _permit: OwnedSemaphorePermit,
+}
+
+impl PromptShare {
+    async fn of(part: &Arc<Semaphore>, permits: usize) -> Self {
+        Self { _permit: part.clone().acquire_many_owned(permits as u32).await.expect("it is never closed") }
+    }
 }
 
 /// A generator's wait for room.
@@ -41,17 +51,34 @@ pub(crate) struct Wait {
 
 impl Sharing {
     pub fn new(limit: usize) -> Arc<Self> {
-        let permits = (limit / PROMPT_PARTS / PERMIT_BYTES).clamp(1, 1 << 28);
-        let [small_prompts, large_prompts] = [permits; 2].map(|permits| Semaphore::new(permits).into());
+        let [permits, recording_permits] =
+            [PROMPT_PARTS, RECORDING_PARTS].map(|parts| (limit / parts / PERMIT_BYTES).clamp(1, 1 << 28));
+        let [small_prompts, large_prompts, recordings] =
+            [permits, permits, recording_permits].map(|permits| Semaphore::new(permits).into());
         let (waits_begun, waits_ended, steps, ended) = Default::default();
-        Arc::new(Self { small_prompts, large_prompts, permits, waits_begun, waits_ended, steps, ended })
+        Arc::new(Self {
+            small_prompts,
+            large_prompts,
+            permits,
+            recordings,
+            recording_permits,
+            waits_begun,
+            waits_ended,
+            steps,
+            ended,
+        })
     }
 
     /// Waits in order of arrival. A request that is larger than the whole part has it alone.
     pub(crate) async fn share(&self, bytes: usize) -> PromptShare {
         let permits = bytes.div_ceil(PERMIT_BYTES).min(self.permits);
         let part = if permits <= self.permits / SMALL_PARTS { &self.small_prompts } else { &self.large_prompts };
-        PromptShare { _permit: part.clone().acquire_many_owned(permits as u32).await.expect("it is never closed") }
+        PromptShare::of(part, permits).await
+    }
+
+    /// As [`Self::share`].
+    pub(crate) async fn share_for_recording(&self, bytes: usize) -> PromptShare {
+        PromptShare::of(&self.recordings, bytes.div_ceil(PERMIT_BYTES).min(self.recording_permits)).await
     }
 
     pub(crate) fn wait(self: &Arc<Self>) -> Wait {

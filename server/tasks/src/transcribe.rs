@@ -10,7 +10,7 @@ use bytes::Bytes;
 use millrace_checkpoints::{Speech, language_name};
 use millrace_engine::admitted::Admitted;
 use millrace_engine::error::{Error, Result};
-use millrace_engine::generator::{Decoded, Decoding};
+use millrace_engine::generator::{Decoded, Decoding, PromptShare};
 use millrace_engine::keys::Caller;
 use millrace_engine::memory::Charge;
 use millrace_media::{Cut, Length, Side, Text};
@@ -70,6 +70,7 @@ pub struct Transcription {
     memory: Charge,
     tokens: usize,
     began: Instant,
+    _share: PromptShare,
 }
 
 impl Transcription {
@@ -82,6 +83,7 @@ impl Transcription {
         }
         let language = language(&speech, options.language.as_deref()).map_err(|error| error.in_field("language"))?;
         let task = task(&speech, options.task.as_deref()).map_err(|error| error.in_field("task"))?;
+        let share = request.recording_share().await?;
         let context = context(&request, options.prompt.as_deref()).await.map_err(|error| error.in_field("prompt"))?;
         let owner = Arc::new(());
         let windows = Windows::open(&request, file.clone(), &owner).await.map_err(|error| error.in_field(place))?;
@@ -101,6 +103,7 @@ impl Transcription {
             segments: Vec::new(),
             tokens: 0,
             began: Instant::now(),
+            _share: share,
         })
     }
 

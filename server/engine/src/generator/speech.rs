@@ -16,9 +16,12 @@ use crate::admitted::Admitted;
 use crate::error::{Code, Error, Result};
 use crate::keys::Caller;
 use crate::memory::Charge;
+use crate::sharing::PromptShare;
 
 /// What a sequence holds for each of its positions, beside its row of logits.
 const POSITION_BYTES: usize = 32;
+/// About what it takes to decode and resample a usual file.
+const READER_BYTES: usize = 3 << 20;
 
 /// The samples that an encoder takes at once. Dropping it frees the pages that were made of them.
 pub struct Window {
@@ -77,6 +80,14 @@ impl Admitted {
     pub fn speech(&self) -> Result<&Arc<Speech>> {
         let speech = self.assets.task.as_ref().map_err(Error::clone)?.speech.as_ref();
         speech.ok_or_else(|| Error::invalid(format!("{} does not transcribe", self.version)))
+    }
+
+    /// Waits until other recordings leave room for this one. Hold it to the recording's end, or a crowd of them could
+    /// leave no room for the model and its pages.
+    pub async fn recording_share(&self) -> Result<PromptShare> {
+        // A window is held as it is read, and again as the encoder's input.
+        let bytes = 2 * self.speech()?.window_samples * size_of::<f32>() + READER_BYTES;
+        Ok(self.dispatcher.generators.share_for_recording(bytes).await)
     }
 
     /// Pads mono samples at the model's rate with silence. Those past a window's end are left out.
