@@ -130,6 +130,39 @@ fn requests_through_every_node_are_batched_and_fail_alone() {
 }
 
 #[test]
+fn requests_whose_sizes_depend_on_data_are_batched_and_fail_alone() {
+    let Some(database) = Database::postgres() else { return };
+    let nodes: [_; 2] = Node::several(&database, &[], &[]);
+    // Each rank keeps the elements above its number, so they agree unless one is 1.
+    let ops = json!([
+        {"op": "Greater", "inputs": ["x", "r"], "outputs": ["is_kept"]},
+        {"op": "Compress", "inputs": ["mine", "is_kept"], "outputs": ["kept"], "attributes": {"axis": 0}},
+        collective("millrace", "AllReduce", "kept", "y"),
+    ]);
+    nodes[0].server.upload_with("kept", program(ops), json!({"ranks": 2}));
+    let has_batched = |node: &Node| {
+        let [sum, count] =
+            ["sum", "count"].map(|it| node.server.metric(&format!(r#"batch_size_{it}{{model="kept"}}"#)));
+        sum > count
+    };
+    eventually("a batch is formed", || {
+        together(12, |client| {
+            for turn in 0..12 {
+                let (value, count) = (((client + turn) % 5 + 1) as f32, [0, 3, 50, 2000][turn % 4]);
+                let reply =
+                    ask(&nodes[client % 2].server, "kept", &[vec![-1.0; client + 1], vec![value; count]].concat());
+                if value == 1.0 && count > 0 {
+                    reply.assert_refused(400, "execution_failed", &["the ranks disagree", "rank 1 has [0]"]);
+                } else {
+                    assert_eq!(answer(reply), vec![3.0 * value; count]);
+                }
+            }
+        });
+        nodes.iter().any(has_batched)
+    });
+}
+
+#[test]
 fn what_a_cluster_cannot_run_is_refused_with_its_cause() {
     let Some(database) = Database::postgres() else { return };
     let [Node { server, .. }, _other] = &Node::several(&database, &[], &[]);
