@@ -16,8 +16,8 @@ use crate::fault::{CONVERSION, cut_short, refused, unsupported};
 
 /// Each part sets up a decoder of its own.
 const MAX_PARTS: usize = 1024;
-/// Symphonia sets this much aside on a header's word.
-const TRUSTED_BYTES: usize = 4 << 20;
+/// Symphonia sets 4 MiB aside on a header's word, beside its own buffers.
+const TRUSTED_BYTES: usize = 5 << 20;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Format {

@@ -101,8 +101,9 @@ mod tests {
 
     #[test]
     fn a_window_is_split_at_pairs_of_timestamps() {
-        // From 100, a token is a time in a window of 30.
-        let cases: [(&[u32], &[(usize, usize, usize)], usize); 9] = [
+        // From 100, a token is a time in a window of 30. A part is given by its length, its start and its end.
+        type Case = (&'static [u32], &'static [(usize, usize, usize)], usize);
+        let cases: [Case; 9] = [
             (&[], &[], 30),
             (&[1, 2], &[(2, 0, 30)], 30),
             (&[101, 1, 2], &[(3, 1, 30)], 30),
