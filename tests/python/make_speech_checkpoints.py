@@ -122,7 +122,8 @@ def follow_rules() -> list[Any]:
         ]
         if len(prompt) == 1:
             processors.append(transformers.WhisperTimeStampLogitsProcessor(transformers.GenerationConfig(**RULES), 1))
-        rows, tokens, logprobs = [], [], []
+        tokens: list[int] = []
+        rows, logprobs = [], []
         while len(tokens) < 20 and IDS["endoftext"] not in tokens:
             row = 2 * torch.randn(1, LOGITS)
             row[0, -TIMESTAMPS:] += 3 * torch.randn(()) - 0.1 * torch.arange(TIMESTAMPS) + len(tokens) / 4

@@ -212,7 +212,8 @@ fn check_tokens(folder: &Path, heard: &[Heard]) {
 }
 
 fn check_rules(folder: &Path, speech: &Speech) {
-    let (trials, rules): (Vec<(Vec<Vec<f32>>, Reply)>, _) = (answers(folder), rules(speech));
+    let trials: Vec<(Vec<Vec<f32>>, Reply)> = answers(folder);
+    let rules = rules(speech);
     let follow = |rows: &[Vec<f32>], prompt: &[u32], sampling| {
         let mut transcriber = Transcriber::new(rules.clone(), prompt.to_vec(), 20, sampling).unwrap();
         let mut reply = Reply::default();

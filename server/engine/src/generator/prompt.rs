@@ -6,12 +6,14 @@ use millrace_generation::{Generator, NewSequence, Output, Request, Transcriber};
 
 use super::speech::Encoded;
 
+#[expect(clippy::large_enum_variant, reason = "text is the usual kind, and a box would save little")]
 pub(super) enum Prompt {
     Text(Request),
     Speech(Transcriber, Arc<Encoded>),
 }
 
 /// Turns one sequence's rows of logits into its tokens.
+#[expect(clippy::large_enum_variant, reason = "text is the usual kind, and a box would save little")]
 pub(super) enum Decoder {
     Text(Generator),
     Speech(Transcriber),
