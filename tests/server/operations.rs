@@ -47,8 +47,10 @@ fn a_plan_is_explained_at_any_size_without_compiling_again() {
     let plan = |query: &str| server.get(&format!("/v1/models/m/versions/latest/plan?{query}"));
 
     let typical = plan("").json(200);
-    let step =
-        json!({"op": "MatMul", "nodes": ["product"], "device": "cpu", "region": 0, "merged": true, "live_bytes": 2560});
+    let step = json!({
+        "op": "MatMul", "nodes": ["product"], "models": [{"model": "m", "version": 1}],
+        "device": "cpu", "region": 0, "merged": true, "live_bytes": 2560,
+    });
     assert_eq!([&typical["order"], &typical["steps"]], [&json!("program"), &json!([step])]);
     assert_eq!(typical["memory"]["peak_live_bytes"], 10 * 64 * 4);
     let larger = plan("target=cpu&order=memory&dims=rows:1000").json(200);

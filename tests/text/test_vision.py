@@ -8,6 +8,7 @@ import io
 import json
 import shutil
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +79,15 @@ class Vision(TextCase):
                         self.assertEqual(list(got), list(want))
                         for name in want:
                             assert_close(got[name], want[name].detach().numpy(), 2e-5, name)
+
+    def test_each_layer_is_a_few_fused_steps(self) -> None:
+        def steps(family: str) -> Counter[str]:
+            return Counter(step["op"] for step in self.server.plan(self.push(vision_model(family)))["steps"])
+
+        # The one transpose puts the picture's channels last.
+        self.assertEqual(steps("resnet"), Counter(Transpose=1, Conv=16, MaxPool=1, GlobalAveragePool=1, MatMul=1))
+        tokens = Counter(Transpose=1, Conv=1, Expand=1, Concat=1, Add=1)
+        self.assertEqual(steps("vit"), tokens + Counter(LayerNormalization=5, MatMul=13, Attention=2, Gather=2))
 
     def test_a_saved_state_dict_has_other_names(self) -> None:
         for family, config in ("vit", {}), ("dinov2", {"use_swiglu_ffn": True}):

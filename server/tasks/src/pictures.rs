@@ -12,6 +12,10 @@ use tokio::sync::Semaphore;
 
 use crate::inputs::task_of;
 
+const OPENING: &str = "reading the pictures";
+/// Measuring a TIFF walks its directory, which in so few bytes is sooner done than handed to a lane.
+const INLINE_BYTES: usize = 1 << 20;
+
 /// Each file, with what errors call it.
 pub struct Pictures(pub Arc<[(String, Bytes)]>);
 
@@ -29,12 +33,16 @@ impl Pictures {
     }
 
     async fn open(&self, request: &Admitted) -> Result<Vec<Picture>> {
+        let (files, is_light) =
+            (self.0.clone(), self.0.iter().map(|(_, file)| file.len()).sum::<usize>() <= INLINE_BYTES);
+        let measure = move || Ok(files.iter().map(|(_, file)| Picture::opening_bytes(file)).max().unwrap_or(0));
+        let bytes = if is_light { measure() } else { request.compute((0, OPENING), measure).await }?;
+
         let (assets, files) = (request.assets.clone(), self.0.clone());
-        let bytes = files.iter().map(|(_, file)| Picture::opening_bytes(file)).max().unwrap_or(0);
         let open = move |(place, file): &(String, Bytes)| {
             feed_of(&assets)?.open(file.clone()).map_err(|error| Error::from(error).in_field(place))
         };
-        request.compute((bytes, "reading the pictures"), move || files.iter().map(open).collect()).await
+        request.compute((bytes, OPENING), move || files.iter().map(open).collect()).await
     }
 }
 

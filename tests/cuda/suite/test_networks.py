@@ -107,7 +107,9 @@ class Pictures(Comparison):
             with self.subTest(folder.name):
                 model = checkpoints.upload(self.cpu, folder, checkpoints.upload(gpu, folder))
                 pair = Pair(gpu, self.cpu, model, model, TOLERANCES["float32"])
-                self.assertEqual(pair.devices(), ["cuda"])
+                on_cpu = [step["op"] for step in gpu.plan(model)["steps"] if step["device"] == "cpu"]
+                # Two small matrices, which resize the positions, are made there.
+                self.assertEqual(on_cpu, ["Resize"] * 2 if folder.name == "dinov2" else [])
                 got, want = (checkpoints.embed_picture(server, model) for server in (gpu, self.cpu))
                 assert_close(got, want, TOLERANCES["float32"], "the embedding")
                 pair.check({"pixel_values": np.random.default_rng(0).standard_normal((2, 3, *size), np.float32)})
