@@ -53,6 +53,16 @@ class Ensembles(WithTriton):
             triton.client.load_model(model, config=json.dumps(config))
             self.assertEqual(triton.read("get_model_metadata", model)["versions"], ["1"])
 
+    def test_members_count_the_requests_of_ensembles_around_them(self) -> None:
+        triton = next(iter(self.both()))
+        step = {"model_name": "inner", "model_version": -1, "input_map": {"RAW": "RAW"}, "output_map": {"DONE": "DONE"}}
+        for model, config in {"inner": CONFIG, "outer": CONFIG | {"ensemble_scheduling": {"step": [step]}}}.items():
+            triton.client.load_model(model, config=json.dumps(config), files=FILES)
+            triton.client.infer(model, [triton.input("RAW", floats([1, 2]))])
+        every = triton.read("get_inference_statistics", "")["model_stats"]
+        queued = {each["name"]: int(each["inference_stats"]["queue"]["count"]) for each in every}
+        self.assertEqual([queued[model] for model in ("first", "second", "inner", "outer")], [2, 2, 2, 1])
+
     def test_members_are_loaded_with_it_and_unloaded_on_request(self) -> None:
         for triton in self.both():
 

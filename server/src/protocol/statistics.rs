@@ -1,6 +1,6 @@
 //! Triton's statistics, from the scheduler's.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use millrace_engine::Engine;
 use millrace_engine::catalog::{Version, Which};
@@ -8,6 +8,7 @@ use millrace_engine::error::Result;
 use millrace_engine::keys::Caller;
 use millrace_engine::scheduler::Timing;
 
+use super::ensemble::is_ensemble;
 use super::messages::{BatchStatistics, MemoryUsage, RequestStatistics, Statistics, Tally, VersionStatistics};
 
 /// With no model, all that the caller may use. With no version, all of a model's.
@@ -19,11 +20,26 @@ pub async fn statistics(engine: &Engine, caller: &Caller, of: Option<(&str, Opti
             if which.is_some() { vec![version] } else { engine.catalog.versions(model)? }
         }
     };
-    Ok(Statistics { model_stats: versions.iter().map(report).collect() })
+    let all = engine.catalog.all_versions(|model| caller.may_use(model));
+    let mut ensembles: BTreeMap<_, Vec<&Version>> = BTreeMap::new();
+    for ensemble in all.iter().filter(|version| is_ensemble(version)) {
+        for pin in ensemble.reached() {
+            ensembles.entry((&pin.model, pin.version)).or_default().push(ensemble);
+        }
+    }
+    let around = |version: &Version| ensembles.get(&(&version.model, version.number)).cloned().unwrap_or_default();
+    Ok(Statistics { model_stats: versions.iter().map(|version| report(version, &around(version))).collect() })
 }
 
-fn report(version: &Arc<Version>) -> VersionStatistics {
-    let counters = version.queue.counters.read();
+/// As in Triton, a member also counts the requests of its `ensembles`. perf_analyzer fails if its queue seems idle.
+fn report(version: &Version, ensembles: &[&Version]) -> VersionStatistics {
+    let mut counters = version.queue.counters.read();
+    for outer in ensembles.iter().map(|ensemble| ensemble.queue.counters.read()) {
+        counters.rows += outer.rows;
+        for (own, more) in [(&mut counters.success, outer.success), (&mut counters.queue, outer.queue)] {
+            *own = Timing { count: own.count + more.count, nanos: own.nanos + more.nanos };
+        }
+    }
     let tally = |Timing { count, nanos }| Tally { count, ns: nanos };
     let instant = |of: Tally| Some(Tally { ns: 0, ..of });
     let runs = (1..).zip(counters.runs.into_iter().map(tally)).filter(|(_, runs)| runs.count > 0);

@@ -205,6 +205,11 @@ impl Version {
         self.settings.recipe(&self.content, self.callees.clone())
     }
 
+    /// The versions that it calls, and those that they call in turn.
+    pub fn reached(&self) -> Vec<&Pin> {
+        crate::loading::reached(&self.callees).into_iter().map(|callee| &callee.pin).collect()
+    }
+
     /// The versions that its program calls.
     pub fn calls(&self) -> BTreeSet<Pin> {
         self.callees.iter().map(|callee| callee.pin.clone()).collect()

@@ -13,7 +13,7 @@ function embedding(vector) {
   return [
     facts([
       ["Dimensions", format.number(vector.length)],
-      ["Length", format.score(Math.sqrt(vector.reduce((sum, number) => sum + number * number, 0)))],
+      ["Norm", format.score(Math.sqrt(vector.reduce((sum, number) => sum + number * number, 0)))],
     ]),
     h("pre", numbers, rest > 0 && `, … and ${format.number(rest)} more`),
   ];
@@ -32,7 +32,7 @@ function transcript({ text, language, duration, segments }, player) {
   }
   return [
     facts([
-      ["Language", language],
+      ["Language", language || "none"],
       ["Length", format.clock(duration)],
     ]),
     text.trim() ? h("p.transcript", { tabindex: 0 }, prose(text.trim())) : h("p.quiet", "It heard no speech."),
@@ -65,7 +65,7 @@ const MEDIA = {
     }
     const fields = field("Language, as a code such as en", language);
     const draw = (answer) => transcript(answer, preview);
-    return { label: "Recording", accept: "audio/*,video/mp4", preview, fields, request, draw };
+    return { label: "Recording", accept: "audio/*,video/mp4,video/webm", preview, fields, request, draw };
   },
 };
 
