@@ -11,10 +11,13 @@ use crate::simd::prefetch;
 
 /// The blocks whose gains are found together, one in each lane.
 const BATCH: usize = 8;
+/// From four levels of each quarter of a block to four quads, with both groups in each or with one.
+const MIXED: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
+const PARTED: [u8; 16] = [0, 4, 1, 5, 8, 12, 9, 13, 2, 6, 3, 7, 10, 14, 11, 15];
 
 /// Gives the bits of [`Activations::of`].
 #[target_feature(enable = "avx2,fma")]
-pub fn quantize(values: &[[f32; BLOCK]], zero: i16, into: &mut [Block]) {
+pub fn quantize(values: &[[f32; BLOCK]], zero: i16, parts_groups: bool, into: &mut [Block]) {
     let magnitude = |x| _mm256_andnot_ps(_mm256_set1_ps(-0.0), x);
     let peak = |a, b| _mm256_max_ps(_mm256_max_ps(magnitude(a), magnitude(b)), magnitude(_mm256_add_ps(a, b)));
     let scaled = |values: [f32; BLOCK], gain: f32| {
@@ -43,9 +46,10 @@ pub fn quantize(values: &[[f32; BLOCK]], zero: i16, into: &mut [Block]) {
         for (index, (block, &values)) in blocks.iter_mut().zip(values).enumerate() {
             let [a, b, c, d] = scaled(values, gains[index]);
             let pair = |a, b| _mm256_packs_epi32(_mm256_cvtps_epi32(a), _mm256_cvtps_epi32(b));
-            let order = cast([[0u8, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15]; 2]);
-            let quads = _mm256_shuffle_epi8(_mm256_packs_epi16(pair(a, b), pair(c, d)), order);
-            let added = _mm256_maddubs_epi16(_mm256_set1_epi8(zero as i8), quads);
+            let levels = _mm256_packs_epi16(pair(a, b), pair(c, d));
+            let in_order = |order: [u8; 16]| _mm256_shuffle_epi8(levels, cast([order; 2]));
+            let quads = in_order(if parts_groups { PARTED } else { MIXED });
+            let added = _mm256_maddubs_epi16(_mm256_set1_epi8(zero as i8), in_order(MIXED));
             let added = _mm_add_epi16(_mm256_castsi256_si128(added), _mm256_extracti128_si256::<1>(added));
             let added = _mm_add_epi16(added, _mm_shuffle_epi32::<0b1110>(added));
             let added = _mm_add_epi16(added, _mm_shuffle_epi32::<1>(added));
@@ -66,7 +70,6 @@ fn reduce(vectors: [__m256; BATCH], join: impl Fn(__m256, __m256) -> __m256) -> 
     cast(join(_mm256_shuffle_ps::<0x88>(early, late), _mm256_shuffle_ps::<0xDD>(early, late)))
 }
 
-/// Adds a tile's products to its sums: those of each row with the first panel, then with the next.
 #[target_feature(enable = "avx2,fma")]
 #[inline]
 pub fn multiply<const BITS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {

@@ -33,7 +33,7 @@ impl Kernel for Lookup {
 
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let (table, indices) = (cast_slice(operands.get(0)?.bytes()), operands.numbers::<i64>(1)?);
-        let Weights { cpu, groups, columns: rows } = &self.0;
+        let Weights { cpu, method, groups, columns: rows } = &self.0;
         indices.iter().try_for_each(|&index| position(index, 0, *rows).map(drop))?;
         admit_scratch(&mut results[0], groups.row_words(), cpu.threads().min(indices.len()))?;
         let work = WORK * groups.depth * indices.len();
@@ -47,6 +47,7 @@ impl Kernel for Lookup {
                     let row = index.rem_euclid(*rows as i64) as usize;
                     let panel = self.0.panel(table, row / WIDTH);
                     words.iter_mut().zip(panel).for_each(|(word, line)| *word = line[row % WIDTH]);
+                    method.reorder(*groups, words);
                     vectorized!(cpu.isa, _simd => groups.decode(words, out));
                 }
             });

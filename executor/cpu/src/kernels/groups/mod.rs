@@ -2,9 +2,14 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "aarch64")]
+mod dot;
 mod lookup;
+mod method;
 mod portable;
 mod product;
+#[cfg(target_arch = "x86_64")]
+mod vnni;
 mod weights;
 
 use bytemuck::{Pod, Zeroable};
@@ -14,10 +19,11 @@ use millrace_runtime::Kernel;
 
 use super::Operands;
 use crate::Cpu;
+use crate::simd::prefetch;
 
 /// Columns in a panel.
 const WIDTH: usize = 16;
-/// The most rows of a tile.
+/// The most rows whose sums stay in registers.
 const TILE_ROWS: usize = 5;
 
 /// The same word of each of a panel's columns.
@@ -63,10 +69,18 @@ struct Tile<'a> {
 
 /// The lines that a tile asks memory for: so many bytes past each panel's start, and so many more with each block.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only AVX2's tiles outrun memory"))]
 struct Ahead {
     start: usize,
     step: usize,
+}
+
+impl Ahead {
+    /// Asks for one block's share.
+    #[inline(always)]
+    fn fetch(self, spans: &[Line], index: usize) {
+        let first = spans.as_ptr().wrapping_byte_add(self.start + index * self.step);
+        (0..self.step.div_ceil(size_of::<Line>())).for_each(|line| prefetch(first.wrapping_add(line)));
+    }
 }
 
 pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {

@@ -13,7 +13,6 @@ pub fn quantize(values: &[[f32; BLOCK]], zero: i16, into: &mut [Block]) {
     }
 }
 
-/// Adds a tile's products to its sums: those of each row with the first panel, then with the next.
 pub fn multiply<const BITS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {
     for (spans, sums) in tile.panels.iter().zip(sums.chunks_exact_mut(tile.rows)) {
         multiply_panel::<BITS>(tile.blocks, spans, sums);

@@ -10,7 +10,7 @@ use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
 
 use super::weights::Weights;
-use super::{Ahead, Block, Line, Sums, TILE_ROWS, Tile, WIDTH, portable};
+use super::{Ahead, Block, Line, Sums, TILE_ROWS, Tile, WIDTH};
 use crate::formula::Program;
 use crate::gemm::Epilogue;
 use crate::kernels::{Operands, epilogue};
@@ -46,7 +46,7 @@ impl Kernel for Product {
     }
 
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        let (Weights { cpu, groups, columns }, x) = (&self.weights, operands.get(0)?.data::<f32>());
+        let (Weights { cpu, groups, columns, .. }, x) = (&self.weights, operands.get(0)?.data::<f32>());
         let (rows, blocks_per_row) = (x.len() / groups.depth, 2 * groups.spans());
         let threads = cpu.pool.threads_for(rows.max(TILE_ROWS).saturating_mul(groups.depth * columns / 2));
         let band_rows = (BAND_BLOCKS.get() / blocks_per_row).clamp(TILE_ROWS, BAND_ROWS);
@@ -110,7 +110,7 @@ impl Launch<'_> {
                 let (blocks, panels) = (&blocks[own.start * each..own.end * each], part(panels, strips, task % strips));
                 let first_row = rows.start + own.start;
                 with_scratch(
-                    sums_len(own.len()) + self.epilogue.activation.map_or(0, Program::scratch_len),
+                    self.sums_len(own.len()) + self.epilogue.activation.map_or(0, Program::scratch_len),
                     |scratch| {
                         vectorized!(self.weights.cpu.isa, simd => {
                             // SAFETY: each task has its own part of the caller's rows.
@@ -120,6 +120,15 @@ impl Launch<'_> {
                 );
             });
         });
+    }
+
+    fn streams(&self, rows: usize) -> usize {
+        if rows <= FEW_ROWS.get() { STREAMS } else { self.weights.method.tile_panels() }
+    }
+
+    /// The floats that the sums of a round take.
+    fn sums_len(&self, rows: usize) -> usize {
+        self.streams(rows) * rows * WIDTH
     }
 
     fn quantize_rows(&self, x: &[f32], blocks: &mut [Block]) {
@@ -137,12 +146,7 @@ impl Launch<'_> {
     }
 
     fn quantize(&self, values: &[[f32; BLOCK]], into: &mut [Block]) {
-        #[cfg(target_arch = "x86_64")]
-        if !matches!(self.weights.cpu.isa, crate::Isa::Baseline(_)) {
-            // SAFETY: every other set includes AVX2.
-            return unsafe { super::avx2::quantize(values, self.weights.groups.zero(), into) };
-        }
-        portable::quantize(values, self.weights.groups.zero(), into);
+        self.weights.method.quantize(values, self.weights.groups.zero(), into);
     }
 
     /// # Safety
@@ -156,15 +160,15 @@ impl Launch<'_> {
         panels: Range<usize>,
         scratch: &mut [f32],
     ) {
-        let (Weights { groups, columns, .. }, each) = (self.weights, self.blocks_per_row);
+        let (Weights { method, groups, columns, .. }, each) = (self.weights, self.blocks_per_row);
         let (rows, panel_bytes) = (blocks.len() / each, groups.row_words() * size_of::<Line>());
-        let tiles: Vec<_> = parts(rows, TILE_ROWS).collect();
+        let tiles: Vec<_> = parts(rows, method.tile_rows()).collect();
         // The tiles share out asking for each stream's next panel. One alone has no time to spare, and looks less far.
         let distance = if tiles.len() == 1 { NEAR_BYTES } else { panel_bytes };
         let step = (groups.span_words() * size_of::<Line>()).div_ceil(2 * tiles.len());
-        let (sums, formula) = scratch.split_at_mut(sums_len(rows));
+        let (sums, formula) = scratch.split_at_mut(self.sums_len(rows));
         let sums: &mut [Sums] = cast_slice_mut(sums);
-        for round in streams::rounds(panels, streams_for(rows)) {
+        for round in streams::rounds(panels, self.streams(rows)) {
             if interrupt::stops_after(round.len() * rows.max(TILE_ROWS) * groups.depth * WIDTH / 2) {
                 return;
             }
@@ -185,7 +189,7 @@ impl Launch<'_> {
                 let (blocks, panels) = (&blocks[own.start * each..own.end * each], &spans[..round.len()]);
                 let ahead = Ahead { start: distance + index * each * step, step };
                 let (tile, sums) = (Tile { blocks, rows: own.len(), panels, ahead }, &mut sums[of_tile(own)]);
-                if groups.bits == 8 { multiply::<S, 8>(tile, sums) } else { multiply::<S, 4>(tile, sums) }
+                if groups.bits == 8 { method.multiply::<8>(tile, sums) } else { method.multiply::<4>(tile, sums) }
             }
             // With one panel, the tiles' sums lie as one tile's would.
             let whole = 0..rows;
@@ -226,23 +230,4 @@ impl Launch<'_> {
             }
         }
     }
-}
-
-fn streams_for(rows: usize) -> usize {
-    if rows <= FEW_ROWS.get() { STREAMS } else { 1 }
-}
-
-/// The floats that the sums of a round take.
-fn sums_len(rows: usize) -> usize {
-    streams_for(rows) * rows * WIDTH
-}
-
-#[inline(always)]
-fn multiply<S: Simd, const BITS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {
-    #[cfg(target_arch = "x86_64")]
-    if const { S::f32s::LEN >= 8 } {
-        // SAFETY: only AVX2 and AVX-512 have such vectors.
-        return unsafe { super::avx2::multiply::<BITS>(tile, sums) };
-    }
-    portable::multiply::<BITS>(tile, sums);
 }

@@ -7,6 +7,7 @@ use millrace_ir::{Op, Threshold, Value, View, heap};
 use millrace_ops::fused::{Groups, QuantizeWeights, SPAN};
 use millrace_runtime::Packing;
 
+use super::method::Method;
 use super::{Line, WIDTH};
 use crate::Cpu;
 use crate::memory::with_scratch;
@@ -21,6 +22,7 @@ const WORK: usize = 64;
 #[derive(Clone)]
 pub struct Weights {
     pub cpu: Cpu,
+    pub method: Method,
     pub groups: Groups,
     pub columns: usize,
 }
@@ -29,7 +31,7 @@ impl Weights {
     /// `None` unless the matrix is a constant that is not empty.
     pub fn new(cpu: &Cpu, groups: Groups, matrix: &Value) -> Option<Self> {
         let [columns @ (1..), _] = matrix.constant.and(matrix.fact.sizes())?[..] else { return None };
-        Some(Self { cpu: cpu.clone(), groups, columns })
+        Some(Self { cpu: cpu.clone(), method: Method::of(cpu.isa), groups, columns })
     }
 
     /// For a kernel that has the matrix as this operand.
@@ -57,7 +59,7 @@ struct Packer {
 
 impl Packer {
     fn pack_panel(&self, matrix: View<'_>, index: usize, panel: &mut [Line]) {
-        let Weights { cpu, groups, columns } = &self.weights;
+        let Weights { cpu, method, groups, columns } = &self.weights;
         with_scratch(groups.spans() * SPAN + panel.len(), |scratch| {
             let (floats, words) = scratch.split_at_mut(groups.spans() * SPAN);
             let words: &mut [u32] = cast_slice_mut(words);
@@ -69,6 +71,7 @@ impl Packer {
                         cast_slice_mut(words).copy_from_slice(bytes);
                     }
                 }
+                method.reorder(*groups, words);
                 panel.iter_mut().zip(&*words).for_each(|(line, &word)| line[lane] = word);
             }
         });
@@ -81,7 +84,7 @@ impl Packing for Packer {
     }
 
     fn layout(&self) -> String {
-        format!("words in panels of {WIDTH}")
+        format!("{} words in panels of {WIDTH}", if self.weights.method.parts_groups() { "parted" } else { "mixed" })
     }
 
     fn size_bytes(&self) -> usize {
@@ -97,7 +100,7 @@ impl Packing for Packer {
     }
 
     fn pack(&self, matrix: View<'_>, into: &mut [u8]) {
-        let Weights { cpu, groups, columns } = &self.weights;
+        let Weights { cpu, groups, columns, .. } = &self.weights;
         let (lines, panel_bytes) = (groups.row_words(), WIDTH * (matrix.bytes().len() / columns));
         let strip_panels = (STRIP_BYTES.get() / panel_bytes).max(cpu.threads());
         // Each thread widens one column at a time.

@@ -1,0 +1,77 @@
+//! The inner loop on AVX-512. A block of two panels' weights stays in registers while the rows pass.
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{Block, Line, Sums, Tile};
+
+/// One block of a panel.
+#[derive(Clone, Copy)]
+struct Weights {
+    quads: [__m512i; 8],
+    /// By group, in the lower half of each word. The upper half is 0, so only 16 bits of a sum count.
+    multipliers: [__m512i; 2],
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+#[inline(never)]
+pub fn multiply<const BITS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {
+    let (count, rows) = (tile.blocks.len() / tile.rows, tile.rows);
+    for index in 0..count {
+        let (blocks, mut sums) = (&tile.blocks[index..], &mut *sums);
+        for panels in tile.panels.chunks(2) {
+            let own = sums.split_off_mut(..panels.len() * rows).expect("each row has sums for each panel");
+            panels.iter().for_each(|spans| tile.ahead.fetch(spans, index));
+            match *panels {
+                [left, right] => add(&[load::<BITS>(left, index), load::<BITS>(right, index)], blocks, count, own),
+                _ => add(&[load::<BITS>(panels[0], index)], blocks, count, own),
+            }
+        }
+    }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+#[inline]
+fn load<const BITS: usize>(spans: &[Line], index: usize) -> Weights {
+    let span = &spans[index / 2 * (1 + 2 * BITS)..][..1 + 2 * BITS];
+    let (levels, mut quads) = (&span[1 + index % 2 * BITS..][..BITS], [_mm512_setzero_si512(); 8]);
+    for (quad, weights) in quads.iter_mut().enumerate() {
+        *weights = cast(levels[quad * BITS / 8]);
+        if BITS == 4 {
+            let nibbles = if quad % 2 == 0 { *weights } else { _mm512_srli_epi16::<4>(*weights) };
+            *weights = _mm512_and_si512(nibbles, _mm512_set1_epi8(15));
+        }
+    }
+    let both = if index % 2 == 0 { _mm512_slli_epi16::<8>(cast(span[0])) } else { cast(span[0]) };
+    let both = _mm512_srai_epi16::<8>(both);
+    Weights { quads, multipliers: [_mm512_and_si512(both, _mm512_set1_epi32(0xFFFF)), _mm512_srli_epi32::<16>(both)] }
+}
+
+/// The rows' blocks are `stride` apart.
+#[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+#[inline]
+#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the weights in registers")]
+fn add<const PANELS: usize>(weights: &[Weights; PANELS], blocks: &[Block], stride: usize, sums: &mut [Sums]) {
+    let rows = sums.len() / PANELS;
+    assert!((rows - 1) * stride < blocks.len());
+    for row in 0..rows {
+        // SAFETY: the last row's was just checked.
+        let block = unsafe { blocks.get_unchecked(row * stride) };
+        let mut lanes = [[_mm512_set1_epi32(block.start), _mm512_set1_epi16((block.start >> 16) as i16)]; PANELS];
+        for quad in 0..8 {
+            let levels = _mm512_set1_epi32(block.quads[quad]);
+            for panel in 0..PANELS {
+                lanes[panel][quad % 2] =
+                    _mm512_dpbusd_epi32(lanes[panel][quad % 2], weights[panel].quads[quad], levels);
+            }
+        }
+        for panel in 0..PANELS {
+            let ([first, second], multipliers) = (lanes[panel], weights[panel].multipliers);
+            let sum = _mm512_dpwssd_epi32(_mm512_madd_epi16(first, multipliers[0]), second, multipliers[1]);
+            // SAFETY: each panel has `rows` sums.
+            let total = unsafe { sums.get_unchecked_mut(panel * rows + row) };
+            *total = cast(_mm512_fmadd_ps(_mm512_cvtepi32_ps(sum), _mm512_set1_ps(block.scale), cast(*total)));
+        }
+    }
+}
