@@ -14,7 +14,7 @@ pub const FUSED_DOMAIN: &str = "millrace.fused";
 /// that this lists (C15).
 pub const NEEDED_BY: &str = "$needed_by";
 
-/// The attribute that says which of its plan's resident values a node or step writes. Every run has that step (E14).
+/// The attribute that says which of its plan's resident values a node or step uses (E14).
 pub const RESIDENT: &str = "$resident";
 
 /// An operator in the newest opset's spelling.

@@ -23,7 +23,7 @@ use utoipa_axum::router::OpenApiRouter;
 
 use super::error::{ApiError, ApiResult};
 use super::extract::header;
-use super::text::split_model;
+use super::tasks::split_model;
 
 const SCHEME: &str = "key";
 /// The path parameter that names a model.

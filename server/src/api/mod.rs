@@ -21,7 +21,7 @@ mod reply;
 mod repository;
 mod request_log;
 mod spec;
-mod text;
+mod tasks;
 mod upload;
 
 use std::sync::Arc;
@@ -46,7 +46,7 @@ pub use self::models::{Model, VersionInfo};
 pub use self::plans::{Plan, Step};
 pub use self::profile::{Profile, ProfiledStep};
 use self::request_log::{Exchange, Logged};
-pub use self::text::route_of;
+pub use self::tasks::route_of;
 
 type State = axum::extract::State<Arc<Engine>>;
 type Calling = Extension<Arc<Caller>>;
@@ -75,14 +75,14 @@ fn routes() -> OpenApiRouter<Arc<Engine>> {
         .routes(Kind::Plain.of(routes!(repository::version_statistics)))
         .routes(Kind::Run.of(routes!(infer::infer)))
         .routes(Kind::Run.of(routes!(infer::infer_version)))
-        .routes(Kind::Text.of(routes!(text::chat::create_chat_completion)))
-        .routes(Kind::Text.of(routes!(text::completions::create_completion)))
-        .routes(Kind::Text.of(routes!(text::embeddings::create_embeddings)))
-        .routes(Kind::Text.of(routes!(text::transcriptions::create_transcription)))
-        .routes(Kind::Text.of(routes!(text::rerank::rerank_documents)))
-        .routes(Kind::Text.of(routes!(text::rerank::rerank_documents_v2)))
-        .routes(Kind::Text.of(routes!(text::predict::predict)))
-        .routes(Kind::Text.of(routes!(text::tokenize::tokenize)))
+        .routes(Kind::Text.of(routes!(tasks::chat::create_chat_completion)))
+        .routes(Kind::Text.of(routes!(tasks::completions::create_completion)))
+        .routes(Kind::Text.of(routes!(tasks::embeddings::create_embeddings)))
+        .routes(Kind::Text.of(routes!(tasks::transcriptions::create_transcription)))
+        .routes(Kind::Text.of(routes!(tasks::rerank::rerank_documents)))
+        .routes(Kind::Text.of(routes!(tasks::rerank::rerank_documents_v2)))
+        .routes(Kind::Text.of(routes!(tasks::predict::predict)))
+        .routes(Kind::Text.of(routes!(tasks::tokenize::tokenize)))
         .routes(Kind::Plain.of(routes!(operations::server_metadata)))
         .routes(Kind::Plain.of(routes!(operations::list_operators)));
     let deploy = OpenApiRouter::default()
@@ -130,7 +130,7 @@ impl Api {
     pub async fn answer(&self, mut request: Request) -> Response<Logged> {
         let exchange = Exchange::begin(&mut request);
         let (is_grpc, request) = (grpc::is_call(&request), body::linger(request));
-        let is_openai = text::openai::is_route(request.uri().path());
+        let is_openai = tasks::openai::is_route(request.uri().path());
         let response = match guard::check(&request, &self.sites) {
             // Boxed, so that HTTP requests do not carry its state.
             Ok(()) if is_grpc => Box::pin(grpc::answer(&self.gate, request)).await,
@@ -138,7 +138,7 @@ impl Api {
             Err(refusal) if is_grpc => grpc::refusal(refusal),
             Err(refusal) => ApiError(refusal).into_response(),
         };
-        exchange.reply(if is_openai && !is_grpc { text::openai::reword(response) } else { response })
+        exchange.reply(if is_openai && !is_grpc { tasks::openai::reword(response) } else { response })
     }
 }
 

@@ -21,7 +21,7 @@ use utoipa::{IntoParams, ToSchema};
 use super::error::ApiResult;
 use super::extract::{InJson, InPath, InQuery, ModelPath, Stored, VersionPath};
 use super::reply::charged;
-use super::text::without_owner;
+use super::tasks::without_owner;
 use super::{Calling, State};
 use crate::connections::StreamHandle;
 

@@ -9,7 +9,7 @@ use millrace_engine::error::{Code, Error};
 use serde_json::{Value, json};
 use utoipa::OpenApi;
 
-use super::text::openai::{self, OpenAiError};
+use super::tasks::openai::{self, OpenAiError};
 
 #[derive(OpenApi)]
 #[openapi(

@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 
 use super::{TranscriptionRequest, UNSUPPORTED};
 use crate::api::extract::header;
-use crate::api::text::body::{self, Body};
+use crate::api::tasks::body::{self, Body};
 use crate::api::upload::form_error;
 use crate::wire::Admit;
 

@@ -13,8 +13,8 @@ use serde_json::Value;
 
 use super::{FIELD, PredictRequest};
 use crate::api::extract::header;
-use crate::api::text::body::{self, Body};
-use crate::api::text::embeddings::items;
+use crate::api::tasks::body::{self, Body};
+use crate::api::tasks::embeddings::items;
 use crate::wire::Admit;
 
 const ADVICE: &str = "send the file itself as the whole body, as `curl --data-binary @FILE` does";

@@ -8,7 +8,7 @@ use millrace_tasks::{Answered, Input, Inputs, Truncation, answer, classify, embe
 use serde_json::Value;
 
 use super::{AggregationStrategy, Answer, Class, Entity, FIELD, Parameters, PredictRequest, Prediction, as_given};
-use crate::api::text::embeddings::{items, texts};
+use crate::api::tasks::embeddings::{items, texts};
 
 const TRUNCATION: [&str; 3] = ["truncate", "truncation", "truncation_direction"];
 const LONGEST_ANSWER_TOKENS: usize = 15;
