@@ -62,7 +62,9 @@ impl<'a> Output<'a> {
             return Ok(size);
         }
         let limit = self.limit;
-        Err(Error::too_large(format!("{dtype} {shape:?} needs {size} bytes, and the memory limit leaves {limit}")))
+        Err(Error::too_large(format!(
+            "{dtype} {shape:?} needs {size} bytes, and the memory limit (--memory-limit) leaves {limit}"
+        )))
     }
 
     /// Gives the shape of a result whose size depends on data.
