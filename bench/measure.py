@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from footprint import arena, memory, startup
+from forms import forms
 from latency import latency, trees
 from media import pictures, speech
 from pipelines import pipeline
@@ -55,6 +56,7 @@ def soak(setting: Setting) -> Iterator[Row]:
 Part = Callable[[Setting], Iterator[Row]]
 USUAL: list[Part] = [
     latency,
+    forms,
     serving,
     pictures,
     speech,

@@ -182,6 +182,7 @@ def few_bits() -> Iterator[Case]:
         yield node("MatMulNBits", [*operands, levels(37, -(-3 * bits // 8)), None, noise(37)], "1 2 3 5", **sizes)
         if bits == 4:
             yield node("MatMulNBits", [*operands, noise(37, 3) + 8], "1 2 3", **sizes)
+            yield node("MatMulNBits", operands, "1 2", accuracy_level=4, tolerance=2e-2, **sizes)
     halves: list[Array | None] = [noise(1, 2, 32).astype("f2"), levels(5, 1, 16), noise(5, 1).astype("f2")]
     yield node("MatMulNBits", halves, "1 2", steps="MatMulNBits", K=32, N=5, block_size=32, tolerance=2e-3)
     for bits in (4, 8):

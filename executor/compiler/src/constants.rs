@@ -29,6 +29,8 @@ pub struct Constants<'a> {
     folding: Folding,
     /// FP32 numbers that stand in for 16-bit ones, and the type of each of those.
     widened: HashMap<ConstId, DType>,
+    /// For those that a `DequantizeLinear` made, that and its operands. A small one has no recipe to tell.
+    dequantized: HashMap<ConstId, (Op, [Option<ConstId>; 3])>,
     /// For those that have been read, whether all their numbers are finite.
     finite: HashMap<ConstId, bool>,
     /// For those that have been read, how they fit a 16-bit type.
@@ -39,8 +41,9 @@ impl<'a> Constants<'a> {
     pub fn new(literals: &'a [Literal]) -> Result<Self> {
         let sizes = literals.iter().map(|it| byte_size(it.dtype(), it.shape())).collect::<Result<Vec<_>>>()?;
         let folding = Folding::new(sizes.iter().copied().fold(0, usize::saturating_add));
-        let (entries, by_source, imported, widened, finite, magnitudes) = Default::default();
-        let mut this = Self { literals, entries, by_source, imported, folding, widened, finite, magnitudes };
+        let (entries, by_source, imported, widened, dequantized, finite, magnitudes) = Default::default();
+        let mut this =
+            Self { literals, entries, by_source, imported, folding, widened, dequantized, finite, magnitudes };
         for ((index, literal), size) in (0..).zip(literals).zip(sizes) {
             let source = match size <= INLINE_BYTES.get() || literal.dtype() == DType::Text {
                 true => Source::Inline(literal.to_tensor()?),
@@ -95,6 +98,15 @@ impl<'a> Constants<'a> {
     pub fn apply(&mut self, op: Op, inputs: &[ConstId]) -> Option<ConstId> {
         let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
         self.fold(&op, &millrace_ops::build(&op, inputs.len(), 1).ok()?, &inputs).map(|results| results[0])
+    }
+
+    pub fn note_dequantizing(&mut self, op: &Op, operands: &[Option<ConstId>], result: ConstId) {
+        self.dequantized.insert(result, (op.clone(), [0, 1, 2].map(|index| *operands.get(index)?)));
+    }
+
+    /// The `DequantizeLinear` that made a constant, and its operands.
+    pub fn dequantized_from(&self, id: ConstId) -> Option<(Op, [Option<ConstId>; 3])> {
+        self.dequantized.get(&id).cloned()
     }
 
     pub fn reshape(&mut self, id: ConstId, shape: &[usize]) -> Option<ConstId> {

@@ -1,6 +1,7 @@
 //! Runs fused pointwise operators, one vector loop for each, on a chunk that stays in the first-level cache.
 
 use millrace_ir::{Formula, Op, Term};
+use millrace_ops::fused::NearestLevel;
 
 use crate::Isa;
 use crate::maths::{self, at_least, at_most, greatest, least};
@@ -26,6 +27,8 @@ enum Function {
     Floor,
     Ceil,
     Round,
+    /// The bounds are the second and third arguments.
+    NearestLevel,
     Square,
     Cube,
     Relu,
@@ -120,7 +123,7 @@ impl Program {
             ("Swish", _) => (Function::Swish, vec![alpha(1.0)]),
             ("HardSigmoid", _) => (Function::HardSigmoid, vec![alpha(0.2), beta]),
             ("HardSwish", _) => (Function::HardSwish, vec![]),
-            _ => return None,
+            _ => (Function::NearestLevel, NearestLevel::of(op)?.0.bounds().into()),
         };
         for parameter in parameters {
             arguments.push(self.instructions.len());
@@ -242,6 +245,7 @@ impl Function {
             Self::Floor => each!(|x| x.floor()),
             Self::Ceil => each!(|x| x.ceil()),
             Self::Round => each!(|x| x.round_ties_even()),
+            Self::NearestLevel => each!(|x, least, most| maths::nearest_within(simd, x, [least, most])),
             Self::Square => each!(|x| x * x),
             Self::Cube => each!(|x| x * x * x),
             Self::Relu => each!(|x| at_least(x, zero)),

@@ -1,4 +1,4 @@
-//! Vector maths. NaN goes through every function, and the tests hold each to its stated error.
+//! Vector maths. NaN goes through every function that does not quantise, and the tests hold each to its stated error.
 
 use std::f32::consts::{FRAC_2_SQRT_PI, LN_2, LOG2_E, SQRT_2};
 
@@ -54,6 +54,22 @@ pub fn greatest<S: Simd, V: Floats<S>>(a: V, b: V) -> V {
 #[inline(always)]
 pub fn least<S: Simd, V: Floats<S>>(a: V, b: V) -> V {
     a.is_nan().select(a, at_most(b, a))
+}
+
+/// Adding this rounds a small number to a whole one, even at a tie, and leaves that in the low bits.
+pub const ROUNDING_SHIFT: f32 = (3 << 22) as f32;
+
+/// [`nearest_within`], plus [`ROUNDING_SHIFT`].
+#[inline(always)]
+pub fn shifted_within<S: Simd>(simd: S, x: Wide<S>, [least, most]: [Wide<S>; 2]) -> Wide<S> {
+    let x = x.simd_gt(least).select(x, least);
+    x.simd_lt(most).select(x, most) + Wide::splat(simd, ROUNDING_SHIFT)
+}
+
+/// The nearest whole number between two small ones. As in quantising, NaN gives the least.
+#[inline(always)]
+pub fn nearest_within<S: Simd>(simd: S, x: Wide<S>, bounds: [Wide<S>; 2]) -> Wide<S> {
+    shifted_within(simd, x, bounds) - Wide::splat(simd, ROUNDING_SHIFT)
 }
 
 /// 2^n, from `n + ROUNDER`.

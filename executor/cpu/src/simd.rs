@@ -28,11 +28,11 @@ pub enum Isa {
 }
 
 #[cfg(target_arch = "x86_64")]
-type Baseline = fearless_simd::Sse2;
+pub type Baseline = fearless_simd::Sse2;
 #[cfg(target_arch = "aarch64")]
-type Baseline = fearless_simd::Neon;
+pub type Baseline = fearless_simd::Neon;
 #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
-type Baseline = fearless_simd::Fallback;
+pub type Baseline = fearless_simd::Fallback;
 
 impl Isa {
     /// Every set that this CPU has, fastest first.

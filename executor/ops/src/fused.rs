@@ -15,6 +15,7 @@ mod encoding;
 mod epilogue;
 mod groups;
 mod integer;
+mod levels;
 mod linear;
 mod lookup;
 mod paged;
@@ -32,16 +33,17 @@ pub use self::blocking::QuantizeBlocks;
 pub use self::channels_last::ChannelsLast;
 pub use self::conform::Conform;
 pub use self::dims::{Dims, SizeSource};
-pub use self::encoding::{Blocks, Coding, Encoding};
+pub use self::encoding::{Blocks, Coding, Encoding, Rounded};
 pub use self::epilogue::{ACTIVATION, BIAS, Product, RESIDUAL};
 use self::epilogue::{check_residual, finish};
 pub use self::groups::{Activations, BLOCK, Groups, SPAN};
 pub use self::integer::{IntegerLinear, IntegerLookup, QuantizeWeights};
+pub use self::levels::{NearestLevel, Quantization};
 pub use self::linear::Linear;
 pub use self::lookup::Lookup;
 pub use self::paged::{Chunk, PagedAttention, Span};
 pub use self::pointwise::Pointwise;
-pub use self::quantized::QuantizedLinear;
+pub use self::quantized::{Ending, QuantizedProduct};
 pub use self::rotary::RotaryEmbedding;
 pub use self::sample::Sample;
 pub use self::sliced::{Sliced, Slices};
@@ -57,11 +59,13 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("IntegerLookup", (2, 2), |attributes| Ok(Box::new(IntegerLookup(Groups::read(attributes)?)))),
     Definition::new("Linear", (2, 4), |attributes| Ok(Box::new(Linear::read(attributes)?))),
     Definition::new("Lookup", (2, 2), |attributes| Ok(Box::new(Lookup::read(attributes)?))),
+    Definition::new("NearestLevel", (1, 1), |attributes| Ok(Box::new(NearestLevel::read(attributes)?))),
     Definition::new("PagedAttention", (6, 6), |attributes| Ok(Box::new(PagedAttention::read(attributes)?))),
     Definition::new("Pointwise", (1, Definition::MANY), |attributes| Ok(Box::new(Pointwise::read(attributes)?))),
     Definition::new("QuantizeBlocks", (1, 1), |attributes| Ok(Box::new(QuantizeBlocks::read(attributes)?))),
     Definition::new("QuantizeWeights", (1, 1), |attributes| Ok(Box::new(QuantizeWeights::read(attributes)?))),
-    Definition::new("QuantizedLinear", (5, 7), |attributes| Ok(Box::new(QuantizedLinear::read(attributes)?))),
+    Definition::new("QuantizedConv", (2, 8), |attributes| Ok(Box::new(QuantizedProduct::read(attributes)?))),
+    Definition::new("QuantizedLinear", (2, 8), |attributes| Ok(Box::new(QuantizedProduct::read(attributes)?))),
     Definition::new("RotaryEmbedding", (3, 3), |attributes| Ok(Box::new(RotaryEmbedding::read(attributes)?))),
     Definition::new("Sample", (4, 4), |_| Ok(Box::new(Sample))),
     Definition::new("Sliced", (3, 6), |attributes| Ok(Box::new(Sliced::read(attributes)?))),

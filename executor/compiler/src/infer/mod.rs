@@ -218,6 +218,9 @@ impl<'a, 'p> Inference<'a, 'p> {
         if let Some(inputs) = constants.collect::<Option<Vec<_>>>()
             && let Some(results) = self.constants.fold(&node.op, operator, &inputs)
         {
+            if node.op.is("DequantizeLinear") {
+                self.constants.note_dequantizing(&node.op, &inputs, results[0]);
+            }
             node.outputs.iter().zip(results).for_each(|(&output, constant)| self.make_constant(output, constant));
             return true;
         }

@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 
 use millrace_ir::{Fact, Graph, Node, Op, Value, ValueId};
-use millrace_ops::fused::ChannelsLast;
+use millrace_ops::fused::{ChannelsLast, QuantizedProduct};
 use millrace_ops::number::converted;
 use millrace_ops::{Role, axis_index, axis_indices};
 
@@ -41,7 +41,10 @@ impl Layout<'_, '_, '_> {
     fn twin_of_node(&mut self, node: &Node) -> Option<(Node, usize)> {
         let name = node.op.standard_name();
         let follows = node.blocks.is_empty() && node.operands().any(|operand| self.made_last.contains(&operand));
+        let on_bytes = QuantizedProduct::of(&node.op).filter(|step| step.channels_first);
+        let on_bytes = on_bytes.map(|step| QuantizedProduct { channels_first: false, ..step }.op());
         let (op, rank, moved) = match name {
+            _ if on_bytes.is_some() => (on_bytes?, self.graph.fact(node.input(1)?).rank()?, 1),
             "Conv" | "ConvTranspose" => (ChannelsLast::wrap(&node.op), self.graph.fact(node.input(1)?).rank()?, 1),
             _ if !follows => return None,
             _ => {
@@ -80,6 +83,10 @@ impl Layout<'_, '_, '_> {
         match node.op.standard_name() {
             "MaxPool" | "AveragePool" | "GlobalAveragePool" | "GlobalMaxPool" => {
                 Some((ChannelsLast::wrap(&node.op), 1))
+            }
+            "QuantizeLinear" | "DequantizeLinear" | "DynamicQuantizeLinear" => {
+                let is_single = |id| self.graph.fact(id).sizes().is_some_and(|it| it.iter().all(|&size| size == 1));
+                (self.context.is_for_cpu() && node.operands().skip(1).all(is_single)).then(|| (node.op.clone(), 1))
             }
             "Concat" => Some((moved_axis()?, node.inputs.len())),
             "Split" => Some((moved_axis()?, 1)),
@@ -149,8 +156,10 @@ impl Layout<'_, '_, '_> {
     }
 
     fn add(&mut self, mut twin: Node, rank: usize) {
-        let originals = twin.outputs.clone();
-        twin.outputs = originals.iter().map(|&output| self.new_twin(output, rank)).collect();
+        // A scale and a zero point have no axes to move.
+        let moved = if twin.op.is("DynamicQuantizeLinear") { 1 } else { twin.outputs.len() };
+        let originals = twin.outputs[..moved].to_vec();
+        twin.outputs[..moved].iter_mut().for_each(|output| *output = self.new_twin(*output, rank));
         let back = twin
             .outputs
             .iter()

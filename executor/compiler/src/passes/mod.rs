@@ -6,17 +6,19 @@ mod attention;
 mod chains;
 pub mod dead;
 mod epilogues;
+mod integers;
 mod layout;
 mod linear;
 mod lookups;
 mod normalization;
 mod projections;
 pub mod quantize;
+mod requantizing;
 mod selections;
 mod shares;
 pub mod transposes;
 
-use millrace_ir::Graph;
+use millrace_ir::{Device, Graph};
 
 use crate::constants::Constants;
 use crate::place::Policy;
@@ -24,6 +26,12 @@ use crate::place::Policy;
 pub struct Context<'a, 'p> {
     pub constants: &'a mut Constants<'p>,
     pub policy: Policy<'a>,
+}
+
+impl Context<'_, '_> {
+    fn is_for_cpu(&self) -> bool {
+        self.policy.target.device() == Device::Cpu
+    }
 }
 
 pub struct Pass {
@@ -50,7 +58,8 @@ pub const RECOGNITION: &[Pass] = &[
 ];
 
 pub const FUSION: &[Pass] = &[
-    Pass { name: "recognising quantised layers", run: linear::recognise_quantized },
+    Pass { name: "recognising quantised layers", run: integers::recognise },
+    Pass { name: "rounding in place of requantising", run: requantizing::round_in_place },
     Pass { name: "recognising look-ups", run: lookups::recognise },
     Pass { name: "moving the axes of collectives first", run: shares::lead_with_axis },
     Pass { name: "moving channels last", run: layout::channels_last },
@@ -59,6 +68,7 @@ pub const FUSION: &[Pass] = &[
     Pass { name: "absorbing scales, biases and residuals", run: epilogues::absorb_sums },
     Pass { name: "fusing pointwise chains", run: chains::fuse },
     Pass { name: "absorbing activations", run: epilogues::absorb_activations },
+    Pass { name: "absorbing conversions of bytes", run: requantizing::absorb },
     Pass { name: "selecting rows early", run: selections::hoist },
 ];
 

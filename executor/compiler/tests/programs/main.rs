@@ -7,6 +7,7 @@ mod composites;
 mod edges;
 mod encodings;
 mod halves;
+mod integers;
 mod limits;
 mod paging;
 mod patterns;

@@ -132,6 +132,28 @@ pub const DISCONTINUOUS_PIECES: &[&str] = &[
     "$q = QuantizeLinear $a 0.01; $y = DequantizeLinear $q 0.01",
     "$q,$c,$z = DynamicQuantizeLinear $a; $m = MatMulInteger $q u8<{last},{k}> $z u8<>; $f = Cast $m to=FP32;
      $g = Mul $c 0.002; $h = Mul $f $g; $y = Add $h <{k}>",
+    "$q,$c,$z = DynamicQuantizeLinear $a; $m = ConvInteger $q u8<{k},{channels},2,3> $z u8<> pads=[1,1,0,1];
+     $f = Cast $m to=FP32; $g = Mul $c 0.0005; $h = Mul $f $g; $y = Add $h <{k},1,1>",
+    "$c = Mul <{last},1> 0.05;
+     $m = com.microsoft.MatMulNBits $a u8<{last},1,32> $c K={last} N={last} block_size=64 accuracy_level=4;
+     $r = Add $m $s; $y = (Relu|Tanh) $r",
+    // With powers of two as scales, floats are as exact as integers, and there are many ties.
+    "$z = (Identity u8<>|Cast #-5 to=INT8); $q = QuantizeLinear $a 0.125 $z; $x = DequantizeLinear $q 0.125 $z;
+     $w = DequantizeLinear u8<{last},{last}> 0.0078125 u8<>; $m = MatMul $x $w; $p = QuantizeLinear $m 0.25 $z;
+     $d = DequantizeLinear $p 0.25 $z; $h = (Add $d $x|Add $d 0.5|Relu $d|Mul $d $x); $r = QuantizeLinear $h 0.125 $z;
+     $y = DequantizeLinear $r 0.0625 $z",
+    "$z = (Identity u8<>|Cast #-5 to=INT8); $q = QuantizeLinear $a 0.125 $z; $x = DequantizeLinear $q 0.125 $z;
+     $w = DequantizeLinear u8<{channels},{channels},3,3> 0.00390625 u8<>; $c = Conv $x $w pads=[1,1,1,1];
+     $p = QuantizeLinear $c 0.25 $z; $d = DequantizeLinear $p 0.25 $z; $h = (Add $d $x|Add $x $d|Relu $d);
+     $r = QuantizeLinear $h 0.125 $z; $e = DequantizeLinear $r 0.125 $z;
+     $g = (MaxPool $e kernel_shape=[2,2] pads=[1,0,0,1]|Flatten $e|Concat $e $x axis=1); $t = QuantizeLinear $g 0.125 $z;
+     $y = DequantizeLinear $t 0.0625 $z",
+    "$z = (Identity u8<>|Cast #-5 to=INT8); $q = QuantizeLinear $a 0.01 $z;
+     $c = QLinearConv $q 0.01 $z (u8<{k},{channels},3,2>|u8<{k},{channels},3>|u8<{channels},1,3,3> group={channels})
+     0.003 u8<> 0.05 $z (auto_pad=SAME_UPPER|strides=[2,1] pads=[2,1,0,1]); $y = DequantizeLinear $c 0.05 $z",
+    "$z = (Identity u8<>|Cast #-5 to=INT8); $q = QuantizeLinear $a 0.01 $z;
+     $m = QLinearMatMul $q 0.01 $z u8<{last},{last}> 0.003 u8<> 0.05 $z;
+     $r = com.microsoft.QLinearAdd $m 0.05 $z $q 0.01 $z 0.07 $z; $y = DequantizeLinear $r 0.07 $z",
     "$f = Flatten $a axis=-1; $y = ai.onnx.ml.TreeEnsembleRegressor $f n_targets=1 nodes_treeids=[0,0,0,1,1,1]
      nodes_nodeids=[0,1,2,0,1,2] nodes_featureids=[0,0,0,0,0,0] nodes_values=[0.1,0.0,0.0,-0.3,0.0,0.0]
      nodes_modes=[\"BRANCH_LEQ\",\"LEAF\",\"LEAF\",\"BRANCH_GT\",\"LEAF\",\"LEAF\"] nodes_truenodeids=[1,0,0,1,0,0]

@@ -1,6 +1,7 @@
 //! The kernels, and which operators each takes. All others are evaluated plainly.
 
 mod attention;
+mod byte_pooling;
 mod cast;
 mod convolution;
 mod depthwise;
@@ -8,8 +9,9 @@ mod finite_weights;
 mod forest;
 mod groups;
 mod image;
-#[cfg(target_arch = "x86_64")]
 mod integer;
+mod interleave;
+mod levels;
 mod linear;
 mod lookup;
 mod matmul;
@@ -29,7 +31,8 @@ use std::sync::Arc;
 use millrace_ir::{DType, Element, Op, Value, View};
 use millrace_ops::Inputs;
 use millrace_ops::fused::{
-    Attention, BIAS, ChannelsLast, Linear, Lookup, PagedAttention, Pointwise, RESIDUAL, RotaryEmbedding,
+    Attention, BIAS, ChannelsLast, Linear, Lookup, PagedAttention, Pointwise, QuantizedProduct, RESIDUAL,
+    RotaryEmbedding,
 };
 use millrace_runtime::{Kernel, Packing};
 
@@ -40,12 +43,13 @@ use crate::gemm::Epilogue;
 type Operands<'a> = [Option<&'a Value>];
 
 pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
-    #[cfg(target_arch = "x86_64")]
-    if op.is("MatMulInteger") || millrace_ops::fused::QuantizedLinear::of(op).is_some() {
+    if op.is("MatMulInteger") || QuantizedProduct::of(op).is_some() {
         return integer::choose(cpu.clone(), op, operands);
     }
     if let Some(step) = Linear::of(op) {
-        return linear::choose(cpu.clone(), &step, operands);
+        let rounds = step.blocks.is_some_and(|blocks| blocks.rounds_activations);
+        let choose = if rounds { integer::nibbles::choose } else { linear::choose };
+        return choose(cpu.clone(), &step, operands);
     }
     if Lookup::of(op).is_some() {
         return lookup::choose(cpu.clone(), op, operands);
@@ -63,8 +67,17 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
     if let Some(settings) = Attention::of(op) {
         return attention::choose(cpu.clone(), settings, operands);
     }
-    if op.is("Cast") {
-        return cast::choose(cpu.clone(), op, operands);
+    match op.standard_name() {
+        "Cast" => return cast::choose(cpu.clone(), op, operands),
+        "QuantizeLinear" | "DequantizeLinear" => return quantize::choose(cpu.clone(), op, operands),
+        "QLinearMatMul" => return integer::stacked::choose(cpu.clone(), operands),
+        "Transpose" => return interleave::choose(cpu.clone(), op, operands),
+        _ => {}
+    }
+    if let ([Some(x)], Some(step)) = (operands, ChannelsLast::of(op))
+        && matches!(x.fact.dtype, DType::U8 | DType::I8)
+    {
+        return byte_pooling::choose(cpu.clone(), &step.inner, operands);
     }
     if operands.iter().flatten().any(|operand| operand.fact.dtype != DType::F32) {
         return None;
@@ -93,6 +106,10 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
 fn weights_shape(operands: &Operands<'_>) -> Option<Vec<usize>> {
     let weights = operands.get(1).copied()?.filter(|weights| weights.constant.is_some())?;
     weights.fact.sizes().filter(|sizes| !sizes.contains(&0))
+}
+
+fn is_single(value: &Value) -> bool {
+    value.fact.sizes().is_some_and(|sizes| sizes.iter().all(|&size| size == 1))
 }
 
 fn epilogue<'a>(operands: &Inputs<'a>, activation: &'a Option<Program>) -> Epilogue<'a> {

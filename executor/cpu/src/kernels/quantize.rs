@@ -1,16 +1,71 @@
-//! `DynamicQuantizeLinear`, with the same bits as plain evaluation.
+//! Conversions between FP32 and bytes that share one scale, with the same bits as plain evaluation.
 
 use std::sync::Mutex;
 
-use millrace_ir::Result;
+use millrace_ir::{DType, Op, Result};
+use millrace_ops::fused::Quantization;
 use millrace_ops::quantization::DynamicRange;
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::Kernel;
 
+use super::levels::{Levels, lanes_at, put_lanes};
+use super::{Operands, is_single};
 use crate::Cpu;
 use crate::maths::{at_least, at_most};
 use crate::memory::part;
 use crate::simd::{MAX_LANES, Simd, SimdBase, Wide, load_as, vectorized};
+
+/// `QuantizeLinear` or `DequantizeLinear`, as its first operand's type tells.
+struct Convert(Cpu);
+
+pub fn choose(cpu: Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
+    let dtype = |index: usize| Some(operands.get(index).copied()??.fact.dtype);
+    let written = |name| millrace_ops::Attributes::new(op, 1).dtype(name).ok();
+    let (floats, bytes) = match op.is("QuantizeLinear") {
+        true => ([dtype(0), written("precision")?], written("output_dtype")?.or(dtype(2)).unwrap_or(DType::U8)),
+        false => ([written("output_dtype")?, None], dtype(0)?),
+    };
+    let usable = floats.into_iter().chain([dtype(1)]).flatten().all(|dtype| dtype == DType::F32)
+        && matches!(bytes, DType::U8 | DType::I8)
+        && operands[1..].iter().flatten().copied().all(is_single);
+    usable.then(|| Box::new(Convert(cpu)) as _)
+}
+
+impl Kernel for Convert {
+    fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
+        const UNIT: usize = 64;
+        let (Cpu { isa, pool }, from, to) = (&self.0, operands.get(0)?, &mut results[0]);
+        let (scale, zero_point) = (operands.scalar(1)?, operands.optional_scalar(2)?.unwrap_or(0));
+        if from.dtype == DType::F32 {
+            let quantization = Quantization { scale, zero_point, dtype: to.dtype() };
+            pool.split(to.data()?, UNIT, 8 * from.len(), &|first, out| {
+                vectorized!(*isa, simd => quantize(simd, quantization, &from.data()[UNIT * first..], out));
+            });
+        } else {
+            let quantization = Quantization { scale, zero_point, dtype: from.dtype };
+            pool.split(to.data()?, UNIT, 6 * from.len(), &|first, out| {
+                vectorized!(*isa, simd => dequantize(simd, quantization, &from.bytes()[UNIT * first..], out));
+            });
+        }
+        Ok(())
+    }
+}
+
+#[inline(always)]
+fn quantize<S: Simd>(simd: S, quantization: Quantization, values: &[f32], out: &mut [u8]) {
+    let levels = Levels::new(simd, quantization);
+    for at in (0..out.len()).step_by(MAX_LANES) {
+        put_lanes(levels.bytes(Wide::load_array(simd, lanes_at(values, at)) / levels.scale), &mut out[at..]);
+    }
+}
+
+#[inline(always)]
+fn dequantize<S: Simd>(simd: S, quantization: Quantization, bytes: &[u8], out: &mut [f32]) {
+    let levels = Levels::new(simd, quantization);
+    for at in (0..out.len()).step_by(MAX_LANES) {
+        put_lanes(levels.dequantize(lanes_at(bytes, at)).to_array(), &mut out[at..]);
+    }
+}
 
 pub struct DynamicQuantize(pub Cpu);
 

@@ -15,8 +15,13 @@ fn halves(rng: &mut Rng, shape: &[usize]) -> Tensor {
 }
 
 fn blocks(rng: &mut Rng, rows: usize, depth: usize) -> (Blocks, Tensor) {
-    let coding = Coding { bits: pick(rng, [2, 4, 8]), block: pick(rng, [16, 32, 1024]) };
-    let layout = Blocks { coding, depth, has_zero_points: rng.bool() };
+    let bits = pick(rng, [2, 4, 8]);
+    blocks_of(rng, bits, rows, depth)
+}
+
+fn blocks_of(rng: &mut Rng, bits: usize, rows: usize, depth: usize) -> (Blocks, Tensor) {
+    let coding = Coding { bits, block: pick(rng, [16, 32, 1024]) };
+    let layout = Blocks { coding, depth, has_zero_points: rng.bool(), rounds_activations: false };
     let shape = vec![rows, layout.count(), layout.block_words()];
     let words = (0..shape.iter().product()).map(|at: usize| match at % layout.block_words() {
         // Short scales, as FP16 ones are. With others, a level at its zero point is 0 only to rounding.
@@ -46,6 +51,15 @@ fn product_with_blocks(rng: &mut Rng) -> Case {
     let [rows, depth, columns] = sizes(rng);
     let (input, (layout, weights)) = (noise(rng, &[rows, depth]), blocks(rng, columns, depth));
     with_epilogue(rng, Linear::of_blocks(layout).op(), input, weights)
+}
+
+#[test]
+fn products_with_rounded_activations() {
+    check(100, |rng| {
+        let [rows, depth, columns] = sizes(rng);
+        let (input, (layout, weights)) = (noise(rng, &[rows, depth]), blocks_of(rng, 4, columns, depth));
+        with_epilogue(rng, Linear::of_blocks(Blocks { rounds_activations: true, ..layout }).op(), input, weights)
+    });
 }
 
 #[test]

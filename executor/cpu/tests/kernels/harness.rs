@@ -83,19 +83,17 @@ pub fn oracle(op: &Op, operands: &[Option<Tensor>]) -> Option<Tensor> {
     results.ok()?.pop().filter(|result| !result.view().is_empty())
 }
 
-/// What the kernel gives on each instruction set that has one. Threads must not change it.
+/// What the kernel gives on each instruction set. Threads must not change it.
 pub fn tuned(op: &Op, operands: &[Option<Tensor>], like: &Tensor) -> Vec<(&'static str, Tensor)> {
     let on = |cpus: &'static [Cpu; 2]| {
         let set = cpus[0].instruction_set();
         let [Some(alone), Some(shared)] = cpus.each_ref().map(|cpu| launch(cpu, op, operands, like)) else {
-            let is_integer = op.is("MatMulInteger") || op.is_fused("QuantizedLinear");
-            assert!(is_integer && !set.starts_with("AVX"), "no kernel for {op:?}");
-            return None;
+            panic!("no kernel for {op:?} on {set}");
         };
         assert!(alone == shared, "threads changed the bits of {op:?} on {set}");
-        Some((set, alone))
+        (set, alone)
     };
-    CPUS.iter().filter_map(on).collect()
+    CPUS.iter().map(on).collect()
 }
 
 /// Holds each element to what `tolerance` gives for its expected value.

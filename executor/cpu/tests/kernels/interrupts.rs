@@ -1,7 +1,9 @@
 //! A long launch stops early once its request is not wanted.
 
 use millrace_ir::{DType, Error, ErrorKind, Fact, Op, OwnedData, Result, Tensor, View};
-use millrace_ops::fused::{Attention, Blocks, ChannelsLast, Coding, Groups, IntegerLinear, Linear};
+use millrace_ops::fused::{
+    Attention, Blocks, ChannelsLast, Coding, Ending, Groups, IntegerLinear, Linear, QuantizedProduct,
+};
 use millrace_ops::{RunContext, build};
 
 use crate::harness::{CPUS, DIRT, launch_within};
@@ -31,9 +33,12 @@ fn products_attention_and_windows_stop_early() {
     let image = |name: &str| Op::new(name).with("pads", vec![1i64; 4]);
     let conv = |op: Op| ChannelsLast::wrap(&op);
     let attention = Attention::default().op();
-    let few_bits = Blocks { coding: Coding { bits: 4, block: 32 }, depth: 704, has_zero_points: false };
+    let few_bits =
+        Blocks { coding: Coding { bits: 4, block: 32 }, depth: 704, has_zero_points: false, rounds_activations: false };
     let groups = Groups { bits: 8, depth: 700 };
-    let cases: [(Op, DType, &[&[usize]]); 13] = [
+    let convolution = Some(image("ConvInteger"));
+    let bytes = QuantizedProduct { convolution, ending: Ending::Sums, ..QuantizedProduct::default() };
+    let cases: [(Op, DType, &[&[usize]]); 14] = [
         (Op::fused("Linear"), DType::F32, &[&[1500, 700], &[700, 1000]]),
         (Op::new("MatMul"), DType::F32, &[&[1500, 700], &[700, 1000]]),
         (Op::new("MatMulInteger"), DType::U8, &[&[1500, 700], &[700, 1000]]),
@@ -43,6 +48,7 @@ fn products_attention_and_windows_stop_early() {
             &[&[1500, 704], &[1000, few_bits.count(), few_bits.block_words()]],
         ),
         (IntegerLinear { groups, activation: None }.op(), DType::F32, &[&[1500, 700], &[1000, groups.row_words()]]),
+        (bytes.op(), DType::U8, &[&[1, 200, 200, 64], &[64, 64, 3, 3]]),
         (attention.clone(), DType::F32, &[&[1, 1, 6000, 16], &[1, 1, 6000, 16], &[1, 1, 6000, 16]]),
         (attention, DType::F32, &[&[1, 600, 1, 16], &[1, 1, 6000, 16], &[1, 1, 6000, 16]]),
         (conv(image("Conv")), DType::F32, &[&[1, 200, 200, 64], &[64, 64, 3, 3]]),

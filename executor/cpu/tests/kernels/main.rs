@@ -6,13 +6,14 @@ mod edges;
 mod encodings;
 mod groups;
 mod harness;
+mod integers;
 mod interrupts;
 mod paged;
 
 use fastrand::Rng;
-use millrace_ir::{DType, Formula, Op, Tensor, Term};
+use millrace_ir::{Formula, Op, Tensor, Term};
 use millrace_ops::build;
-use millrace_ops::fused::{ChannelsLast, IntegerLinear, Pointwise, Product, QuantizedLinear};
+use millrace_ops::fused::{ChannelsLast, IntegerLinear, Pointwise, Product};
 
 use crate::harness::{check, noise, pick, sprinkled};
 
@@ -118,44 +119,6 @@ fn transposed_convolution() {
         let (input, weights) =
             (noise(rng, &shape), noise(rng, &[channels, filters].into_iter().chain(kernel).collect::<Vec<_>>()));
         with_epilogue(rng, ChannelsLast::wrap(&op), input, weights)
-    });
-}
-
-#[test]
-fn integer_products() {
-    check(160, |rng| {
-        let [rows, depth, columns] =
-            [pick(rng, [1, 2, 9, 11, 16, 100]), pick(rng, [1, 2, 33, 1100]), pick(rng, [1, 16, 37])];
-        let [left, right] = [(); 2].map(|()| if rng.bool() { DType::U8 } else { DType::I8 });
-        let per_column = [pick(rng, [1, columns])];
-        let (left_zero, right_zero) = (rng.bool(), rng.bool());
-        let mut bytes = |dtype, shape: &[usize]| {
-            // Small weights are multiplied as bytes, with the few large ones among them taken out.
-            let (calm, centre) =
-                (shape == [depth, columns] && rng.u32(..3) > 0, if dtype == DType::U8 { 128 } else { 0 });
-            let extreme = |_: usize| match calm && rng.u32(..800) > 0 {
-                true => rng.i8(-36..=36) as u8 ^ centre,
-                false => [0, 127, 128, 255, 255, rng.u8(..)][rng.usize(..6)],
-            };
-            Tensor::from_bytes(dtype, shape.to_vec(), (0..shape.iter().product()).map(extreme).collect()).ok()
-        };
-        let factors = [bytes(left, &[rows, depth]), bytes(right, &[depth, columns])];
-        let zeros = [bytes(left, &[]).filter(|_| left_zero), bytes(right, &per_column).filter(|_| right_zero)];
-        if rng.bool() {
-            return (Op::new("MatMulInteger"), [factors, zeros].concat());
-        }
-        let op = QuantizedLinear { activation: rng.bool().then(|| Formula::unary(Op::new("Gelu"))) }.op();
-        let [bias, residual] = [&[columns][..], &[rows, columns]].map(|shape| rng.bool().then(|| noise(rng, shape)));
-        (op, [&factors[..], &[bias, residual, Some(noise(rng, &per_column))], &zeros].concat())
-    });
-}
-
-#[test]
-fn dynamic_quantisation() {
-    check(40, |rng| {
-        let (shape, odd) =
-            ([pick(rng, [1, 7, 40]), pick(rng, [1, 33, 1500])], rng.choice([0.0, f32::NAN, -70.0]).unwrap());
-        (Op::new("DynamicQuantizeLinear"), vec![Some(sprinkled(rng, &shape, &[odd]))])
     });
 }
 

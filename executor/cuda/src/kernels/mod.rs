@@ -25,7 +25,7 @@ mod window;
 use millrace_ir::{DType, Op, Value};
 use millrace_ops::Types;
 use millrace_ops::fused::{
-    Attention, ChannelsLast, Linear, Lookup, PagedAttention, Pointwise, QuantizedLinear, RotaryEmbedding, Sliced,
+    Attention, ChannelsLast, Linear, Lookup, PagedAttention, Pointwise, QuantizedProduct, RotaryEmbedding, Sliced,
 };
 
 use crate::Lowered;
@@ -95,8 +95,9 @@ pub fn lower(op: &Op, operands: &[Option<&Value>]) -> Option<Lowered> {
     if let Some(step) = Lookup::of(op) {
         return product::lookup(&node, step);
     }
-    if let Some(step) = QuantizedLinear::of(op) {
-        return product::quantized_linear(&node, &step);
+    if let Some(step) = QuantizedProduct::of(op) {
+        let usable = step.is_float_linear() && operands.len() <= QuantizedProduct::OFFSET;
+        return product::quantized_linear(&node, &step).filter(|_| usable);
     }
     if let Some(step) = Pointwise::of(op) {
         return pointwise::formula(&node, &step.formula);

@@ -19,7 +19,7 @@ impl QuantizeBlocks {
     /// With its scale, a weight takes 8.5 or 5 bits.
     pub fn new(bits: usize, depth: usize, transposed: bool) -> Self {
         let coding = Coding { bits, block: if bits == 8 { 64 } else { 32 } };
-        Self { blocks: Blocks { coding, depth, has_zero_points: false }, transposed }
+        Self { blocks: Blocks { coding, depth, has_zero_points: false, rounds_activations: false }, transposed }
     }
 
     /// `None` for any other operator.

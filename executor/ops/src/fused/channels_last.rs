@@ -3,6 +3,7 @@
 use millrace_ir::{DType, Formula, Op, Result, Shape};
 
 use super::{ACTIVATION, RESIDUAL, all_alike, check_residual, finish, in_fp32, permuted, transposed};
+use crate::quantization::byte_type;
 use crate::shape::batch_rows;
 use crate::{Attributes, Facts, Inferred, Inputs, Instance, Operand, Operator, Output, Stop, Types, build, evaluate};
 
@@ -56,7 +57,8 @@ impl ChannelsLast {
 
 impl Operator for ChannelsLast {
     fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
-        all_alike(operands)
+        let pools_bytes = self.inner.is("MaxPool") && operands.count() == 1 && self.activation.is_none();
+        byte_type(operands, 0).ok().filter(|_| pools_bytes).map_or_else(|| all_alike(operands), |dtype| Ok(vec![dtype]))
     }
 
     fn shapes(&self, operands: &Facts<'_>) -> Inferred<Vec<Shape>> {
@@ -71,14 +73,18 @@ impl Operator for ChannelsLast {
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        in_fp32(operands, &mut results[0], |operands| {
+        let compute = |operands: &Inputs<'_>| {
             let rank = operands.get(0)?.rank();
             let first = transposed(operands.get(0)?, &Self::leaving(rank))?;
             let mut inner: Vec<_> = operands.all().iter().take(RESIDUAL).copied().collect();
             inner[0] = Some(first.view());
             let result = transposed(evaluate(&self.inner, &inner)?.view(), &Self::entering(rank))?;
             finish(result, &[operands.optional(RESIDUAL)], self.activation.as_ref())
-        })
+        };
+        match operands.get(0)?.dtype.is_float() {
+            true => in_fp32(operands, &mut results[0], compute),
+            false => results[0].set(compute(operands)?),
+        }
     }
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {

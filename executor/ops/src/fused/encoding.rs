@@ -5,6 +5,7 @@ use half::{bf16, f16};
 use millrace_ir::{DType, Data, Dim, Element, Error, Op, Result, ensure, show_shape};
 
 use crate::Attributes;
+use crate::quantization::Levels;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Encoding {
@@ -93,13 +94,16 @@ pub struct Blocks {
     /// Weights in a row. Its last block is padded.
     pub depth: usize,
     pub has_zero_points: bool,
+    /// Whether a product takes its activations as [`Rounded`]. A GPU has no need to, and keeps them as they are.
+    pub rounds_activations: bool,
 }
 
 impl Blocks {
     pub(crate) fn read(attributes: &mut Attributes<'_>) -> Result<Self> {
         let block = attributes.required("block_size", Attributes::int)?;
         let (coding, depth) = (Coding::read(attributes, block)?, attributes.required("K", Attributes::count)?);
-        Ok(Self { coding, depth, has_zero_points: attributes.flag("$zero_points", false)? })
+        let has_zero_points = attributes.flag("$zero_points", false)?;
+        Ok(Self { coding, depth, has_zero_points, rounds_activations: attributes.flag("$rounds", false)? })
     }
 
     /// For an operator whose weights may be floats instead.
@@ -110,6 +114,7 @@ impl Blocks {
     /// Adds the attributes that describe these blocks.
     pub(crate) fn describe(self, op: Op) -> Op {
         let op = op.with("bits", self.coding.bits as i64).with("K", self.depth as i64);
+        let op = if self.rounds_activations { op.with("$rounds", true) } else { op };
         op.with("block_size", self.coding.block as i64).with("$zero_points", self.has_zero_points)
     }
 
@@ -117,6 +122,12 @@ impl Blocks {
     #[inline]
     pub fn count(self) -> usize {
         self.depth.div_ceil(self.coding.block)
+    }
+
+    /// The activations that are [`Rounded`] together.
+    #[inline]
+    pub fn run(self) -> usize {
+        self.coding.block.min(Rounded::MOST)
     }
 
     /// The words of a block before its weights.
@@ -140,6 +151,35 @@ impl Blocks {
                 *weight = (self.coding.number(levels, at) - zero) * scale;
             }
         }
+    }
+}
+
+/// A run of activations as bytes, in which the greatest magnitude is 127. If one is not finite, the scale is NaN.
+pub struct Rounded {
+    pub scale: f32,
+    /// Padded with zeros.
+    pub levels: [i8; Self::MOST],
+}
+
+impl Rounded {
+    pub const MOST: usize = 32;
+
+    #[inline(always)]
+    pub fn of(values: &[f32]) -> Self {
+        /// Smaller peaks are taken to be this, so that their inverses are finite.
+        const LEAST_PEAK: f32 = 1e-30;
+        let mut padded = [0.0; Self::MOST];
+        match values.first_chunk() {
+            Some(whole) => padded = *whole,
+            None => padded[..values.len()].copy_from_slice(values),
+        }
+        // Magnitudes are in the order of their bits, with NaN last.
+        let peak = f32::from_bits(padded.iter().fold(LEAST_PEAK.to_bits(), |peak, it| it.abs().to_bits().max(peak)));
+        let (inverse, mut levels) = (127.0 / peak, [0; Self::MOST]);
+        for (level, value) in levels.iter_mut().zip(&padded) {
+            *level = Levels::of(DType::I8).nearest(value * inverse, 0) as i8;
+        }
+        Self { scale: if peak.is_finite() { peak / 127.0 } else { f32::NAN }, levels }
     }
 }
 

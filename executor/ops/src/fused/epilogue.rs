@@ -3,7 +3,7 @@
 use millrace_ir::{Dim, Formula, Op, Result, Tensor, View, ensure, show_shape};
 
 use super::pointwise::evaluate_formula;
-use super::{ChannelsLast, Linear, QuantizedLinear, apply};
+use super::{ChannelsLast, Ending, Linear, QuantizedProduct, apply};
 use crate::Facts;
 
 /// A product or convolution computes `activation(result + bias + residual)`, where each of the three is optional.
@@ -15,7 +15,8 @@ pub const ACTIVATION: &str = "$activation";
 #[derive(Clone, Debug)]
 pub enum Product {
     Linear(Linear),
-    Quantized(QuantizedLinear),
+    /// One that ends in floats.
+    Quantized(QuantizedProduct),
     /// Of `Conv` or `ConvTranspose`.
     Convolution(ChannelsLast),
 }
@@ -25,7 +26,7 @@ impl Product {
     pub fn of(op: &Op) -> Option<Self> {
         let convolves = |step: &ChannelsLast| step.inner.is("Conv") || step.inner.is("ConvTranspose");
         (Linear::of(op).map(Self::Linear))
-            .or_else(|| QuantizedLinear::of(op).map(Self::Quantized))
+            .or_else(|| QuantizedProduct::of(op).filter(|step| step.ending == Ending::Floats).map(Self::Quantized))
             .or_else(|| ChannelsLast::of(op).filter(convolves).map(Self::Convolution))
     }
 
@@ -42,7 +43,7 @@ impl Product {
         let activation = Some(formula);
         match self {
             Self::Linear(step) => Linear { activation, ..step }.op(),
-            Self::Quantized(_) => QuantizedLinear { activation }.op(),
+            Self::Quantized(step) => QuantizedProduct { activation, ..step }.op(),
             Self::Convolution(step) => ChannelsLast { activation, ..step }.op(),
         }
     }

@@ -2,7 +2,7 @@
 
 use millrace_ir::{DType, Dim, Formula, Op, Result, Shape, Tensor, ensure, heap, show_shape};
 
-use super::encoding::{Blocks, Encoding, matrix_shape};
+use super::encoding::{Blocks, Encoding, Rounded, matrix_shape};
 use super::{ACTIVATION, BIAS, RESIDUAL, TAKEN, apply, cast, check_residual, finish, in_fp32, takes, transposed};
 use crate::pace::Pace;
 use crate::shape::batch_rows;
@@ -63,16 +63,26 @@ impl Linear {
         let (encoding, columns) = (Encoding::Blocks(blocks), weights.shape[0]);
         let shape = [&x.shape[..x.rank() - 1], &[columns]].concat();
         let (mut sums, mut widened) = (heap::filled(0f32, shape.iter().product()), heap::filled(0.0, blocks.depth));
-        let mut pace = Pace::new(operands);
+        let (mut pace, rounded) = (Pace::new(operands), blocks.rounds_activations.then(|| rounded(x.data(), blocks)));
+        let x = rounded.as_deref().unwrap_or(x.data());
         for (column, bytes) in weights.bytes().chunks_exact(encoding.bytes(blocks.depth)).enumerate() {
             pace.spend(x.len())?;
             encoding.decode(bytes, &mut widened);
-            for (sums, row) in sums.chunks_exact_mut(columns).zip(x.data::<f32>().chunks_exact(blocks.depth)) {
+            for (sums, row) in sums.chunks_exact_mut(columns).zip(x.chunks_exact(blocks.depth)) {
                 sums[column] = row.iter().zip(&widened).map(|(x, weight)| f64::from(x * weight)).sum::<f64>() as f32;
             }
         }
         Ok(Tensor::from_vec(shape, sums))
     }
+}
+
+fn rounded(rows: &[f32], blocks: Blocks) -> Vec<f32> {
+    let mut rounded = heap::with_capacity(rows.len());
+    for run in rows.chunks_exact(blocks.depth).flat_map(|row| row.chunks(blocks.run())) {
+        let Rounded { scale, levels } = Rounded::of(run);
+        rounded.extend(levels[..run.len()].iter().map(|&level| f32::from(level) * scale));
+    }
+    rounded
 }
 
 impl Operator for Linear {
@@ -143,7 +153,12 @@ mod tests {
 
     #[test]
     fn blocks_have_an_epilogue() {
-        let blocks = Blocks { coding: Coding { bits: 4, block: 16 }, depth: 2, has_zero_points: false };
+        let blocks = Blocks {
+            coding: Coding { bits: 4, block: 16 },
+            depth: 2,
+            has_zero_points: false,
+            rounds_activations: false,
+        };
         let op = Linear { activation: Some(Formula::unary(Op::new("Neg"))), ..Linear::of_blocks(blocks) }.op();
         let product = |words: &[u32]| {
             let weights = Tensor::from_vec(vec![1, 1, words.len()], words.to_vec());

@@ -66,7 +66,12 @@ mod tests {
     #[test]
     fn rows_are_widened() {
         let rows = |dtype, indices| case(Lookup::default().op(), [cast(&counting(&[3, 2]), dtype), indices]);
-        let blocks = Blocks { coding: Coding { bits: 4, block: 16 }, depth: 2, has_zero_points: false };
+        let blocks = Blocks {
+            coding: Coding { bits: 4, block: 16 },
+            depth: 2,
+            has_zero_points: false,
+            rounds_activations: false,
+        };
         let words = Tensor::from_vec(vec![2, 1, 3], vec![0, 0, 0, 2f32.to_bits(), 0xA7, 0]);
         check([
             rows(DType::F32, ints(&[], &[1])).gives([floats(&[2], &[2.0, 3.0])]),

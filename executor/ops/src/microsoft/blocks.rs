@@ -70,15 +70,16 @@ impl Operator for JoinBlocks {
 
 pub(super) fn matmul(attributes: &mut Attributes<'_>) -> Built {
     refuse_attribute(attributes, "weight_prepacked", &[0])?;
-    // The least accuracy that will do. FP32 is the highest.
-    attributes.int("accuracy_level")?;
+    // The least accuracy that will do. Any but bytes gets FP32, which is the highest.
+    let allows_bytes = attributes.int("accuracy_level")? == Some(4);
     let (layout, columns) = (Blocks::read(attributes)?, attributes.required("N", Attributes::count)?);
     let types =
         |operands: &Types<'_>| refuse_operands(operands, 4, &["g_idx"]).and(operands.float(0)).map(|it| vec![it]);
     composite(types, move |trace| {
         let blocks = Blocks { has_zero_points: trace.operands.has(3), ..layout };
-        let (join, product) = (blocks.describe(Op::fused("JoinBlocks")), Linear::of_blocks(blocks).op());
-        let join = join.with("N", columns as i64);
+        let join = blocks.describe(Op::fused("JoinBlocks")).with("N", columns as i64);
+        let product =
+            Linear::of_blocks(Blocks { rounds_activations: allows_bytes && blocks.coding.bits == 4, ..blocks }).op();
         let weights = trace.apply(join, [Some(trace.operand(1)?), Some(trace.operand(2)?), trace.optional(3)])?;
         let x = trace.float(0)?;
         let x = if takes(x.dtype()) { x } else { x.cast(DType::F32)? };
@@ -114,6 +115,12 @@ mod tests {
             product(4, [0xA9, 0], &[Some(Tensor::vector(vec![0x79u8]))]).gives(one(410.0)),
             product(4, [0xA9, 0], &[Some(floats(&[2], &[9.0, 8.5])), None, Some(floats(&[1], &[0.5]))])
                 .gives(one(110.5)),
+            // Beside 127, 1.4 is rounded to 1.
+            case(
+                op("MatMulNBits").with("K", 2).with("N", 1).with("block_size", 16).with("accuracy_level", 4),
+                [floats(&[1, 2], &[127.0, 1.4]), Tensor::vector(vec![0xA9u8; 8]), floats(&[1], &[1.0])],
+            )
+            .gives(one(129.0)),
             product(4, [0; 2], &[Some(Tensor::vector(vec![0u8; 2]))]).fails("zero_points has shape [2]"),
             product(4, [0; 2], &[None, Some(Tensor::vector(vec![0i32; 17]))]).fails("(g_idx) is not supported"),
             product(3, [0; 2], &[]).fails("'bits' is 3"),

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use millrace_ir::DType;
-use millrace_ops::fused::{BIAS, QuantizedLinear, RESIDUAL};
+use millrace_ops::fused::{BIAS, QuantizedProduct, RESIDUAL};
 
 use super::matmul::Stacks;
 use super::weights::Transposed;
@@ -36,11 +36,11 @@ pub fn quantized_matmul(node: &Node<'_>) -> Option<Lowered> {
     product(node, Positions { right: 3, zero_points, scales, of_result, ..Positions::default() }, finish)
 }
 
-pub fn quantized_linear(node: &Node<'_>, step: &QuantizedLinear) -> Option<Lowered> {
+pub fn quantized_linear(node: &Node<'_>, step: &QuantizedProduct) -> Option<Lowered> {
     let positions = Positions {
         right: 1,
-        zero_points: QuantizedLinear::ZERO_POINTS.map(Some),
-        scales: [None, Some(QuantizedLinear::SCALE)],
+        zero_points: QuantizedProduct::ZERO_POINTS.map(Some),
+        scales: [None, Some(QuantizedProduct::SCALE)],
         addends: [BIAS, RESIDUAL].map(Some),
         ..Positions::default()
     };

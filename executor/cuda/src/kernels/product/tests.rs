@@ -1,7 +1,7 @@
 //! Which way each product goes. `tests/device/products.rs` checks their answers.
 
 use millrace_ir::{ConstId, DType, Fact, Formula, Op, Value, shape_of};
-use millrace_ops::fused::{Blocks, Coding, Linear, Lookup, QuantizedLinear};
+use millrace_ops::fused::{Blocks, Coding, Linear, Lookup, QuantizedProduct};
 
 use crate::command::{Activation, Factor, ProductFusion};
 use crate::{Call, Command, DeviceTensor, Lowered, Operand, lower};
@@ -33,7 +33,7 @@ fn call(tensors: &[Spec], padded_rows: Option<usize>) -> Call<'static> {
 }
 
 fn blocks(bits: usize, block: usize, has_zero_points: bool) -> Option<Blocks> {
-    Some(Blocks { coding: Coding { bits, block }, depth: 4096, has_zero_points })
+    Some(Blocks { coding: Coding { bits, block }, depth: 4096, has_zero_points, rounds_activations: false })
 }
 
 /// A layer of depth 4,096 with a bias and a residual, and its tensors.
@@ -70,7 +70,7 @@ pub fn catalogue() -> Vec<Lowered> {
     all.push(lowered(&table, &[(U32, vec![9, 64, 17]), (DType::I32, vec![3])], 0));
     let (x, weights, vector) = ((U8, vec![8, 8]), (I8, vec![8, 8]), (F32, vec![8]));
     let operands = [x, weights, vector.clone(), (F32, vec![8, 8]), vector];
-    all.push(lowered(&QuantizedLinear { activation }.op(), &operands, 2));
+    all.push(lowered(&QuantizedProduct { activation, ..QuantizedProduct::default() }.op(), &operands, 2));
     all
 }
 
