@@ -1,7 +1,7 @@
 //! Runs fused pointwise operators, one vector loop for each, on a chunk that stays in the first-level cache.
 
 use millrace_ir::{Formula, Op, Term};
-use millrace_ops::fused::NearestLevel;
+use millrace_ops::fused::RoundTrip;
 
 use crate::Isa;
 use crate::maths::{self, at_least, at_most, greatest, least};
@@ -27,14 +27,14 @@ enum Function {
     Floor,
     Ceil,
     Round,
-    /// The bounds are the second and third arguments.
-    NearestLevel,
     Square,
     Cube,
     Relu,
     /// The slope is the second argument.
     Leaky,
     Exp,
+    /// The second argument's first lanes are the two scales and the two bounds.
+    RoundTrip,
     Sigmoid,
     Tanh,
     Erf,
@@ -123,7 +123,13 @@ impl Program {
             ("Swish", _) => (Function::Swish, vec![alpha(1.0)]),
             ("HardSigmoid", _) => (Function::HardSigmoid, vec![alpha(0.2), beta]),
             ("HardSwish", _) => (Function::HardSwish, vec![]),
-            _ => (Function::NearestLevel, NearestLevel::of(op)?.0.bounds().into()),
+            _ => {
+                let (RoundTrip { there, scale_back }, mut lanes) = (RoundTrip::of(op)?, [0.0; MAX_LANES]);
+                lanes[..4].copy_from_slice([[there.scale, scale_back], there.bounds()].as_flattened());
+                arguments.push(self.instructions.len());
+                self.instructions.push(Instruction::Scalar(lanes));
+                (Function::RoundTrip, vec![])
+            }
         };
         for parameter in parameters {
             arguments.push(self.instructions.len());
@@ -245,7 +251,12 @@ impl Function {
             Self::Floor => each!(|x| x.floor()),
             Self::Ceil => each!(|x| x.ceil()),
             Self::Round => each!(|x| x.round_ties_even()),
-            Self::NearestLevel => each!(|x, least, most| maths::nearest_within(simd, x, [least, most])),
+            Self::RoundTrip => {
+                // SAFETY: the caller's duty.
+                let [there, back, least, most] = unsafe { arguments[1].start.cast::<[f32; 4]>().read() };
+                let bounds = [Wide::splat(simd, least), Wide::splat(simd, most)];
+                each!(|x| maths::nearest_within(simd, x / there, bounds) * back);
+            }
             Self::Square => each!(|x| x * x),
             Self::Cube => each!(|x| x * x * x),
             Self::Relu => each!(|x| at_least(x, zero)),

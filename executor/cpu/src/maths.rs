@@ -62,8 +62,9 @@ pub const ROUNDING_SHIFT: f32 = (3 << 22) as f32;
 /// [`nearest_within`], plus [`ROUNDING_SHIFT`].
 #[inline(always)]
 pub fn shifted_within<S: Simd>(simd: S, x: Wide<S>, [least, most]: [Wide<S>; 2]) -> Wide<S> {
-    let x = x.simd_gt(least).select(x, least);
-    x.simd_lt(most).select(x, most) + Wide::splat(simd, ROUNDING_SHIFT)
+    // On x86, the maximum of NaN and a number is the second operand.
+    let x = if cfg!(target_arch = "x86_64") { x.max(least) } else { x.simd_gt(least).select(x, least) };
+    x.min(most) + Wide::splat(simd, ROUNDING_SHIFT)
 }
 
 /// The nearest whole number between two small ones. As in quantising, NaN gives the least.

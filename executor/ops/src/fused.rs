@@ -38,7 +38,7 @@ pub use self::epilogue::{ACTIVATION, BIAS, Product, RESIDUAL};
 use self::epilogue::{check_residual, finish};
 pub use self::groups::{Activations, BLOCK, Groups, SPAN};
 pub use self::integer::{IntegerLinear, IntegerLookup, QuantizeWeights};
-pub use self::levels::{NearestLevel, Quantization};
+pub use self::levels::{Quantization, RoundTrip};
 pub use self::linear::Linear;
 pub use self::lookup::Lookup;
 pub use self::paged::{Chunk, PagedAttention, Span};
@@ -59,7 +59,6 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("IntegerLookup", (2, 2), |attributes| Ok(Box::new(IntegerLookup(Groups::read(attributes)?)))),
     Definition::new("Linear", (2, 4), |attributes| Ok(Box::new(Linear::read(attributes)?))),
     Definition::new("Lookup", (2, 2), |attributes| Ok(Box::new(Lookup::read(attributes)?))),
-    Definition::new("NearestLevel", (1, 1), |attributes| Ok(Box::new(NearestLevel::read(attributes)?))),
     Definition::new("PagedAttention", (6, 6), |attributes| Ok(Box::new(PagedAttention::read(attributes)?))),
     Definition::new("Pointwise", (1, Definition::MANY), |attributes| Ok(Box::new(Pointwise::read(attributes)?))),
     Definition::new("QuantizeBlocks", (1, 1), |attributes| Ok(Box::new(QuantizeBlocks::read(attributes)?))),
@@ -67,6 +66,7 @@ pub(crate) const TABLE: &[Definition] = &[
     Definition::new("QuantizedConv", (2, 8), |attributes| Ok(Box::new(QuantizedProduct::read(attributes)?))),
     Definition::new("QuantizedLinear", (2, 8), |attributes| Ok(Box::new(QuantizedProduct::read(attributes)?))),
     Definition::new("RotaryEmbedding", (3, 3), |attributes| Ok(Box::new(RotaryEmbedding::read(attributes)?))),
+    Definition::new("RoundTrip", (1, 1), |attributes| Ok(Box::new(RoundTrip::read(attributes)?))),
     Definition::new("Sample", (4, 4), |_| Ok(Box::new(Sample))),
     Definition::new("Sliced", (3, 6), |attributes| Ok(Box::new(Sliced::read(attributes)?))),
     Definition::new("Transfer", (1, 1), |_| Ok(Box::new(Transfer))),

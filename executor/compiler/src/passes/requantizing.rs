@@ -4,8 +4,8 @@
 
 use std::collections::HashSet;
 
-use millrace_ir::{DType, Formula, Graph, Node, Op, Tensor, Term, ValueId};
-use millrace_ops::fused::{BIAS, Ending, NearestLevel, Pointwise, Quantization, QuantizedProduct, RESIDUAL};
+use millrace_ir::{DType, Formula, Graph, Node, Op, Tensor, ValueId};
+use millrace_ops::fused::{BIAS, Ending, Pointwise, Quantization, QuantizedProduct, RESIDUAL, RoundTrip};
 
 use super::Context;
 use crate::editor::{Editor, Replacement, bare_copy};
@@ -117,15 +117,7 @@ fn round_trip(editor: &Editor<'_, '_>, node: &Node) -> Option<Replacement> {
     let back = quantization(editor, node).filter(|_| node.op.is("DequantizeLinear"))?;
     let maker = editor.sole_maker(node.input(0)?).filter(|maker| maker.op.is("QuantizeLinear"))?;
     let there = quantization(editor, maker).filter(|there| there.unscaled() == back.unscaled())?;
-    let terms = vec![
-        Term::Operand(0),
-        Term::Scalar(there.scale),
-        Term::Apply(Op::new("Div"), vec![0, 1]),
-        Term::Apply(NearestLevel(there).op(), vec![2]),
-        Term::Scalar(back.scale),
-        Term::Apply(Op::new("Mul"), vec![3, 4]),
-    ];
-    let op = Pointwise { formula: Formula { terms } }.op();
+    let op = Pointwise { formula: Formula::unary(RoundTrip { there, scale_back: back.scale }.op()) }.op();
     Some(Replacement::new(op, maker.input(0), maker.outputs[0])).filter(|it| editor.supported(it))
 }
 

@@ -1,11 +1,11 @@
 //! Quantises and dequantises sixteen lanes, with the same bits as plain evaluation.
 
-use fearless_simd::i32x16;
+use fearless_simd::{i32x16, u8x16};
 use millrace_ir::DType;
 use millrace_ops::fused::Quantization;
 
 use crate::maths::{ROUNDING_SHIFT, nearest_within, shifted_within};
-use crate::simd::{Bytes, MAX_LANES, Simd, SimdBase, SimdInt, Wide};
+use crate::simd::{Bytes, MAX_LANES, Simd, SimdBase, SimdInt, SimdNarrow, SimdSplit, Wide};
 
 #[inline(always)]
 pub fn widen<S: Simd>(simd: S, bytes: [u8; MAX_LANES]) -> i32x16<S> {
@@ -16,29 +16,46 @@ pub fn widen<S: Simd>(simd: S, bytes: [u8; MAX_LANES]) -> i32x16<S> {
     i32x16::load_array(simd, lanes)
 }
 
-/// The lanes at `values[at..]`, with zeros past the end.
+/// The low byte of each lane.
 #[inline(always)]
-pub fn lanes_at<T: Copy + Default>(values: &[T], at: usize) -> [T; MAX_LANES] {
-    #[cold]
-    fn padded<T: Copy + Default>(values: &[T]) -> [T; MAX_LANES] {
-        std::array::from_fn(|lane| values.get(lane).copied().unwrap_or_default())
+fn narrow<S: Simd>(lanes: i32x16<S>) -> u8x16<S> {
+    #[cfg(target_arch = "x86_64")]
+    if lanes.simd.level().as_avx512().is_some() {
+        use std::arch::x86_64::{_mm512_cvtepi32_epi8, _mm512_loadu_epi32};
+        // SAFETY: the set has the instructions, and the array is one vector.
+        let bytes = unsafe { _mm512_cvtepi32_epi8(_mm512_loadu_epi32(lanes.as_array().as_ptr())) };
+        return u8x16::load_array(lanes.simd, bytemuck::cast(bytes));
     }
-    match values[at..].first_chunk() {
-        Some(whole) => *whole,
-        None => padded(&values[at..]),
+    let (low, high) = (lanes & 0xFF).split();
+    let (low, high) = low.saturating_narrow(high).split();
+    low.cast_unsigned().relaxed_narrow(high.cast_unsigned())
+}
+
+/// The lanes at `values[at..]`. If there are too few, they are copied to `spare`.
+#[inline(always)]
+pub fn lanes_at<'a, T: Copy>(values: &'a [T], at: usize, spare: &'a mut [T; MAX_LANES]) -> &'a [T; MAX_LANES] {
+    #[cold]
+    #[inline(never)]
+    fn copied<'a, T: Copy>(values: &[T], at: usize, spare: &'a mut [T; MAX_LANES]) -> &'a [T; MAX_LANES] {
+        spare[..values.len() - at].copy_from_slice(&values[at..]);
+        spare
+    }
+    match values.get(at..at.wrapping_add(MAX_LANES)).and_then(<[T]>::as_array) {
+        Some(whole) => whole,
+        None => copied(values, at, spare),
     }
 }
 
 /// Writes as many lanes as fit.
 #[inline(always)]
-pub fn put_lanes<T: Copy>(lanes: [T; MAX_LANES], into: &mut [T]) {
-    #[inline(never)]
-    fn some<T: Copy>(lanes: [T; MAX_LANES], into: &mut [T]) {
-        into.copy_from_slice(&lanes[..into.len()]);
-    }
-    match into.first_chunk_mut() {
-        Some(whole) => *whole = lanes,
-        None => some(lanes, into),
+pub fn put_lanes<S: Simd, V: SimdBase<S>>(lanes: V, into: &mut [V::Element]) {
+    match into.get_mut(..V::LEN) {
+        Some(whole) => lanes.store_slice(whole),
+        None => {
+            let mut spare = [V::Element::default(); MAX_LANES];
+            lanes.store_slice(&mut spare);
+            into.copy_from_slice(&spare[..into.len()]);
+        }
     }
 }
 
@@ -68,14 +85,10 @@ impl<S: Simd> Levels<S> {
 
     /// For values that have been divided by the scale.
     #[inline(always)]
-    pub fn bytes(&self, quotients: Wide<S>) -> [u8; MAX_LANES] {
+    pub fn bytes(&self, quotients: Wide<S>) -> u8x16<S> {
         const { assert!(ROUNDING_SHIFT.to_bits() as u8 == 0) };
         let levels: i32x16<S> = shifted_within(self.simd, quotients, self.bounds).bitcast();
-        let mut bytes = [0; MAX_LANES];
-        for (byte, level) in bytes.iter_mut().zip(&(levels + self.zero_point).to_array()) {
-            *byte = *level as u8;
-        }
-        bytes
+        narrow(levels + self.zero_point)
     }
 
     #[inline(always)]

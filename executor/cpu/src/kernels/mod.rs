@@ -10,7 +10,6 @@ mod forest;
 mod groups;
 mod image;
 mod integer;
-mod interleave;
 mod levels;
 mod linear;
 mod lookup;
@@ -22,6 +21,7 @@ mod pooling;
 mod quantize;
 mod rotary;
 mod softmax;
+mod transpose;
 mod transposed;
 mod weights;
 mod winograd;
@@ -71,7 +71,7 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
         "Cast" => return cast::choose(cpu.clone(), op, operands),
         "QuantizeLinear" | "DequantizeLinear" => return quantize::choose(cpu.clone(), op, operands),
         "QLinearMatMul" => return integer::stacked::choose(cpu.clone(), operands),
-        "Transpose" => return interleave::choose(cpu.clone(), op, operands),
+        "Transpose" => return transpose::choose(cpu.clone(), op, operands),
         _ => {}
     }
     if let ([Some(x)], Some(step)) = (operands, ChannelsLast::of(op))

@@ -55,15 +55,15 @@ impl Kernel for Convert {
 fn quantize<S: Simd>(simd: S, quantization: Quantization, values: &[f32], out: &mut [u8]) {
     let levels = Levels::new(simd, quantization);
     for at in (0..out.len()).step_by(MAX_LANES) {
-        put_lanes(levels.bytes(Wide::load_array(simd, lanes_at(values, at)) / levels.scale), &mut out[at..]);
+        put_lanes(levels.bytes(load_as::<S, Wide<S>>(simd, values, at, 0.0) / levels.scale), &mut out[at..]);
     }
 }
 
 #[inline(always)]
 fn dequantize<S: Simd>(simd: S, quantization: Quantization, bytes: &[u8], out: &mut [f32]) {
-    let levels = Levels::new(simd, quantization);
+    let (levels, spare) = (Levels::new(simd, quantization), &mut [0; MAX_LANES]);
     for at in (0..out.len()).step_by(MAX_LANES) {
-        put_lanes(levels.dequantize(lanes_at(bytes, at)).to_array(), &mut out[at..]);
+        put_lanes(levels.dequantize(*lanes_at(bytes, at, spare)), &mut out[at..]);
     }
 }
 

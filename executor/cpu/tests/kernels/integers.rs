@@ -1,9 +1,9 @@
 //! The kernels that read or write bytes. Their results are exact, whatever the instruction set.
 
 use fastrand::Rng;
-use millrace_ir::{DType, Formula, Op, Tensor, Term};
+use millrace_ir::{DType, Formula, Op, Tensor};
 use millrace_ops::build;
-use millrace_ops::fused::{ChannelsLast, Ending, NearestLevel, Pointwise, Quantization, QuantizedProduct};
+use millrace_ops::fused::{ChannelsLast, Ending, Pointwise, Quantization, QuantizedProduct, RoundTrip};
 
 use crate::harness::{check, noise, pick, sprinkled};
 use crate::windowed;
@@ -118,8 +118,8 @@ fn conversions() {
             1 => (Op::new("QuantizeLinear"), [&[floats][..], &parameters[..rng.usize(1..3)]].concat()),
             2 => (Op::new("DequantizeLinear"), [&[bytes(rng, dtype, &shape, false)][..], &parameters].concat()),
             _ => {
-                let terms = vec![Term::Operand(0), Term::Apply(NearestLevel(quantization(rng)).op(), vec![0])];
-                (Pointwise { formula: Formula { terms } }.op(), vec![sprinkled(rng, &shape, &[odd, 0.5, 1.5, 300.0])])
+                let formula = Formula::unary(RoundTrip { there: quantization(rng), scale_back: 0.3 }.op());
+                (Pointwise { formula }.op(), vec![sprinkled(rng, &shape, &[odd, 0.5, 1.5, 300.0])])
             }
         };
         (op, operands.into_iter().map(Some).collect())
@@ -137,10 +137,14 @@ fn pooling() {
 }
 
 #[test]
-fn three_channels_move_last() {
-    check(30, |rng| {
-        let shape = [rng.usize(1..4), 3, pick(rng, [1, 5, 130]), pick(rng, [1, 7, 111])];
+fn transposes() {
+    check(80, |rng| {
+        let shape = [rng.usize(1..4), pick(rng, [3, 3, 4]), pick(rng, [1, 5, 130]), pick(rng, [1, 7, 111])];
+        let mut order = ChannelsLast::entering(4);
+        if rng.bool() {
+            rng.shuffle(&mut order);
+        }
         let pixels = if rng.bool() { noise(rng, &shape) } else { bytes(rng, DType::I8, &shape, true) };
-        (Op::new("Transpose").with("perm", ChannelsLast::entering(4)), vec![Some(pixels)])
+        (Op::new("Transpose").with("perm", order), vec![Some(pixels)])
     });
 }

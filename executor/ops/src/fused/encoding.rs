@@ -164,22 +164,20 @@ pub struct Rounded {
 impl Rounded {
     pub const MOST: usize = 32;
 
+    /// The scale and its inverse, from the greatest bits of any magnitude. Those are in order, with NaN last.
     #[inline(always)]
-    pub fn of(values: &[f32]) -> Self {
+    pub fn scales(peak: u32) -> (f32, f32) {
         /// Smaller peaks are taken to be this, so that their inverses are finite.
         const LEAST_PEAK: f32 = 1e-30;
-        let mut padded = [0.0; Self::MOST];
-        match values.first_chunk() {
-            Some(whole) => padded = *whole,
-            None => padded[..values.len()].copy_from_slice(values),
-        }
-        // Magnitudes are in the order of their bits, with NaN last.
-        let peak = f32::from_bits(padded.iter().fold(LEAST_PEAK.to_bits(), |peak, it| it.abs().to_bits().max(peak)));
-        let (inverse, mut levels) = (127.0 / peak, [0; Self::MOST]);
-        for (level, value) in levels.iter_mut().zip(&padded) {
-            *level = Levels::of(DType::I8).nearest(value * inverse, 0) as i8;
-        }
-        Self { scale: if peak.is_finite() { peak / 127.0 } else { f32::NAN }, levels }
+        let peak = f32::from_bits(peak.max(LEAST_PEAK.to_bits()));
+        (if peak.is_finite() { peak / 127.0 } else { f32::NAN }, 127.0 / peak)
+    }
+
+    pub(super) fn of(values: &[f32]) -> Self {
+        let (scale, inverse) = Self::scales(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0));
+        let level =
+            |at| values.get(at).map_or(0, |value: &f32| Levels::of(DType::I8).nearest(value * inverse, 0) as i8);
+        Self { scale, levels: std::array::from_fn(level) }
     }
 }
 

@@ -3,8 +3,7 @@
 use millrace_ir::{DType, Op, Result, Shape, Tensor, View, bail};
 
 use super::{apply, cast};
-use crate::quantization::Levels;
-use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Role, Types};
+use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types};
 
 /// The parameters of a `QuantizeLinear` or `DequantizeLinear` that has one of each.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -57,28 +56,32 @@ impl Quantization {
     }
 }
 
-/// A term of a formula: the level nearest to a value that has been divided by its scale, less the zero point.
+/// A term of a formula: `QuantizeLinear`, and then `DequantizeLinear` with the same zero point.
 #[derive(Clone, Copy, Debug)]
-pub struct NearestLevel(pub Quantization);
+pub struct RoundTrip {
+    pub there: Quantization,
+    pub scale_back: f32,
+}
 
-impl NearestLevel {
+impl RoundTrip {
     /// `None` for any other operator.
     pub fn of(op: &Op) -> Option<Self> {
-        op.is_fused("NearestLevel").then(|| Self::read(&mut Attributes::new(op, 1)).ok())?
+        op.is_fused("RoundTrip").then(|| Self::read(&mut Attributes::new(op, 1)).ok())?
     }
 
     pub(super) fn read(attributes: &mut Attributes<'_>) -> Result<Self> {
-        attributes.required("$levels", Quantization::read).map(Self)
+        let there = attributes.required("$there", Quantization::read)?;
+        Ok(Self { there, scale_back: attributes.required("$scale_back", Attributes::float)? })
     }
 
     pub fn op(self) -> Op {
-        let mut op = Op::fused("NearestLevel");
-        self.0.write(&mut op, "$levels");
+        let mut op = Op::fused("RoundTrip").with("$scale_back", self.scale_back);
+        self.there.write(&mut op, "$there");
         op
     }
 }
 
-impl Operator for NearestLevel {
+impl Operator for RoundTrip {
     fn types(&self, operands: &Types<'_>) -> Result<Vec<DType>> {
         Ok(vec![operands.exactly(0, DType::F32)?])
     }
@@ -88,15 +91,8 @@ impl Operator for NearestLevel {
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        let (levels, zero_point) = (Levels::of(self.0.dtype), self.0.zero_point);
-        for (to, &value) in results[0].data::<f32>()?.iter_mut().zip(operands.get(0)?.data()) {
-            *to = (levels.nearest(value, zero_point) - zero_point) as f32;
-        }
-        Ok(())
-    }
-
-    fn role(&self) -> Role {
-        Role::Pointwise
+        let bytes = self.there.quantize(operands.get(0)?)?;
+        results[0].set(Quantization { scale: self.scale_back, ..self.there }.dequantize(bytes.view())?)
     }
 }
 
@@ -107,7 +103,8 @@ mod tests {
 
     #[test]
     fn levels_are_even_at_a_tie_and_least_for_nan() {
-        let op = NearestLevel(Quantization { scale: 1.0, zero_point: 1, dtype: DType::I8 }).op();
-        check([case(op, [floats(&[4], &[0.5, -1.5, 300.0, f32::NAN])]).gives([floats(&[4], &[0., -2., 126., -129.])])]);
+        let there = Quantization { scale: 2.0, zero_point: 1, dtype: DType::I8 };
+        let trip = case(RoundTrip { there, scale_back: 0.5 }.op(), [floats(&[4], &[1.0, -3.0, 600.0, f32::NAN])]);
+        check([trip.gives([floats(&[4], &[0.0, -1.0, 63.0, -64.5])])]);
     }
 }

@@ -80,7 +80,7 @@ fn rounded(rows: &[f32], blocks: Blocks) -> Vec<f32> {
     let mut rounded = heap::with_capacity(rows.len());
     for run in rows.chunks_exact(blocks.depth).flat_map(|row| row.chunks(blocks.run())) {
         let Rounded { scale, levels } = Rounded::of(run);
-        rounded.extend(levels[..run.len()].iter().map(|&level| f32::from(level) * scale));
+        rounded.extend(levels[..run.len()].iter().map(|&level| (f32::from(level) * scale).clamp(f32::MIN, f32::MAX)));
     }
     rounded
 }

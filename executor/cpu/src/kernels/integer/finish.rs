@@ -28,16 +28,17 @@ pub struct Finish<'a> {
 }
 
 /// Neighbouring columns, and what each has of its own.
+#[repr(C, align(64))]
 pub struct Band {
-    pub first: usize,
-    pub columns: usize,
     /// Added to the sums.
     pub offsets: [Line; BAND],
     /// Each row's total times these is taken from its sums.
     pub zero_points: [Line; BAND],
     scales: [[f32; WIDTH]; BAND],
-    float_offsets: Option<[[f32; WIDTH]; BAND]>,
-    bias: Option<[[f32; WIDTH]; BAND]>,
+    float_offsets: [[f32; WIDTH]; BAND],
+    bias: [[f32; WIDTH]; BAND],
+    pub first: usize,
+    pub columns: usize,
 }
 
 /// A band's part of values that are one for all columns, or one for each.
@@ -71,8 +72,8 @@ impl Finish<'_> {
             offsets: by_column(offsets(DType::I32).map_or(&[], |it| it.data()), first),
             zero_points: [[0; WIDTH]; BAND],
             scales: by_column(self.scales, first),
-            float_offsets: offsets(DType::F32).map(|it| by_column(it.data(), first)),
-            bias: self.bias.map(|bias| by_column(bias, first)),
+            float_offsets: by_column(offsets(DType::F32).map_or(&[], |it| it.data()), first),
+            bias: by_column(self.bias.unwrap_or_default(), first),
         }
     }
 
@@ -90,9 +91,41 @@ impl Finish<'_> {
         }
     }
 
+    /// The result's parameters, if nothing else follows the scale and the offsets.
+    fn only_requantizes(&self) -> Option<Quantization> {
+        let Ending::Bytes(result) = self.step.ending else { return None };
+        let adds = self.bias.is_some() || self.residual.is_some();
+        (result.scale == 1.0 && !adds && self.step.rounding.is_none() && self.activation.is_none()).then_some(result)
+    }
+
+    /// Most layers of a convolutional network end so, and some have so few terms that any choice here would show.
+    #[inline(always)]
+    unsafe fn requantize<S: Simd, const N: usize>(&self, simd: S, band: &Band, sums: Sums<'_>, result: Quantization) {
+        let (levels, stride, last) = (Levels::new(simd, result), self.columns, band.columns - (N - 1) * WIDTH);
+        let (rows, first) = (sums.lines.as_chunks::<N>().0, sums.first_row * stride + band.first);
+        assert!(first + (rows.len() - 1) * stride + band.columns <= self.out.len());
+        let mut out = self.out.start().wrapping_add(first);
+        for row in rows {
+            prefetch_to_write(out.wrapping_add(sums.ahead));
+            for (line, &sums) in row.iter().enumerate() {
+                let sums = i32x16::load_array(simd, sums) + i32x16::load_array(simd, band.offsets[line]);
+                let scaled = sums.to_float::<Wide<S>>() * Wide::load_array(simd, band.scales[line]);
+                let bytes = levels.bytes(scaled + Wide::load_array(simd, band.float_offsets[line]));
+                let count = if line + 1 < N { WIDTH } else { last };
+                // SAFETY: the last row was found to be inside, and the rest is the caller's duty.
+                put_lanes(bytes, unsafe { std::slice::from_raw_parts_mut(out.add(line * WIDTH), count) });
+            }
+            out = out.wrapping_add(stride);
+        }
+    }
+
     /// Each choice is made once for a row's `N` vectors.
     #[inline(always)]
     unsafe fn rows<S: Simd, const N: usize>(&self, simd: S, band: &Band, sums: Sums<'_>, scratch: &mut [f32]) {
+        if let Some(result) = self.only_requantizes().filter(|_| sums.totals.is_empty()) {
+            // SAFETY: the caller's duty.
+            return unsafe { self.requantize::<S, N>(simd, band, sums, result) };
+        }
         const UNUSED: Quantization = Quantization { scale: 1.0, zero_point: 0, dtype: DType::U8 };
         let (Sums { first_row, lines, totals, ahead }, step, stride) = (sums, self.step, self.columns);
         let (scales, rounds) = (!self.scales.is_empty(), step.rounding.is_some());
@@ -112,6 +145,7 @@ impl Finish<'_> {
             ahead,
         };
 
+        let (spare_bytes, spare_floats, has_bias) = (&mut [0; WIDTH], &mut [0.0; WIDTH], self.bias.is_some());
         let (rows, first) = (lines.as_chunks_mut::<N>().0, first_row * stride + band.first);
         for (index, row) in rows.iter_mut().enumerate() {
             let (at, mut values) = (first + index * stride, [Wide::splat(simd, 0.0); N]);
@@ -133,23 +167,22 @@ impl Finish<'_> {
             }
             if scales {
                 each!(|line, sums| sums.bitcast::<i32x16<S>>().to_float::<Wide<S>>() * floats(band.scales[line]));
-            }
-            if let Some(offsets) = &band.float_offsets {
-                each!(|line, value| value + floats(offsets[line]));
+                each!(|line, value| value + floats(band.float_offsets[line]));
             }
             if rounds {
                 each!(|_line, value| rounding.round(value));
             }
-            if let Some(bias) = &band.bias {
-                each!(|line, value| value + floats(bias[line]));
+            if has_bias {
+                each!(|line, value| value + floats(band.bias[line]));
             }
             if let Some(residual) = residual_bytes {
                 prefetch(residual.as_ptr().wrapping_add(at).wrapping_add(ahead));
-                each!(|line, value| value + residual_levels.dequantize(lanes_at(residual, at + line * WIDTH)));
+                each!(|line, value| value
+                    + residual_levels.dequantize(*lanes_at(residual, at + line * WIDTH, spare_bytes)));
             }
             if let Some(residual) = residual_floats {
                 (0..N).for_each(|line| prefetch(residual.as_ptr().wrapping_add(at + line * WIDTH).wrapping_add(ahead)));
-                each!(|line, value| value + floats(lanes_at(residual, at + line * WIDTH)));
+                each!(|line, value| value + floats(*lanes_at(residual, at + line * WIDTH, spare_floats)));
             }
             if is_relu {
                 each!(|_line, value| at_least(value, Wide::splat(simd, 0.0)));
@@ -186,6 +219,7 @@ impl<S: Simd> Writer<'_, S> {
     /// The band's elements from `at` on must be the caller's alone.
     #[inline(always)]
     unsafe fn write<const N: usize>(&self, mut values: [Wide<S>; N], at: usize) {
+        assert!(self.columns > (N - 1) * WIDTH && self.columns <= N * WIDTH);
         let size = if self.has_bytes { 1 } else { 4 };
         // SAFETY: the caller's duty.
         let out = unsafe { self.out.range(size * at..size * (at + self.columns)) };
@@ -200,10 +234,11 @@ impl<S: Simd> Writer<'_, S> {
                 put_lanes(self.levels.bytes(*value), &mut out[line * WIDTH..]);
             }
         } else {
-            let out = out.as_chunks_mut::<4>().0;
+            // SAFETY: the result's elements have four bytes, and are aligned for that.
+            let out = unsafe { std::slice::from_raw_parts_mut(out.as_mut_ptr().cast::<f32>(), self.columns) };
             for (line, value) in values.iter().enumerate() {
                 prefetch_to_write(out.as_ptr().wrapping_add(line * WIDTH).wrapping_add(self.ahead));
-                put_lanes(cast(value.to_array()), &mut out[line * WIDTH..]);
+                put_lanes(*value, &mut out[line * WIDTH..]);
             }
         }
     }

@@ -14,6 +14,7 @@ use super::{IntegerProduct, depthwise};
 use crate::formula::Program;
 use crate::interrupt;
 use crate::kernels::image::Sliding;
+use crate::kernels::levels::lanes_at;
 use crate::memory::{SharedOut, admit_scratch, part, parts, with_scratch};
 use crate::simd::vectorized;
 
@@ -258,7 +259,7 @@ impl Launch<'_> {
             if self.kernel.is_depthwise {
                 for (tap, centred) in centred[line * layout.taps..][..layout.taps].iter_mut().enumerate() {
                     let at = tap * self.finish.columns + first + line * WIDTH;
-                    let weights = crate::kernels::levels::lanes_at(self.packed, at);
+                    let weights = *lanes_at(self.packed, at, &mut [0; WIDTH]);
                     for lane in 0..WIDTH {
                         centred[lane] = i32::from(weights[lane] as i8).wrapping_sub(zero_points[lane]);
                         totals[lane] = totals[lane].wrapping_add(centred[lane]);

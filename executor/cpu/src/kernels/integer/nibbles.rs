@@ -9,8 +9,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use fearless_simd::u8x16;
 use millrace_ir::{DType, Element, Result, Threshold};
-use millrace_ops::fused::{BIAS, Blocks, Linear, QuantizedProduct, RESIDUAL, Rounded};
+use millrace_ops::fused::{BIAS, Blocks, Linear, Quantization, QuantizedProduct, RESIDUAL, Rounded};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
 
@@ -18,9 +19,10 @@ use super::finish::{Finish, Sums};
 use super::tile::{BAND, Line, WIDTH};
 use crate::formula::Program;
 use crate::kernels::Operands;
+use crate::kernels::levels::Levels;
 use crate::kernels::weights::Weights;
 use crate::memory::{SharedOut, admit_scratch, part, parts, with_scratch};
-use crate::simd::{Baseline, Bytes, Simd, SimdBase, SimdFloat, SimdInt, SimdIntWiden, prefetch, splat, vectorized};
+use crate::simd::{Baseline, Bytes, Simd, SimdBase, SimdFloat, SimdInt, Wide, load_as, prefetch, splat, vectorized};
 use crate::{Cpu, interrupt};
 
 /// Rows that pass over a panel together, and whose results are finished together.
@@ -72,7 +74,7 @@ impl Kernel for NibbleProduct {
             let left = cast_slice_mut::<_, i32>(scratch).as_chunks_mut().0;
             pool.split(left, runs, 12 * x.len(), &|first, left| {
                 for (row, left) in x.chunks(panels.depth).skip(first).zip(left.chunks_mut(runs)) {
-                    vectorized!(*isa, _simd => round(row, self.blocks.run(), left));
+                    vectorized!(*isa, simd => round(simd, row, self.blocks.run(), left));
                 }
             });
             let tasks = pool.tasks_for(rows.max(4).saturating_mul(panels.len() / 2));
@@ -89,15 +91,19 @@ impl Kernel for NibbleProduct {
 }
 
 #[inline(always)]
-fn round(row: &[f32], len: usize, runs: &mut [Run]) {
+fn round<S: Simd>(simd: S, row: &[f32], len: usize, runs: &mut [Run]) {
+    let levels = Levels::new(simd, Quantization { scale: 1.0, zero_point: 0, dtype: DType::I8 });
+    let order = u8x16::load_array(simd, [0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15]);
     for (values, run) in row.chunks(len).zip(runs) {
-        let Rounded { scale, levels } = Rounded::of(values);
-        let mut total = 0i32;
-        levels.iter().for_each(|&level| total = total.wrapping_add(level.into()));
-        (run[0], run[1]) = (scale.to_bits() as i32, (total as f32).to_bits() as i32);
-        for (quads, octet) in run[2..].as_chunks_mut().0.iter_mut().zip(levels.as_chunks::<8>().0) {
-            *quads = bytemuck::cast::<_, [i32; 2]>([0, 2, 4, 6, 1, 3, 5, 7].map(|at| octet[at]));
-        }
+        let early: Wide<S> = load_as(simd, values, 0, 0.0);
+        let late = if values.len() > WIDTH { load_as(simd, values, WIDTH, 0.0) } else { Wide::splat(simd, 0.0) };
+        let (scale, inverse) = Rounded::scales(early.abs().to_bits().max(late.abs().to_bits()).reduce_max());
+        let (early, late) = (early * inverse, late * inverse);
+        let total = (levels.round(early) + levels.round(late)).reduce_sum();
+        (run[0], run[1]) = (scale.to_bits() as i32, total.to_bits() as i32);
+        let (first, second) = cast_slice_mut::<_, u8>(&mut run[2..]).split_at_mut(WIDTH);
+        levels.bytes(early).swizzle_dyn_within_blocks(order).store_slice(first);
+        levels.bytes(late).swizzle_dyn_within_blocks(order).store_slice(second);
     }
 }
 
@@ -251,7 +257,7 @@ impl Nibbles for fearless_simd::Avx2 {
 
     #[inline(always)]
     fn total(self, sums: Self::i32s) -> Self::i32s {
-        sums.bitcast::<Self::i16s>().pairwise_widening_add()
+        fearless_simd::SimdIntWiden::pairwise_widening_add(sums.bitcast::<Self::i16s>())
     }
 }
 
