@@ -20,6 +20,7 @@ from typing import Any
 
 from footprint import arena, memory, startup
 from forms import forms
+from generation import PRECISIONS, bandwidth, drafting, generation
 from latency import latency, trees
 from media import pictures, speech
 from pipelines import pipeline
@@ -58,6 +59,9 @@ USUAL: list[Part] = [
     latency,
     forms,
     serving,
+    generation,
+    bandwidth,
+    drafting,
     pictures,
     speech,
     pipeline,
@@ -103,7 +107,10 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "bench/run", description=__doc__, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    add, models = parser.add_argument, [*MODELS, "whisper", "relu", "layer"]
+    add, models = (
+        parser.add_argument,
+        [*MODELS, "smollm", *(f"smollm-{name}" for name in PRECISIONS), "whisper", "relu", "layer"],
+    )
     add("parts", nargs="*", metavar="PART")
     add("--only", type=lambda text: text.split(","), metavar="MODEL,...", help=f"just these of {', '.join(models)}")
     add("--threads", type=counts, default=[1, 2], help="latency and trees use each, the rest the most (1,2)")

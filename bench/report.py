@@ -15,7 +15,7 @@ def figure(number: float) -> str:
 
 def cell(heading: str, value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.2f}" if heading == "ratio" else figure(value)
+        return f"{value:.2f}" if heading.startswith("ratio") else figure(value)
     return "fails" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 

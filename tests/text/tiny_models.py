@@ -30,6 +30,7 @@ FAMILIES: dict[str, tuple[Any, dict[str, Any]]] = {
     "xlm-roberta": (tiny_tokenizers.unigram, {"type_vocab_size": 1}),
     "gpt2": (tiny_tokenizers.gpt2_bytes, {}),
     "llama": (tiny_tokenizers.llama_bytes, {"num_key_value_heads": 1}),
+    "mistral": (tiny_tokenizers.llama_bytes, {"num_key_value_heads": 1}),
 }
 TAGS = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
 

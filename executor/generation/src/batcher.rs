@@ -5,8 +5,11 @@
 //!
 //! An encoder-decoder's source takes the first pages of its sequence, as placeholder tokens. So it is shared, preempted
 //! and computed again as any prefix is, but always whole and in a step of its own.
+//!
+//! A draft is computed in the free slots of its sequence's last page, so it never needs memory. Its tokens become the
+//! sequence's only as they are accepted. The slots of the others are written again.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use millrace_ir::{Error, Result};
 
@@ -74,6 +77,8 @@ struct Sequence {
     last_step: u64,
     /// Its tokens in the step that is being built or is in flight.
     scheduled: usize,
+    /// The guesses that follow `tokens` in that step. Once it is complete, those that have yet to be accepted.
+    draft: VecDeque<u32>,
     is_held: bool,
     /// It was removed while a step was using its pages.
     is_removed: bool,
@@ -104,6 +109,16 @@ impl Sequence {
         for page in self.tokens.chunks_exact(page_tokens).skip(self.names.len()) {
             self.names.push(self.names.last().unwrap_or(&self.root).next(page));
         }
+    }
+
+    /// Counts more of its tokens as computed, and publishes the pages that they fill.
+    fn advance(&mut self, count: usize, pages: &mut Pages<impl PageMemory>, page_tokens: usize) {
+        let (end, source) = (self.computed + count, self.source.map(|source| source.id));
+        for index in self.computed / page_tokens..end / page_tokens {
+            self.pages[index] = pages.publish(self.pages[index], self.names[index], source);
+        }
+        self.computed = end;
+        self.next_row = self.next_row.max(end);
     }
 
     /// The pages that it need not compute itself: those before the first token whose logits it wants.
@@ -191,6 +206,7 @@ impl<M: PageMemory> Batcher<M> {
             cached_tokens: None,
             last_step: 0,
             scheduled: 0,
+            draft: VecDeque::new(),
             is_held: false,
             is_removed: false,
         };
@@ -201,6 +217,8 @@ impl<M: PageMemory> Batcher<M> {
 
     /// Gives a sequence the token that was sampled from its last row, once that step is complete. Until then it is
     /// skipped. After an error, remove it.
+    ///
+    /// A token that is the next of its draft is accepted. That one's row was in the step, so push what it gives too.
     pub fn push(&mut self, id: SequenceId, token: u32) -> Result<()> {
         let capacity = self.capacity();
         let Some(sequence) = self.sequences.get_mut(&id).filter(|it| !it.is_removed) else { return Ok(()) };
@@ -212,6 +230,16 @@ impl<M: PageMemory> Batcher<M> {
         }
         sequence.tokens.push(token);
         sequence.name_pages(self.page_tokens);
+        if sequence.draft.pop_front() != Some(token) {
+            sequence.draft.clear();
+            return Ok(());
+        }
+        sequence.next_row += 1;
+        // It may have been preempted since the step.
+        if sequence.is_admitted() {
+            sequence.advance(1, &mut self.pages, self.page_tokens);
+            self.pages.release_blank();
+        }
         Ok(())
     }
 
@@ -289,20 +317,34 @@ impl<M: PageMemory> Batcher<M> {
         Schedule::Step(step)
     }
 
+    /// Gives the step in flight with a draft after each member's tokens. It panics if given another.
+    ///
+    /// A draft is cut at the end of its page, and only a sequence that is decoding takes one.
+    pub fn add_drafts(&mut self, step: Step, drafts: impl IntoIterator<Item = Vec<u32>>) -> Step {
+        assert_eq!(self.in_flight, Some(step.serial), "the step is not in flight");
+        if step.encodes() {
+            return step;
+        }
+        let page_tokens = self.page_tokens;
+        for (&id, mut draft) in step.members.iter().zip(drafts) {
+            let sequence = self.sequence(id);
+            let room = sequence.pages.len() * page_tokens - sequence.tokens.len();
+            draft.truncate(if sequence.is_decoding() { room } else { 0 });
+            sequence.draft = draft.into();
+        }
+        let step = self.build_step(&step.members);
+        self.in_flight = Some(step.serial);
+        step
+    }
+
     /// Records that the step in flight has run. It panics if given another.
     pub fn complete(&mut self, step: &Step) {
         assert_eq!(self.in_flight, Some(step.serial), "the step is not in flight");
         for sequence in self.sequences.values_mut() {
-            let end = sequence.computed + sequence.scheduled;
-            for index in sequence.computed / self.page_tokens..end / self.page_tokens {
-                let source = sequence.source.map(|source| source.id);
-                sequence.pages[index] = self.pages.publish(sequence.pages[index], sequence.names[index], source);
-            }
+            sequence.advance(sequence.scheduled, &mut self.pages, self.page_tokens);
             if sequence.scheduled > 0 {
                 sequence.last_step = step.serial;
             }
-            sequence.computed = end;
-            sequence.next_row = sequence.next_row.max(end);
         }
         self.paused_steps = self.paused_steps.saturating_sub(1);
         self.end_step();
@@ -311,6 +353,7 @@ impl<M: PageMemory> Batcher<M> {
     /// Records that the step in flight failed or was never run. Its tokens will be scheduled again.
     pub fn abandon(&mut self) {
         if self.in_flight.is_some() {
+            self.sequences.values_mut().filter(|it| it.scheduled > 0).for_each(|it| it.draft.clear());
             self.end_step();
         }
     }
@@ -554,12 +597,14 @@ impl<M: PageMemory> Batcher<M> {
             step.pages.extend(sequence.pages[..pages_read(sequence)].iter().map(|&page| i64::from(page)));
             step.members.push(id);
             step.pages.resize((index + 1) * width, 0);
-            for position in sequence.computed..sequence.computed + sequence.scheduled {
+            step.drafted += sequence.draft.len();
+            let tokens = sequence.tokens[sequence.computed..][..sequence.scheduled].iter().chain(&sequence.draft);
+            for (position, &token) in (sequence.computed..).zip(tokens) {
                 if position >= sequence.next_row {
                     step.rows.push(step.tokens.len() as i64);
                     step.row_sequences.push(id);
                 }
-                step.tokens.push(sequence.tokens[position].into());
+                step.tokens.push(token.into());
                 step.positions.push(position as i64);
                 step.sequences.push(index as i64);
             }

@@ -8,6 +8,7 @@ use millrace_ir::{Error, Result};
 use millrace_sampling::{Choice, Draw, Drawn, Fault, Logprobs};
 
 use crate::delta::Delta;
+use crate::drafter::{Drafter, Guess};
 use crate::grammar::Grammar;
 use crate::sampling::Sampler;
 use crate::text::ReplyText;
@@ -79,6 +80,7 @@ pub struct Generator {
     /// What the grammar allows next, once that has been found.
     allowed: Option<Result<SimpleVob>>,
     text: ReplyText,
+    drafter: Option<Box<Drafter>>,
     /// The prompt's next token to score.
     scored: usize,
     sampled: usize,
@@ -88,7 +90,19 @@ pub struct Generator {
 impl Generator {
     pub(crate) fn new(rules: Arc<Rules>, sampler: Sampler, grammar: Option<Grammar>, text: ReplyText) -> Self {
         let scored = if rules.scores_prompt { 1 } else { rules.prompt.len() };
-        Self { rules, sampler, grammar, allowed: None, text, scored, sampled: 0, is_over: false }
+        Self { rules, sampler, grammar, allowed: None, text, drafter: None, scored, sampled: 0, is_over: false }
+    }
+
+    /// Makes a new generator keep what [`Self::draft`] needs: 4 bytes for each token.
+    pub fn with_drafts(self) -> Self {
+        Self { drafter: Some(Box::new(Drafter::new(&self.rules.prompt))), ..self }
+    }
+
+    /// Up to `most` guesses at its next tokens. They stop short of its last token, whose logits nobody wants.
+    pub fn draft(&self, most: usize) -> Vec<Guess> {
+        let most = most.min(self.rules.max_tokens.saturating_sub(self.sampled + 1));
+        let guesses = self.drafter.iter().flat_map(|drafter| drafter.draft()).take(most);
+        guesses.take_while(|guess| !self.rules.stop_tokens.contains(&guess.token)).collect()
     }
 
     /// Takes the sequence's next row of logits. An error ends this sequence, and says nothing about the others.
@@ -176,6 +190,7 @@ impl Generator {
         self.allowed.take().transpose()?;
         let Choice { token, logprobs } = drawn?;
         self.sampler.accept(token);
+        self.drafter.iter_mut().for_each(|drafter| drafter.push(token));
         self.sampled += 1;
 
         let mut is_complete = rules.stop_tokens.contains(&token);

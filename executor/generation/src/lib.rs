@@ -25,6 +25,9 @@
 //! A model that samples for itself is given [`Generator::draws`] with the step, and its results go to
 //! [`Generator::accept`] in place of `advance`.
 //!
+//! For speculative decoding, [`Batcher::add_drafts`] puts each [`Generator::draft`] into a step. A sequence's rows are
+//! then read as above, but only until one gives a token that [`Step::row_token`] does not have for the next.
+//!
 //! A [`Transcriber`] takes the place of both the request and the generator for a window of speech.
 
 #![forbid(unsafe_code)]
@@ -32,6 +35,7 @@
 mod batcher;
 mod decoder;
 mod delta;
+mod drafter;
 mod generator;
 mod grammar;
 mod options;
@@ -55,6 +59,7 @@ use millrace_ir::{Error, ErrorKind};
 
 pub use batcher::{Batcher, NewSequence, Source};
 pub use delta::Delta;
+pub use drafter::Guess;
 pub use generator::{FinishReason, Generator, Next, Output};
 pub use millrace_sampling::Logprobs;
 pub use options::{Chat, Options, ResponseFormat, ToolChoice};

@@ -44,10 +44,13 @@ pub struct Step {
     pub pages_shape: [usize; 2],
     /// `[R]`: the tokens whose logits are wanted. It is empty if the step only takes long prompts further.
     pub rows: Vec<i64>,
-    /// `[R]`: whose each row of logits is. Over its completed steps, a sequence gets each of its rows once, in order.
+    /// `[R]`: whose each row of logits is. Over its completed steps, a sequence gets each of its rows once, in order,
+    /// and those of rejected drafts besides.
     pub row_sequences: Vec<SequenceId>,
     /// `[S]`: whose each row of `pages` is.
     pub members: Vec<SequenceId>,
+    /// How many of the tokens are drafts. Each has a row.
+    pub drafted: usize,
     pub(crate) serial: u64,
 }
 
@@ -55,5 +58,15 @@ impl Step {
     /// Whether it fills its one member's first pages from that sequence's source.
     pub fn encodes(&self) -> bool {
         self.tokens.is_empty()
+    }
+
+    /// Whether each member has one token and its row, beside any draft.
+    pub fn only_decodes(&self) -> bool {
+        self.tokens.len() == self.members.len() + self.drafted && self.rows.len() == self.tokens.len()
+    }
+
+    /// The token whose logits a row has.
+    pub fn row_token(&self, row: usize) -> u32 {
+        self.tokens[self.rows[row] as usize] as u32
     }
 }

@@ -17,7 +17,7 @@ use crate::{MAX_INPUTS, Truncation};
 
 pub const MAX_CHOICES: u32 = 128;
 /// What a sequence holds for each token of its prompt, and beside them.
-const TOKEN_BYTES: usize = 24;
+const TOKEN_BYTES: usize = 32;
 const SEQUENCE_BYTES: usize = 4 << 10;
 /// About what a grammar's parser takes for each sequence, and what a template takes beyond its text.
 const GRAMMAR_BYTES: usize = 256 << 10;

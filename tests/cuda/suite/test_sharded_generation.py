@@ -92,6 +92,14 @@ class OnCpus(Ranks):
                 got, want = (checkpoints.embed_picture(server, model) for server in (nodes[1], self.cpu))
                 np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4)
 
+    def test_drafts_change_no_bit(self) -> None:
+        node, folder = self.cluster([], [])[0], self.checkpoint()
+        on, off = (self.share(folder, speculative_decoding=is_on) for is_on in (True, False))
+        few = {"logit_bias": {40: 100, 41: 100}}
+        got, want = (send(node, [asking(model, 0, 5, 60) | few])[0].json()["choices"] for model in (on, off))
+        self.assertEqual(got, want)
+        self.assertGreater(node.metric("millrace_accepted_tokens_total", on), 0)
+
     def test_a_crowd_spreads_over_groups_and_a_prefix_is_found(self) -> None:
         nodes = self.cluster([], [], [], [])
         model = self.share(self.checkpoint())
@@ -169,6 +177,8 @@ class OnGpus(Ranks):
             self.assertEqual(cached(*self.check(node, asking(model, 2, 33, 2))), 32)
         plan = nodes[0].request("GET", f"/v1/models/{model}/versions/1/plan?dims=tokens:4").json()
         self.assertEqual([step["device"] for step in plan["steps"] if step["op"] == "PagedAttention"], ["cuda"] * 2)
+        self.check(nodes[0], asking(model, 0, 5, 12) | {"logit_bias": {40: 100}})
+        self.assertEqual(nodes[0].metric("millrace_drafted_tokens_total", model), 0)
 
     def test_narrow_ranks_score_a_prompt_nearly_as_the_cpu_does(self) -> None:
         first, _ = self.cluster([], [])

@@ -94,6 +94,11 @@ struct World {
     computed: usize,
     sources: BTreeMap<SequenceId, Source>,
     encodings: usize,
+    /// Tokens of drafts.
+    accepted: usize,
+    rejected: usize,
+    /// Whether the newest sequence is preempted while a step's rows are read.
+    is_interrupted: bool,
 }
 
 impl World {
@@ -113,6 +118,9 @@ impl World {
             computed,
             sources,
             encodings,
+            accepted: 0,
+            rejected: 0,
+            is_interrupted: false,
         }
     }
 
@@ -147,6 +155,22 @@ impl World {
         assert!(step.sequences.is_sorted() && step.pages_shape[1].is_power_of_two());
         assert_eq!(step.pages.len(), step.pages_shape[0] * step.pages_shape[1]);
         Some(step)
+    }
+
+    /// Each token of a draft is right, or else as likely to be as any other.
+    fn add_drafts(&mut self, step: Step, random: &mut fastrand::Rng) -> Step {
+        let draft = |id| {
+            let Some(job) = self.jobs.get(id) else { return vec![0] };
+            let (tokens, known) = (job.alone(self.page_tokens).0, job.unscored() + job.rows.len() + 1);
+            let right = tokens[known..tokens.len() - 1].iter().take(random.usize(..8));
+            right.map(|&token| if random.u8(..3) == 0 { random.u32(..3) } else { token }).collect()
+        };
+        let drafts = Vec::from_iter(step.members.iter().map(draft));
+        let counts = |batcher: &Batcher<_>| (batcher.used_pages(), batcher.idle_pages(), batcher.preemptions());
+        let (before, tokens) = (counts(&self.batcher), step.tokens.len());
+        let step = self.batcher.add_drafts(step, drafts);
+        assert_eq!((counts(&self.batcher), step.tokens.len()), (before, tokens + step.drafted));
+        step
     }
 
     /// A page that another sequence holds, or that is cached, must get what it has already.
@@ -194,8 +218,19 @@ impl World {
     fn finish(&mut self, step: &Step, rows: Vec<u64>) {
         self.batcher.complete(step);
         self.computed += step.tokens.len();
-        for (&id, row) in step.row_sequences.iter().zip(rows) {
+        let mut pushed = BTreeMap::new();
+        for (index, (&id, row)) in step.row_sequences.iter().zip(rows).enumerate() {
             let Some(job) = self.jobs.get_mut(&id) else { continue };
+            if let Some(token) = pushed.get_mut(&id) {
+                if *token != Some(step.row_token(index)) {
+                    (*token, self.rejected) = (None, self.rejected + 1);
+                    continue;
+                }
+                self.accepted += 1;
+            }
+            if self.is_interrupted {
+                self.batcher.preempt_newest();
+            }
             job.rows.push(row);
             let tokens = job.unscored() + job.rows.len() + 1;
             if tokens == job.prompt.len() + job.length {
@@ -204,6 +239,7 @@ impl World {
                 self.cancel(id);
             } else if tokens > job.prompt.len() {
                 self.batcher.push(id, row as u32 % 3).unwrap();
+                pushed.insert(id, Some(row as u32 % 3));
             }
         }
         assert_eq!(self.ledger.borrow().pages.len(), self.batcher.used_pages() + self.batcher.idle_pages());
@@ -232,6 +268,7 @@ impl World {
 #[test]
 fn whatever_happens_each_sequence_gets_what_it_gets_alone() {
     let (mut preemptions, mut cached, mut encodings) = (0, 0, 0);
+    let (mut accepted, mut rejected) = (0, 0);
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
         let page_tokens = *random.choice(&[1, 2, 4, 16]).unwrap();
@@ -261,7 +298,11 @@ fn whatever_happens_each_sequence_gets_what_it_gets_alone() {
         };
         for _ in 0..150 {
             disturb(&mut world, &mut random);
-            let Some(step) = world.schedule() else { continue };
+            let Some(mut step) = world.schedule() else { continue };
+            if seed % 2 == 0 {
+                step = world.add_drafts(step, &mut random);
+                world.is_interrupted = random.u8(..16) == 0;
+            }
             disturb(&mut world, &mut random);
             let fails = random.u8(..8) == 0;
             let rows = world.compute(&step, fails);
@@ -272,10 +313,12 @@ fn whatever_happens_each_sequence_gets_what_it_gets_alone() {
             }
         }
         world.ledger.borrow_mut().limit = enough;
+        world.is_interrupted = false;
         world.jobs.keys().for_each(|&id| world.batcher.set_held(id, false));
         world.drain();
         preemptions += world.batcher.preemptions();
         encodings += world.encodings;
+        (accepted, rejected) = (accepted + world.accepted, rejected + world.rejected);
         cached += world.finished.iter().map(|it| it.1).sum::<usize>();
         if random.bool() {
             world.batcher.evict_idle(usize::MAX);
@@ -285,6 +328,26 @@ fn whatever_happens_each_sequence_gets_what_it_gets_alone() {
         assert!(world.ledger.borrow().pages.is_empty(), "seed {seed}");
     }
     assert!(preemptions > 1000 && cached > 10_000 && encodings > 1000, "{preemptions} {cached} {encodings}");
+    assert!(accepted > 1000 && rejected > 1000, "{accepted} {rejected}");
+}
+
+#[test]
+fn a_draft_ends_with_its_page_which_is_reused_only_if_all_of_it_was_accepted() {
+    let job = Job::new(0..5, 5);
+    let right = job.alone(8).0;
+    for wrong in [false, true] {
+        let mut world = World::new(8, 100, 64, 64);
+        let (id, mut draft) = (world.add(job.clone()), right[6..].to_vec());
+        draft[1] += u32::from(wrong);
+        world.step();
+        let step = world.schedule().unwrap();
+        let step = world.batcher.add_drafts(step, [draft.clone()]);
+        assert_eq!((&step.positions[..], step.drafted), (&[5, 6, 7][..], 2));
+        let rows = world.compute(&step, false);
+        world.finish(&step, rows);
+        world.cancel(id);
+        assert_eq!(world.cached(Job::new([&right[..6], &draft].concat(), 1)), if wrong { 0 } else { 8 });
+    }
 }
 
 #[test]

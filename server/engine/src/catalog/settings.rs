@@ -135,6 +135,8 @@ pub struct Settings {
     pub chat_template: Option<String>,
     #[cfg_attr(feature = "schema", schema(value_type = QuantizeName))]
     pub quantize: Quantize,
+    /// Whether generation on a CPU drafts tokens by prompt lookup. It changes only the speed.
+    pub speculative_decoding: bool,
 }
 
 // Stored settings leave out what is default, so changing a default here would change existing versions.
@@ -164,6 +166,7 @@ impl Default for Settings {
             truncate: false,
             chat_template: None,
             quantize: Quantize::None,
+            speculative_decoding: true,
         }
     }
 }

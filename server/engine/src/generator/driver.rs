@@ -4,15 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use millrace_generation::{Next, Output, Schedule, SequenceId, Step};
+use millrace_generation::{Next, Schedule, SequenceId, Step};
 use tokio::sync::{Notify, mpsc};
 
 use super::budget::Budget;
 use super::cache::Cache;
+use super::drafting::Drafting;
 use super::pages::RemotePages;
 use super::prompt::{Decoder, Prompt};
 use super::room::Trouble;
-use super::sampling::most_rows;
+use super::sampling::{Read, most_rows};
 use super::speech::Encoded;
 use super::stepping::Stepper;
 use super::stream::{Event, Outlet};
@@ -76,6 +77,7 @@ pub(super) struct Driver {
     pub stepper: Stepper,
     pub step_timeout: Duration,
     pub budget: Budget,
+    pub drafting: Drafting,
     pub trouble: Trouble,
     /// Whether the last refusal by a GPU or a rank was met with a smaller step.
     pub was_halved: bool,
@@ -95,6 +97,7 @@ impl Driver {
             stepper,
             step_timeout: dispatcher.request_timeout,
             budget: Budget::new(),
+            drafting: Drafting::new(),
             trouble: Trouble::default(),
             was_halved: false,
             jobs: BTreeMap::new(),
@@ -147,13 +150,14 @@ impl Driver {
     fn add(&mut self, mut job: Job) {
         self.arrivals += 1;
         job.outlet.connect(&self.clients);
+        let has_drafts = self.may_draft(&job.version.settings, &job.steps);
         let (prompts, mut sequences, mut outcome) = (std::mem::take(&mut job.prompts), Vec::new(), Ok(()));
         for (prompt, choice) in prompts.iter().flat_map(|prompt| (0..job.choices).map(move |choice| (prompt, choice))) {
             let new = prompt.sequence(&job.owner);
             let encoded = prompt.encoded().inspect(|encoded| encoded.note_cache(&self.cache)).cloned();
             match self.cache.change(|batcher| batcher.add(new)) {
                 Ok(id) => {
-                    let (number, generator) = (sequences.len(), Some(prompt.choice(choice)));
+                    let (number, generator) = (sequences.len(), Some(prompt.choice(choice, has_drafts)));
                     self.sequences.insert(
                         id,
                         Sequence {
@@ -241,6 +245,8 @@ impl Driver {
                 self.cache.change(|batcher| batcher.complete(step));
                 self.cache.with_remote(RemotePages::found_room);
                 self.generators.count_step();
+                self.cache.metrics.drafted_tokens.inc_by(step.drafted as u64);
+                self.drafting.ran(step, finished.ran);
                 if step.encodes() {
                     return self.budget.encoded(finished.ran);
                 }
@@ -278,27 +284,38 @@ impl Driver {
                 }
                 (schedule, std::mem::take(&mut pages.has_refused) && batcher.idle_pages() == 0)
             });
+            if is_short {
+                self.drafting.pause();
+            }
             // The arenas are this version's own, as likely as not.
             if !is_short || !self.cache.ledger.evict_one_of(|idle| matches!(idle, Idle::Pages | Idle::Model { .. })) {
-                return schedule;
+                return match schedule {
+                    Schedule::Step(step) => Schedule::Step(self.add_drafts(step, budget)),
+                    other => other,
+                };
             }
         }
     }
 
-    pub(super) fn send(&mut self, id: SequenceId, generator: Decoder, outputs: millrace_ir::Result<Vec<Output>>) {
-        let outputs = match outputs {
-            Ok(outputs) => outputs,
-            Err(error) => return self.fail(id, error.into()),
-        };
+    pub(super) fn send(&mut self, id: SequenceId, generator: Decoder, Read { outputs, error }: Read) {
         let Some(sequence) = self.sequences.get_mut(&id) else { return };
         let (number, generated, now) = (sequence.job, generator.completion_tokens(), Instant::now());
         let Running { job, sequences, .. } = self.jobs.get_mut(&number).expect("a sequence ends with its job");
-        let (metrics, next) = (&self.cache.metrics, outputs.last().map_or(Next::Prompt, |output| output.next));
+        // All but the last of these are tokens of its draft.
+        let nexts = Vec::from_iter(outputs.iter().map(|output| output.next).filter(|&next| next != Next::Prompt));
+        if let Some(error) = error.as_ref().filter(|_| nexts.is_empty()) {
+            return self.fail(id, error.clone().into());
+        }
+        let (metrics, count) = (&self.cache.metrics, nexts.len());
         let cached = self.cache.change(|batcher| batcher.cached_tokens(id));
-        if next != Next::Prompt {
-            metrics.generated_tokens.inc_by(u64::from(generated > 0));
+        if count > 0 {
+            metrics.generated_tokens.inc_by(count.min(generated) as u64);
+            metrics.accepted_tokens.inc_by(count as u64 - 1);
             match sequence.last_token.replace(now) {
-                Some(last) => metrics.between_tokens.observe((now - last).as_secs_f64()),
+                // Tokens that come together share the wait.
+                Some(last) => {
+                    (0..count).for_each(|_| metrics.between_tokens.observe((now - last).as_secs_f64() / count as f64))
+                }
                 // A prompt's other choices reuse the work of its first.
                 None if sequence.number.is_multiple_of(job.choices as usize) => {
                     metrics.first_token.observe((now - job.arrived).as_secs_f64());
@@ -313,22 +330,19 @@ impl Driver {
             job.outlet.send(Ok(Event { sequence: sequence.number, output, generated, cached }));
         }
         sequence.generator = Some(generator);
-        match next {
-            Next::Prompt => {}
-            Next::Token(token) => {
-                self.cache
-                    .change(|batcher| batcher.push(id, token))
-                    .unwrap_or_else(|error| self.fail(id, error.into()));
-            }
-            Next::Finished(_) => {
-                sequences.retain(|&other| other != id);
-                let is_last = sequences.is_empty();
-                // In this order, since the last hold on a source frees only the pages that are idle by then.
-                self.cache.change(|batcher| batcher.remove(id));
-                self.sequences.remove(&id);
-                if is_last {
-                    self.end(number, None);
-                }
+        let mut tokens =
+            nexts.iter().filter_map(|&next| if let Next::Token(token) = next { Some(token) } else { None });
+        let pushed = self.cache.change(|batcher| tokens.try_for_each(|token| batcher.push(id, token)));
+        if let Some(error) = error.or(pushed.err()) {
+            self.fail(id, error.into());
+        } else if let Some(Next::Finished(_)) = nexts.last() {
+            sequences.retain(|&other| other != id);
+            let is_last = sequences.is_empty();
+            // In this order, since the last hold on a source frees only the pages that are idle by then.
+            self.cache.change(|batcher| batcher.remove(id));
+            self.sequences.remove(&id);
+            if is_last {
+                self.end(number, None);
             }
         }
     }

@@ -5,6 +5,7 @@
 
 mod budget;
 mod cache;
+mod drafting;
 mod driver;
 mod pages;
 mod places;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_generation::{Generator, NewSequence, Output, Request, Transcriber};
+use millrace_generation::{Generator, Guess, NewSequence, Output, Request, Transcriber};
 
 use super::speech::Encoded;
 
@@ -27,8 +27,9 @@ impl Prompt {
         }
     }
 
-    pub fn choice(&self, index: u32) -> Decoder {
+    pub fn choice(&self, index: u32, has_drafts: bool) -> Decoder {
         match self {
+            Self::Text(request) if has_drafts => Decoder::Text(request.choice(index).with_drafts()),
             Self::Text(request) => Decoder::Text(request.choice(index)),
             Self::Speech(transcriber, _) => Decoder::Speech(transcriber.clone()),
         }
@@ -53,6 +54,11 @@ impl Decoder {
             Self::Text(generator) => generator.completion_tokens(),
             Self::Speech(transcriber) => transcriber.completion_tokens(),
         }
+    }
+
+    /// Speech seldom repeats itself, and has no drafts.
+    pub fn draft(&self, most: usize) -> Vec<Guess> {
+        if let Self::Text(generator) = self { generator.draft(most) } else { Vec::new() }
     }
 
     /// Only text is ever sampled by the plan itself.

@@ -82,6 +82,11 @@ impl Driver {
             return Err(error);
         }
         match setback {
+            // Nothing gives way to a draft.
+            Setback::NoRoom(_) | Setback::TooLarge(_) if step.drafted > 0 => {
+                self.drafting.pause();
+                Ok(())
+            }
             // The first time, a rank has evicted the cache, as likely as not.
             Setback::Failed(error) if error.code == Code::Unavailable => {
                 let Stepper::Ranks(shared) = &self.stepper else { return Err(error) };

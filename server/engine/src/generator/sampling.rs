@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use millrace_generation::{Generator, Output, SequenceId, Step};
+use millrace_generation::{Generator, Next, Output, SequenceId, Step};
 use millrace_ir::{Axis, Error, Plan, Tensor, step};
 use millrace_sampling::{Draw, Draws, read_drawn};
 
@@ -26,7 +26,24 @@ const MOST_SAMPLED_BYTES: usize = 256 << 20;
 struct Rows {
     id: SequenceId,
     range: Range<usize>,
+    /// The token of each row.
+    tokens: Vec<u32>,
     generator: Decoder,
+}
+
+/// What came of one sequence's rows, and the error that then ended it.
+pub(super) struct Read {
+    pub outputs: Vec<Output>,
+    pub error: Option<Error>,
+}
+
+impl From<millrace_ir::Result<Vec<Output>>> for Read {
+    fn from(outputs: millrace_ir::Result<Vec<Output>>) -> Self {
+        match outputs {
+            Ok(outputs) => Self { outputs, error: None },
+            Err(error) => Self { outputs: Vec::new(), error: Some(error) },
+        }
+    }
 }
 
 /// How many rows of logits a step may have.
@@ -93,21 +110,21 @@ impl Driver {
         let is_drawn = !output.dtype().is_float();
         let is_quick = |it: &mut Decoder| is_drawn && it.text().is_some_and(|generator| generator.is_quick());
         for mut rows in self.take_rows(step, is_quick) {
-            let outputs = rows.accept(&output);
-            self.send(rows.id, rows.generator, outputs);
+            let read = rows.accept(&output).into();
+            self.send(rows.id, rows.generator, read);
         }
-        let read = move |rows: &mut Rows| if is_drawn { rows.accept(&output) } else { rows.advance(&output) };
+        let read = move |rows: &mut Rows| if is_drawn { rows.accept(&output).into() } else { rows.advance(&output) };
         let others = self.take_rows(step, |generator| !is_quick(generator));
-        for (rows, outputs) in self.on_lanes(version, others, read).await {
-            self.send(rows.id, rows.generator, outputs);
+        for (rows, read) in self.on_lanes(version, others, read).await {
+            self.send(rows.id, rows.generator, read);
         }
         drop(charge);
     }
 
     fn take_rows(&mut self, step: &Step, is_wanted: impl Fn(&mut Decoder) -> bool) -> Vec<Rows> {
-        let take = |(id, range)| {
+        let take = |(id, range): (_, Range<usize>)| {
             let generator = self.sequences.get_mut(&id)?.generator.take_if(&is_wanted)?;
-            Some(Rows { id, range, generator })
+            Some(Rows { id, tokens: range.clone().map(|row| step.row_token(row)).collect(), range, generator })
         };
         ranges(step).filter_map(take).collect()
     }
@@ -139,9 +156,20 @@ impl Driver {
 }
 
 impl Rows {
-    fn advance(&mut self, logits: &Tensor) -> millrace_ir::Result<Vec<Output>> {
-        let rows = logits.data::<f32>().chunks(logits.shape()[1].max(1)).skip(self.range.start).take(self.range.len());
-        rows.map(|row| self.generator.advance(row)).collect()
+    /// Verifies a draft: its next row counts only if this one gave that row's token.
+    fn advance(&mut self, logits: &Tensor) -> Read {
+        let rows = logits.data::<f32>().chunks(logits.shape()[1].max(1)).skip(self.range.start);
+        let mut outputs = Vec::<Output>::new();
+        for (row, &token) in rows.zip(&self.tokens) {
+            if outputs.last().is_some_and(|last| ![Next::Prompt, Next::Token(token)].contains(&last.next)) {
+                break;
+            }
+            match self.generator.advance(row) {
+                Ok(output) => outputs.push(output),
+                Err(error) => return Read { outputs, error: Some(error) },
+            }
+        }
+        Read { outputs, error: None }
     }
 
     fn accept(&mut self, drawn: &Tensor) -> millrace_ir::Result<Vec<Output>> {

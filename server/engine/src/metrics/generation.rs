@@ -12,10 +12,12 @@ const DURATIONS: [(&str, &str); 2] = [
     ("time_to_first_token_seconds", "From a request's arrival to a prompt's first generated token"),
     ("time_between_tokens_seconds", "From one token of a sequence to the next"),
 ];
-const COUNTS: [(&str, &str); 4] = [
+const COUNTS: [(&str, &str); 6] = [
     ("prompt_tokens", "Tokens of the prompts that were answered"),
     ("cached_prompt_tokens", "Those of them that were found in the cache"),
     ("generated_tokens", "Tokens that were generated"),
+    ("drafted_tokens", "Tokens that were guessed, and verified in a step"),
+    ("accepted_tokens", "Those of them that were right, and so spared a step"),
     ("preemptions", "Sequences that gave up their cache for want of memory"),
 ];
 const SIZES: [(&str, &str); 2] = [
@@ -29,6 +31,8 @@ pub struct GenerationMetrics {
     pub prompt_tokens: Counter,
     pub cached_tokens: Counter,
     pub generated_tokens: Counter,
+    pub drafted_tokens: Counter,
+    pub accepted_tokens: Counter,
     pub preemptions: Counter,
     pub cache_used_bytes: Gauge,
     pub cache_idle_bytes: Gauge,
@@ -52,7 +56,7 @@ impl GenerationFamilies {
 
     pub fn for_model(&self, labels: &ModelLabels) -> GenerationMetrics {
         let [first_token, between_tokens] = self.durations.each_ref().map(|family| family.get_or_create(labels));
-        let [prompt_tokens, cached_tokens, generated_tokens, preemptions] =
+        let [prompt_tokens, cached_tokens, generated_tokens, drafted_tokens, accepted_tokens, preemptions] =
             self.counts.each_ref().map(|family| family.get_or_create(labels));
         let [cache_used_bytes, cache_idle_bytes] = self.sizes.each_ref().map(|family| family.get_or_create(labels));
         GenerationMetrics {
@@ -61,6 +65,8 @@ impl GenerationFamilies {
             prompt_tokens,
             cached_tokens,
             generated_tokens,
+            drafted_tokens,
+            accepted_tokens,
             preemptions,
             cache_used_bytes,
             cache_idle_bytes,
