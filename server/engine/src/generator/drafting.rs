@@ -22,15 +22,20 @@ const DAMPING: f32 = 0.2;
 /// In doublings. A larger error is more likely to be another process's doing.
 const LARGEST_ERROR: f32 = 0.5;
 /// Slopes return to the first ones over about so many steps, so rows that once seemed dear are tried again.
-const MEMORY_STEPS: f32 = 1024.0;
+const MEMORY_STEPS: f32 = 2048.0;
+/// Costs count for a little more than was measured, since drafts are taken just when the measure is too low.
+const CAUTION: f32 = 1.05;
 /// The least gain that is worth a draft, in doublings of speed: 2%.
 const LEAST_GAIN: f32 = 0.03;
+/// After so many steps in a row with drafts, one has none, or what they cost would go unmeasured.
+const LONGEST_STREAK: u32 = 24;
 /// For so many steps there are no drafts after memory was short.
 const PAUSED_STEPS: u32 = 32;
 
 pub(super) struct Drafting {
     slopes: [f32; FIRST_SLOPES.len()],
     last: Option<Measured>,
+    streak: u32,
     paused_steps: u32,
 }
 
@@ -44,7 +49,7 @@ struct Measured {
 
 impl Drafting {
     pub fn new() -> Self {
-        Self { slopes: FIRST_SLOPES, last: None, paused_steps: 0 }
+        Self { slopes: FIRST_SLOPES, last: None, streak: 0, paused_steps: 0 }
     }
 
     pub fn pause(&mut self) {
@@ -66,6 +71,7 @@ impl Drafting {
 
     /// A step is compared only with the one before it, which had the same contexts and about the same load beside it.
     fn learn(&mut self, now: Measured) {
+        self.streak = if now.rows > now.sequences { self.streak + 1 } else { 0 };
         self.slopes.iter_mut().zip(FIRST_SLOPES).for_each(|(slope, first)| *slope += (first - *slope) / MEMORY_STEPS);
         let Some(last) = self.last.replace(now).filter(|last| last.sequences == now.sequences) else { return };
         let error =
@@ -84,6 +90,7 @@ impl Drafting {
     ///
     /// It aims at the highest geometric mean of the sequences' speeds, so one stream gains little at the cost of many.
     fn cut(&self, drafts: &mut [Vec<Guess>], most: usize) {
+        let most = if self.streak < LONGEST_STREAK { most } else { 0 };
         let (count, mut gains) = (drafts.len(), Vec::new());
         for (index, draft) in drafts.iter().enumerate() {
             let mut expected = 1.0;
@@ -97,7 +104,7 @@ impl Drafting {
         let (mut total, mut best) = (0.0, (LEAST_GAIN, 0));
         for (taken, (gain, _)) in (1..=most).zip(&gains) {
             total += gain;
-            let net = total - self.cost(count, count + taken);
+            let net = total - CAUTION * self.cost(count, count + taken);
             if net > best.0 {
                 best = (net, taken);
             }
