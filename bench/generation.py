@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from latency import PAUSE_SECONDS
-from llama import gguf, llama_server
+from llama_peer import gguf, llama_server
 from loopback import Server
 from media import SENTENCES
 from setting import ROOT, Row, Setting
