@@ -72,7 +72,7 @@ class Speculation(GenerationCase):
             (reply,) = self.send_together([crowd(model, 1, COUNT)[0] | {"prompt": [5] * 4, "logit_bias": {40: 100}}])
             again = self.complete(model, [5] * 4 + [40] * COUNT)
             self.assertEqual(again.usage.prompt_tokens_details.cached_tokens, 48)
-            return [chunk["choices"] for chunk in events(reply)] + again.choices
+            return [*(chunk["choices"] for chunk in events(reply)), again.choices]
 
         on, off = (self.push(usual().folder, speculative_decoding=is_on) for is_on in (True, False))
         self.assertEqual(chunks(on), chunks(off))
