@@ -15,6 +15,7 @@ mod projections;
 pub mod quantize;
 mod requantizing;
 mod selections;
+mod sensitivity;
 mod shares;
 pub mod transposes;
 

@@ -10,7 +10,7 @@ use millrace_ops::fused::{
     QuantizeWeights, RotaryEmbedding,
 };
 
-use super::Context;
+use super::{Context, sensitivity};
 
 /// Smaller matrices stay exact: padding would take what they save.
 const LEAST_DEPTH: Threshold = Threshold::new(64, 1);
@@ -24,12 +24,14 @@ pub fn apply(graph: &mut Graph, context: &mut Context<'_, '_>, quantize: Quantiz
     }
     let readers: Vec<_> = graph.nodes.iter().map(|node| Reader::of(graph, node)).collect();
     let tables: HashSet<_> = readers.iter().flatten().filter(|it| it.is_lookup).map(|it| it.matrix).collect();
-    let (heads, angles) = (heads(graph, &readers), angles(graph));
-    for ((node, reader), is_head) in std::mem::take(&mut graph.nodes).into_iter().zip(readers).zip(heads) {
+    let products = Vec::from_iter(readers.iter().map(|it| it.as_ref().is_some_and(|reader| !reader.is_lookup)));
+    let (sensitive, angles) = (sensitivity::products(graph, &products, context.is_for_cpu()), angles(graph));
+    for ((node, reader), is_sensitive) in std::mem::take(&mut graph.nodes).into_iter().zip(readers).zip(sensitive) {
         let quantize = node.quantized().map_or(quantize, |(own, _)| own);
         let reader = reader.filter(|_| quantize != Quantize::None);
         let quantized = reader.filter(|it| !(it.is_lookup && angles.contains(&node.outputs[0]))).and_then(|reader| {
-            let bits = if quantize == Quantize::Int8 || is_head || tables.contains(&reader.matrix) { 8 } else { 4 };
+            let bits =
+                if quantize == Quantize::Int8 || is_sensitive || tables.contains(&reader.matrix) { 8 } else { 4 };
             reader.quantized(graph, context, &node, bits)
         });
         match quantized {
@@ -144,29 +146,6 @@ fn visits_each_pixel(op: &Op) -> bool {
         let all = |name, value| inner.ints(name).unwrap_or_default().iter().all(|&it| it == value);
         inner.is("Conv") && inner.int("group").unwrap_or(1) == 1 && all("strides", 1) && all("pads", 0)
     })
-}
-
-/// By node, whether no product follows it. A product of which that is true is an output head.
-///
-/// A call that quantises for itself is looked at alone, so that it has the heads that its callee has.
-fn heads(graph: &Graph, readers: &[Option<Reader>]) -> Vec<bool> {
-    let mut calls = vec![None; graph.values.len()];
-    for node in &graph.nodes {
-        let call = match node.input(0) {
-            Some(operand) if node.origins.is_empty() => calls[operand.index()],
-            _ => node.quantized().map(|(_, call)| call),
-        };
-        node.outputs.iter().for_each(|result| calls[result.index()] = call);
-    }
-    let (mut feeds_product, mut heads) = (vec![false; graph.values.len()], vec![false; graph.nodes.len()]);
-    for (index, node) in graph.nodes.iter().enumerate().rev() {
-        heads[index] = !node.outputs.iter().any(|result| feeds_product[result.index()]);
-        if !heads[index] || readers[index].as_ref().is_some_and(|reader| !reader.is_lookup) {
-            let own = node.operands().filter(|operand| calls[operand.index()] == calls[node.outputs[0].index()]);
-            own.for_each(|operand| feeds_product[operand.index()] = true);
-        }
-    }
-    heads
 }
 
 /// The cosines and sines of rotary embeddings, which are looked up as weights are.

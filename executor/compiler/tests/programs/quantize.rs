@@ -93,6 +93,26 @@ fn a_tied_table_keeps_8_bits_and_is_held_once() {
 }
 
 #[test]
+fn shared_values_and_a_deep_models_last_layer_keep_8_bits() {
+    let int4 = |layers: usize, key_heads: usize| {
+        let source = Source::new("h0:FP32[1,n,64]", "y").weights("q", &[64, 64]).weights("o", &[64, 64]);
+        let source = source.weights("k", &[64, 16 * key_heads]).weights("v", &[64, 16 * key_heads]);
+        let layer = |at: usize| {
+            format!(
+                "q{at} = MatMul h{at} q; k{at} = MatMul h{at} k; v{at} = MatMul h{at} v;
+                 a{at} = Attention q{at} k{at} v{at} q_num_heads=4 kv_num_heads={key_heads}; h{} = MatMul a{at} o;",
+                at + 1
+            )
+        };
+        let source = source.ops(&((0..layers).map(layer).collect::<String>() + &format!("y = MatMul h{layers} q")));
+        bits(&compile(&source.import().unwrap(), &options(Quantize::Int4), &CpuTarget).unwrap())
+    };
+    assert_eq!(int4(2, 4), [4, 4, 4, 4, 4, 4, 4, 4, 8]);
+    assert_eq!(int4(2, 2), [4, 4, 8, 4, 4, 4, 8, 4, 8]);
+    assert_eq!(int4(16, 4), [vec![4; 63], vec![8; 2]].concat());
+}
+
+#[test]
 fn any_float_type_is_quantised() {
     for dtype in [DType::F32, DType::F16, DType::BF16] {
         let with = |inputs: &str, ops| {
