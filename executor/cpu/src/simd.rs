@@ -184,6 +184,18 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// Asks for a cache line that will be read once, so that it displaces little else. Any address will do.
+#[inline(always)]
+pub fn prefetch_once<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and SSE is part of the baseline.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_NTA }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}
+
 /// Emits nothing, but keeps the compiler from moving loads and stores past it.
 #[inline(always)]
 pub fn keep_order() {

@@ -221,6 +221,11 @@ pub trait RunContext {
     /// Fails once the request has passed its deadline or been cancelled. Long evaluations ask now and then.
     fn check_wanted(&self) -> Result<()>;
 
+    /// The size of all the model's weights on the host, which tells whether they could stay in cache between runs.
+    fn weights_bytes(&self) -> usize {
+        0
+    }
+
     /// The request's other ranks, if it has any.
     fn group(&self) -> Option<&dyn Group> {
         None

@@ -364,6 +364,10 @@ impl RunContext for Nested<'_, '_> {
         if since.elapsed() < MERGED_GRACE { Ok(()) } else { wanted }
     }
 
+    fn weights_bytes(&self) -> usize {
+        self.run.site.model.host_weights_len()
+    }
+
     fn group(&self) -> Option<&dyn Group> {
         self.control.group()
     }

@@ -1,4 +1,5 @@
-//! Products of a few rows with 16-bit weights, which are read once, as several streams, and widened in registers.
+//! Products of a few rows with 16-bit weights, or of one with FP32 ones. Those are read once, as several streams, and
+//! widened in registers.
 
 use std::ops::Range;
 
@@ -6,7 +7,7 @@ use millrace_ir::Threshold;
 use millrace_ops::fused::Encoding;
 
 use super::chain::{MAX_ROWS, Shaped, Streams, Sums, tile_rows, with_shape};
-use super::{Epilogue, MAX_WIDTH, Panel, Product};
+use super::{Epilogue, MAX_WIDTH, Panel, Product, one_row};
 use crate::formula::Program;
 use crate::halves::widen;
 use crate::interrupt;
@@ -22,8 +23,12 @@ const TURN_DEPTH: Threshold = Threshold::new(48, 5);
 
 impl Product<'_> {
     pub(super) fn has_few_rows(&self) -> bool {
-        let has_halves = matches!(self.packed.encoding, Encoding::F16 | Encoding::BF16);
-        has_halves && self.rows <= MOST_ROWS.get() && self.left.segments() == 1
+        let most_rows = match self.packed.encoding {
+            Encoding::F16 | Encoding::BF16 => MOST_ROWS.get(),
+            Encoding::F32 => 1,
+            Encoding::Blocks(_) => 0,
+        };
+        (1..=most_rows).contains(&self.rows) && self.left.segments() == 1
     }
 
     /// # Safety
@@ -39,7 +44,7 @@ impl Product<'_> {
             for round in streams::rounds(panels, STREAMS) {
                 let panels: [_; STREAMS] = std::array::from_fn(|at| self.panels.panel(round[at % round.len()]));
                 let starts = panels.map(|panel| self.packed.start(self.panels, panel, 0));
-                let panels = &panels[..round.len()];
+                let (widths, panels) = (panels.map(|panel| panel.width), &panels[..round.len()]);
                 if interrupt::stops_after(panels.len() * rows.max(MAX_ROWS) * depth * panels[0].width) {
                     return;
                 }
@@ -50,7 +55,11 @@ impl Product<'_> {
                     }
                     sums.fill(bias);
                 }
-                for from in (0..depth).step_by(turn_depth) {
+                if rows == 1 {
+                    // SAFETY: the row is whole, and `block` checked the panels.
+                    unsafe { one_row::add(simd, self.packed, std::slice::from_raw_parts(left[0], depth), starts, widths, sums) };
+                }
+                for from in (0..if rows == 1 { 0 } else { depth }).step_by(turn_depth) {
                     for (stream, &panel) in panels.iter().enumerate() {
                         let (halves, len) =
                             (starts[stream].wrapping_add(2 * panel.width * from), turn_depth.min(depth - from));

@@ -7,6 +7,7 @@
 mod avx2;
 mod chain;
 mod few_rows;
+mod one_row;
 mod pack;
 mod packed;
 mod tile;

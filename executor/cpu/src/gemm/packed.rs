@@ -12,12 +12,14 @@ use super::chain::MAX_VECTORS;
 use super::pack::{Panel, Panels};
 use crate::halves::widen;
 use crate::simd::{Bytes, Simd, SimdBase, SimdFloat, SimdInt, prefetch, splat, tile_vectors};
+use crate::streams::Fetch;
 
 /// The right operand of a product.
 #[derive(Clone, Copy)]
 pub struct Packed<'a> {
     pub encoding: Encoding,
     pub bytes: &'a [u8],
+    pub fetch: Fetch,
 }
 
 /// One row's sums across a panel. Those past the panel's last vector repeat it.
@@ -25,7 +27,7 @@ pub type RowSums<S> = [<S as Simd>::f32s; MAX_VECTORS];
 
 impl<'a> Packed<'a> {
     pub fn floats(elements: &'a [f32]) -> Self {
-        Self { encoding: Encoding::F32, bytes: bytemuck::cast_slice(elements) }
+        Self { encoding: Encoding::F32, bytes: bytemuck::cast_slice(elements), fetch: Fetch::default() }
     }
 
     pub(super) fn is_narrow(self) -> bool {

@@ -13,6 +13,7 @@ use crate::Cpu;
 use crate::formula::Program;
 use crate::gemm::{Matrix, Packed, Product};
 use crate::memory::SharedOut;
+use crate::streams::Fetch;
 
 struct Linear {
     cpu: Cpu,
@@ -37,7 +38,7 @@ impl Kernel for Linear {
             rows: out.len() / panels.columns,
             left: &Matrix { elements: operands.get(0)?.data(), stride: panels.depth },
             panels,
-            packed: Packed { encoding: self.weights.encoding, bytes: operands.get(1)?.bytes() },
+            packed: Packed { encoding: self.weights.encoding, bytes: operands.get(1)?.bytes(), fetch: Fetch::of(&self.cpu, operands) },
             epilogue: epilogue(operands, &self.activation),
             out: SharedOut::new(out),
             out_stride: panels.columns,

@@ -19,7 +19,7 @@ use millrace_runtime::Kernel;
 
 use super::Operands;
 use crate::Cpu;
-use crate::simd::prefetch;
+use crate::streams::Fetch;
 
 /// Columns in a panel.
 const WIDTH: usize = 16;
@@ -72,6 +72,7 @@ struct Tile<'a> {
 struct Ahead {
     start: usize,
     step: usize,
+    fetch: Fetch,
 }
 
 impl Ahead {
@@ -79,7 +80,7 @@ impl Ahead {
     #[inline(always)]
     fn fetch(self, spans: &[Line], index: usize) {
         let first = spans.as_ptr().wrapping_byte_add(self.start + index * self.step);
-        (0..self.step.div_ceil(size_of::<Line>())).for_each(|line| prefetch(first.wrapping_add(line)));
+        (0..self.step.div_ceil(size_of::<Line>())).for_each(|line| self.fetch.line(first.wrapping_add(line)));
     }
 }
 

@@ -17,7 +17,7 @@ use crate::kernels::{Operands, epilogue};
 use crate::memory::{SharedOut, admit_scratch, part, parts, with_scratch};
 use crate::pool::Pool;
 use crate::simd::{Simd, SimdBase, Wide, load_as, prefetch, prefetch_to_write, store, vectorized};
-use crate::streams::{self, STREAMS};
+use crate::streams::{self, Fetch, STREAMS};
 use crate::{Cpu, interrupt};
 
 /// The blocks of activations that stay in the second-level cache while the panels pass, and the most rows.
@@ -60,6 +60,7 @@ impl Kernel for Product {
             x,
             blocks_per_row,
             packed: cast_slice(operands.get(1)?.bytes()),
+            fetch: Fetch::of(cpu, operands),
             epilogue: epilogue(operands, &self.activation),
             out: SharedOut::new(results[0].data()?),
         };
@@ -86,6 +87,7 @@ struct Launch<'a> {
     x: &'a [f32],
     blocks_per_row: usize,
     packed: &'a [Line],
+    fetch: Fetch,
     epilogue: Epilogue<'a>,
     out: SharedOut<'a>,
 }
@@ -164,7 +166,8 @@ impl Launch<'_> {
         let (rows, panel_bytes) = (blocks.len() / each, groups.row_words() * size_of::<Line>());
         let tiles: Vec<_> = parts(rows, method.tile_rows()).collect();
         // The tiles share out asking for each stream's next panel. One alone has no time to spare, and looks less far.
-        let distance = if tiles.len() == 1 { NEAR_BYTES } else { panel_bytes };
+        let is_alone = tiles.len() == 1;
+        let (distance, fetch) = if is_alone { (NEAR_BYTES, self.fetch) } else { (panel_bytes, Fetch::default()) };
         let step = (groups.span_words() * size_of::<Line>()).div_ceil(2 * tiles.len());
         let (sums, formula) = scratch.split_at_mut(self.sums_len(rows));
         let sums: &mut [Sums] = cast_slice_mut(sums);
@@ -187,7 +190,7 @@ impl Launch<'_> {
                     }
                 }
                 let (blocks, panels) = (&blocks[own.start * each..own.end * each], &spans[..round.len()]);
-                let ahead = Ahead { start: distance + index * each * step, step };
+                let ahead = Ahead { start: distance + index * each * step, step, fetch };
                 let (tile, sums) = (Tile { blocks, rows: own.len(), panels, ahead }, &mut sums[of_tile(own)]);
                 if groups.bits == 8 { method.multiply::<8>(tile, sums) } else { method.multiply::<4>(tile, sums) }
             }

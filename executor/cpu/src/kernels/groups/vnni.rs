@@ -43,7 +43,7 @@ fn load<const BITS: usize>(spans: &[Line], index: usize) -> Weights {
             *weights = _mm512_and_si512(nibbles, _mm512_set1_epi8(15));
         }
     }
-    let both = if index % 2 == 0 { _mm512_slli_epi16::<8>(cast(span[0])) } else { cast(span[0]) };
+    let both = if index.is_multiple_of(2) { _mm512_slli_epi16::<8>(cast(span[0])) } else { cast(span[0]) };
     let both = _mm512_srai_epi16::<8>(both);
     Weights { quads, multipliers: [_mm512_and_si512(both, _mm512_set1_epi32(0xFFFF)), _mm512_srli_epi32::<16>(both)] }
 }
@@ -51,7 +51,6 @@ fn load<const BITS: usize>(spans: &[Line], index: usize) -> Weights {
 /// The rows' blocks are `stride` apart.
 #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
 #[inline]
-#[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the weights in registers")]
 fn add<const PANELS: usize>(weights: &[Weights; PANELS], blocks: &[Block], stride: usize, sums: &mut [Sums]) {
     let rows = sums.len() / PANELS;
     assert!((rows - 1) * stride < blocks.len());
