@@ -267,14 +267,17 @@ impl Function {
             Self::Erf => each!(|x| maths::erf(simd, x)),
             // SAFETY: the caller's duty.
             Self::Gelu => unsafe {
-                let x = arguments[0];
-                for at in (0..len).step_by(2 * MAX_LANES) {
-                    // An odd last vector is done twice over.
-                    let next = (at + MAX_LANES).min(len - MAX_LANES);
-                    let pair = [read(simd, x.start.add(at * x.step)), read(simd, x.start.add(next * x.step))];
-                    let [first, second] = maths::gelus(simd, pair);
-                    write(first, to.add(at));
-                    write(second, to.add(next));
+                const IN_STEP: usize = 3;
+                for first in (0..len).step_by(IN_STEP * MAX_LANES) {
+                    // The last vector is done again in place of those that are lacking.
+                    let place = |index: usize| (first + index * MAX_LANES).min(len - MAX_LANES);
+                    let (x, mut xs) = (arguments[0], [zero; IN_STEP]);
+                    for (index, vector) in xs.iter_mut().enumerate() {
+                        *vector = read(simd, x.start.add(place(index) * x.step));
+                    }
+                    for (index, result) in maths::gelus(simd, xs).into_iter().enumerate() {
+                        write(result, to.add(place(index)));
+                    }
                 }
             },
             Self::GeluTanh => each!(|x| maths::gelu_tanh(simd, x)),

@@ -37,12 +37,13 @@ fn polynomials<S: Simd, V: Floats<S>, const M: usize, const N: usize>(
 /// `x`, but no less than `bound`. Only a NaN in `x` is kept.
 #[inline(always)]
 pub fn at_least<S: Simd, V: Floats<S>>(x: V, bound: V) -> V {
-    x.simd_lt(bound).select(bound, x)
+    // On x86, the maximum of NaN and a number, or of two zeros, is the second operand.
+    if cfg!(target_arch = "x86_64") { bound.max(x) } else { x.simd_lt(bound).select(bound, x) }
 }
 
 #[inline(always)]
 pub fn at_most<S: Simd, V: Floats<S>>(x: V, bound: V) -> V {
-    x.simd_gt(bound).select(bound, x)
+    if cfg!(target_arch = "x86_64") { bound.min(x) } else { x.simd_gt(bound).select(bound, x) }
 }
 
 /// The greater of two, or NaN if either is. Of two zeros it is the second, as in plain evaluation.

@@ -18,7 +18,7 @@ pub fn channels_last(graph: &mut Graph, context: &mut Context<'_, '_>) {
     for node in nodes {
         match layout.twin_of_node(&node) {
             Some((twin, rank)) => layout.add(twin, rank),
-            None => layout.graph.nodes.push(node),
+            None => layout.keep(node),
         }
     }
 }
@@ -37,6 +37,16 @@ fn transpose(perm: Vec<i64>) -> Op {
 }
 
 impl Layout<'_, '_, '_> {
+    /// A program that puts its own channels last for a while, as ConvNeXt does, has made a twin itself.
+    fn keep(&mut self, node: Node) {
+        let leaves = node.op.is("Transpose") && node.op.ints("perm") == Some(&ChannelsLast::leaving(4));
+        if let Some(twin) = node.input(0).filter(|_| leaves && !self.made_last.is_empty()) {
+            self.twins.insert((node.outputs[0], 4), twin);
+            self.made_last.insert(node.outputs[0]);
+        }
+        self.graph.nodes.push(node);
+    }
+
     /// The node on the twins of its operands, though still with its own results, and the rank that it works at.
     fn twin_of_node(&mut self, node: &Node) -> Option<(Node, usize)> {
         let name = node.op.standard_name();

@@ -160,6 +160,15 @@ fn slices_and_padding_keep_channels_last() {
 }
 
 #[test]
+fn a_program_that_puts_channels_last_itself_is_not_transposed_back() {
+    let ops = "a = Conv x k; t = Transpose a perm=[0,2,3,1]; m = MatMul t w; b = Transpose m perm=[0,3,1,2];
+        g = Mul b s; r = Add g a; y = Conv r k";
+    let source = Source::new("x:FP32[n,6,h,w]", "y").weights("k", &[6, 6, 1, 1]).weights("w", &[6, 6]);
+    let found = source.weights("s", &[6, 1, 1]).ops(ops).check(&[("x", noise(&[2, 6, 3, 5], 1))]);
+    assert_eq!(found.iter().filter(|step| *step == "Transpose").count(), 2, "{found:?}");
+}
+
+#[test]
 fn a_clip_whose_bound_has_unknown_sizes_keeps_its_layout() {
     let source = Source::new("x:FP32[n,3,1,w] low:FP32[a,b,c,d]", "y").weights("k", &[4, 3, 1, 1]);
     let inputs = [("x", noise(&[2, 3, 1, 5], 1)), ("low", noise(&[1, 1, 1, 1], 2))];

@@ -2,6 +2,7 @@
 //! widened in registers.
 
 use std::ops::Range;
+use std::slice::from_raw_parts;
 
 use millrace_ir::Threshold;
 use millrace_ops::fused::Encoding;
@@ -37,8 +38,6 @@ impl Product<'_> {
     pub(super) unsafe fn stream<S: Simd>(&self, simd: S, first_row: usize, left: &[*const f32], panels: Range<usize>) {
         let (rows, depth) = (left.len(), self.panels.depth);
         let tiles: Vec<_> = parts(rows, tile_rows::<S>(tile_vectors::<S>())).collect();
-        let (turn_depth, most_width) = (TURN_DEPTH.get() * tiles.len(), tile_vectors::<S>() * S::f32s::LEN);
-        let (ahead_step, is_f16) = ((2 * most_width).div_ceil(tiles.len()), self.packed.encoding == Encoding::F16);
         with_scratch(STREAMS * rows * MAX_WIDTH, |sums| {
             let sums = sums.as_chunks_mut::<MAX_WIDTH>().0;
             for round in streams::rounds(panels, STREAMS) {
@@ -55,33 +54,11 @@ impl Product<'_> {
                     }
                     sums.fill(bias);
                 }
-                if rows == 1 {
-                    // SAFETY: the row is whole, and `block` checked the panels.
-                    unsafe { one_row::add(simd, self.packed, std::slice::from_raw_parts(left[0], depth), starts, widths, sums) };
-                }
-                for from in (0..if rows == 1 { 0 } else { depth }).step_by(turn_depth) {
-                    for (stream, &panel) in panels.iter().enumerate() {
-                        let (halves, len) =
-                            (starts[stream].wrapping_add(2 * panel.width * from), turn_depth.min(depth - from));
-                        // The tiles share out asking for this stream's next turn.
-                        let next = halves.wrapping_add(2 * panel.width * turn_depth);
-                        for (index, own) in tiles.iter().enumerate() {
-                            let turn = Turn {
-                                left: left[own.start..].as_ptr(),
-                                from,
-                                len,
-                                halves: halves.cast(),
-                                is_f16,
-                                ahead: Streams {
-                                    start: next.wrapping_add(index * len * ahead_step),
-                                    gap: 0,
-                                    step: ahead_step,
-                                },
-                                sums: sums[stream * rows + own.start..].as_mut_ptr(),
-                            };
-                            // SAFETY: the rows are whole, `block` checked the panels, and each row has its sums.
-                            unsafe { with_shape(simd, own.len(), panel.vectors, &turn) };
-                        }
+                // SAFETY: the rows are whole, `block` checked the panels, and each row has its sums.
+                unsafe {
+                    match *left {
+                        [x] => one_row::add(simd, self.packed, from_raw_parts(x, depth), starts, widths, sums),
+                        _ => self.take_turns(simd, left, &tiles, panels, starts, sums),
                     }
                 }
                 for (&panel, sums) in panels.iter().zip(sums.chunks_exact(rows)) {
@@ -93,6 +70,44 @@ impl Product<'_> {
                 }
             }
         });
+    }
+
+    /// Adds each row's products with each panel to its sums.
+    ///
+    /// # Safety
+    /// As for [`Product::stream`].
+    unsafe fn take_turns<S: Simd>(
+        &self,
+        simd: S,
+        left: &[*const f32],
+        tiles: &[Range<usize>],
+        panels: &[Panel],
+        starts: [*const u8; STREAMS],
+        sums: &mut [[f32; MAX_WIDTH]],
+    ) {
+        let (rows, depth) = (left.len(), self.panels.depth);
+        let (turn_depth, most_width) = (TURN_DEPTH.get() * tiles.len(), tile_vectors::<S>() * S::f32s::LEN);
+        let (ahead_step, is_f16) = ((2 * most_width).div_ceil(tiles.len()), self.packed.encoding == Encoding::F16);
+        for from in (0..depth).step_by(turn_depth) {
+            for (stream, &panel) in panels.iter().enumerate() {
+                let (halves, len) = (starts[stream].wrapping_add(2 * panel.width * from), turn_depth.min(depth - from));
+                // The tiles share out asking for this stream's next turn.
+                let next = halves.wrapping_add(2 * panel.width * turn_depth);
+                for (index, own) in tiles.iter().enumerate() {
+                    let turn = Turn {
+                        left: left[own.start..].as_ptr(),
+                        from,
+                        len,
+                        halves: halves.cast(),
+                        is_f16,
+                        ahead: Streams { start: next.wrapping_add(index * len * ahead_step), gap: 0, step: ahead_step },
+                        sums: sums[stream * rows + own.start..].as_mut_ptr(),
+                    };
+                    // SAFETY: the caller's duty.
+                    unsafe { with_shape(simd, own.len(), panel.vectors, &turn) };
+                }
+            }
+        }
     }
 
     /// # Safety
@@ -190,7 +205,7 @@ impl Turn {
                 line = line.wrapping_add(self.ahead.step);
                 let mut right = [splat(simd, 0.0); VECTORS];
                 for vector in 0..VECTORS {
-                    right[vector] = widen::<S, IS_F16>(simd, std::slice::from_raw_parts(halves, lanes));
+                    right[vector] = widen::<S, IS_F16>(simd, from_raw_parts(halves, lanes));
                     halves = halves.add(lanes);
                 }
                 for row in 0..ROWS {

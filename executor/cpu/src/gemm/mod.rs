@@ -31,10 +31,13 @@ use crate::simd::{MAX_LANES, Simd, SimdBase, load, splat, store, vectorized, wit
 use crate::{interrupt, streams};
 
 /// The depth of one pass over a block, and the floats of the left operand that a pass reads. Together with two
-/// panels and the block's results, they stay in a second-level cache of 512 KiB.
+/// panels, they stay in a second-level cache of 512 KiB.
 const PASS_DEPTH: Threshold = Threshold::new(768, 10);
 const PASS_FLOATS: Threshold = Threshold::new(56 << 10, 1);
-const BLOCK_COLUMNS: Threshold = Threshold::new(256, 8);
+const BLOCK_COLUMNS: Threshold = Threshold::new(768, 8);
+/// With so many rows each, threads keep to their own from step to step, and all read up to so many weights.
+const OWN_ROWS: Threshold = Threshold::new(48, 12);
+const SHARED_WEIGHTS: usize = 1 << 19;
 /// Blocks are cut at multiples of this, which every tile's height divides.
 const BAND_ROWS: usize = 12;
 const MAX_WIDTH: usize = MAX_VECTORS * MAX_LANES;
@@ -120,15 +123,24 @@ impl Product<'_> {
             // SAFETY: each task has its own panels.
             return pool.run(tasks, &|task| unsafe { self.block(0..self.rows, part(panels, tasks, task)) });
         }
-        let wanted = pool.tasks_for(work);
+        let (wanted, threads) = (pool.tasks_for(work), pool.threads_for(work));
         let mut row_blocks = bands.div_ceil(self.block_bands());
         let mut column_blocks = self.panels.columns.div_ceil(BLOCK_COLUMNS.get());
         // Threads part along the larger operand, so that it is the smaller one which both of them read.
-        let by_rows = self.rows >= self.panels.columns;
-        if by_rows {
+        let is_tall = self.rows >= self.panels.columns;
+        let by_rows = is_tall || (self.rows >= OWN_ROWS.get() * threads && self.panels.len() <= SHARED_WEIGHTS);
+        if is_tall {
             row_blocks = row_blocks.max(wanted.div_ceil(column_blocks).min(bands.div_ceil(2)));
         }
-        column_blocks = column_blocks.max(wanted.div_ceil(row_blocks.max(1))).min(panels);
+        if by_rows {
+            row_blocks = row_blocks.next_multiple_of(threads).min(bands);
+        }
+        column_blocks = column_blocks.max(wanted.div_ceil(row_blocks.max(1)));
+        // Or the last of a few long tasks would leave the other threads idle.
+        while !by_rows && !(row_blocks * column_blocks).is_multiple_of(threads) {
+            column_blocks += 1;
+        }
+        let column_blocks = column_blocks.min(panels);
         pool.run(row_blocks * column_blocks, &|task| {
             let (row_block, column_block) = match by_rows || row_blocks > 3 {
                 true => (task / column_blocks, task % column_blocks),

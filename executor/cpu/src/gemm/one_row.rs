@@ -9,10 +9,10 @@ use crate::simd::{Simd, SimdBase, SimdFloat, load, read, splat, store, tile_vect
 use crate::streams::STREAMS;
 
 /// How far ahead of itself each stream asks for weights.
-const AHEAD_BYTES: usize = 768;
+const AHEAD_BYTES: usize = 512;
 const LINE_BYTES: usize = 64;
 
-/// Adds the row's products with each panel to that one's sums. A panel is where it starts, and its width.
+/// Adds the row's products with each panel to that one's sums. `sums` has a row for each stream.
 ///
 /// # Safety
 /// Each panel must have a row of floats for each element of `x`.
@@ -29,7 +29,14 @@ pub unsafe fn add<S: Simd>(
     macro_rules! with {
         ($size:literal, $is_f16:literal) => {
             match is_full {
-                true => multiply::<S, $size, $is_f16>(simd, packed, x, starts, [tile_vectors::<S>() * S::f32s::LEN; STREAMS], sums),
+                true => multiply::<S, $size, $is_f16>(
+                    simd,
+                    packed,
+                    x,
+                    starts,
+                    [tile_vectors::<S>() * S::f32s::LEN; STREAMS],
+                    sums,
+                ),
                 false => multiply::<S, $size, $is_f16>(simd, packed, x, starts, widths, sums),
             }
         };

@@ -90,7 +90,7 @@ impl<'a> Packed<'a> {
     /// Adds the product of one row and a whole panel of blocks to its sums.
     #[inline(always)]
     pub(super) fn add_row<S: Simd>(self, simd: S, panels: Panels, panel: Panel, x: &[f32], sums: &mut RowSums<S>) {
-        let Encoding::Blocks(blocks) = self.encoding else { unreachable!("floats have tiles of one row") };
+        let Encoding::Blocks(blocks) = self.encoding else { unreachable!("floats are read as streams") };
         let panel = BlockPanel { blocks, words: self.panel(panels, panel), width: panel.width };
         match blocks.coding.bits {
             2 => panel.add_row::<S, 2>(simd, x, sums),

@@ -39,11 +39,9 @@ pub fn choose(cpu: Cpu, step: &ChannelsLast, operands: &Operands<'_>) -> Option<
     let taps = Some(kernel.iter().product::<usize>()).filter(|&taps| taps <= MAX_TAPS)?;
     let groups = usize::try_from(op.int("group").unwrap_or(1)).ok().filter(|&groups| filters.is_multiple_of(groups))?;
     let (window, activation) = (Window::of(op).ok()?, Program::of_activation(step.activation.as_ref())?);
-    if channels == 1 && filters == groups && groups > 1 {
-        return Some(FiniteWeights::around(
-            Depthwise { cpu, window, kernel, channels: groups, activation },
-            &step.op(),
-        ));
+    if matches!(channels, 1 | 2 | 4) && filters == groups * channels && groups > 1 {
+        let depthwise = Depthwise { cpu, window, kernel, group: channels, zeros: vec![0.0; filters], activation };
+        return Some(FiniteWeights::around(depthwise, &step.op()));
     }
     if filters == 1 && channels >= MAX_LANES {
         return Some(FiniteWeights::around(OneFilter { cpu, window, kernel, channels, activation }, &step.op()));

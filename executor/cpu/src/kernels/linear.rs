@@ -38,7 +38,11 @@ impl Kernel for Linear {
             rows: out.len() / panels.columns,
             left: &Matrix { elements: operands.get(0)?.data(), stride: panels.depth },
             panels,
-            packed: Packed { encoding: self.weights.encoding, bytes: operands.get(1)?.bytes(), fetch: Fetch::of(&self.cpu, operands) },
+            packed: Packed {
+                encoding: self.weights.encoding,
+                bytes: operands.get(1)?.bytes(),
+                fetch: Fetch::of(&self.cpu, operands),
+            },
             epilogue: epilogue(operands, &self.activation),
             out: SharedOut::new(out),
             out_stride: panels.columns,

@@ -3,6 +3,7 @@
 mod attention;
 mod byte_pooling;
 mod cast;
+mod concat;
 mod convolution;
 mod depthwise;
 mod finite_weights;
@@ -94,6 +95,7 @@ pub fn choose(cpu: &Cpu, op: &Op, operands: &Operands<'_>) -> Option<Box<dyn Ker
         };
     }
     match op.standard_name() {
+        "Concat" => Some(Box::new(concat::Concat(cpu, op.int("axis").unwrap_or(0)))),
         "MatMul" => Some(Box::new(matmul::MatMul(cpu))),
         "DynamicQuantizeLinear" => Some(Box::new(quantize::DynamicQuantize(cpu))),
         "Softmax" => softmax::choose(cpu, op, operands),

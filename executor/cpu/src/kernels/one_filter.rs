@@ -8,7 +8,7 @@ use millrace_ops::window::Window;
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::{Kernel, Packing};
 
-use super::depthwise::taps_then_channels;
+use super::depthwise::taps_then_filters;
 use super::epilogue;
 use super::image::{Pixel, Sliding};
 use crate::Cpu;
@@ -26,7 +26,7 @@ pub struct OneFilter {
 
 impl Kernel for OneFilter {
     fn packing(&self) -> Option<Arc<dyn Packing>> {
-        taps_then_channels(self.channels, &self.kernel)
+        taps_then_filters(self.channels, 1, &self.kernel)
     }
 
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {

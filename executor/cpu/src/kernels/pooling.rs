@@ -10,7 +10,7 @@ use super::Operands;
 use super::image::{Pixel, Sliding};
 use crate::Cpu;
 use crate::maths::greatest;
-use crate::simd::{Simd, SimdBase, load, splat, store, vectorized};
+use crate::simd::{MAX_LANES, Simd, SimdBase, Wide, load_as, store, vectorized};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Summary {
@@ -58,12 +58,13 @@ impl Kernel for Pooling {
         self.cpu.pool.split(out, sliding.channels, work, &|first, out| {
             let pixels = sliding.pixels(first..first + out.len() / sliding.channels);
             let mut line = vec![0.0; sliding.channels];
-            for (pixel, out) in pixels.zip(out.chunks_exact_mut(sliding.channels)) {
-                vectorized!(self.cpu.isa, simd => match self.summary {
-                    Summary::Max => maximum(simd, &sliding, input.data(), pixel, out),
-                    _ => mean(&sliding, input.data(), pixel, self.summary, &mut line, out),
-                });
-            }
+            let input = input.data();
+            vectorized!(self.cpu.isa, simd => for (pixel, out) in pixels.zip(out.chunks_exact_mut(sliding.channels)) {
+                match self.summary {
+                    Summary::Max => maximum(simd, &sliding, input, pixel, out),
+                    _ => mean(&sliding, input, pixel, self.summary, &mut line, out),
+                }
+            });
         });
         Ok(())
     }
@@ -78,11 +79,11 @@ fn maximum<S: Simd>(simd: S, sliding: &Sliding, input: &[f32], pixel: Pixel, out
     let window = &input[sliding.offset(pixel, down.start, across.start)..];
     let x_step = sliding.across.dilation * sliding.channels;
     let y_step = sliding.down.dilation.wrapping_mul(sliding.across.input * sliding.channels);
-    for at in (0..out.len()).step_by(S::f32s::LEN) {
-        let mut most = splat(simd, f32::NEG_INFINITY);
+    for at in (0..out.len()).step_by(MAX_LANES) {
+        let mut most = Wide::splat(simd, f32::NEG_INFINITY);
         for y in 0..down.len() {
             for x in 0..across.len() {
-                most = greatest(load(simd, window, y * y_step + x * x_step + at, 0.0), most);
+                most = greatest(load_as(simd, window, y * y_step + x * x_step + at, 0.0), most);
             }
         }
         store(most, out, at);

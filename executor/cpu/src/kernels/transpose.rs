@@ -1,16 +1,19 @@
-//! Transposes of FP32 and of bytes: a picture's three channels, and those that stay in cache, as of attention's heads.
+//! Transposes of FP32, and of bytes if they move a picture's three channels or stay in cache, as attention's heads do.
 
 use millrace_ir::{DType, Element, Op, Result, Threshold};
 use millrace_ops::fused::ChannelsLast;
-use millrace_ops::strided::{gather, strides_of};
+use millrace_ops::strided::{Walk, gather, strides_of};
 use millrace_ops::{Inputs, Output};
 use millrace_runtime::Kernel;
 
 use super::Operands;
 use crate::Cpu;
+use crate::gemm::{Panel, Strided, pack_panel};
 use crate::simd::vectorized;
 
 const CHANNELS: usize = 3;
+/// Rows of the result that are written together. They use up each line that is read.
+const STRIP_ROWS: usize = 16;
 
 /// The most elements that are gathered one by one, with no tiles.
 const MOST_SCATTERED: Threshold = Threshold::new(1 << 13, 40);
@@ -31,7 +34,10 @@ impl Kernel for Transpose {
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let input = operands.get(0)?;
         let is_done = match input.dtype {
-            DType::F32 => self.permute::<f32>(input.data(), input.shape, results[0].data()?),
+            DType::F32 => {
+                let (from, out) = (input.data(), results[0].data()?);
+                self.swap(from, input.shape, out) || self.permute::<f32>(from, input.shape, out)
+            }
             _ => self.permute::<u8>(input.data(), input.shape, results[0].data()?),
         };
         if is_done { Ok(()) } else { millrace_ops::build(&self.op, 1, 1)?.eval(operands, results) }
@@ -39,6 +45,29 @@ impl Kernel for Transpose {
 }
 
 impl Transpose {
+    /// Takes the transposes that only swap the two sides of some matrices, and says whether this is one.
+    fn swap(&self, from: &[f32], shape: &[usize], out: &mut [f32]) -> bool {
+        let given = strides_of(shape);
+        let (sizes, strides): (Vec<_>, Vec<_>) = self.order.iter().map(|&axis| (shape[axis], given[axis])).unzip();
+        let walk = Walk::new(&sizes, &[&strides]);
+        let ([.., rows @ (4..), columns @ (4..)], [.., 1, column_stride]) = (walk.sizes(), &walk.strides()[0][..])
+        else {
+            return false;
+        };
+        let (rows, columns, column_stride) = (*rows, *columns, *column_stride as usize);
+        self.cpu.pool.split(out, columns, 8 * from.len(), &|mut first, mut out| {
+            while let count @ 1.. = (out.len() / columns).min(rows - first % rows).min(STRIP_ROWS) {
+                let matrix =
+                    Strided { elements: &from[walk.offset(0, first) as usize..], row_stride: 1, column_stride };
+                let strip = out.split_off_mut(..count * columns).unwrap_or_default();
+                let whole = Panel { first: 0, columns, vectors: 0, width: columns };
+                vectorized!(self.cpu.isa, simd => pack_panel(simd, matrix, whole, strip));
+                first += count;
+            }
+        });
+        true
+    }
+
     /// Does nothing, and says so, where plain evaluation's tiles are faster.
     fn permute<T: Element + Copy + Send + Sync>(&self, from: &[T], shape: &[usize], out: &mut [T]) -> bool {
         let entering = || ChannelsLast::entering(shape.len()).into_iter().map(|axis| axis as usize);

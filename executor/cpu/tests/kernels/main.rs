@@ -47,6 +47,27 @@ fn linear() {
 }
 
 #[test]
+fn one_row() {
+    check(60, |rng| {
+        let (depth, columns) = (pick(rng, [1, 17, 900]), rng.usize(1..700));
+        let (input, weights) = (noise(rng, &[1, depth]), noise(rng, &[depth, columns]));
+        with_epilogue(rng, Op::fused("Linear"), input, weights)
+    });
+}
+
+#[test]
+fn concatenation() {
+    check(80, |rng| {
+        let (mut shape, axis) = ([pick(rng, [1, 3, 70]), pick(rng, [1, 5]), pick(rng, [1, 33, 300])], rng.usize(..3));
+        let part = |_| {
+            shape[axis] = pick(rng, [0, 1, 7, 130]);
+            Some(noise(rng, &shape))
+        };
+        (Op::new("Concat").with("axis", axis as i64 - 3), (0..=axis).map(part).collect())
+    });
+}
+
+#[test]
 fn matmul() {
     check(120, |rng| {
         let [rows, depth, columns] = [pick(rng, [1, 7, 70]), pick(rng, [0, 1, 9, 40]), pick(rng, [1, 16, 37, 130])];
@@ -78,9 +99,10 @@ fn windowed(rng: &mut Rng, name: &str) -> (Op, Vec<usize>, Vec<usize>) {
 fn convolution() {
     check(200, |rng| {
         let (op, kernel, image) = windowed(rng, "Conv");
-        let depthwise = [pick(rng, [2, 8, 21]), 1, 1];
+        let narrow = pick(rng, [1, 1, 2, 4]);
+        let depthwise = [pick(rng, [2, 3, 8, 16, 21]), narrow, narrow];
         let grouped = [pick(rng, [1, 1, 3]), pick(rng, [1, 3, 16, 19, 100]), pick(rng, [1, 5, 16, 20])];
-        let [groups, channels, filters] = if rng.u32(..4) == 0 { depthwise } else { grouped };
+        let [groups, channels, filters] = if rng.u32(..3) == 0 { depthwise } else { grouped };
         let shape = [&[rng.usize(1..3)], &image[..], &[groups * channels]].concat();
         let (input, weights) = (noise(rng, &shape), noise(rng, &[&[groups * filters, channels], &kernel[..]].concat()));
         with_epilogue(rng, ChannelsLast::wrap(&op.with("group", groups as i64)), input, weights)

@@ -1,6 +1,6 @@
 //! What goes into a step plan, and how its output becomes each sequence's tokens.
 //!
-//! A plan either gives logits, which are sampled on lanes, or is given its rows' draws and samples for itself. Then only
+//! A plan either gives logits, which are sampled on lanes unless they are few, or is given its rows' draws and samples for itself. Then only
 //! grammars and other slow work on a reply need a lane.
 
 use std::ops::Range;
@@ -18,6 +18,8 @@ use crate::scheduler::Finished;
 
 /// So many rows are worth a lane of their own.
 const ROWS_A_LANE: usize = 8;
+/// So few are sampled in less time than it takes to wake a lane and be woken by it.
+const FEW_LOGITS: usize = 1 << 17;
 /// Of one step, if they are its output, and if they stay on a GPU. There, sampling takes twice as much again.
 const MOST_LOGITS_BYTES: usize = 32 << 20;
 const MOST_SAMPLED_BYTES: usize = 256 << 20;
@@ -108,12 +110,13 @@ impl Driver {
         let Finished { mut outputs, charge, .. } = finished;
         let output = outputs.remove(0);
         let is_drawn = !output.dtype().is_float();
-        let is_quick = |it: &mut Decoder| is_drawn && it.text().is_some_and(|generator| generator.is_quick());
+        let is_small = is_drawn || output.view().len() <= FEW_LOGITS;
+        let is_quick = |it: &mut Decoder| is_small && it.text().is_some_and(|generator| generator.is_quick());
+        let read = move |rows: &mut Rows| if is_drawn { rows.accept(&output).into() } else { rows.advance(&output) };
         for mut rows in self.take_rows(step, is_quick) {
-            let read = rows.accept(&output).into();
+            let read = read(&mut rows);
             self.send(rows.id, rows.generator, read);
         }
-        let read = move |rows: &mut Rows| if is_drawn { rows.accept(&output).into() } else { rows.advance(&output) };
         let others = self.take_rows(step, |generator| !is_quick(generator));
         for (rows, read) in self.on_lanes(version, others, read).await {
             self.send(rows.id, rows.generator, read);

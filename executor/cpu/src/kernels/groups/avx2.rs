@@ -102,7 +102,11 @@ fn rows<const BITS: usize, const ROWS: usize, const EAGER: bool>(tile: Tile<'_>,
                 (&*span, &*span.add(1 + index % 2 * BITS).cast::<[Line; BITS]>())
             };
             let mut wanted = spans.as_ptr().wrapping_byte_add(ahead.start + index * ahead.step);
-            if EAGER { ahead.fetch.line(wanted) } else { prefetch(wanted) }
+            if EAGER {
+                ahead.fetch.line(wanted)
+            } else {
+                prefetch(wanted)
+            }
             let mut lanes = [[_mm256_setzero_si256(); 2]; ROWS];
             for row in 0..ROWS {
                 lanes[row] = [_mm256_set1_epi32(block(row).start); 2];
