@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from engines import ONNX_RUNTIME, InProcess, Peer, Served
 from latency import alternate
-from loopback import Server
+from loopback import Server, resident_mib
 from setting import Row, Setting
 from zoo import CACHE, Case, Tensors, find
 
@@ -79,8 +79,12 @@ def forms(setting: Setting) -> Iterator[Row]:
             ours = Served(case, server)
             check(f"{case.model} in {form}", ours.warm_up(), peer.call(InProcess.warm_up))
             ours_ms, theirs_ms = alternate(setting, [ours, peer])
+            peaks = {
+                "Millrace peak MiB": resident_mib(server.process.pid, peak=True),
+                f"{ONNX_RUNTIME} peak MiB": peer.call(InProcess.peak_mib),
+            }
         ratios.append(theirs_ms / ours_ms)
         times = {"Millrace ms": ours_ms, f"{ONNX_RUNTIME} ms": theirs_ms, "ratio": ratios[-1]}
-        yield {**case.labels, "form": form, "threads": threads, **times}
+        yield {**case.labels, "form": form, "threads": threads, **times, **peaks}
     if ratios:
         yield {"model": "geometric mean", "ratio": statistics.geometric_mean(ratios)}

@@ -2,10 +2,8 @@
 
 import http.client
 import json
-import os
 import random
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +13,9 @@ from typing import NamedTuple
 
 from latency import PAUSE_SECONDS
 from llama_peer import gguf, llama_server
-from loopback import Server
+from loopback import Server, resident_mib
 from media import SENTENCES
-from setting import ROOT, Row, Setting
+from setting import ROOT, TARGET, Row, Setting
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # With llama.cpp's types of that size, of which the faster counts.
@@ -54,6 +52,7 @@ class Reply(NamedTuple):
 @dataclass
 class Engine:
     port: int
+    pid: int
     model: str = "m"
 
     def get(self, path: str) -> bytes:
@@ -116,7 +115,9 @@ def precisions(setting: Setting) -> list[str]:
 def millrace(setting: Setting, precision: str, *drafts: bool) -> Iterator[list[Engine]]:
     """One server, with a model that is warm for each value of `speculative_decoding`."""
     with Server(setting.binary, max(setting.threads)) as server:
-        engines = [Engine(server.port, "drafts" if has_drafts else "plain") for has_drafts in drafts]
+        engines = [
+            Engine(server.port, server.process.pid, "drafts" if has_drafts else "plain") for has_drafts in drafts
+        ]
         for engine, has_drafts in zip(engines, drafts, strict=True):
             quantize = "none" if precision == "bf16" else precision
             settings = f"--set=quantize={quantize}", f"--set=speculative_decoding={json.dumps(has_drafts)}"
@@ -148,7 +149,7 @@ def generation(setting: Setting) -> Iterator[Row]:
         with ExitStack() as stack:
             engines = stack.enter_context(millrace(setting, precision, False, True))
             for file in files:
-                engines.append(Engine(stack.enter_context(llama_server(setting, file, max(setting.threads), CLIENTS))))
+                engines.append(Engine(*stack.enter_context(llama_server(setting, file, max(setting.threads), CLIENTS))))
                 engines[-1].tokens_a_second(1, 4, "warm-up")
             rounds = [[cases(setting, engine, str(seed)) for engine in engines] for seed in range(setting.rounds)]
         for case in rounds[0][0]:
@@ -166,13 +167,13 @@ def generation(setting: Setting) -> Iterator[Row]:
 
 
 def read_bytes_a_second(threads: int) -> float:
-    environment = os.environ | {"OPENBLAS_NUM_THREADS": str(threads)}
-    return float(subprocess.check_output([sys.executable, ROOT / "bench/peers/bandwidth.py"], env=environment))
+    return float(subprocess.check_output([TARGET / "debug/examples/bandwidth", str(threads)]))
 
 
 def bandwidth(setting: Setting) -> Iterator[Row]:
-    """The weights that one stream reads with no drafts, beside what BLAS reads from memory on as many threads."""
+    """The weights that one stream reads with no drafts, beside what a bare loop reads from memory on as many threads."""
     for precision in precisions(setting):
+        subprocess.run(["cargo", "build", "--quiet", "--workspace", "--example", "bandwidth"], cwd=ROOT, check=True)
         rates, ceilings = [], []
         with millrace(setting, precision, False) as (engine,):
             # The head is tied to the embeddings, so a token reads every weight.
@@ -189,6 +190,19 @@ def bandwidth(setting: Setting) -> Iterator[Row]:
             "memory's GB/s": max(ceilings) / 1e9,
             "share, %": 100 * size * max(rates) / max(ceilings),
         }
+
+
+def chat_memory(setting: Setting) -> Iterator[Row]:
+    """Peak resident memory through the cases of `generation`, with the upload, beside llama.cpp's server."""
+    for precision in precisions(setting):
+        with millrace(setting, precision, True) as (engine,):
+            cases(setting, engine, "memory")
+            ours = resident_mib(engine.pid, peak=True)
+        file = gguf(setting, REPOSITORY, PRECISIONS[precision][0])
+        with llama_server(setting, file, max(setting.threads), CLIENTS) as (port, pid):
+            cases(setting, Engine(port, pid), "memory")
+            theirs = resident_mib(pid, peak=True)
+        yield {"weights": precision, "Millrace MiB": ours, "llama.cpp MiB": theirs, "ratio": theirs / ours}
 
 
 def drafting(setting: Setting) -> Iterator[Row]:

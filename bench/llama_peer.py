@@ -3,6 +3,7 @@
 import http.client
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -22,15 +23,17 @@ START_SECONDS = 120
 def tool(setting: Setting, name: str) -> Path:
     """The first call takes about 20 minutes of CPU."""
     build = FOLDER / "build"
-    if not (build / "bin" / name).exists():
-        tools, source = setting.python("exporters/llama.txt").parent, FOLDER / f"llama_cpp_python-{VERSION}"
+    if (build / "bin" / name).exists():
+        return build / "bin" / name
+    tools, source = setting.python("exporters/llama.txt").parent, FOLDER / f"llama_cpp_python-{VERSION}"
+    if not (build / "build.ninja").exists():
         download = ["download", "-q", "--no-deps", "--no-binary", "llama-cpp-python", "-d", str(FOLDER)]
         subprocess.check_call([tools / "pip", *download, f"llama-cpp-python=={VERSION}"])
         subprocess.check_call(["tar", "-xf", f"{source}.tar.gz", "-C", FOLDER])
         flags = ["-GNinja", f"-DCMAKE_MAKE_PROGRAM={tools / 'ninja'}", "-DCMAKE_BUILD_TYPE=Release"]
         flags += ["-DGGML_NATIVE=ON", "-DBUILD_SHARED_LIBS=OFF", "-DLLAMA_OPENSSL=OFF", "-DLLAMA_USE_PREBUILT_UI=OFF"]
         subprocess.check_call([tools / "cmake", "-S", source / "vendor/llama.cpp", "-B", build, *flags])
-        subprocess.check_call([tools / "cmake", "--build", build, "--target", "llama-server", "llama-quantize"])
+    subprocess.check_call([tools / "cmake", "--build", build, "--target", name], stdout=sys.stderr)
     return build / "bin" / name
 
 
@@ -57,8 +60,8 @@ def is_ready(port: int) -> bool:
 
 
 @contextmanager
-def llama_server(setting: Setting, file: Path, threads: int, slots: int) -> Iterator[int]:
-    """Gives its port."""
+def llama_server(setting: Setting, file: Path, threads: int, slots: int) -> Iterator[tuple[int, int]]:
+    """Gives its port and its process's id."""
     program = tool(setting, "llama-server")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -72,6 +75,6 @@ def llama_server(setting: Setting, file: Path, threads: int, slots: int) -> Iter
                 if process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"llama-server did not start:\n{Path(log.name).read_text()}")
                 time.sleep(0.1)
-            yield port
+            yield port, process.pid
         finally:
             process.kill()

@@ -18,14 +18,16 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from embeddings import embeddings
 from footprint import arena, memory, startup
 from forms import forms
-from generation import PRECISIONS, bandwidth, drafting, generation
+from generation import PRECISIONS, bandwidth, chat_memory, drafting, generation
 from latency import latency, trees
 from media import pictures, speech
+from perplexity import perplexity
 from pipelines import pipeline
 from report import chart, table_head, table_row
-from scaling import many, scaling
+from scaling import context, many, scaling
 from serving import serving
 from setting import ROOT, TARGET, Row, Setting
 from zoo import MODELS
@@ -49,6 +51,11 @@ def allreduce(setting: Setting) -> Iterator[Row]:
     )
 
 
+def uploads(setting: Setting) -> Iterator[Row]:
+    """The CPU time of an upload, among 10 models and among 2,000."""
+    return echo(sys.executable, ROOT / "bench/uploads.py", setting.binary) if setting.wants("layer") else iter([])
+
+
 def soak(setting: Setting) -> Iterator[Row]:
     """Ten minutes of load and crashes on two replicas."""
     return echo(ROOT / "bench/soak/run", setting.binary)
@@ -59,17 +66,22 @@ USUAL: list[Part] = [
     latency,
     forms,
     serving,
+    embeddings,
     generation,
     bandwidth,
     drafting,
+    perplexity,
     pictures,
     speech,
     pipeline,
     memory,
+    chat_memory,
     startup,
     trees,
     scaling,
+    context,
     many,
+    uploads,
     arena,
     allreduce,
 ]
@@ -102,8 +114,8 @@ def counts(text: str) -> list[int]:
 
 
 def parse() -> argparse.Namespace:
-    listed = [f"  {name:10} {part.__doc__}" for name, part in PARTS.items()]
-    epilog = "\n".join(["parts:", *listed, f"  {'chart':10} Only draws the chart again, from results.json."])
+    listed = [f"  {name:12} {part.__doc__}" for name, part in PARTS.items()]
+    epilog = "\n".join(["parts:", *listed, f"  {'chart':12} Only draws the chart again, from results.json."])
     parser = argparse.ArgumentParser(
         "bench/run", description=__doc__, epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from engines import ONNX_RUNTIME, InProcess, Peer, Served, median_ms
 from footprint import first_answer_ms
+from generation import conversation, millrace, precisions, scaled
 from latency import alternate
 from loopback import Server, encode, resident_mib
 from setting import Row, Setting
@@ -48,6 +49,26 @@ def scaling(setting: Setting) -> Iterator[Row]:
             rows = [measure_size(setting, case) for case in cases]
             yield from rows
             yield {"model": rows[0]["model"], "shape": f"10 times the {what}"} | growth(*rows)
+
+
+def measure_context(setting: Setting, precision: str, length: int) -> Row:
+    with millrace(setting, precision, False) as (engine,):
+        reply = engine.chat(conversation(length, "context"), scaled(setting, 64))
+        return {
+            "weights": precision,
+            "prompt's tokens": length,
+            "first token ms": reply.first_token_ms,
+            "each later token ms": 1e3 / reply.rate,
+            "resident MiB": resident_mib(engine.pid),
+        }
+
+
+def context(setting: Setting) -> Iterator[Row]:
+    """SmolLM2's time and memory after a prompt of 400 tokens, and of ten times that."""
+    for precision in (precision for precision in precisions(setting) if precision == "int8"):
+        rows = [measure_context(setting, precision, scaled(setting, length)) for length in (400, 4000)]
+        yield from rows
+        yield {"weights": precision, "prompt's tokens": "10 times as many"} | growth(*rows)
 
 
 def measure_count(setting: Setting, count: int) -> Row:

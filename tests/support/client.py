@@ -163,13 +163,15 @@ class Server:
     def request(self, method: str, path: str) -> Reply:
         return self.exchange(method, path, [(b"", {})])[0]
 
-    def try_upload(self, name: str, program: bytes, files: Mapping[str, bytes] | None = None, /, **settings: Any) -> Reply:
+    def try_upload(
+        self, name: str, program: bytes, files: Mapping[str, bytes] | None = None, /, **settings: Any
+    ) -> Reply:
         boundary, form = uuid.uuid4().hex, []
         parts = [('name="settings"', json.dumps(settings).encode()), ('name="program"', program)]
         parts += [(f'name="file"; filename="{file}"', content) for file, content in (files or {}).items()]
         for part, content in parts:
             form += [
-                f'--{boundary}\r\nContent-Disposition: form-data; {part}\r\n\r\n'.encode(),
+                f"--{boundary}\r\nContent-Disposition: form-data; {part}\r\n\r\n".encode(),
                 content,
                 b"\r\n",
             ]
