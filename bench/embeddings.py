@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from forms import LEAST_COSINE
 from generation import WORDS
 from latency import alternate
 from loopback import Server, resident_mib
@@ -38,10 +39,11 @@ class Side:
     rounds: int = 0
 
     def time_ms(self, seconds: float) -> float:
-        """Of 5 to 200 words, most of them short."""
+        """Of 5 to 200 words, most of them short. Each round has the same lengths, and other words."""
         self.rounds += 1
-        pick = random.Random(self.rounds)
+        pick = random.Random(0)
         lengths = [round(5 * 40 ** pick.random()) for _ in range(TEXTS)]
+        pick.seed(self.rounds)
         texts, start = [" ".join(pick.choices(WORDS.split(), k=length)) for length in lengths], time.perf_counter()
         self.embed(texts)
         return 1e3 * (time.perf_counter() - start)
@@ -103,13 +105,15 @@ def embeddings(setting: Setting) -> Iterator[Row]:
             sides = [Side(partial(served, server.port)), Side(partial(ask, peer, find(setting, model), threads))]
             ours, theirs = (side.embed(SENTENCES) for side in sides)
             exact = theirs if exact is None else exact
+            if not (cosine := (ours * exact).sum(axis=1).min()) > LEAST_COSINE:
+                raise RuntimeError(f"with {quantize}, an embedding's cosine to ONNX Runtime's is {cosine}")
             ours_ms, theirs_ms = alternate(setting, sides)
             yield {
                 "`quantize`": quantize,
                 "Millrace, a second": 1e3 * TEXTS / ours_ms,
                 "ONNX Runtime, a second": 1e3 * TEXTS / theirs_ms,
                 "ratio": theirs_ms / ours_ms,
-                "least cosine": f"{(ours * exact).sum(axis=1).min():.4f}",
+                "least cosine": f"{cosine:.4f}",
                 "Millrace peak MiB": resident_mib(server.process.pid, peak=True),
                 "ONNX Runtime peak MiB": resident_mib(pid, peak=True) - python_mib,
             }

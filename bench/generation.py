@@ -149,7 +149,8 @@ def generation(setting: Setting) -> Iterator[Row]:
         with ExitStack() as stack:
             engines = stack.enter_context(millrace(setting, precision, False, True))
             for file in files:
-                engines.append(Engine(*stack.enter_context(llama_server(setting, file, max(setting.threads), CLIENTS))))
+                peer = llama_server(setting, file, CLIENTS, "--ctx-size", str(1024 * CLIENTS))
+                engines.append(Engine(*stack.enter_context(peer)))
                 engines[-1].tokens_a_second(1, 4, "warm-up")
             rounds = [[cases(setting, engine, str(seed)) for engine in engines] for seed in range(setting.rounds)]
         for case in rounds[0][0]:
@@ -171,7 +172,7 @@ def read_bytes_a_second(threads: int) -> float:
 
 
 def bandwidth(setting: Setting) -> Iterator[Row]:
-    """The weights that one stream reads with no drafts, beside what a bare loop reads from memory on as many threads."""
+    """The weights that one stream reads with no drafts, beside what a bare loop reads on as many threads."""
     for precision in precisions(setting):
         subprocess.run(["cargo", "build", "--quiet", "--workspace", "--example", "bandwidth"], cwd=ROOT, check=True)
         rates, ceilings = [], []
@@ -199,7 +200,8 @@ def chat_memory(setting: Setting) -> Iterator[Row]:
             cases(setting, engine, "memory")
             ours = resident_mib(engine.pid, peak=True)
         file = gguf(setting, REPOSITORY, PRECISIONS[precision][0])
-        with llama_server(setting, file, max(setting.threads), CLIENTS) as (port, pid):
+        # It clears its whole cache when it starts, so this one is no larger than the cases need.
+        with llama_server(setting, file, CLIENTS, "--kv-unified", "--ctx-size", "1536") as (port, pid):
             cases(setting, Engine(port, pid), "memory")
             theirs = resident_mib(pid, peak=True)
         yield {"weights": precision, "Millrace MiB": ours, "llama.cpp MiB": theirs, "ratio": theirs / ours}

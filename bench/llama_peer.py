@@ -60,14 +60,14 @@ def is_ready(port: int) -> bool:
 
 
 @contextmanager
-def llama_server(setting: Setting, file: Path, threads: int, slots: int) -> Iterator[tuple[int, int]]:
-    """Gives its port and its process's id."""
-    program = tool(setting, "llama-server")
+def llama_server(setting: Setting, file: Path, slots: int, *cache: str) -> Iterator[tuple[int, int]]:
+    """Gives its port and its process's id. `cache` is the flags that size its keys and values."""
+    program, threads = tool(setting, "llama-server"), max(setting.threads)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     # Each slot keeps its own cache. --cache-ram 0 only spares it from copying idle slots aside.
     flags = f"--host 127.0.0.1 --port {port} --offline --threads {threads} --parallel {slots} --cache-ram 0".split()
-    command = [str(program), "--model", str(file), "--ctx-size", str(1024 * slots), *flags]
+    command = [str(program), "--model", str(file), *cache, *flags]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             deadline = time.monotonic() + START_SECONDS

@@ -103,10 +103,8 @@ def strings(*shape: int) -> Array:
 
 
 def tokenizer(output: str) -> Any:
-    attributes: dict[str, Any] = RANDOM.choice(
-        [{"tokenexp": pattern(3)}, {"separators": [pattern() for _ in range(RANDOM.randint(1, 3))]}] * 8
-        + [{"tokenexp": "."}, {"separators": [""]}, {"separators": ["-", ""]}]
-    )
+    usual: list[Any] = [{"tokenexp": pattern(3)}, {"separators": [pattern() for _ in range(RANDOM.randint(1, 3))]}]
+    attributes = RANDOM.choice(usual * 8 + [{"tokenexp": "."}, {"separators": [""]}, {"separators": ["-", ""]}])
     is_of_characters = attributes in ({"tokenexp": "."}, {"separators": [""]})
     attributes |= {"mark": RANDOM.randint(0, 1), "mincharnum": 1 if is_of_characters else RANDOM.choice([1, 1, 2, 3])}
     return helper.make_node("Tokenizer", ["X"], [output], domain="com.microsoft", pad_value="#", **attributes)

@@ -73,7 +73,7 @@ class Pipelines(TextCase):
             {head} {{ h = local.Wrap<which = "{old}">(x) y = Softmax(h) }}
             <domain: "local", opset_import: ["millrace": 1]>
             Wrap <which> (a) => (b) {{ b = millrace.Call<model: string = @which>(a) }}""")
-        x = np.log(np.float32([[[1, 2], [3, 4]]]))
+        x = np.log(np.array([[[1, 2], [3, 4]]], np.float32))
         inner = np.exp(np.exp(x) / 10)
         assert_near(self.server.infer(model, {"x": x})["y"], inner / inner.sum(-1, keepdims=True))
 

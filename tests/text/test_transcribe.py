@@ -57,6 +57,7 @@ class Transcripts(SpeechCase):
             texts.add(want := heard(folder, samples)["text"])
             self.assertEqual(self.recognise(model, samples).text, want)
             self.assertEqual(self.transcribe(f"owner/{model}:1", samples).text, want.strip())
+        options: Any
         for options in {"language": "de"}, {"language": "French"}, {"prompt": " 12 mills"}:
             texts.add(want := heard(folder, samples, **options)["text"])
             self.assertEqual(self.transcribe(model, samples, **options).text, want.strip(), options)
@@ -137,6 +138,7 @@ class Transcripts(SpeechCase):
 
     def test_mistakes_are_named_in_openais_form(self) -> None:
         model, sound = self.push(whisper()), recorded(tune(1))
+        value: Any
         for field, value, words in [
             ("language", "millish", "millish.* en, de, fr"),
             ("prompt", "a <|de|>", "special token"),

@@ -201,6 +201,7 @@ class Vision(TextCase):
                 self.assertEqual(len(self.server.infer(model, {"pixel_values": np.ones((1, 3, side, side), "f")})), 1)
 
     def test_a_configuration_that_cannot_be_followed_is_named(self) -> None:
+        changes: Any
         for family, changes, pattern in [
             ("resnet", {"layer_type": "inverted"}, "'layer_type' is \"inverted\""),
             ("resnet", {"depths": [1, 0, 1]}, "'depths'"),

@@ -154,6 +154,11 @@ impl Generator {
         self.grammar.is_none() && self.text.is_quick()
     }
 
+    /// Whether a draw only looks for a row's largest logit.
+    pub fn is_greedy(&self) -> bool {
+        self.sampler.draw(self.rules.vocabulary.token_count()).temperature == 0.0 && !self.has_logprobs()
+    }
+
     pub fn has_logprobs(&self) -> bool {
         self.rules.logprobs.is_some()
     }

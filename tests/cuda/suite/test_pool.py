@@ -48,8 +48,9 @@ class Pool(Comparison):
         self.assertEqual(pair.devices(), ["cpu", "cuda"])
 
         def detect(count: int) -> None:
-            apart = np.arange(16, dtype=np.float32)[None, :, None] + np.float32([0, 0, 1, 1])
-            pair.check({"x": g.weights(16, 512), "boxes": apart, "scores": np.float32([[count - 0.5 - np.arange(16)]])})
+            apart = np.arange(16, dtype=np.float32)[None, :, None] + np.array([0, 0, 1, 1], np.float32)
+            scores = np.array([[count - 0.5 - np.arange(16)]], np.float32)
+            pair.check({"x": g.weights(16, 512), "boxes": apart, "scores": scores})
 
         for turn in range(16):
             detect(16 - turn % 5)

@@ -14,7 +14,7 @@ use super::Context;
 
 pub fn channels_last(graph: &mut Graph, context: &mut Context<'_, '_>) {
     let nodes = std::mem::take(&mut graph.nodes);
-    let mut layout = Layout { graph, context, twins: HashMap::new(), made_last: HashSet::new() };
+    let mut layout = Layout { graph, context, twins: HashMap::new(), made_last: HashSet::new(), last_moved: None };
     for node in nodes {
         match layout.twin_of_node(&node) {
             Some((twin, rank)) => layout.add(twin, rank),
@@ -30,6 +30,8 @@ struct Layout<'a, 'c, 'p> {
     twins: HashMap<(ValueId, usize), ValueId>,
     /// Values that are computed as their twins, so that reading the twin is what is free.
     made_last: HashSet<ValueId>,
+    /// The latest of those whose channels the program itself has moved last.
+    last_moved: Option<ValueId>,
 }
 
 fn transpose(perm: Vec<i64>) -> Op {
@@ -39,10 +41,14 @@ fn transpose(perm: Vec<i64>) -> Op {
 impl Layout<'_, '_, '_> {
     /// A program that puts its own channels last for a while, as ConvNeXt does, has made a twin itself.
     fn keep(&mut self, node: Node) {
-        let leaves = node.op.is("Transpose") && node.op.ints("perm") == Some(&ChannelsLast::leaving(4));
-        if let Some(twin) = node.input(0).filter(|_| leaves && !self.made_last.is_empty()) {
-            self.twins.insert((node.outputs[0], 4), twin);
-            self.made_last.insert(node.outputs[0]);
+        if let (Some(from), Some(perm)) = (node.input(0), node.op.ints("perm").filter(|_| node.op.is("Transpose"))) {
+            let (to, shape) = (node.outputs[0], |id| &self.graph.fact(id).shape);
+            if perm == ChannelsLast::entering(4) && self.made_last.contains(&from) {
+                self.last_moved = Some(from);
+            } else if perm == ChannelsLast::leaving(4) && self.last_moved.is_some_and(|id| shape(id) == shape(to)) {
+                self.twins.insert((to, 4), from);
+                self.made_last.insert(to);
+            }
         }
         self.graph.nodes.push(node);
     }

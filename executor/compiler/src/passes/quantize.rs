@@ -24,7 +24,8 @@ pub fn apply(graph: &mut Graph, context: &mut Context<'_, '_>, quantize: Quantiz
     }
     let readers: Vec<_> = graph.nodes.iter().map(|node| Reader::of(graph, node)).collect();
     let tables: HashSet<_> = readers.iter().flatten().filter(|it| it.is_lookup).map(|it| it.matrix).collect();
-    let products = Vec::from_iter(readers.iter().map(|it| it.as_ref().is_some_and(|reader| !reader.is_lookup)));
+    let matrix = |it: &Reader| (!it.is_lookup).then_some((it.matrix, it.depth * it.columns));
+    let products = Vec::from_iter(readers.iter().map(|reader| reader.as_ref().and_then(matrix)));
     let (sensitive, angles) = (sensitivity::products(graph, &products, context.is_for_cpu()), angles(graph));
     for ((node, reader), is_sensitive) in std::mem::take(&mut graph.nodes).into_iter().zip(readers).zip(sensitive) {
         let quantize = node.quantized().map_or(quantize, |(own, _)| own);

@@ -3,33 +3,49 @@
 //! In SmolLM2-135M, attention's values and the last layer are 6% of the weights, and cause 45% of what 4 bits add to
 //! the divergence of its predictions.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
-use millrace_ir::{Graph, Node};
+use millrace_ir::{ConstId, Graph, Node};
 use millrace_ops::fused::{Attention, PagedAttention};
 
-/// In a model with fewer layers, the last is too large a part.
-const LEAST_LAYERS: usize = 16;
+/// A kind of product keeps 8 bits only if its matrices are at most one part in so many of the model's.
+const LEAST_PARTS: usize = 24;
+
+/// A product's matrix, and how many weights that has.
+pub type Matrix = (ConstId, usize);
 
 /// By node. A call that quantises for itself is looked at alone, so that it has the encodings that its callee has.
 ///
 /// A GPU gets only the output heads, since it joins Q, K and V, which must then be encoded alike.
-pub fn products(graph: &Graph, is_product: &[bool], is_for_cpu: bool) -> Vec<bool> {
+pub fn products(graph: &Graph, matrices: &[Option<Matrix>], is_for_cpu: bool) -> Vec<bool> {
     let calls = calls(graph);
-    let heads = are_last(graph, &calls, is_product);
+    let mut sensitive = are_last(graph, &calls, &Vec::from_iter(matrices.iter().map(Option::is_some)));
     if !is_for_cpu {
-        return heads;
+        return sensitive;
     }
-    let is_attention = Vec::from_iter(graph.nodes.iter().map(|node| shares_heads(node).is_some()));
-    let call = |node: &Node| node.outputs.first().and_then(|result| calls[result.index()]);
-    let mut layers = HashMap::<_, usize>::new();
-    for (node, &is_attention) in graph.nodes.iter().zip(&is_attention) {
-        *layers.entry(call(node)).or_default() += usize::from(is_attention);
+    let late = are_last(graph, &calls, &Vec::from_iter(graph.nodes.iter().map(is_attention)));
+    let late = Vec::from_iter(late.iter().zip(&sensitive).map(|(is_late, is_head)| *is_late && !is_head));
+    let mut by_call = HashMap::<_, Vec<_>>::new();
+    for (index, (node, matrix)) in graph.nodes.iter().zip(matrices).enumerate() {
+        if let Some(matrix) = *matrix {
+            by_call.entry(calls[node.outputs[0].index()]).or_default().push((index, matrix));
+        }
     }
-    let (late, values) = (are_last(graph, &calls, &is_attention), make_shared_values(graph));
-    let is_sensitive =
-        |(index, node)| heads[index] || values[index] || (late[index] && layers[&call(node)] >= LEAST_LAYERS);
-    graph.nodes.iter().enumerate().map(is_sensitive).collect()
+    for kind in [make_values(graph), late] {
+        by_call.values().flat_map(|products| affordable(products, &kind)).for_each(|index| sensitive[index] = true);
+    }
+    sensitive
+}
+
+/// Those of a model's products that are of this kind, unless they are too large a part. A matrix that other products
+/// share is left out, or it would be held in both encodings.
+fn affordable(products: &[(usize, Matrix)], is_of_kind: &[bool]) -> Vec<usize> {
+    let shared: HashSet<_> = products.iter().filter(|(index, _)| !is_of_kind[*index]).map(|it| it.1).collect();
+    let own = Vec::from_iter(products.iter().copied().filter(|(_, matrix)| !shared.contains(matrix)));
+    let weights = |products: &[(usize, Matrix)]| {
+        products.iter().map(|it| it.1).collect::<HashSet<_>>().iter().map(|(_, weights)| weights).sum::<usize>()
+    };
+    if weights(&own) * LEAST_PARTS <= weights(products) { own.iter().map(|it| it.0).collect() } else { Vec::new() }
 }
 
 /// By value, the call that makes it, if that quantises for itself.
@@ -58,22 +74,18 @@ fn are_last(graph: &Graph, calls: &[Option<u32>], is_marked: &[bool]) -> Vec<boo
     last
 }
 
-/// `None` unless it is attention.
-fn shares_heads(node: &Node) -> Option<bool> {
-    let paged = PagedAttention::of(&node.op).map(|it| it.key_heads < it.heads);
-    paged.or_else(|| Attention::of(&node.op).map(|it| it.shares_heads))
+fn is_attention(node: &Node) -> bool {
+    PagedAttention::of(&node.op).is_some() || Attention::of(&node.op).is_some()
 }
 
-/// By node, whether its result is the values of attention whose heads share them, which makes their matrix small.
-fn make_shared_values(graph: &Graph) -> Vec<bool> {
+/// By node, whether its result is the values of attention.
+fn make_values(graph: &Graph) -> Vec<bool> {
     let (mut is_values, mut makers) = (vec![false; graph.values.len()], vec![false; graph.nodes.len()]);
     for (index, node) in graph.nodes.iter().enumerate().rev() {
         makers[index] = node.outputs.iter().any(|result| is_values[result.index()]);
         let passes_on = matches!(node.op.standard_name(), "Reshape" | "Transpose" | "Squeeze" | "Unsqueeze" | "Cast");
-        let source = match shares_heads(node) {
-            Some(true) => node.input(2),
-            _ => node.input(0).filter(|_| makers[index] && passes_on),
-        };
+        let source =
+            if is_attention(node) { node.input(2) } else { node.input(0).filter(|_| makers[index] && passes_on) };
         source.into_iter().for_each(|source| is_values[source.index()] = true);
     }
     makers

@@ -93,23 +93,28 @@ fn a_tied_table_keeps_8_bits_and_is_held_once() {
 }
 
 #[test]
-fn shared_values_and_a_deep_models_last_layer_keep_8_bits() {
-    let int4 = |layers: usize, key_heads: usize| {
-        let source = Source::new("h0:FP32[1,n,64]", "y").weights("q", &[64, 64]).weights("o", &[64, 64]);
-        let source = source.weights("k", &[64, 16 * key_heads]).weights("v", &[64, 16 * key_heads]);
-        let layer = |at: usize| {
-            format!(
-                "q{at} = MatMul h{at} q; k{at} = MatMul h{at} k; v{at} = MatMul h{at} v;
-                 a{at} = Attention q{at} k{at} v{at} q_num_heads=4 kv_num_heads={key_heads}; h{} = MatMul a{at} o;",
-                at + 1
-            )
-        };
-        let source = source.ops(&((0..layers).map(layer).collect::<String>() + &format!("y = MatMul h{layers} q")));
-        bits(&compile(&source.import().unwrap(), &options(Quantize::Int4), &CpuTarget).unwrap())
+fn values_and_the_last_layer_keep_8_bits_where_that_costs_little() {
+    let wide = |layers: usize, key_heads: usize, shares_outputs: bool| {
+        let mut source = Source::new("h0:FP32[1,n,64]", "y").weights("head", &[64, 64]);
+        for at in 0..layers {
+            for (name, columns) in [("Q", 64), ("K", 16 * key_heads), ("V", 16 * key_heads), ("U", 256)] {
+                source = source.weights(&format!("{name}{at}"), &[64, columns]);
+            }
+            let (own, next) = (if shares_outputs { 0 } else { at }, at + 1);
+            source = source.weights(&format!("D{at}"), &[256, 64]).ops(&format!(
+                "q{at} = MatMul h{at} Q{at}; k{at} = MatMul h{at} K{at}; v{at} = MatMul h{at} V{at};
+                 a{at} = Attention q{at} k{at} v{at} q_num_heads=4 kv_num_heads={key_heads};
+                 u{at} = MatMul a{at} U{own}; r{at} = Relu u{at}; h{next} = MatMul r{at} D{at}"
+            ));
+        }
+        let program = source.ops(&format!("y = MatMul h{layers} head")).import().unwrap();
+        let bits = bits(&compile(&program, &options(Quantize::Int4), &CpuTarget).unwrap());
+        Vec::from_iter((0..bits.len()).filter(|&product| bits[product] == 8))
     };
-    assert_eq!(int4(2, 4), [4, 4, 4, 4, 4, 4, 4, 4, 8]);
-    assert_eq!(int4(2, 2), [4, 4, 8, 4, 4, 4, 8, 4, 8]);
-    assert_eq!(int4(16, 4), [vec![4; 63], vec![8; 2]].concat());
+    assert_eq!(wide(2, 4, false), [10]);
+    assert_eq!(wide(2, 1, false), [2, 7, 10]);
+    assert_eq!(wide(20, 4, false), [98, 99, 100]);
+    assert_eq!(wide(20, 4, true), [99, 100]);
 }
 
 #[test]

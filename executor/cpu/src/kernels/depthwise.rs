@@ -133,7 +133,6 @@ impl Launch<'_> {
 
     /// Of sixteen filters from `at` on, which are all there if `WHOLE`.
     #[inline(always)]
-    #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
     fn sums<S: Simd, const GROUP: usize, const WHOLE: bool>(
         &self,
         simd: S,

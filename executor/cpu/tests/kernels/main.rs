@@ -59,11 +59,12 @@ fn one_row() {
 fn concatenation() {
     check(80, |rng| {
         let (mut shape, axis) = ([pick(rng, [1, 3, 70]), pick(rng, [1, 5]), pick(rng, [1, 33, 300])], rng.usize(..3));
+        let count = rng.usize(1..5);
         let part = |_| {
             shape[axis] = pick(rng, [0, 1, 7, 130]);
             Some(noise(rng, &shape))
         };
-        (Op::new("Concat").with("axis", axis as i64 - 3), (0..=axis).map(part).collect())
+        (Op::new("Concat").with("axis", axis as i64 - 3), (0..count).map(part).collect())
     });
 }
 

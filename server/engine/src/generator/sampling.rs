@@ -1,6 +1,6 @@
 //! What goes into a step plan, and how its output becomes each sequence's tokens.
 //!
-//! A plan either gives logits, which are sampled on lanes unless they are few, or is given its rows' draws and samples for itself. Then only
+//! A plan either gives logits, which are sampled on lanes unless they are few and the draw is greedy, or is given its rows' draws and samples for itself. Then only
 //! grammars and other slow work on a reply need a lane.
 
 use std::ops::Range;
@@ -18,7 +18,7 @@ use crate::scheduler::Finished;
 
 /// So many rows are worth a lane of their own.
 const ROWS_A_LANE: usize = 8;
-/// So few are sampled in less time than it takes to wake a lane and be woken by it.
+/// The largest of so few is found in less time than it takes to wake a lane and be woken by it.
 const FEW_LOGITS: usize = 1 << 17;
 /// Of one step, if they are its output, and if they stay on a GPU. There, sampling takes twice as much again.
 const MOST_LOGITS_BYTES: usize = 32 << 20;
@@ -110,8 +110,10 @@ impl Driver {
         let Finished { mut outputs, charge, .. } = finished;
         let output = outputs.remove(0);
         let is_drawn = !output.dtype().is_float();
-        let is_small = is_drawn || output.view().len() <= FEW_LOGITS;
-        let is_quick = |it: &mut Decoder| is_small && it.text().is_some_and(|generator| generator.is_quick());
+        let is_small = output.view().len() <= FEW_LOGITS;
+        let is_quick = |it: &mut Decoder| {
+            it.text().is_some_and(|text| text.is_quick() && (is_drawn || (is_small && text.is_greedy())))
+        };
         let read = move |rows: &mut Rows| if is_drawn { rows.accept(&output).into() } else { rows.advance(&output) };
         for mut rows in self.take_rows(step, is_quick) {
             let read = read(&mut rows);
