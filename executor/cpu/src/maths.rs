@@ -171,9 +171,9 @@ pub fn gelus<S: Simd, const N: usize>(simd: S, mut xs: [Wide<S>; N]) -> [Wide<S>
         *t = t.abs().min(Wide::splat(simd, TAIL_END));
     }
     for ((x, t), tail) in xs.iter_mut().zip(ts).zip(normal_tails(simd, ts)) {
-        // This spelling of max(x, 0) is NaN at −∞, as x Φ(x) is.
-        let half = Wide::splat(simd, 0.5);
-        *x = (-t).mul_add(tail, x.mul_add(half, x.abs() * half));
+        // This spelling of max(x, 0) is NaN at −∞, as x Φ(x) is. A NaN meets only itself, so its bits are kept.
+        let zero = Wide::splat(simd, 0.0);
+        *x = (-t).mul_add(tail, at_most(*x, zero).mul_add(zero, at_least(*x, zero)));
     }
     xs
 }

@@ -66,7 +66,7 @@ fn check_graph(graph: &Graph, program: &Program) {
 
 #[test]
 fn mutated_programs_never_panic() {
-    let files = [("e", Bytes::from_static(&[1, 2, 3]))];
+    let files = [("e", Bytes::from_static(&[1, 2, 3])), ("tokenizer.json", "{}".into())];
     let mut rng = Rng::with_seed(7);
     for sample in [onnx_sample(9), onnx_sample(10)].into_iter().chain(manual_examples().map(Bytes::from)) {
         import_with(sample.clone(), &files).unwrap();

@@ -57,6 +57,7 @@ pub struct Lane {
 impl Lane {
     /// It holds no memory until it is [prepared](Self::prepare).
     pub fn new(gpu: &Gpu) -> Result<Self> {
+        let stream = Stream::new(&gpu.context)?;
         Ok(Self {
             graphs: Graphs::new(),
             stretch: None,
@@ -67,8 +68,8 @@ impl Lane {
             scratch: None,
             table: Mirror::default(),
             staging: Staging::default(),
-            issuer: Issuer::new(gpu)?,
-            stream: Stream::new(&gpu.context)?,
+            issuer: Issuer::new(gpu).or_else(|error| blame(&stream, error))?,
+            stream,
         })
     }
 
@@ -293,8 +294,7 @@ impl Lane {
     /// For commands whose table has been written.
     fn issue_listed(&mut self, code: Code<'_>, commands: &[Command]) -> Result<()> {
         let issued = self.issuer.issue(&self.stream, code, self.table.address(), commands);
-        // A library does not say whether it failed because the GPU has, but the stream does.
-        issued.or_else(|error| self.stream.wait().and(Err(error)))
+        issued.or_else(|error| blame(&self.stream, error))
     }
 
     pub fn wait(&mut self, gpu: &Gpu, deliver: &mut dyn FnMut(&[u8])) -> Result<()> {
@@ -320,4 +320,9 @@ impl Drop for Lane {
         // After a panic, work may be in flight. A GPU that cannot be waited for runs none.
         let _ = self.stream.context.bind().and_then(|()| self.stream.wait());
     }
+}
+
+/// A library does not say whether it failed because the GPU has, but the stream does.
+fn blame<T>(stream: &Stream, error: Error) -> Result<T> {
+    stream.wait().and(Err(error))
 }

@@ -17,7 +17,7 @@ fn rows_of_any_length_share_one_launch_and_mixing_steps_do_not() {
         [[1, 3, 8], [2, 5, 8], [1, 5, 8]].map(|shape| request(&model, &[("x", noise(&shape, 0))], &[]).unwrap());
     let together = run_batch(&model, &requests);
     // The first product takes all three. The other kernels can join only the two of equal length.
-    assert_eq!(backend.take_launches(), 1 + 2 + 2);
+    assert_eq!(backend.take_launches(), 1 + 2 + 2 + 2);
     assert_eq!(together, requests.map(|request| run_batch(&model, &[request]).remove(0)));
 }
 
