@@ -5,7 +5,7 @@ use fastrand::Rng;
 use millrace_ir::{ErrorKind, Graph, Program};
 
 use crate::onnx::testing::{self as onnx, Attribute, SparseTensor, Tensor, block, graph, int, node, tensor};
-use crate::testing::{import_with, manual_examples};
+use crate::testing::{import_with, manual_examples, manual_files};
 
 /// A file with a little of everything that the reader takes.
 fn onnx_sample(opset: i64) -> Bytes {
@@ -66,7 +66,7 @@ fn check_graph(graph: &Graph, program: &Program) {
 
 #[test]
 fn mutated_programs_never_panic() {
-    let files = [("e", Bytes::from_static(&[1, 2, 3])), ("tokenizer.json", "{}".into())];
+    let files = [manual_files(), vec![("e", Bytes::from_static(&[1, 2, 3]))]].concat();
     let mut rng = Rng::with_seed(7);
     for sample in [onnx_sample(9), onnx_sample(10)].into_iter().chain(manual_examples().map(Bytes::from)) {
         import_with(sample.clone(), &files).unwrap();

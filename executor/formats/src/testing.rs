@@ -107,6 +107,11 @@ pub fn refusal(outcome: Result<Program>) -> String {
     outcome.map_or_else(|error| format!("{:?}: {error}", error.kind), |_| "no error".to_owned())
 }
 
+/// Those that the examples read. Importing does not parse them.
+pub fn manual_files() -> Vec<(&'static str, Bytes)> {
+    ["tokenizer.json", "preprocessor_config.json"].map(|name| (name, "{}".into())).into()
+}
+
 pub fn manual_examples() -> impl Iterator<Item = &'static str> {
     let manual = include_str!("../../../docs/programs.md");
     manual.split("```json").skip(1).map(|rest| rest.split_once("```").unwrap().0)

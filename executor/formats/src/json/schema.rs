@@ -7,7 +7,7 @@ use millrace_ir::{DType, MAX_RANK};
 use serde_json::{Value, json};
 
 use super::{BLOCK_KEYS, DEFAULT_OPSET, INPUT_KEYS, OP_KEYS, PROGRAM_KEYS, tensor};
-use crate::testing::{import_with, manual_examples};
+use crate::testing::{import_with, manual_examples, manual_files};
 use crate::{MAX_NODES, NEWEST_OPSET};
 
 const SCHEMA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../openapi/program.schema.json");
@@ -77,7 +77,7 @@ fn the_schema_and_the_reader_agree_on_the_examples_and_on_slips_in_them() {
     let programs: Vec<_> = examples.iter().cloned().chain(slips).collect();
     let Some(verdicts) = conforming(&programs) else { return };
     for (program, valid) in programs.iter().zip(verdicts) {
-        match import_with(program.to_string(), &[("tokenizer.json", "{}".into())]) {
+        match import_with(program.to_string(), &manual_files()) {
             Ok(_) => assert!(valid, "only the schema refuses {program}"),
             Err(error) => {
                 assert!(!examples.contains(program), "{error}");
