@@ -175,7 +175,10 @@ fn a_sequence_that_could_never_take_another_step_is_told_what_that_needs() {
     let server = Server::start(&["--memory-limit", "8MiB"]);
     upload_appender(&server);
     assert_eq!(total(append(&server, 300_000, 1, &["start"])), 300_000);
-    append(&server, 300_000, 1, &[]).assert_refused(413, "too_large", &["needs at least 720", "--memory-limit"]);
+    let refusal = append(&server, 300_000, 1, &[]);
+    refusal.assert_refused(413, "too_large", &["--memory-limit"]);
+    let needed: u32 = refusal.text().split(' ').find_map(|word| word.parse().ok()).unwrap();
+    assert!((7_200_000..7_210_000).contains(&needed), "{needed}");
     assert_eq!(total(append(&server, 0, 1, &["end"])), 300_000);
 }
 

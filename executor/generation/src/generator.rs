@@ -154,7 +154,7 @@ impl Generator {
         self.grammar.is_none() && self.text.is_quick()
     }
 
-    /// Whether a draw only looks for a row's largest logit.
+    /// Whether a draw needs only the largest logit, and no probabilities.
     pub fn is_greedy(&self) -> bool {
         self.sampler.draw(self.rules.vocabulary.token_count()).temperature == 0.0 && !self.has_logprobs()
     }

@@ -25,13 +25,15 @@ pub fn products(graph: &Graph, matrices: &[Option<Matrix>], is_for_cpu: bool) ->
     }
     let late = are_last(graph, &calls, &Vec::from_iter(graph.nodes.iter().map(is_attention)));
     let late = Vec::from_iter(late.iter().zip(&sensitive).map(|(is_late, is_head)| *is_late && !is_head));
+    let call = |node: &Node| calls[node.outputs[0].index()];
+    let attending: HashSet<_> = graph.nodes.iter().filter(|node| is_attention(node)).map(call).collect();
     let mut by_call = HashMap::<_, Vec<_>>::new();
     for (index, (node, matrix)) in graph.nodes.iter().zip(matrices).enumerate() {
-        if let Some(matrix) = *matrix {
-            by_call.entry(calls[node.outputs[0].index()]).or_default().push((index, matrix));
+        if let Some(matrix) = matrix.filter(|_| attending.contains(&call(node))) {
+            by_call.entry(call(node)).or_default().push((index, matrix));
         }
     }
-    for kind in [make_values(graph), late] {
+    for kind in [make_values(graph, &calls), late] {
         by_call.values().flat_map(|products| affordable(products, &kind)).for_each(|index| sensitive[index] = true);
     }
     sensitive
@@ -52,8 +54,11 @@ fn affordable(products: &[(usize, Matrix)], is_of_kind: &[bool]) -> Vec<usize> {
 fn calls(graph: &Graph) -> Vec<Option<u32>> {
     let mut calls = vec![None; graph.values.len()];
     for node in &graph.nodes {
+        // A caller's selection of rows may have been moved into its callee.
+        let selects =
+            |from| matches!(node.op.standard_name(), "Gather" | "Slice") && graph.value(from).constant.is_none();
         let call = match node.input(0) {
-            Some(operand) if node.origins.is_empty() => calls[operand.index()],
+            Some(operand) if node.origins.is_empty() || selects(operand) => calls[operand.index()],
             _ => node.quantized().map(|(_, call)| call),
         };
         node.outputs.iter().for_each(|result| calls[result.index()] = call);
@@ -79,13 +84,14 @@ fn is_attention(node: &Node) -> bool {
 }
 
 /// By node, whether its result is the values of attention.
-fn make_values(graph: &Graph) -> Vec<bool> {
+fn make_values(graph: &Graph, calls: &[Option<u32>]) -> Vec<bool> {
     let (mut is_values, mut makers) = (vec![false; graph.values.len()], vec![false; graph.nodes.len()]);
     for (index, node) in graph.nodes.iter().enumerate().rev() {
         makers[index] = node.outputs.iter().any(|result| is_values[result.index()]);
         let passes_on = matches!(node.op.standard_name(), "Reshape" | "Transpose" | "Squeeze" | "Unsqueeze" | "Cast");
         let source =
             if is_attention(node) { node.input(2) } else { node.input(0).filter(|_| makers[index] && passes_on) };
+        let source = source.filter(|source| calls[source.index()] == calls[node.outputs[0].index()]);
         source.into_iter().for_each(|source| is_values[source.index()] = true);
     }
     makers

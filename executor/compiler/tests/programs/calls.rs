@@ -232,6 +232,18 @@ fn a_callee_is_quantised_as_it_is_alone_and_nothing_else_is() {
 }
 
 #[test]
+fn a_selection_that_moves_into_a_callee_leaves_its_encodings_as_they_are() {
+    let source = Source::new("x:FP32[b,n,64]", "y").weights("u", &[64, 64]).weights("v", &[64, 64]);
+    let source = source.ops("h = MatMul x u; t = Softmax h; y = MatMul t v");
+    let (narrow, x) =
+        (Callee { quantize: Quantize::Int4, ..callee("narrow", &source) }, [("x", noise(&[1, 3, 64], 1))]);
+    let alone = prepare(&narrow.program, narrow.quantize).unwrap().load_in_memory(&narrow.program).unwrap();
+    let caller = Source::new("x:FP32[b,n,64]", "y").ops("a = millrace.Call x model=narrow; y = Gather a #0 axis=1");
+    let [whole, first] = [alone, load(&caller, &[&narrow]).unwrap()].map(|it| run(&it, &x, &[]).unwrap().remove(0));
+    assert_eq!(first.data::<f32>(), &whole.data::<f32>()[..64]);
+}
+
+#[test]
 fn a_product_in_one_callee_is_sharded_with_one_in_the_next() {
     let layer = |name: &str, shape: [usize; 2]| {
         let source = Source::new(&format!("x:FP32[n,{}]", shape[0]), "y").weights(name, &shape);

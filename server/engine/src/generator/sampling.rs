@@ -1,7 +1,7 @@
 //! What goes into a step plan, and how its output becomes each sequence's tokens.
 //!
-//! A plan either gives logits, which are sampled on lanes unless they are few and the draw is greedy, or is given its rows' draws and samples for itself. Then only
-//! grammars and other slow work on a reply need a lane.
+//! A plan either gives logits, which are sampled on lanes unless they are few and the draw is greedy, or is given its
+//! rows' draws and samples for itself. Then only grammars and other slow work on a reply need a lane.
 
 use std::ops::Range;
 
