@@ -1,7 +1,6 @@
 """Embeddings from text, beside the fastest way that Python has in process."""
 
 import base64
-import http.client
 import json
 import multiprocessing
 import os
@@ -9,7 +8,6 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -19,7 +17,7 @@ import numpy as np
 from forms import LEAST_COSINE
 from generation import WORDS
 from latency import alternate
-from loopback import Server, resident_mib
+from loopback import Server, call, resident_mib
 from media import SENTENCES
 from numpy.typing import NDArray
 from setting import Row, Setting
@@ -52,9 +50,7 @@ class Side:
 def served(port: int, texts: list[str]) -> Vectors:
     def post(first: int) -> list[Vectors]:
         request = {"model": "m", "input": texts[first : first + REQUEST_TEXTS], "encoding_format": "base64"}
-        with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-            connection.request("POST", "/v1/embeddings", json.dumps(request))
-            data = json.load(connection.getresponse())["data"]
+        data = json.loads(call(port, "/v1/embeddings", json.dumps(request)))["data"]
         return [np.frombuffer(base64.b64decode(each["embedding"]), np.float32) for each in data]
 
     with ThreadPoolExecutor(CLIENTS) as clients:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from latency import PAUSE_SECONDS
 from llama_peer import gguf, llama_server
-from loopback import Server, resident_mib
+from loopback import Server, call, resident_mib
 from media import SENTENCES
 from setting import ROOT, TARGET, Row, Setting
 
@@ -55,14 +55,12 @@ class Engine:
     pid: int
     model: str = "m"
 
-    def get(self, path: str) -> bytes:
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
-            connection.request("GET", path)
-            return connection.getresponse().read()
+    def weights_bytes(self) -> int:
+        return int(json.loads(call(self.port, f"/v1/models/{self.model}/versions/1/plan"))["memory"]["weights_bytes"])
 
     def counter(self, name: str) -> float:
         start = f'millrace_{name}_total{{model="{self.model}"}} '
-        (line,) = (line for line in self.get("/metrics").decode().splitlines() if line.startswith(start))
+        (line,) = (line for line in call(self.port, "/metrics").decode().splitlines() if line.startswith(start))
         return float(line.removeprefix(start))
 
     def chat(self, messages: Messages, tokens: int, may_end: bool = False) -> Reply:
@@ -173,12 +171,13 @@ def read_bytes_a_second(threads: int) -> float:
 
 def bandwidth(setting: Setting) -> Iterator[Row]:
     """The weights that one stream reads with no drafts, beside what a bare loop reads on as many threads."""
-    for precision in precisions(setting):
+    if precisions(setting):
         subprocess.run(["cargo", "build", "--quiet", "--workspace", "--example", "bandwidth"], cwd=ROOT, check=True)
+    for precision in precisions(setting):
         rates, ceilings = [], []
         with millrace(setting, precision, False) as (engine,):
             # The head is tied to the embeddings, so a token reads every weight.
-            size = json.loads(engine.get(f"/v1/models/{engine.model}/versions/1/plan"))["memory"]["weights_bytes"]
+            size = engine.weights_bytes()
             for seed in range(setting.rounds):
                 time.sleep(PAUSE_SECONDS)
                 ceilings.append(read_bytes_a_second(max(setting.threads)))

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,6 +30,16 @@ def encode(tensors: Tensors, binary: bool = True, **parameters: Any) -> Encoded:
     if not binary:
         return head, {"Content-Type": "application/json"}
     return head + b"".join(array.tobytes() for array in tensors.values()), {JSON_LENGTH: str(len(head))}
+
+
+def call(port: int, path: str, body: bytes | str | None = None, headers: dict[str, str] | None = None) -> bytes:
+    """One request on a connection of its own: a POST if it has a body."""
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET" if body is None else "POST", path, body, headers or {})
+        reply = connection.getresponse()
+        if reply.status != 200:
+            raise RuntimeError(reply.read().decode())
+        return reply.read()
 
 
 def resident_mib(pid: int, peak: bool = False) -> float:

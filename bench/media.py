@@ -1,7 +1,6 @@
 """Pictures and speech, from the file to the answer, beside transformers."""
 
 import difflib
-import http.client
 import io
 import json
 import re
@@ -12,14 +11,14 @@ import time
 import wave
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from latency import alternate
-from loopback import Server
+from loopback import Server, call
 from setting import ROOT, Row, Setting
 from zoo import CACHE
 
@@ -113,12 +112,7 @@ def millrace(
         server.command("push", f"m=hf://{repository}")
 
         def post(sent: tuple[str, bytes, dict[str, str]]) -> Any:
-            with closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
-                connection.request("POST", *sent)
-                reply = connection.getresponse()
-                if reply.status != 200:
-                    raise RuntimeError(reply.read().decode())
-                return json.load(reply)
+            return json.loads(call(server.port, *sent))
 
         def ask(files: list[Path]) -> tuple[float, list[Any]]:
             requests, start = [request(file.read_bytes()) for file in files], time.perf_counter()

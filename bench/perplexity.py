@@ -1,6 +1,5 @@
 """What quantising costs a decoder, beside llama.cpp's types."""
 
-import http.client
 import json
 import math
 import re
@@ -8,12 +7,12 @@ import statistics
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import closing
 from pydoc_data.topics import topics
 from typing import Any
 
 from generation import REPOSITORY, Engine, millrace, precisions
 from llama_peer import gguf, tool
+from loopback import call
 from setting import Row, Setting
 
 KINDS = {"bf16": ["F16"], "int8": ["Q8_0"], "int4": ["Q4_0", "Q4_K_M"]}
@@ -29,12 +28,7 @@ def prose() -> str:
 
 
 def post(engine: Engine, path: str, request: dict[str, Any]) -> Any:
-    with closing(http.client.HTTPConnection("127.0.0.1", engine.port)) as connection:
-        connection.request("POST", path, json.dumps(request))
-        reply = connection.getresponse()
-        if reply.status != 200:
-            raise RuntimeError(reply.read().decode())
-        return json.load(reply)
+    return json.loads(call(engine.port, path, json.dumps(request)))
 
 
 def ours(engine: Engine, chunks: int) -> float:
@@ -63,8 +57,7 @@ def perplexity(setting: Setting) -> Iterator[Row]:
     chunks = CHUNKS if setting.seconds else 1
     for precision in precisions(setting):
         with millrace(setting, precision, False) as (engine,):
-            size = json.loads(engine.get(f"/v1/models/{engine.model}/versions/1/plan"))["memory"]["weights_bytes"]
-            rows = [("Millrace", precision, size, ours(engine, chunks))]
+            rows = [("Millrace", precision, engine.weights_bytes(), ours(engine, chunks))]
         for kind in KINDS[precision]:
             size = gguf(setting, REPOSITORY, kind).stat().st_size
             rows.append(("llama.cpp", kind, size, theirs(setting, kind, chunks)))
