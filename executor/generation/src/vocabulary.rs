@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::OnceLock;
 
 use millrace_ir::{Error, Result};
+use serde::Deserialize;
 use serde_json::Value;
 
 use crate::decoder::Decoder;
@@ -137,18 +138,33 @@ fn gaps(kinds: &[TokenKind]) -> Vec<[u32; 2]> {
 
 type Token = (TokenKind, Vec<u8>);
 
+/// Without the merges, which are most of a file.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct File {
+    decoder: Value,
+    added_tokens: Value,
+    model: Model,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Model {
+    vocab: Value,
+}
+
 /// llguidance has such a reader, but it knows neither Metaspace nor Unigram, and panics on a token like `<0x`.
 fn read(json: &str, logits: usize) -> Result<(Vec<Token>, LeadingSpace)> {
-    let file: Value = serde_json::from_str(json).map_err(|error| Error::invalid(error.to_string()))?;
+    let file: File = serde_json::from_str(json).map_err(|error| Error::invalid(error.to_string()))?;
     let mut spelling = Spelling::default();
-    spelling.add(&file["decoder"])?;
+    spelling.add(&file.decoder)?;
 
-    let mut listed: Vec<(Option<u64>, Option<&str>, bool)> = match &file["model"]["vocab"] {
+    let mut listed: Vec<(Option<u64>, Option<&str>, bool)> = match &file.model.vocab {
         Value::Object(ids) => ids.iter().map(|(name, id)| (id.as_u64(), Some(name.as_str()), false)).collect(),
         Value::Array(scored) => (0..).zip(scored).map(|(id, pair)| (Some(id), pair[0].as_str(), false)).collect(),
         _ => Vec::new(),
     };
-    let added = file["added_tokens"].as_array().into_iter().flatten();
+    let added = file.added_tokens.as_array().into_iter().flatten();
     listed.extend(added.map(|it| (it["id"].as_u64(), it["content"].as_str(), it["special"] == true)));
 
     let mut tokens = Vec::new();

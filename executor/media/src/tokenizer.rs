@@ -5,10 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use millrace_ir::{Error, ErrorKind, Result};
 use serde::Deserialize;
+use tokenizers::models::bpe::BPE;
+use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::utils::truncation::truncate_encodings;
 use tokenizers::{
-    Decoder, Encoding, ModelWrapper, PostProcessor, PostProcessorWrapper, TruncationDirection, TruncationParams,
-    TruncationStrategy,
+    Decoder, DecoderWrapper, Encoding, ModelWrapper, NormalizerWrapper, PostProcessor, PostProcessorWrapper,
+    PreTokenizerWrapper, TokenizerImpl, TruncationDirection, TruncationParams, TruncationStrategy,
 };
 
 use crate::Files;
@@ -143,7 +145,7 @@ impl Tokenizer {
 
     pub fn read(files: &Files, lowercase: bool) -> Result<Self> {
         let (json, config) = (tokenizer_json(files, lowercase)?, TokenizerConfig::read(files)?.with_defaults(files)?);
-        let mut inner: tokenizers::Tokenizer = guarded(|| json.parse()).map_err(|why| damaged(TOKENIZER_FILE, why))?;
+        let mut inner = guarded(|| parse(&json)).map_err(|why| damaged(TOKENIZER_FILE, why))?;
         drop(json);
         if let ModelWrapper::BPE(model) = inner.get_model() {
             let mut model = model.clone();
@@ -311,6 +313,24 @@ impl Tokenizer {
     pub fn max_tokens(&self) -> Option<usize> {
         self.max_tokens
     }
+}
+
+/// For a model of any type, the library first copies the vocabulary into trees that are several times its size.
+fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
+    type Of<M> = TokenizerImpl<M, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
+    #[derive(Deserialize)]
+    struct File {
+        model: Model,
+    }
+    #[derive(Deserialize)]
+    struct Model {
+        r#type: Option<String>,
+    }
+    Ok(match serde_json::from_str::<File>(json)?.model.r#type.as_deref() {
+        Some("BPE") => serde_json::from_str::<Of<BPE>>(json)?.into(),
+        Some("WordPiece") => serde_json::from_str::<Of<WordPiece>>(json)?.into(),
+        _ => json.parse()?,
+    })
 }
 
 /// The library panics on some faults in a tokeniser's file.
