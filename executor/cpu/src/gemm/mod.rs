@@ -16,7 +16,7 @@ use std::ops::Range;
 
 pub use chain::{Chain, Shaped, Streams, tile_rows, with_shape};
 use chain::{MAX_ROWS, MAX_VECTORS};
-pub use pack::{Panel, Panels, Strided, pack_panel};
+pub use pack::{Panel, Panels, Strided, copy_rows, pack_panel};
 pub use packed::Packed;
 use tile::{Ahead, Rows, Tile};
 

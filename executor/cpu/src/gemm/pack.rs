@@ -131,7 +131,13 @@ pub fn pack_panel<S: Simd>(simd: S, matrix: Strided<'_>, which: Panel, panel: &m
     if columns < width {
         panel.fill(0.0);
     }
-    let depth = panel.len() / width;
+    copy_rows(simd, Strided { elements, ..matrix }, columns, width, panel);
+}
+
+/// Copies a matrix's first `columns` into rows that are `width` apart. One that lies by columns is turned in blocks of 4×4.
+#[inline(always)]
+pub fn copy_rows<S: Simd>(simd: S, matrix: Strided<'_>, columns: usize, width: usize, into: &mut [f32]) {
+    let (Strided { elements, row_stride, column_stride }, depth) = (matrix, into.len() / width);
     let (block_rows, block_columns) = if row_stride == 1 { (depth / 4 * 4, columns / 4 * 4) } else { (0, 0) };
     for column in (0..block_columns).step_by(4) {
         for row in (0..block_rows).step_by(4) {
@@ -142,13 +148,13 @@ pub fn pack_panel<S: Simd>(simd: S, matrix: Strided<'_>, which: Panel, panel: &m
             let ((a, b), (c, d)) = (block[0].interleave(block[2]), block[1].interleave(block[3]));
             let ((first, second), (third, fourth)) = (a.interleave(c), b.interleave(d));
             for (index, vector) in [first, second, third, fourth].into_iter().enumerate() {
-                vector.store_slice(&mut panel[(row + index) * width + column..][..4]);
+                vector.store_slice(&mut into[(row + index) * width + column..][..4]);
             }
         }
     }
     for row in 0..depth {
         for column in if row < block_rows { block_columns } else { 0 }..columns {
-            panel[row * width + column] = elements[row * row_stride + column * column_stride];
+            into[row * width + column] = elements[row * row_stride + column * column_stride];
         }
     }
 }

@@ -8,7 +8,7 @@ use millrace_runtime::Kernel;
 
 use super::Operands;
 use crate::Cpu;
-use crate::gemm::{Panel, Strided, pack_panel};
+use crate::gemm::{Strided, copy_rows};
 use crate::simd::vectorized;
 
 const CHANNELS: usize = 3;
@@ -60,8 +60,7 @@ impl Transpose {
                 let matrix =
                     Strided { elements: &from[walk.offset(0, first) as usize..], row_stride: 1, column_stride };
                 let strip = out.split_off_mut(..count * columns).unwrap_or_default();
-                let whole = Panel { first: 0, columns, vectors: 0, width: columns };
-                vectorized!(self.cpu.isa, simd => pack_panel(simd, matrix, whole, strip));
+                vectorized!(self.cpu.isa, simd => copy_rows(simd, matrix, columns, columns, strip));
                 first += count;
             }
         });
