@@ -4,7 +4,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{Block, Line, Sums, Tile};
+use super::{Ahead, Block, Line, Sums, Tile};
 
 /// One block of a panel.
 #[derive(Clone, Copy)]
@@ -18,6 +18,12 @@ struct Weights {
 #[inline(never)]
 pub fn multiply<const BITS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {
     let (count, rows) = (tile.blocks.len() / tile.rows, tile.rows);
+    match tile.panels.len() {
+        4 if rows == 1 => return one_row::<BITS, 4>(tile, sums),
+        3 if rows == 1 => return one_row::<BITS, 3>(tile, sums),
+        2 if rows == 1 => return one_row::<BITS, 2>(tile, sums),
+        _ => {}
+    }
     for index in 0..count {
         let (blocks, mut sums) = (&tile.blocks[index..], &mut *sums);
         for panels in tile.panels.chunks(2) {
@@ -29,6 +35,24 @@ pub fn multiply<const BITS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {
             }
         }
     }
+}
+
+/// The same sums, kept in registers.
+#[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
+#[inline]
+fn one_row<const BITS: usize, const PANELS: usize>(tile: Tile<'_>, sums: &mut [Sums]) {
+    // A lone tile has this step anyway, and as a constant it unrolls.
+    let ahead = Ahead { step: (1 + 2 * BITS) * size_of::<Line>() / 2, ..tile.ahead };
+    let len = tile.blocks.len() / 2 * (1 + 2 * BITS);
+    let panels: [_; PANELS] = std::array::from_fn(|panel| &tile.panels[panel][..len]);
+    let mut totals: [_; PANELS] = std::array::from_fn(|panel| [sums[panel]]);
+    for index in 0..tile.blocks.len() {
+        for panel in 0..PANELS {
+            ahead.fetch(panels[panel], index);
+            add(&[load::<BITS>(panels[panel], index)], &tile.blocks[index..], 0, &mut totals[panel]);
+        }
+    }
+    sums.copy_from_slice(totals.as_flattened());
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
