@@ -7,14 +7,17 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 
 use millrace_ir::{
-    ConstId, DType, Error, Fact, Op, Result, Source, Tensor, Threshold, View, byte_size, known_sizes, shape_of,
+    ConstId, Constant, DType, Error, Fact, Op, Result, Source, Tensor, Threshold, View, byte_size, known_sizes,
+    shape_of,
 };
 use millrace_ops::{Facts, Inputs, Instance, Operand, Role, RunContext, Types};
 
 use super::{Constants, INLINE_BYTES};
 
-/// A fold that reads and writes no more than this is small: it is always evaluated, and its results are remembered.
+/// A fold that reads and writes no more than this is small: it is evaluated, and its results are remembered.
 const SMALL_BYTES: Threshold = Threshold::new(1 << 20, 200);
+/// A literal of floats that is larger is weights. Inference has no use for those, so their folds wait if they can.
+const WEIGHTS_BYTES: Threshold = Threshold::new(64 << 10, 100);
 /// The most by which one fold's results may exceed four times its operands.
 const EXPANSION_BYTES: Threshold = Threshold::new(32 << 20, 300);
 /// What each budget of bytes starts with.
@@ -142,7 +145,13 @@ impl Constants<'_> {
         let is_small = read.saturating_add(written.unwrap_or(0)) <= SMALL_BYTES.get().min(self.folding.small_bytes)
             && inputs.iter().flatten().all(|&id| !self.needs_recipe(id));
 
-        if !is_small && let Some(written) = written.filter(|_| self.is_deferrable(op, operator, inputs, &predicted)) {
+        let is_weights = |constant: &Constant| {
+            matches!(constant.source, Source::Literal { .. })
+                && constant.dtype.is_float()
+                && constant.size_bytes() > WEIGHTS_BYTES.get()
+        };
+        let may_wait = !is_small || inputs.iter().flatten().any(|&id| is_weights(self.get(id)));
+        if may_wait && let Some(written) = written.filter(|_| self.is_deferrable(op, operator, inputs, &predicted)) {
             if operator.role() == Role::Pointwise && written <= self.folding.room(read) {
                 // Each operand is broadcast to the result, however small it is.
                 let elements = (written / predicted.first()?.0.size()) as u64;
