@@ -1,7 +1,7 @@
 //! Owns what the server asks of the operating system and the allocator.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
@@ -62,6 +62,38 @@ pub fn trim_heap() {
     }
 }
 
+/// Takes the pages of this program's code and constants out of the process. Those that are used come back from the file.
+///
+/// Starting and compiling touch two thirds of them, which is more than a small model's weights, and serving few.
+pub fn unload_code() {
+    let (Ok(own), Ok(maps)) = (std::fs::read_link("/proc/self/exe"), File::open("/proc/self/smaps")) else { return };
+    for range in unchanged_mappings(BufReader::new(maps), &own.to_string_lossy()) {
+        // SAFETY: the mapping is read-only and has no page of its own, so its content stays that of the file.
+        unsafe { libc::madvise(std::ptr::without_provenance_mut(range.start), range.len(), libc::MADV_DONTNEED) };
+    }
+}
+
+/// A file's read-only mappings, but for those with pages that a loader or a debugger has written to.
+fn unchanged_mappings(smaps: impl BufRead, file: &str) -> Vec<std::ops::Range<usize>> {
+    let (mut found, mut current) = (Vec::new(), None);
+    for line in smaps.lines().map_while(io::Result::ok) {
+        let mut words = line.split_whitespace();
+        let (first, second) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+        if let Some((start, end)) = first.split_once('-') {
+            let is_own = line.ends_with(file);
+            // Reading on would walk the pages of every model.
+            if !is_own && !found.is_empty() {
+                break;
+            }
+            let address = |text| usize::from_str_radix(text, 16).ok();
+            current = address(start).zip(address(end)).filter(|_| is_own && !second.contains('w'));
+        } else if (first, second) == ("Anonymous:", "0") {
+            found.extend(current.take().map(|(start, end)| start..end));
+        }
+    }
+    found
+}
+
 /// Fixes thresholds that glibc would otherwise raise as far as 32 and 64 MiB a thread, keeping that much for ever.
 /// Buffers the size of an ordinary request stay on the heap, where they cost no page faults.
 ///
@@ -117,7 +149,7 @@ pub async fn unloading_mapped_files<T>(work: impl Future<Output = T>) -> T {
     let mut work = std::pin::pin!(work);
     loop {
         unload_mapped_files();
-        if let Ok(done) = tokio::time::timeout(std::time::Duration::from_millis(20), &mut work).await {
+        if let Ok(done) = tokio::time::timeout(std::time::Duration::from_millis(5), &mut work).await {
             return done;
         }
     }
@@ -181,6 +213,22 @@ fn cgroup_memory_limit(mount: &Path, membership: &str) -> Option<u64> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_code_that_nobody_has_written_to_is_unloaded() {
+        let mapping = |(range, rights, file, own_kb)| {
+            format!("{range} {rights} 00000000 fe:00 7    {file}\nRss:   8 kB\nAnonymous:   {own_kb} kB\n")
+        };
+        let smaps = [
+            ("1-2", "r--p", "/lib/other", 0),
+            ("2-3", "r--p", "/my bin/m", 0),
+            ("3-a", "r-xp", "/my bin/m", 0),
+            ("a-b", "r--p", "/my bin/m", 4),
+            ("b-c", "rw-p", "/my bin/m", 0),
+            ("c-d", "r--p", "", 0),
+        ];
+        assert_eq!(unchanged_mappings(smaps.map(mapping).concat().as_bytes(), "/my bin/m"), [2..3, 3..10]);
+    }
 
     #[test]
     fn the_lowest_cgroup_limit_above_the_process_counts() {

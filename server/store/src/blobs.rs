@@ -6,9 +6,10 @@ use bytes::Bytes;
 
 use crate::{Blob, Digester, Error, Result, Store, to_millis};
 
-const CHUNK_BYTES: usize = 1 << 20;
+/// The driver and the database each hold a few copies of one.
+const CHUNK_BYTES: usize = 512 << 10;
 /// Few commits for a large blob, and yet short waits for SQLite's other writers.
-const TRANSACTION_BYTES: usize = 8 * CHUNK_BYTES;
+const TRANSACTION_BYTES: usize = 16 * CHUNK_BYTES;
 /// Safety rests on foreign keys and not on clocks: an upload that outlasts its lease merely stages again.
 const LEASE: Duration = Duration::from_secs(60 * 60);
 

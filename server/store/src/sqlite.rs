@@ -15,8 +15,9 @@ use tokio::sync::{Mutex, MutexGuard, Notify};
 use crate::connect::{self, connect};
 use crate::{Error, Result, schema};
 
-pub(crate) const SESSION: &str =
-    "PRAGMA synchronous = FULL; PRAGMA busy_timeout = 30000; PRAGMA journal_size_limit = 16777216";
+/// The cache is small, since each connection has one and blobs would only pass through it.
+pub(crate) const SESSION: &str = "PRAGMA synchronous = FULL; PRAGMA busy_timeout = 30000;
+    PRAGMA journal_size_limit = 16777216; PRAGMA cache_size = -512";
 /// Large pages suit blobs. The first two can be chosen only while the file is empty.
 const NEW_FILE: &str = "PRAGMA page_size = 16384; PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = WAL";
 /// The writes of one upload share a checkpoint.

@@ -7,6 +7,8 @@ use millrace_generation::StepBudget;
 /// Fewer tokens of prompts would not use the weights that a step reads, and more would be no faster.
 const LEAST_TOKENS: usize = 32;
 const MOST_TOKENS: usize = 512;
+/// A CPU is as fast with half as many, and half the working memory.
+const MOST_HOST_TOKENS: usize = 256;
 const MOST_ROWS: usize = 256;
 /// What prompts may add to a step while there are streams that wait for their next token, and while there are none.
 const BESIDE_STREAMS: Duration = Duration::from_millis(400);
@@ -17,6 +19,7 @@ const RECOVERY_STEPS: u32 = 64;
 const ENCODER_PARTS: u32 = 4;
 
 pub(super) struct Budget {
+    most_prompt_tokens: usize,
     /// As measured on the last step that was large enough to tell.
     token_time: Option<Duration>,
     /// What the memory has been found to allow.
@@ -27,8 +30,9 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub fn new() -> Self {
-        Self { token_time: None, most_tokens: usize::MAX, steps_with_room: 0, owed: Duration::ZERO }
+    pub fn new(is_on_host: bool) -> Self {
+        let most_prompt_tokens = if is_on_host { MOST_HOST_TOKENS } else { MOST_TOKENS };
+        Self { most_prompt_tokens, token_time: None, most_tokens: usize::MAX, steps_with_room: 0, owed: Duration::ZERO }
     }
 
     /// `streams` have had a token and want another. `plan_rows` is what the plan's logits allow, and `most_rows` is the
@@ -37,7 +41,7 @@ impl Budget {
         let time = if streams > 0 { BESIDE_STREAMS } else { ALONE };
         let fitting = self.token_time.map_or(2 * LEAST_TOKENS, |each| time.div_duration_f64(each) as usize);
         let rows = plan_rows.min(MOST_ROWS).min(most_rows);
-        let tokens = (streams.min(rows) + fitting.clamp(LEAST_TOKENS, MOST_TOKENS)).min(self.most_tokens);
+        let tokens = (streams.min(rows) + fitting.clamp(LEAST_TOKENS, self.most_prompt_tokens)).min(self.most_tokens);
         StepBudget { tokens, rows: rows.min(tokens), may_encode: self.owed.is_zero() }
     }
 
@@ -70,7 +74,7 @@ mod tests {
 
     #[test]
     fn a_slow_model_takes_prompts_in_smaller_chunks_and_a_tight_one_recovers() {
-        let (mut budget, tokens) = (Budget::new(), |budget: &Budget, streams| budget.next(streams, 32, 99).tokens);
+        let (mut budget, tokens) = (Budget::new(false), |budget: &Budget, streams| budget.next(streams, 32, 99).tokens);
         budget.ran(64, Duration::from_millis(64));
         assert_eq!([0, 5, 100].map(|streams| tokens(&budget, streams)), [512, 405, 432]);
         budget.ran(64, Duration::from_secs(64));
@@ -84,7 +88,7 @@ mod tests {
 
     #[test]
     fn streams_have_a_turn_between_two_runs_of_an_encoder() {
-        let (mut budget, may_encode) = (Budget::new(), |budget: &Budget| budget.next(1, 32, 99).may_encode);
+        let (mut budget, may_encode) = (Budget::new(true), |budget: &Budget| budget.next(1, 32, 99).may_encode);
         assert!(may_encode(&budget));
         budget.encoded(Duration::from_millis(400));
         let turns = [60, 60].map(|millis| {

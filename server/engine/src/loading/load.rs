@@ -27,6 +27,8 @@ use crate::memory::Charge;
 
 /// What each of the few turns at compiling may hold uncharged, so that weights which just fit can also be packed.
 const UNCHARGED_BYTES: usize = 8 << 20;
+/// Loading this much takes longer than it takes the code that is in use to come back.
+const SIZABLE_BYTES: usize = 4 << 20;
 
 pub(super) struct Load<'a> {
     loader: &'a Loader,
@@ -240,6 +242,9 @@ impl Load<'_> {
             && let Err(error) = loader.owners.add(key, &self.recipe.owner())
         {
             tracing::warn!(%error, "these weights will not stay in the cache");
+        }
+        if size.on_host >= SIZABLE_BYTES {
+            host::unload_code();
         }
         let room = || {
             account.set_aside(size.on_host)?;
