@@ -106,5 +106,5 @@ fn paged(resident: usize, [q, _, v]: [Wire<'_>; 3], how: Attention, span: Span) 
     let Attention { heads, key_heads, scale, reach, .. } = how;
     let (depth, value_depth) = (q.width()? / heads, v.width()? / key_heads);
     let scale = scale.unwrap_or((depth as f64).sqrt().recip()) as f32;
-    Ok(PagedAttention { resident, heads, key_heads, depth, value_depth, scale, reach, span })
+    Ok(PagedAttention { resident, heads, key_heads, depth, value_depth, scale, reach, span, has_half_cache: false })
 }

@@ -14,7 +14,7 @@ pub fn declare(graph: &Graph) -> Result<Vec<ResidentValue>> {
     layers.sort_by_key(|layer| layer.resident);
     let is_numbered = layers.iter().map(|layer| layer.resident).eq(0..layers.len());
     ensure!(is_numbered, "each node of paged attention needs a resident value of its own, numbered from 0");
-    let layout = |it: &PagedAttention| [it.key_heads, it.depth, it.value_depth];
+    let layout = |it: &PagedAttention| (it.key_heads, it.depth, it.value_depth, it.has_half_cache);
     let fits = |half: PagedAttention| layers.get(half.resident).map(layout) == Some(layout(&half));
     ensure!(
         halves.iter().filter_map(|node| layer_of(&node.op)).all(fits),

@@ -71,7 +71,6 @@ pub struct Plan {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ResidentValue {
     pub page_elements: usize,
-    /// FP32 on the host.
     pub dtype: DType,
     /// The same for all of a plan's.
     pub device: Device,

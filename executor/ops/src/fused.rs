@@ -41,7 +41,7 @@ pub use self::integer::{IntegerLinear, IntegerLookup, QuantizeWeights};
 pub use self::levels::{Quantization, RoundTrip};
 pub use self::linear::Linear;
 pub use self::lookup::Lookup;
-pub use self::paged::{Chunk, PagedAttention, Span};
+pub use self::paged::{Cached, Chunk, PagedAttention, Span};
 pub use self::pointwise::Pointwise;
 pub use self::quantized::{Ending, QuantizedProduct};
 pub use self::rotary::RotaryEmbedding;

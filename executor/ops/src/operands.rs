@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use millrace_ir::{Block, DType, Dim, Error, Fact, Result, Tensor, View, bail, ensure};
+use millrace_ir::{Block, DType, Data, DataMut, Dim, Element, Error, Fact, Result, Tensor, View, bail, ensure};
 
 use crate::collective::Group;
 use crate::number::{Number, converted};
@@ -247,22 +247,22 @@ pub trait RunContext {
     }
 }
 
-/// The pages of one resident value. Each has `len` elements, and starts `stride` after the one before.
+/// The pages of one resident value. Each has `len` bytes, and starts `stride` after the one before.
 pub struct Pages<'a> {
-    pub elements: &'a mut [f32],
+    pub bytes: &'a mut [u8],
     pub stride: usize,
     pub len: usize,
 }
 
 impl Pages<'_> {
     #[inline]
-    pub fn page(&self, page: usize) -> &[f32] {
-        &self.elements[page * self.stride..][..self.len]
+    pub fn page<E: Element>(&self, page: usize) -> &[E] {
+        E::read(Data::Bytes(&self.bytes[page * self.stride..][..self.len]))
     }
 
     #[inline]
-    pub fn page_mut(&mut self, page: usize) -> &mut [f32] {
-        &mut self.elements[page * self.stride..][..self.len]
+    pub fn page_mut<E: Element>(&mut self, page: usize) -> &mut [E] {
+        E::write(DataMut::Bytes(&mut self.bytes[page * self.stride..][..self.len]))
     }
 }
 

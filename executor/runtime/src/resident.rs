@@ -8,7 +8,7 @@ use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use memmap2::{MmapMut, MmapOptions, UncheckedAdvice};
-use millrace_ir::{DataMut, Device, Element, Error, ErrorKind, Plan, ResidentValue, Result, ensure};
+use millrace_ir::{Device, Error, ErrorKind, Plan, ResidentValue, Result, ensure};
 use millrace_ops::Pages;
 
 use crate::poison;
@@ -26,7 +26,7 @@ pub trait DevicePages: Any + Send + Sync {
 /// is in use. A device charges for a page itself, in the run that first uses it, which fails if there is no room.
 pub struct Resident {
     values: Vec<ResidentValue>,
-    /// By value, its first element in a page.
+    /// By value, its first byte in a page.
     starts: Vec<usize>,
     pages: usize,
     state: Mutex<State>,
@@ -56,7 +56,7 @@ impl Resident {
         ensure!(max_pages > 0, "a cache needs at least one page");
         let on_host = plan.resident_device() == Some(Device::Cpu);
         let memory = on_host.then(|| Memory::reserve(page_bytes, max_pages)).transpose()?;
-        let starts = plan.resident.iter().scan(0, |end, it| Some(std::mem::replace(end, *end + it.page_elements)));
+        let starts = plan.resident.iter().scan(0, |end, it| Some(std::mem::replace(end, *end + it.page_bytes())));
         let (values, state) = (plan.resident.clone(), Mutex::new(State { memory, released: Vec::new() }));
         Ok(Self { values, starts: starts.collect(), pages: max_pages, state, on_device: OnceLock::new() })
     }
@@ -108,8 +108,8 @@ impl Resident {
         written.iter().try_for_each(|&page| self.check(page))?;
         self.lend(|memory| {
             written.iter().for_each(|&page| memory.commit(page));
-            let elements = &mut f32::write(DataMut::Bytes(&mut memory.mapping))[self.starts[value]..];
-            work(Pages { elements, stride: memory.stride / size_of::<f32>(), len: self.values[value].page_elements })
+            let bytes = &mut memory.mapping[self.starts[value]..];
+            work(Pages { bytes, stride: memory.stride, len: self.values[value].page_bytes() })
         })
     }
 

@@ -168,8 +168,17 @@ impl Translator<'_, '_> {
             return refuse(UNEVEN);
         }
         let (resident, key_heads, depth, value_depth) = (self.layers.len(), k.count(), q.depth, v.depth);
-        let layer =
-            PagedAttention { resident, heads, key_heads, depth, value_depth, scale, reach, span: fused::Span::ALL };
+        let layer = PagedAttention {
+            resident,
+            heads,
+            key_heads,
+            depth,
+            value_depth,
+            scale,
+            reach,
+            span: fused::Span::ALL,
+            has_half_cache: false,
+        };
         let [q, k, v] = [q, k, v].map(|it| {
             let value = self.builder.cast(it.value, it.dtype, DType::F32);
             self.builder.reshaped(value, &[1, it.count() * it.depth])

@@ -1,4 +1,5 @@
-//! Gives products and embedding tables weights of 8 or 4 bits, where the target has kernels for them.
+//! Gives products and embedding tables weights of 8 or 4 bits, where the target has kernels for them, and
+//! a decoder on the CPU a cache of 16 bits.
 //!
 //! It runs last, when shares are cut and epilogues absorbed. It alone changes results by more than rounding.
 
@@ -6,8 +7,8 @@ use std::collections::HashSet;
 
 use millrace_ir::{ConstId, DType, Fact, Formula, Graph, Node, Op, Quantize, Threshold, Value, ValueId, shape_of};
 use millrace_ops::fused::{
-    BIAS, ChannelsLast, Encoding, Groups, IntegerLinear, IntegerLookup, Linear, Lookup, Product, QuantizeBlocks,
-    QuantizeWeights, RotaryEmbedding,
+    BIAS, ChannelsLast, Encoding, Groups, IntegerLinear, IntegerLookup, Linear, Lookup, PagedAttention, Product,
+    QuantizeBlocks, QuantizeWeights, RotaryEmbedding,
 };
 
 use super::{Context, sensitivity};
@@ -21,6 +22,9 @@ pub fn apply(graph: &mut Graph, context: &mut Context<'_, '_>, quantize: Quantiz
     graph.nodes.iter_mut().flat_map(|node| &mut node.blocks).for_each(|block| apply(block, context, quantize));
     if quantize == Quantize::None && graph.nodes.iter().all(|node| node.quantized().is_none()) {
         return;
+    }
+    if quantize != Quantize::None && context.is_for_cpu() {
+        halve_cache(graph);
     }
     let readers: Vec<_> = graph.nodes.iter().map(|node| Reader::of(graph, node)).collect();
     let tables: HashSet<_> = readers.iter().flatten().filter(|it| it.is_lookup).map(|it| it.matrix).collect();
@@ -39,6 +43,15 @@ pub fn apply(graph: &mut Graph, context: &mut Context<'_, '_>, quantize: Quantiz
             Some((op, inputs)) if Linear::of(&op).is_some() => graph.nodes.push(Node { op, inputs, ..node }),
             Some((op, inputs)) => push_in_fp32(graph, context, Node { op, inputs, ..node }),
             None => graph.nodes.push(node),
+        }
+    }
+}
+
+/// FP16 and not BF16: keys with a large bias need its three more bits.
+fn halve_cache(graph: &mut Graph) {
+    for node in &mut graph.nodes {
+        if let Some(attention) = PagedAttention::of(&node.op) {
+            node.op = PagedAttention { has_half_cache: true, ..attention }.op();
         }
     }
 }

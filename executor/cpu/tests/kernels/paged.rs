@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::ops::Range;
 
 use fastrand::Rng;
+use half::f16;
 use millrace_cpu::Cpu;
 use millrace_ir::step::{PAGE_TOKENS, first_position};
 use millrace_ir::{Error, ErrorKind, Fact, Result, Tensor, View};
@@ -13,6 +14,7 @@ use millrace_ops::{Inputs, Pages, RunContext, build};
 use crate::harness::{CPUS, DIRT, launch_within, noise, oracle, pick};
 
 struct Cache {
+    /// Pairs of elements, if those are FP16.
     elements: RefCell<Vec<f32>>,
     page_len: usize,
     is_cancelled: bool,
@@ -20,7 +22,8 @@ struct Cache {
 
 impl Cache {
     fn new(settings: &PagedAttention, pages: usize, stale: f32) -> Self {
-        let page_len = settings.resident_value().page_elements;
+        let page_len = settings.resident_value().page_bytes() / size_of::<f32>();
+        let stale = if settings.has_half_cache { bytemuck::cast([f16::from_f32(stale); 2]) } else { stale };
         Self { elements: RefCell::new(vec![stale; pages * page_len]), page_len, is_cancelled: false }
     }
 }
@@ -43,7 +46,8 @@ impl RunContext for Cache {
     }
 
     fn with_resident(&self, _: usize, _: &[usize], work: &mut dyn FnMut(Pages<'_>) -> Result<()>) -> Result<()> {
-        work(Pages { elements: &mut self.elements.borrow_mut(), stride: self.page_len, len: self.page_len })
+        let len = self.page_len * size_of::<f32>();
+        work(Pages { bytes: bytemuck::cast_slice_mut(&mut self.elements.borrow_mut()), stride: len, len })
     }
 }
 
@@ -66,6 +70,7 @@ fn any_settings(rng: &mut Rng) -> PagedAttention {
         scale: if rng.u8(..8) == 0 { -0.2 } else { 0.3 },
         reach: rng.bool().then(|| pick(rng, [0, 1, 3, 15, 16, 50, 127, 140])),
         span: Span::ALL,
+        has_half_cache: rng.bool(),
     }
 }
 
@@ -158,6 +163,11 @@ fn assert_near(got: &[f32], wanted: &[f32], what: &str) {
 }
 
 fn dense(settings: &PagedAttention, qkv: [&Tensor; 3], window: Window) -> Tensor {
+    let rounded = |tensor: &Tensor| {
+        let round = |&it: &f32| if settings.has_half_cache { f16::from_f32(it).to_f32() } else { it };
+        Tensor::from_vec(tensor.shape().to_vec(), tensor.data().iter().map(round).collect())
+    };
+    let qkv = [qkv[0], &rounded(qkv[1]), &rounded(qkv[2])];
     let parted = |(tensor, heads): (&Tensor, usize)| {
         tensor.clone().reshaped(vec![1, tensor.shape()[0], heads, tensor.shape()[1] / heads]).ok()
     };
@@ -239,9 +249,10 @@ fn the_halves_of_cross_attention_are_dense_attention_to_what_was_stored() {
             let cache = Cache::new(&settings, pages.len(), 1e30);
             let stored = launch(cpu, &settings, &cache, &operands([None, Some(&k), Some(&v)], &positions[0]));
             assert_eq!(stored, (Ok(()), Tensor::vector(vec![0f32])));
-            let before = cache.elements.borrow().clone();
+            let bits = || bytemuck::cast_slice::<f32, u32>(&cache.elements.borrow()).to_vec();
+            let before = bits();
             let (outcome, got) = launch(cpu, &settings, &cache, &operands([Some(&q), None, None], &positions[1]));
-            assert!(outcome.is_ok() && before == *cache.elements.borrow());
+            assert!(outcome.is_ok() && before == bits());
             assert_near(got.data(), wanted.data(), &format!("seed {seed}"));
         }
     }
@@ -256,6 +267,7 @@ const NARROW: PagedAttention = PagedAttention {
     scale: 0.25,
     reach: None,
     span: Span::ALL,
+    has_half_cache: false,
 };
 
 #[test]

@@ -115,6 +115,7 @@ fn layer([key_heads, group, depth, value_depth]: [usize; 4]) -> PagedAttention {
         scale: 0.4,
         reach: None,
         span: Span::ALL,
+        has_half_cache: false,
     }
 }
 

@@ -92,6 +92,7 @@ fn a_step_of_generation_has_one_product_before_each_attention() {
         scale: 0.1,
         reach: None,
         span: Span::ALL,
+        has_half_cache: false,
     };
     let mut inputs = vec![input("x", F16, &[1, 0, 20]), input("angles", F16, &[1, 0, 8])];
     inputs.extend_from_slice(&step::inputs()[1..4]);

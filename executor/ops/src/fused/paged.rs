@@ -2,9 +2,12 @@
 
 use std::ops::Range;
 
+use half::f16;
+use half::slice::HalfFloatSliceExt;
 use millrace_ir::step::PAGE_TOKENS;
 use millrace_ir::{
-    DType, Device, Dim, Error, ErrorKind, Op, RESIDENT, ResidentValue, Result, Shape, View, ensure, heap, show_shape,
+    DType, Device, Dim, Element, Error, ErrorKind, Op, RESIDENT, ResidentValue, Result, Shape, View, ensure, heap,
+    show_shape,
 };
 
 use super::{TAKEN, takes};
@@ -35,6 +38,27 @@ pub struct PagedAttention {
     /// How many keys before its own a token sees. `None` is all.
     pub reach: Option<usize>,
     pub span: Span,
+    /// Whether the host's pages hold FP16 and not FP32. A GPU's hold the type of the operands.
+    pub has_half_cache: bool,
+}
+
+/// An element of the host's pages.
+pub trait Cached: Element + Copy + Into<f32> {
+    fn copy_rounded(from: &[f32], to: &mut [Self]);
+}
+
+impl Cached for f32 {
+    #[inline]
+    fn copy_rounded(from: &[f32], to: &mut [Self]) {
+        to.copy_from_slice(from);
+    }
+}
+
+impl Cached for f16 {
+    #[inline]
+    fn copy_rounded(from: &[f32], to: &mut [Self]) {
+        to.convert_from_f32_slice(from);
+    }
 }
 
 /// The positions outside which no token sees a key. A token before the first sees only itself.
@@ -135,6 +159,7 @@ impl PagedAttention {
             .with("reach", self.reach.map_or(-1, int))
             .with("first_key", int(self.span.first))
             .with("last_key", int(self.span.last))
+            .with("half_cache", i64::from(self.has_half_cache))
     }
 
     pub(super) fn read(attributes: &mut Attributes<'_>) -> Result<Self> {
@@ -151,12 +176,14 @@ impl PagedAttention {
         let (first, last) = (attributes.int_or("first_key", 0)?, attributes.int_or("last_key", i64::MAX)?);
         ensure!((0..=last).contains(&first), "there are no keys from position {first} to {last}");
         let span = Span { first: first as usize, last: last as usize };
-        Ok(Self { resident, heads, key_heads, depth, value_depth, scale, reach: usize::try_from(reach).ok(), span })
+        let (reach, has_half_cache) = (usize::try_from(reach).ok(), attributes.int_or("half_cache", 0)? != 0);
+        Ok(Self { resident, heads, key_heads, depth, value_depth, scale, reach, span, has_half_cache })
     }
 
     /// What a plan declares for it on the host.
     pub fn resident_value(&self) -> ResidentValue {
-        ResidentValue { page_elements: self.key_heads * self.head_len(), dtype: DType::F32, device: Device::Cpu }
+        let dtype = if self.has_half_cache { DType::F16 } else { DType::F32 };
+        ResidentValue { page_elements: self.key_heads * self.head_len(), dtype, device: Device::Cpu }
     }
 
     /// The positions that the token at this one sees. There is at least one.
@@ -202,31 +229,43 @@ impl PagedAttention {
             }
         }
         operands.blocks.with_resident(self.resident, &written, &mut |pages| {
-            ensure!(pages.len == self.resident_value().page_elements, "the cache was made for another plan");
+            ensure!(pages.len == self.resident_value().page_bytes(), "the cache was made for another plan");
             work(&chunks, pages)
         })
     }
 
     /// Puts one head of a token's K and V into a slot of that head's part of a page.
     #[inline]
-    pub fn store(&self, [k, v]: [&[f32]; 2], token: usize, key_head: usize, slot: usize, head: &mut [f32]) {
+    pub fn store<E: Cached>(&self, [k, v]: [&[f32]; 2], token: usize, key_head: usize, slot: usize, head: &mut [E]) {
         let row = token * self.key_heads + key_head;
-        for (element, &key) in k[row * self.depth..][..self.depth].iter().enumerate() {
-            head[self.key_at(slot, element)] = key;
+        for (strip, keys) in k[row * self.depth..][..self.depth].chunks(PAGE_TOKENS).enumerate() {
+            let rounded = &mut [E::default(); PAGE_TOKENS][..keys.len()];
+            E::copy_rounded(keys, rounded);
+            for (element, &mut key) in (strip * PAGE_TOKENS..).zip(rounded) {
+                head[self.key_at(slot, element)] = key;
+            }
         }
         for (strip, values) in v[row * self.value_depth..][..self.value_depth].chunks(PAGE_TOKENS).enumerate() {
-            head[self.value_at(slot, strip * PAGE_TOKENS)..][..values.len()].copy_from_slice(values);
+            E::copy_rounded(values, &mut head[self.value_at(slot, strip * PAGE_TOKENS)..][..values.len()]);
         }
     }
 
     /// One head of one token's result, summed in FP64.
-    pub fn attend(&self, pages: &Pages<'_>, chunk: &Chunk<'_>, [token, head]: [usize; 2], q: &[f32], out: &mut [f32]) {
+    pub fn attend<E: Cached>(
+        &self,
+        pages: &Pages<'_>,
+        chunk: &Chunk<'_>,
+        [token, head]: [usize; 2],
+        q: &[f32],
+        out: &mut [f32],
+    ) {
         let query = &q[(token * self.heads + head) * self.depth..][..self.depth];
         let start = head / (self.heads / self.key_heads) * self.head_len();
-        let slot_of = |position: usize| (&pages.page(chunk.page(position))[start..], position % PAGE_TOKENS);
+        let slot_of = |position: usize| (&pages.page::<E>(chunk.page(position))[start..], position % PAGE_TOKENS);
         let logit = |position: usize| {
             let (head, slot) = slot_of(position);
-            let terms = query.iter().enumerate().map(|(element, factor)| factor * head[self.key_at(slot, element)]);
+            let terms =
+                query.iter().enumerate().map(|(element, factor)| factor * head[self.key_at(slot, element)].into());
             terms.sum::<f32>() * self.scale
         };
         let seen = self.seen(chunk.position(token));
@@ -236,10 +275,41 @@ impl PagedAttention {
             let (weight, (head, slot)) = (f64::from((logit(position) - most).exp()), slot_of(position));
             total += weight;
             for (element, sum) in sums.iter_mut().enumerate() {
-                *sum += weight * f64::from(head[self.value_at(slot, element)]);
+                *sum += weight * f64::from(head[self.value_at(slot, element)].into());
             }
         }
         out.iter_mut().zip(sums).for_each(|(out, sum)| *out = (sum / total) as f32);
+    }
+
+    fn eval_on<E: Cached>(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
+        let [q, k, v] = [0, 1, 2].map(|index| operands.optional_numbers::<f32>(index));
+        let mut pace = Pace::new(operands);
+        results[0].compute(|out: &mut [f32]| {
+            self.with_cache(operands, |chunks, mut pages| {
+                let tokens = || chunks.iter().flat_map(|chunk| chunk.tokens.clone().map(move |token| (chunk, token)));
+                for (chunk, token) in tokens() {
+                    let (Some(k), Some(v)) = (&k, &v) else { break };
+                    let position = chunk.position(token);
+                    pace.spend(pages.len / size_of::<E>() / PAGE_TOKENS)?;
+                    for (key_head, head) in
+                        pages.page_mut::<E>(chunk.page(position)).chunks_mut(self.head_len()).enumerate()
+                    {
+                        self.store([k, v], token, key_head, position % PAGE_TOKENS, head);
+                    }
+                }
+                let Some(q) = &q else {
+                    out.fill(0.0);
+                    return Ok(());
+                };
+                for ((chunk, token), out) in tokens().zip(out.chunks_mut(self.heads * self.value_depth)) {
+                    for (head, out) in out.chunks_mut(self.value_depth).enumerate() {
+                        pace.spend(self.seen(chunk.position(token)).len() * (2 * self.depth + self.value_depth))?;
+                        self.attend::<E>(&pages, chunk, [token, head], q, out);
+                    }
+                }
+                Ok(())
+            })
+        })
     }
 }
 
@@ -291,33 +361,11 @@ impl Operator for PagedAttention {
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        let [q, k, v] = [0, 1, 2].map(|index| operands.optional_numbers::<f32>(index));
-        let mut pace = Pace::new(operands);
-        results[0].compute(|out: &mut [f32]| {
-            self.with_cache(operands, |chunks, mut pages| {
-                let tokens = || chunks.iter().flat_map(|chunk| chunk.tokens.clone().map(move |token| (chunk, token)));
-                for (chunk, token) in tokens() {
-                    let (Some(k), Some(v)) = (&k, &v) else { break };
-                    let position = chunk.position(token);
-                    pace.spend(pages.len / PAGE_TOKENS)?;
-                    for (key_head, head) in pages.page_mut(chunk.page(position)).chunks_mut(self.head_len()).enumerate()
-                    {
-                        self.store([k, v], token, key_head, position % PAGE_TOKENS, head);
-                    }
-                }
-                let Some(q) = &q else {
-                    out.fill(0.0);
-                    return Ok(());
-                };
-                for ((chunk, token), out) in tokens().zip(out.chunks_mut(self.heads * self.value_depth)) {
-                    for (head, out) in out.chunks_mut(self.value_depth).enumerate() {
-                        pace.spend(self.seen(chunk.position(token)).len() * (2 * self.depth + self.value_depth))?;
-                        self.attend(&pages, chunk, [token, head], q, out);
-                    }
-                }
-                Ok(())
-            })
-        })
+        if self.has_half_cache {
+            self.eval_on::<f16>(operands, results)
+        } else {
+            self.eval_on::<f32>(operands, results)
+        }
     }
 
     fn role(&self) -> Role {
@@ -347,11 +395,12 @@ mod tests {
         scale: 0.5,
         reach: Some(7),
         span: Span { first: 1, last: 9 },
+        has_half_cache: true,
     };
 
     #[test]
     fn the_struct_survives_its_attributes() {
-        for attention in [SHARED, PagedAttention { reach: None, span: Span::ALL, ..SHARED }] {
+        for attention in [SHARED, PagedAttention { reach: None, span: Span::ALL, has_half_cache: false, ..SHARED }] {
             assert_eq!(PagedAttention::of(&attention.op()), Some(attention));
         }
     }

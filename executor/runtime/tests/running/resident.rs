@@ -31,6 +31,7 @@ fn program(numbers: &[usize]) -> Program {
                 scale: 0.0,
                 reach: None,
                 span: Span::ALL,
+                has_half_cache: false,
             };
             trace.apply(mean.op(), operands)
         };

@@ -52,7 +52,7 @@ impl Layer {
     }
 
     fn launch(&self, call: &Call<'_>, stream: &mut Stream) -> Result<()> {
-        let PagedAttention { resident, heads, key_heads, depth, value_depth, scale, reach, span } = self.attention;
+        let PagedAttention { resident, heads, key_heads, depth, value_depth, scale, reach, span, .. } = self.attention;
         let (Some(description), Some(tables)) = (call.cache, call.host(PagedAttention::PAGES)?) else {
             return Err(Error::internal("paged attention has no cache"));
         };

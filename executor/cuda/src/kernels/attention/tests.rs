@@ -26,6 +26,7 @@ fn paged(dtype: DType, depth: usize, group: usize) -> Lowered {
         scale: 1.0,
         reach: None,
         span: Span::ALL,
+        has_half_cache: false,
     }
     .op();
     let (q, k) = ((dtype, &[1, heads * depth][..]), (dtype, &[1, key_heads * depth][..]));

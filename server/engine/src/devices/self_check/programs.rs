@@ -174,6 +174,7 @@ pub fn paged_attention<const DEPTH: usize>(dtype: DType) -> Result<Program> {
             scale: 0.5,
             reach: None,
             span: Span::ALL,
+            has_half_cache: false,
         };
         Ok(vec![("mixed", trace.apply(op.op(), (0..6).map(|index| trace.optional(index)))?)])
     })

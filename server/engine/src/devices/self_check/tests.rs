@@ -76,6 +76,7 @@ fn running_mean(dtype: DType) -> Result<Program> {
             scale: 0.0,
             reach: None,
             span: Span::ALL,
+            has_half_cache: false,
         };
         let mean = trace.apply(mean.op(), [0, 0, 0, 1, 2, 3].map(|index| trace.optional(index)))?;
         Ok(vec![("mean", mean), ("copy", trace.operand(0)?)])

@@ -10,7 +10,7 @@ use std::ptr;
 use millrace_ir::step::PAGE_TOKENS;
 use millrace_ops::fused::PagedAttention;
 
-use super::tile::{Lines, MOST_ROWS, MOST_STRIPS, Tile, most_rows, most_strips};
+use super::tile::{Lane, Lines, MOST_ROWS, MOST_STRIPS, Tile, most_rows, most_strips};
 use super::{Panel, Reader};
 use crate::kernels::attention::blocked::{less, load_all, store_all};
 use crate::maths::exps_of_negative;
@@ -49,7 +49,7 @@ impl<'a> Partial<'a> {
 }
 
 /// Where each page of a block has a head. Null for one that is not seen, whose number may be padding.
-type Heads = [*const f32; BLOCK_PAGES];
+type Heads<E> = [*const E; BLOCK_PAGES];
 
 #[repr(align(64))]
 struct Scores([[f32; BLOCK_KEYS]; MOST_ROWS]);
@@ -68,19 +68,19 @@ fn pages_of(keys: &Range<usize>) -> Range<usize> {
 
 /// In elements.
 #[inline(always)]
-fn distance(from: *const f32, to: *const f32) -> isize {
-    to.addr().wrapping_sub(from.addr()).cast_signed() / size_of::<f32>() as isize
+fn distance<E>(from: *const E, to: *const E) -> isize {
+    to.addr().wrapping_sub(from.addr()).cast_signed() / size_of::<E>() as isize
 }
 
-impl Reader<'_> {
-    fn heads(&self, panel: &Panel<'_>, block: usize) -> Heads {
-        let (mut heads, len) = ([ptr::null(); BLOCK_PAGES], self.settings.head_len());
+impl<E: Lane> Reader<'_, E> {
+    fn heads(&self, panel: &Panel<'_>, block: usize) -> Heads<E> {
+        let (mut heads, len) = ([ptr::null(); BLOCK_PAGES], self.settings.head_len() * size_of::<E>());
         for page in pages_of(&within(block, self.seen_by_any(panel))) {
             let start = panel.chunk.page(block * BLOCK_KEYS + page * PAGE_TOKENS) * self.pages.stride;
             let start = start + panel.key_head * len;
-            assert!(start + len <= self.pages.elements.len());
+            assert!(start + len <= self.pages.bytes.len());
             // From the whole cache, since a tile reaches one page from another.
-            heads[page] = self.pages.elements.as_ptr().wrapping_add(start);
+            heads[page] = self.pages.bytes.as_ptr().wrapping_add(start).cast();
         }
         heads
     }
@@ -150,18 +150,18 @@ fn join<S: Simd>(simd: S, added: Partial<'_>, joined: &mut [f32]) {
 }
 
 /// As many queries as one tile takes, against one block.
-struct Rows<'a> {
+struct Rows<'a, E> {
     settings: &'a PagedAttention,
-    heads: &'a Heads,
+    heads: &'a Heads<E>,
     /// The next block's, if these rows are to fetch this block's values and that one's keys.
-    ahead: Option<Heads>,
+    ahead: Option<Heads<E>>,
     /// By row, within the block.
     seen: &'a [Range<usize>],
     scores: &'a mut [[f32; BLOCK_KEYS]; MOST_ROWS],
     partials: &'a mut [f32],
 }
 
-impl Rows<'_> {
+impl<E: Lane> Rows<'_, E> {
     /// Computes the logits of all the slots of the pages that any row sees.
     ///
     /// # Safety

@@ -7,15 +7,18 @@
 mod block;
 mod tile;
 
+use std::marker::PhantomData;
 use std::ops::Range;
 
+use half::f16;
 use millrace_ir::step::PAGE_TOKENS;
-use millrace_ir::{Result, heap};
+use millrace_ir::{DataMut, Result, heap};
 use millrace_ops::fused::{Chunk, PagedAttention};
 use millrace_ops::{Inputs, Output, Pages};
 use millrace_runtime::Kernel;
 
 use self::block::{BLOCK_KEYS, Partial};
+use self::tile::Lane;
 use super::blocked::EXP_WORK;
 use crate::memory::{SharedOut, admit_scratch, with_scratch};
 use crate::simd::{MAX_LANES, vectorized};
@@ -38,18 +41,28 @@ struct Panel<'a> {
 }
 
 /// A launch, once its keys and values are stored.
-struct Reader<'a> {
+struct Reader<'a, E> {
     cpu: &'a Cpu,
     settings: &'a PagedAttention,
     /// How many heads of queries share one of keys.
     group: usize,
     q: &'a [f32],
     pages: &'a Pages<'a>,
+    cached: PhantomData<E>,
     out: SharedOut<'a>,
 }
 
 impl Kernel for Paged {
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
+        match self.1.has_half_cache {
+            true => self.launch_on::<f16>(operands, results),
+            false => self.launch_on::<f32>(operands, results),
+        }
+    }
+}
+
+impl Paged {
+    fn launch_on<E: Lane>(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let Self(cpu, settings) = self;
         let [q, k, v] = [0, 1, 2].map(|index| operands.optional(index).map(|it| it.data::<f32>()));
         let group = settings.heads / settings.key_heads;
@@ -60,21 +73,19 @@ impl Kernel for Paged {
         let out = SharedOut::new(results[0].data()?);
         settings.with_cache(operands, |chunks, mut pages| {
             if let (Some(k), Some(v)) = (k, v) {
-                self.store([k, v], chunks, &mut pages);
+                self.store::<E>([k, v], chunks, &mut pages);
             }
             if let Some(q) = q.filter(|_| !interrupt::has_stopped()) {
-                Reader { cpu, settings, group, q, pages: &pages, out }.attend(chunks);
+                Reader::<E> { cpu, settings, group, q, pages: &pages, cached: PhantomData, out }.attend(chunks);
             }
             Ok(())
         })
     }
-}
 
-impl Paged {
     /// Each head of each page has one task, so no page table can make two tasks write the same place.
-    fn store(&self, [k, v]: [&[f32]; 2], chunks: &[Chunk<'_>], pages: &mut Pages<'_>) {
-        let (Self(cpu, settings), stride) = (self, pages.stride);
-        let (elements, len) = (SharedOut::new(pages.elements), settings.head_len());
+    fn store<E: Lane>(&self, [k, v]: [&[f32]; 2], chunks: &[Chunk<'_>], pages: &mut Pages<'_>) {
+        let (Self(cpu, settings), stride) = (self, pages.stride / size_of::<E>());
+        let (elements, len) = (SharedOut::new(E::write(DataMut::Bytes(pages.bytes))), settings.head_len());
         let tasks = cpu.pool.threads_for((k.len() + v.len()).saturating_mul(STORE_WORK));
         cpu.pool.run(tasks, &|task| {
             for (chunk, token) in chunks.iter().flat_map(|it| it.tokens.clone().map(move |token| (it, token))) {
@@ -94,7 +105,7 @@ impl Paged {
     }
 }
 
-impl Reader<'_> {
+impl<E: Lane> Reader<'_, E> {
     fn attend(&self, chunks: &[Chunk<'_>]) {
         let mut panels = Vec::new();
         for (chunk, key_head) in chunks.iter().flat_map(|it| (0..self.settings.key_heads).map(move |head| (it, head))) {
@@ -190,7 +201,7 @@ impl Reader<'_> {
             });
             // A sum can overflow before it is divided by the total, but not in FP64.
             if overflowed && !interrupt::stops_after(self.work(panel, self.seen(panel, query).len())) {
-                settings.attend(self.pages, panel.chunk, [token, head], self.q, out);
+                settings.attend::<E>(self.pages, panel.chunk, [token, head], self.q, out);
             }
         }
     }

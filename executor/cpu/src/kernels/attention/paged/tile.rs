@@ -1,8 +1,11 @@
 //! The innermost loop of both products. Keys and values alike lie in lines of sixteen numbers.
 
+use half::f16;
 use millrace_ir::step::PAGE_TOKENS;
+use millrace_ops::fused::Cached;
 
 use crate::gemm::{Shaped, with_shape};
+use crate::halves::widen;
 use crate::simd::{MAX_LANES, Simd, SimdBase, SimdFloat, Wide, prefetch, read, tile_vectors, write};
 
 const _: () = assert!(PAGE_TOKENS == MAX_LANES, "a line of a page is one wide vector");
@@ -24,20 +27,48 @@ pub const fn most_strips<S: Simd>(rows: usize) -> usize {
     }
 }
 
+/// An element of a line.
+pub trait Lane: Cached {
+    /// # Safety
+    /// A whole line must be readable there.
+    unsafe fn read_line<S: Simd>(simd: S, from: *const Self) -> Wide<S>;
+}
+
+impl Lane for f32 {
+    #[inline(always)]
+    unsafe fn read_line<S: Simd>(simd: S, from: *const Self) -> Wide<S> {
+        // SAFETY: the caller's duty.
+        unsafe { read(simd, from) }
+    }
+}
+
+impl Lane for f16 {
+    #[inline(always)]
+    unsafe fn read_line<S: Simd>(simd: S, from: *const Self) -> Wide<S> {
+        // SAFETY: the caller's duty.
+        let (halves, mut line) = (unsafe { &*from.cast::<[u16; MAX_LANES]>() }, [0.0; MAX_LANES]);
+        for at in 0..MAX_LANES / S::f32s::LEN {
+            let lanes = at * S::f32s::LEN..(at + 1) * S::f32s::LEN;
+            widen::<S, true>(simd, &halves[lanes.clone()]).store_slice(&mut line[lanes]);
+        }
+        Wide::from_slice(simd, &line)
+    }
+}
+
 /// Lines that follow each other in one page.
 #[derive(Clone, Copy)]
-pub struct Lines {
-    pub first: *const f32,
+pub struct Lines<E> {
+    pub first: *const E,
     pub count: usize,
     /// With each line that is read, the one this many elements further on is asked for.
     pub ahead: isize,
 }
 
 /// Adds to each row's sums its factors times the lines, one after another, in a few strips side by side.
-pub struct Tile<'a> {
+pub struct Tile<'a, E> {
     /// By row, one for each line.
     pub factors: [*const f32; MOST_ROWS],
-    pub lines: &'a [Lines],
+    pub lines: &'a [Lines<E>],
     /// By strip, how many elements its lines are from those above.
     pub strips: [isize; MOST_STRIPS],
     /// Whether the sums go on from what `sums` holds, and not from 0.
@@ -48,7 +79,7 @@ pub struct Tile<'a> {
     pub stride: usize,
 }
 
-impl Tile<'_> {
+impl<E: Lane> Tile<'_, E> {
     /// # Safety
     /// Its pointers must be good for so many rows and strips.
     #[inline(always)]
@@ -58,7 +89,7 @@ impl Tile<'_> {
     }
 }
 
-impl Shaped for Tile<'_> {
+impl<E: Lane> Shaped for Tile<'_, E> {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant indices are what keeps the sums in registers")]
     unsafe fn run<S: Simd, const ROWS: usize, const STRIPS: usize>(&self, simd: S) {
@@ -82,7 +113,7 @@ impl Shaped for Tile<'_> {
                     for strip in 0..STRIPS {
                         let place = first.offset(strips[strip]).add(index * MAX_LANES);
                         prefetch(place.wrapping_offset(ahead));
-                        line[strip] = read(simd, place);
+                        line[strip] = E::read_line(simd, place);
                     }
                     for row in 0..ROWS {
                         let factor = Wide::splat(simd, *factors[row].add(at + index));
