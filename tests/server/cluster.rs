@@ -1,11 +1,9 @@
 //! Requests that run on several nodes.
 
-use std::process::Command;
-
 use serde_json::{Value, json};
 
 use crate::harness::programs::{Dense, echo};
-use crate::harness::{Database, Node, Reply, SECRET, Server, await_nodes, eventually, millrace, say_skipped, together};
+use crate::harness::{Authority, Database, Node, Reply, SECRET, Server, await_nodes, eventually, millrace, together};
 
 /// `ops` may read `rank`, and `mine`, which is `x` times one more than that.
 pub fn program(ops: Value) -> String {
@@ -189,35 +187,27 @@ fn what_a_cluster_cannot_run_is_refused_with_its_cause() {
 #[test]
 fn sidecars_with_tls_take_only_their_authoritys_peers() {
     let Some(database) = Database::postgres() else { return };
-    let folder = tempfile::tempdir().unwrap();
-    let path = |name: &str| folder.path().join(name).to_str().unwrap().to_owned();
-    let make = |name: &str, more: &str| {
-        let arguments = format!(
-            "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key -out {name}.pem {more}"
-        );
-        let made = Command::new("openssl").args(arguments.split_whitespace()).current_dir(&folder).output();
-        made.map(|made| assert!(made.status.success(), "{made:?}"))
-    };
-    let flags = |authority: &str| {
-        let leaf = "-addext basicConstraints=critical,CA:FALSE -addext subjectAltName=IP:127.0.0.1";
-        make(authority, "")?;
-        make(&format!("{authority}-node"), &format!("-CA {authority}.pem -CAkey {authority}.key {leaf}"))?;
-        let files = [
-            ("cert", format!("{authority}-node.pem")),
-            ("key", format!("{authority}-node.key")),
-            ("ca", "ours.pem".into()),
-        ];
-        std::io::Result::Ok(files.map(|(flag, file)| format!("--tls-{flag}={}", path(&file))))
-    };
-    let (Ok(ours), Ok(theirs)) = (flags("ours"), flags("theirs")) else { return say_skipped("no openssl") };
+    let [authority, other] = [(); 2].map(|()| Authority::new());
+    let (ours, [certificate, key, _]) = (authority.flags(), other.flags());
+    let (theirs, to_sidecar) = ([certificate, key, ours[2].clone()], ["--sidecar-ca", &authority.path("ca.pem")]);
 
-    let [Node { server, .. }, _other] = &Node::several(&database, &ours.each_ref().map(String::as_str), &[]);
+    // One server reaches its sidecar through TLS, and the other does not.
+    let start =
+        |flags: &[&str]| Node::start(&database, "127.0.0.1", SECRET, &ours.each_ref().map(String::as_str), flags);
+    let Node { server, .. } = &start(&to_sidecar);
+    await_nodes(server, 1);
+    let second = start(&[]);
+    await_nodes(server, 2);
     let plain = Node::start(&database, "127.0.0.1", SECRET, &[], &[]);
     let foreign = Node::start(&database, "127.0.0.1", SECRET, &theirs.each_ref().map(String::as_str), &[]);
     eventually("the plain one is refused", || plain.sidecar.log().contains("takes only TLS"));
     eventually("the foreign one is refused", || foreign.sidecar.log().contains("cannot reach a peer"));
     server.upload_with("two", sum(), json!({"ranks": 2}));
-    assert_eq!(answer(ask(server, "two", &[2.0; 100_000])), [6.0; 100_000]);
+    for (entry, len) in [(server, 400_000), (&second.server, 100_000), (server, 1)] {
+        assert_eq!(answer(ask(entry, "two", &vec![2.0; len])), vec![6.0; len]);
+    }
+    let doubter = start(&["--sidecar-ca", &other.path("ca.pem")]);
+    eventually("a server refuses another authority's sidecar", || doubter.server.log().contains("UnknownIssuer"));
     server.upload_with("three", sum(), json!({"ranks": 3}));
     ask(server, "three", &[1.0]).assert_refused(503, "unavailable", &["2 live"]);
 }

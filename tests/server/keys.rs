@@ -7,33 +7,37 @@ use serde_json::{Value, json};
 use crate::harness::programs::times;
 use crate::harness::{Database, Reply, Server, eventually, on_both_databases};
 
-const ADMIN: &str = "the-admin-key-of-the-tests";
-const LOCKED: &[&str] = &["--admin-key", ADMIN];
+pub const ADMIN: &str = "the-admin-key-of-the-tests";
+pub const LOCKED: &[&str] = &["--admin-key", ADMIN];
 const ROLES: [&str; 3] = ["infer", "deploy", "admin"];
-const ONE: &str = r#"{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]}"#;
+pub const ONE: &str = r#"{"inputs": [{"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}]}"#;
 
 on_both_databases!(
     a_key_is_stored_hashed_outlives_a_restart_and_can_be_revoked,
     a_store_with_keys_is_never_served_open,
 );
 
-struct Key {
-    id: String,
-    text: String,
+pub struct Key {
+    pub id: String,
+    pub text: String,
 }
 
 impl Key {
-    fn new(server: &Server, role: &str, models: &[&str]) -> Self {
-        let made = server.post("/v1/keys", &[], json!({"name": role, "role": role, "models": models}).to_string());
+    pub fn new(server: &Server, role: &str, models: &[&str]) -> Self {
+        Self::with(server, json!({"name": role, "role": role, "models": models}))
+    }
+
+    pub fn with(server: &Server, fields: Value) -> Self {
+        let made = server.post("/v1/keys", &[], fields.to_string());
         let [id, text] = ["id", "key"].map(|field| made.json(201)[field].as_str().unwrap().to_owned());
         Self { id, text }
     }
 
-    fn call(&self, server: &Server, method: &str, path: &str, body: &str) -> Reply {
+    pub fn call(&self, server: &Server, method: &str, path: &str, body: &str) -> Reply {
         server.call_as_stranger(method, path, &[("authorization", &format!("Bearer {}", self.text))], body)
     }
 
-    fn infer(&self, server: &Server) -> u16 {
+    pub fn infer(&self, server: &Server) -> u16 {
         self.call(server, "POST", "/v2/models/m/infer", ONE).status
     }
 }
@@ -44,8 +48,9 @@ const TEXT_ROUTES: [&str; 6] = ["/embeddings", "/transcriptions", "/rerank", "/c
 fn least_role(method: &str, path: &str) -> Option<&'static str> {
     match (method, path) {
         ("GET", "/v2/health/live" | "/v2/health/ready" | "/openapi.json") => None,
-        _ if path.starts_with("/v1/keys") || path == "/metrics" || path == "/v1/nodes" => Some("admin"),
-        _ if path.ends_with("/program") || path.contains("/files/") => Some("deploy"),
+        (_, "/metrics") => Some("monitor"),
+        _ if path.starts_with("/v1/keys") || path == "/v1/nodes" => Some("admin"),
+        _ if path.ends_with("/program") || path.contains("/files/") || path.contains("/uploads/") => Some("deploy"),
         ("GET", _) => Some("infer"),
         _ if path.ends_with("/infer") || path.ends_with("/profile") || path == "/v2/repository/index" => Some("infer"),
         _ if TEXT_ROUTES.iter().any(|route| path.ends_with(route)) => Some("infer"),
@@ -57,7 +62,7 @@ fn least_role(method: &str, path: &str) -> Option<&'static str> {
 fn every_route_in_the_spec_needs_its_role_and_its_model() {
     let server = Server::start(LOCKED);
     let keys = ROLES.map(|role| Key::new(&server, role, &["*"]));
-    let outsider = Key::new(&server, "admin", &["other-*"]);
+    let (outsider, monitor) = (Key::new(&server, "admin", &["other-*"]), Key::new(&server, "monitor", &["*"]));
     let spec = server.call_as_stranger("GET", "/openapi.json", &[], "").json(200);
     assert_eq!(spec["components"]["securitySchemes"]["key"]["scheme"], "bearer");
 
@@ -80,7 +85,9 @@ fn every_route_in_the_spec_needs_its_role_and_its_model() {
             }
             assert_eq!(keyless.header("www-authenticate"), Some("Bearer"));
 
-            let least = ROLES.iter().position(|each| *each == role).unwrap();
+            assert_eq!(monitor.call(&server, method, &path, "").status, if role == "monitor" { 200 } else { 403 });
+            // Of the others, only the last includes `monitor`.
+            let least = ROLES.iter().position(|each| *each == role).unwrap_or(ROLES.len() - 1);
             for (rank, key) in keys.iter().enumerate() {
                 let status = key.call(&server, method, &path, "").status;
                 assert!(status != 401 && (status == 403) == (rank < least), "{method} {path}: {rank} got {status}");

@@ -37,6 +37,7 @@ fn the_first_release_s_store_opens_whole(database: Database) {
     let form = Form::default().part("program", program).part("settings", r#"{"ranks": 2}"#);
     assert_eq!(server.post_form("sharded", form).json(200)["version"], 1);
 
+    server.post("/v1/keys", &[], r#"{"name": "new", "role": "monitor"}"#).json(201);
     server.upload("caller", chain(&["scale:2"]));
     assert_eq!(server.factor("caller"), 3.0);
     server.delete("/v1/models/scale").assert_refused(409, "conflict", &["caller"]);
@@ -100,4 +101,7 @@ fn check_keys(server: &Server, keys: &Value) {
     assert_eq!(statuses("app"), [200, 403, 403, 403]);
     assert_eq!(statuses("pipeline"), [200, 200, 200, 403]);
     assert_eq!(statuses("revoked"), [401; 4]);
+    for key in server.get("/v1/keys").json(200)["keys"].as_array().unwrap() {
+        assert_eq!((&key["expires_at"], &key["limits"]), (&json!(null), &json!({})));
+    }
 }

@@ -8,17 +8,21 @@ mod instance;
 pub mod member;
 #[cfg(target_os = "linux")]
 mod pipe;
+mod relay;
 mod secret;
 pub mod sidecar;
 mod socket;
+mod tls;
 
 use std::time::Duration;
 
 use millrace_ir::{Error, ErrorKind};
+use tonic::Status;
 pub use tonic::async_trait;
-use tonic::transport::Endpoint;
+use tonic::transport::{Channel, Endpoint};
 
 pub use self::secret::Secret;
+pub use self::tls::{ClientTls, Tls};
 
 pub mod proto {
     tonic::include_proto!("millrace.cluster");
@@ -32,13 +36,21 @@ fn beat(patience: Duration) -> Duration {
     patience / 10
 }
 
-/// Connections to it fail when it falls silent, and so end the calls on them.
-fn endpoint(url: String, patience: Duration) -> Result<Endpoint, tonic::transport::Error> {
-    Ok(Endpoint::from_shared(url)?
+/// To a sidecar's gRPC service. The connection fails when that falls silent, and so ends the calls on it.
+async fn connect(address: &str, tls: Option<&ClientTls>, patience: Duration) -> Result<Channel, Status> {
+    let failed = |error: tonic::transport::Error| Status::from_error(error.into());
+    let endpoint = match tls {
+        Some(tls) => Endpoint::from_shared(format!("https://{address}"))
+            .and_then(|endpoint| endpoint.tls_config(tls.for_grpc(address).timeout(patience / 2))),
+        None => Endpoint::from_shared(format!("http://{address}")),
+    };
+    let endpoint = endpoint
+        .map_err(failed)?
         .connect_timeout(patience / 2)
         .http2_keep_alive_interval(beat(patience))
         .keep_alive_timeout(patience - beat(patience))
-        .keep_alive_while_idle(true))
+        .keep_alive_while_idle(true);
+    endpoint.connect().await.map_err(failed)
 }
 
 fn unavailable(message: impl Into<String>) -> Error {
@@ -46,7 +58,7 @@ fn unavailable(message: impl Into<String>) -> Error {
 }
 
 /// A failed call's reason, down to the socket's where there is one.
-fn reason(status: &tonic::Status) -> String {
+fn reason(status: &Status) -> String {
     let causes = std::iter::successors(std::error::Error::source(status), |cause| cause.source());
     causes.last().map_or_else(|| status.message().to_owned(), ToString::to_string)
 }

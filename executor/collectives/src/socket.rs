@@ -1,7 +1,8 @@
 //! Sockets as links want them.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
 
 use tokio::net::{TcpSocket, TcpStream, lookup_host};
 
@@ -23,6 +24,16 @@ pub async fn connect(name: &str) -> io::Result<TcpStream> {
         }
     }
     outcome
+}
+
+/// Two ends of a stream that no other process can reach. They are Unix sockets, which read and write as TCP's do.
+pub fn pair() -> io::Result<(TcpStream, TcpStream)> {
+    let adopt = |end: UnixStream| {
+        end.set_nonblocking(true)?;
+        TcpStream::from_std(OwnedFd::from(end).into())
+    };
+    let (one, other) = UnixStream::pair()?;
+    Ok((adopt(one)?, adopt(other)?))
 }
 
 /// Nothing congests loopback, where pacing as BBR does only costs a timer for each packet.

@@ -12,10 +12,12 @@ use crate::catalog::{Assets, Version, Which};
 use crate::error::Result;
 use crate::failover::MAX_TRIES;
 use crate::inference::{Dispatcher, by_deadline};
+use crate::keys::Quota;
 use crate::loading::Loaded;
 use crate::memory::{Charge, Kind};
 use crate::runner::RunParams;
 use crate::scheduler::{Finished, QueueSlot};
+use crate::trace::Span;
 
 /// A request queues no more runs than this at once, so that others get their turns between them.
 const MAX_QUEUED_RUNS: usize = 1024;
@@ -25,6 +27,8 @@ pub struct Admitted {
     pub version: Arc<Version>,
     pub loaded: Arc<Loaded>,
     pub assets: Arc<Assets>,
+    /// That of its key.
+    pub quota: Arc<Quota>,
     pub(crate) dispatcher: Arc<Dispatcher>,
     pub(crate) params: RunParams,
     /// The last run takes it.
@@ -56,15 +60,17 @@ impl Dispatcher {
     /// `work` is begun again if another version has to take the request over.
     pub async fn admit<T, F: Future<Output = Result<T>>>(
         self: &Arc<Self>,
+        quota: &Arc<Quota>,
         version: &mut Arc<Version>,
         which: Option<Which>,
         work: impl Fn(Admitted) -> F,
     ) -> Result<T> {
         let params = RunParams::new(0, self.request_timeout);
+        let awaited = version.awaited(params.arrived);
         let tries = async {
             for tries in 1.. {
                 let began = Instant::now();
-                let outcome = async { work(self.admit_once(version, params).await?).await }.await;
+                let outcome = async { work(self.admit_once(quota, version, params).await?).await }.await;
                 let Some(error) = outcome.as_ref().err().filter(|_| tries < MAX_TRIES) else { return outcome };
                 let Some(next) = Box::pin(self.failover.next(version, which, error, began)).await else {
                     return outcome;
@@ -73,16 +79,29 @@ impl Dispatcher {
             }
             unreachable!("the last try returns")
         };
-        by_deadline(params, "--request-timeout", tries).await
+        awaited.ended(by_deadline(params, "--request-timeout", tries).await)
     }
 
-    async fn admit_once(self: &Arc<Self>, version: &Arc<Version>, params: RunParams) -> Result<Admitted> {
+    async fn admit_once(
+        self: &Arc<Self>,
+        quota: &Arc<Quota>,
+        version: &Arc<Version>,
+        params: RunParams,
+    ) -> Result<Admitted> {
         version.check_not_unloaded()?;
         let slot = Mutex::new(Some(version.join_queue()?));
         self.ledger.give_way().await;
         let loaded = version.load(&self.loader).await?;
         let assets = version.assets(&loaded.plan).await?;
-        Ok(Admitted { version: version.clone(), loaded, assets, dispatcher: self.clone(), params, slot })
+        Ok(Admitted {
+            version: version.clone(),
+            loaded,
+            assets,
+            quota: quota.clone(),
+            dispatcher: self.clone(),
+            params,
+            slot,
+        })
     }
 }
 
@@ -154,7 +173,7 @@ impl Admitted {
     fn count(&self, rows: usize, queued: Duration) -> Timing {
         let took = self.params.arrived.elapsed();
         let timing = Timing { queued: queued.min(took), ran: took.saturating_sub(queued) };
-        self.version.queue.counters.computed(rows, timing.queued, timing.ran);
+        self.version.computed(&Span::current(), rows, timing.queued, timing.ran);
         timing
     }
 

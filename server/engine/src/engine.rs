@@ -11,7 +11,7 @@ use millrace_store::{Duplicates, Store};
 use crate::admitted::Admitted;
 use crate::catalog::{Catalog, Version, Which};
 use crate::cluster::{self, Cluster, SidecarContact};
-use crate::deploy::{Deployer, Upload};
+use crate::deploy::{BackgroundUploads, Deployer, Upload};
 use crate::devices::Devices;
 use crate::error::Result;
 use crate::failover::Failover;
@@ -28,6 +28,7 @@ use crate::scheduler::Scheduler;
 use crate::sequences::Sequences;
 use crate::sharing::Sharing;
 use crate::sweep::sweep;
+use crate::trace::Span;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -52,6 +53,7 @@ pub struct Engine {
     pub catalog: Arc<Catalog>,
     pub cluster: Arc<Cluster>,
     pub deployer: Arc<Deployer>,
+    pub uploads: BackgroundUploads,
     pub readiness: Arc<Readiness>,
     pub(crate) rollout: Arc<Rollout>,
     pub(crate) build: &'static str,
@@ -127,6 +129,7 @@ impl Engine {
         });
         Ok(Arc::new(Self {
             limits,
+            uploads: BackgroundUploads::new(store.clone()),
             store,
             metrics,
             devices,
@@ -149,7 +152,7 @@ impl Engine {
     /// traffic shares.
     pub async fn resolve(&self, caller: &Caller, model: &str, which: Option<Which>) -> Result<Arc<Version>> {
         caller.check_model(model)?;
-        self.catalog.running(model, which).await
+        self.catalog.running(model, which).await.inspect(|version| Span::current().describe(|| version.attributes()))
     }
 
     /// Runs a request, and gives what `encode` makes of the answer. Dropping the future takes the request off its
@@ -170,11 +173,12 @@ impl Engine {
     /// it needs. If another version takes the request over, that replaces `version`, and `work` is begun again.
     pub async fn admit<T, F: Future<Output = Result<T>>>(
         &self,
+        caller: &Caller,
         version: &mut Arc<Version>,
         which: Option<Which>,
         work: impl Fn(Admitted) -> F,
     ) -> Result<T> {
-        self.dispatcher.admit(version, which, work).await
+        self.dispatcher.admit(&caller.quota, version, which, work).await
     }
 
     /// Compiles and loads first, so that a refused upload stores nothing. Also says whether the version is new.

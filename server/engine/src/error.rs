@@ -1,6 +1,7 @@
 //! Owns the error that a client sees, whatever the transport.
 
 use std::fmt;
+use std::num::NonZeroU32;
 
 use millrace_ir::ErrorKind;
 use serde::{Deserialize, Serialize};
@@ -54,16 +55,21 @@ impl Code {
         }
     }
 
+    /// As clients see it.
+    pub fn name(self) -> String {
+        serde_json::json!(self).as_str().unwrap_or_default().into()
+    }
+
     pub fn error(self, message: impl Into<String>) -> Error {
         let mut message = message.into();
         if message.len() > MAX_MESSAGE_BYTES {
             message = format!("{}...", &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)]);
         }
-        Error { message, code: self, field: None }
+        Error { message, code: self, field: None, retry_after_seconds: None }
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct Error {
     /// What is wrong, where, and what to do.
@@ -73,6 +79,9 @@ pub struct Error {
     /// The field of the request that is at fault, if one is.
     #[serde(skip)]
     pub field: Option<Box<str>>,
+    /// When another try could succeed, if that is known.
+    #[serde(skip)]
+    pub retry_after_seconds: Option<NonZeroU32>,
 }
 
 impl Error {
@@ -88,7 +97,7 @@ impl Error {
     /// Says where the error happened, ahead of what it is.
     #[must_use]
     pub fn within(self, place: impl fmt::Display) -> Self {
-        Self { field: self.field, ..self.code.error(format!("{place}: {}", self.message)) }
+        Self { message: self.code.error(format!("{place}: {}", self.message)).message, ..self }
     }
 
     /// Names the field at fault, ahead of what is wrong with it.

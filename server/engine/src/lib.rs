@@ -9,6 +9,7 @@ pub mod feed;
 pub mod host;
 pub mod tensors;
 pub mod text;
+pub mod trace;
 
 pub mod memory;
 

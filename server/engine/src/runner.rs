@@ -15,6 +15,7 @@ use crate::error::{Code, Result};
 use crate::loading::{Loaded, Loader};
 use crate::memory::Charge;
 use crate::scheduler::{Device, Finished, Need, Outcome, QueueSlot, Reserved, Scheduler, Task};
+use crate::trace::Span;
 
 const WHAT: &str = "the request, with its model and its working memory,";
 /// Keeps a deadline within what a clock can hold.
@@ -57,6 +58,7 @@ impl RunParams {
             reserved,
             group,
             cache,
+            traceparents: Vec::new(),
         }
     }
 }
@@ -101,7 +103,9 @@ impl Runner {
                 // With no margin, a run that keeps growing would be begun again for every step.
                 host.grow_if_free(host.bytes() / 2);
             }
-            let task = Task { reserved, group: group.clone(), ..params.task(slot, loaded, model, request) };
+            let traceparents = Vec::from_iter(group.as_ref().and_then(|_| traceparent_for_ranks(&slot)));
+            let task =
+                Task { reserved, group: group.clone(), traceparents, ..params.task(slot, loaded, model, request) };
             let lacked;
             (request, lacked) = match device.run(task).await? {
                 Outcome::Finished(finished) => return Ok(finished),
@@ -156,6 +160,11 @@ impl Runner {
             host.shrink_to(0);
         }
     }
+}
+
+/// Of a request's many runs, only the one that has its place in the queue is traced on other ranks.
+pub(crate) fn traceparent_for_ranks(slot: &QueueSlot) -> Option<String> {
+    slot.is_counted.then(Span::current)?.traceparent()
 }
 
 async fn back_off(tries: u32) {

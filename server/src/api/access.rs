@@ -1,4 +1,4 @@
-//! Checks a request's key before its body is read.
+//! Checks a request's key and its limits before its body is read.
 //!
 //! The rules are read from the OpenAPI spec, so the two cannot disagree. Whatever the spec does not open is closed.
 
@@ -15,7 +15,8 @@ use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 use millrace_engine::Engine;
 use millrace_engine::error::{Code, Error, Result};
-use millrace_engine::keys::{AdminKey, Caller, Role};
+use millrace_engine::keys::{AdminKey, Caller, Permit, Role};
+use millrace_engine::trace::{KeyValue, Span};
 use utoipa::openapi::OpenApi;
 use utoipa::openapi::path::{Operation, PathItem};
 use utoipa::openapi::security::{HttpAuthScheme, HttpBuilder, SecurityRequirement, SecurityScheme};
@@ -28,6 +29,7 @@ use super::tasks::split_model;
 const SCHEME: &str = "key";
 /// The path parameter that names a model.
 const MODEL: &str = "name";
+static METHODS: [Method; 5] = [Method::GET, Method::PUT, Method::POST, Method::DELETE, Method::PATCH];
 
 /// None is no key at all.
 fn security(role: Option<Role>) -> Option<Vec<SecurityRequirement>> {
@@ -41,8 +43,11 @@ fn role_for(operation: &Operation) -> Option<Role> {
 
 pub fn operations(item: &mut PathItem) -> impl Iterator<Item = (Method, &mut Operation)> {
     let PathItem { get, put, post, delete, patch, .. } = item;
-    let methods = [Method::GET, Method::PUT, Method::POST, Method::DELETE, Method::PATCH];
-    methods.into_iter().zip([get, put, post, delete, patch]).filter_map(|(method, slot)| Some((method, slot.as_mut()?)))
+    METHODS
+        .iter()
+        .cloned()
+        .zip([get, put, post, delete, patch])
+        .filter_map(|(method, slot)| Some((method, slot.as_mut()?)))
 }
 
 pub fn with_key_scheme(mut spec: OpenApi) -> OpenApi {
@@ -86,8 +91,11 @@ impl Gate {
         self.engine.keys.authenticate(self.admin_key.as_ref(), header(headers, AUTHORIZATION)).await
     }
 
-    /// For the log.
-    pub fn note_caller(&self, caller: Arc<Caller>, response: &mut Response) {
+    /// For the log, which also holds the permit until the reply has been sent.
+    pub fn note_caller(&self, caller: Arc<Caller>, permit: Option<Permit>, response: &mut Response) {
+        if let Some(permit) = permit {
+            response.extensions_mut().insert(Arc::new(permit));
+        }
         if self.admin_key.is_some() || self.engine.keys.has_had_keys() {
             response.extensions_mut().insert(caller);
         }
@@ -117,13 +125,19 @@ fn or_500(response: impl Future<Output = Response>) -> impl Future<Output = Resp
 
 async fn run_if_allowed(gate: Arc<Gate>, request: Request, next: Next) -> ApiResult<Response> {
     let (mut head, body) = request.into_parts();
+    describe(&Span::current(), &head);
     let role = match gate.rule(&head) {
         Rule::Open => return Ok(next.run(Request::from_parts(head, body)).await),
         Rule::Needs(role) => role,
         Rule::NoSuchMethod => return Err(no_such_method(&head.method, &head.uri).into()),
     };
     let caller = gate.authenticate(&head.headers).await?;
-    let mut response = match authorise(&caller, role, &mut head).await {
+    let mut permit = None;
+    let allowed = async {
+        permit = caller.quota.admit()?;
+        authorise(&caller, role, &mut head).await
+    };
+    let mut response = match allowed.await {
         Ok(()) => {
             head.extensions.insert(caller.clone());
             // Caught here too, so that the log names the caller.
@@ -131,8 +145,16 @@ async fn run_if_allowed(gate: Arc<Gate>, request: Request, next: Next) -> ApiRes
         }
         Err(refusal) => ApiError(refusal).into_response(),
     };
-    gate.note_caller(caller, &mut response);
+    gate.note_caller(caller, permit, &mut response);
     Ok(response)
+}
+
+/// Names a span after the route, and not the path, which is the client's text.
+fn describe(span: &Span, request: &Parts) {
+    let route = || request.extensions.get::<MatchedPath>().map_or("", MatchedPath::as_str);
+    let method = || METHODS.iter().find(|&method| method == request.method).map_or("_OTHER", Method::as_str);
+    span.name(|| format!("{} {}", method(), route()).trim_end().into());
+    span.describe(|| [KeyValue::new("http.request.method", method()), KeyValue::new("http.route", route().to_owned())]);
 }
 
 pub fn no_such_method(method: &Method, uri: &Uri) -> Error {

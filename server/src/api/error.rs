@@ -36,7 +36,9 @@ impl IntoResponse for ApiError {
         let status = StatusCode::from_u16(error.code.status()).expect("every code has a valid status");
         let mut response = (status, Json(&error)).into_response();
         match error.code {
-            Code::Overloaded => response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1")),
+            Code::Overloaded => {
+                response.headers_mut().insert(RETRY_AFTER, error.retry_after_seconds.map_or(1, u32::from).into())
+            }
             Code::Unauthenticated => {
                 response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"))
             }

@@ -1,4 +1,4 @@
-//! Keeps other sites' pages away.
+//! Keeps away other sites' pages, and requests that should have had TLS.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -12,6 +12,8 @@ use millrace_engine::error::{Code, Result};
 use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, Any, CorsLayer};
 
 use super::extract::header;
+use super::operations::is_probe;
+use crate::connections::Cleartext;
 
 const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 const FETCH_DESTINATION: HeaderName = HeaderName::from_static("sec-fetch-dest");
@@ -56,6 +58,10 @@ impl Sites {
 }
 
 pub fn check(request: &Request, sites: &Sites) -> Result<()> {
+    // A probe carries no key, and a container's health check does not know which host the certificate names.
+    if request.extensions().get::<Cleartext>().is_some() && !is_probe(request.uri().path()) {
+        return Err(Code::InvalidRequest.error("this server takes only TLS; use https://, or a secure gRPC channel"));
+    }
     let headers = request.headers();
     // HTTP/2 has the host in the URI.
     let host = header(headers, HOST).or_else(|| request.uri().authority().map(Authority::as_str));

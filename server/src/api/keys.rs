@@ -1,10 +1,13 @@
 //! Making, listing and revoking keys.
 
+use std::time::SystemTime;
+
 use axum::Json;
 use axum::http::StatusCode;
 use axum::http::header::CACHE_CONTROL;
 use axum::response::IntoResponse;
-use millrace_engine::keys::{Key, Role};
+use millrace_engine::error::{Error, Result};
+use millrace_engine::keys::{self, Key, KeyLimits, Role};
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -16,23 +19,32 @@ use super::{Calling, State};
 #[serde(deny_unknown_fields)]
 #[schema(examples(json!({"name": "search app", "role": "infer", "models": ["team-a-*"]})))]
 pub struct KeyRequest {
-    /// A label for people. It need not be unique.
+    /// A label for people and for metrics. It need not be unique.
     name: String,
     role: Role,
     /// Patterns for the models that the key may use, in which `*` stands for any text. By default `["*"]`.
     #[schema(example = json!(["team-a-*"]), nullable = false)]
     models: Option<Vec<String>>,
+    /// When it stops working. By default it never does.
+    #[schema(format = DateTime)]
+    expires_at: Option<String>,
+    #[schema(nullable = false)]
+    limits: Option<KeyLimits>,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(Serialize, Deserialize, ToSchema)]
 #[schema(as = Key)]
-struct KeyInfo {
-    id: String,
-    name: String,
-    role: Role,
-    models: Vec<String>,
+pub struct KeyInfo {
+    pub id: String,
+    pub name: String,
+    pub role: Role,
+    pub models: Vec<String>,
     #[schema(format = DateTime)]
     created_at: String,
+    /// A key that has expired is listed until it is revoked.
+    #[schema(format = DateTime, required)]
+    pub expires_at: Option<String>,
+    pub limits: KeyLimits,
 }
 
 impl KeyInfo {
@@ -42,9 +54,20 @@ impl KeyInfo {
             name: key.name.clone(),
             role: key.caller.role,
             models: key.caller.models.clone(),
-            created_at: humantime::format_rfc3339_millis(key.created_at).to_string(),
+            created_at: show_time(key.created_at),
+            expires_at: key.caller.expires_at.map(show_time),
+            limits: key.caller.quota.limits,
         }
     }
+}
+
+fn show_time(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
+}
+
+fn parse_expiry(text: &str) -> Result<SystemTime> {
+    let invalid = |_| Error::invalid("expires_at: write a time with its offset, as in 2030-01-31T00:00:00Z");
+    text.parse::<jiff::Timestamp>().map(SystemTime::from).map_err(invalid)
 }
 
 #[derive(Serialize, ToSchema)]
@@ -72,6 +95,9 @@ pub struct Rights {
     role: Role,
     /// Patterns for the models that it may use.
     models: Vec<String>,
+    #[schema(format = DateTime, required)]
+    expires_at: Option<String>,
+    limits: KeyLimits,
 }
 
 /// Ask what the request's key may do
@@ -79,10 +105,11 @@ pub struct Rights {
 /// On a server with no keys, everybody is an `admin` of every model.
 #[utoipa::path(
     get, path = "/v1/whoami", tag = "keys",
-    responses((status = 200, description = "Its role and models", body = Rights))
+    responses((status = 200, description = "Its role, models, expiry and limits", body = Rights))
 )]
 pub async fn whoami(caller: Calling) -> Json<Rights> {
-    Json(Rights { role: caller.role, models: caller.models.clone() })
+    let (expires_at, limits) = (caller.expires_at.map(show_time), caller.quota.limits);
+    Json(Rights { role: caller.role, models: caller.models.clone(), expires_at, limits })
 }
 
 /// Make a key
@@ -95,8 +122,14 @@ pub async fn create_key(
     caller: Calling,
     InJson(asked): InJson<KeyRequest>,
 ) -> ApiResult<impl IntoResponse> {
-    let models = asked.models.unwrap_or_else(|| vec!["*".into()]);
-    let (key, text) = engine.keys.create(&caller, asked.name, asked.role, models).await?;
+    let new = keys::NewKey {
+        name: asked.name,
+        role: asked.role,
+        models: asked.models.unwrap_or_else(|| vec!["*".into()]),
+        expires_at: asked.expires_at.as_deref().map(parse_expiry).transpose()?,
+        limits: asked.limits.unwrap_or_default(),
+    };
+    let (key, text) = engine.keys.create(&caller, new).await?;
     Ok((StatusCode::CREATED, [(CACHE_CONTROL, "no-store")], Json(NewKey { id: key.caller.id.to_string(), key: text })))
 }
 

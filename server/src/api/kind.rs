@@ -35,10 +35,10 @@ impl Kind {
         match self {
             Self::Plain | Self::Change => &[],
             Self::Probe => &[Code::Unavailable],
-            Self::Load => &[Code::TooLarge, Code::Overloaded],
-            Self::Run => &[Code::Overloaded, Code::DeadlineExceeded],
-            Self::Text => &[Code::NotFound, Code::Overloaded, Code::DeadlineExceeded],
-            Self::Upload => &[Code::Conflict, Code::Overloaded],
+            Self::Load => &[Code::TooLarge],
+            Self::Run => &[Code::DeadlineExceeded],
+            Self::Text => &[Code::NotFound, Code::DeadlineExceeded],
+            Self::Upload => &[Code::Conflict],
             Self::CheckedChange => &[Code::Conflict],
         }
     }

@@ -23,7 +23,9 @@ mod request_log;
 mod spec;
 mod tasks;
 mod upload;
+mod upload_status;
 
+use std::pin::pin;
 use std::sync::Arc;
 
 use axum::extract::Request;
@@ -41,12 +43,14 @@ use utoipa_axum::routes;
 use self::access::Gate;
 pub use self::error::ApiError;
 pub use self::guard::{Origin, Sites};
+pub use self::keys::KeyInfo;
 use self::kind::Kind;
 pub use self::models::{Model, VersionInfo};
 pub use self::plans::{Plan, Step};
 pub use self::profile::{Profile, ProfiledStep};
 use self::request_log::{Exchange, Logged};
 pub use self::tasks::route_of;
+pub use self::upload_status::{UploadState, UploadStatus};
 
 type State = axum::extract::State<Arc<Engine>>;
 type Calling = Extension<Arc<Caller>>;
@@ -87,6 +91,7 @@ fn routes() -> OpenApiRouter<Arc<Engine>> {
         .routes(Kind::Plain.of(routes!(operations::list_operators)));
     let deploy = OpenApiRouter::default()
         .routes(Kind::Upload.of(routes!(upload::upload_version)))
+        .routes(Kind::Plain.of(routes!(upload_status::get_upload)))
         .routes(Kind::Load.of(routes!(repository::load_model)))
         .routes(Kind::Plain.of(routes!(repository::unload_model)))
         .routes(Kind::CheckedChange.of(routes!(models::set_traffic)))
@@ -98,10 +103,16 @@ fn routes() -> OpenApiRouter<Arc<Engine>> {
         .routes(Kind::Change.of(routes!(keys::create_key)))
         .routes(Kind::Plain.of(routes!(keys::list_keys)))
         .routes(Kind::Change.of(routes!(keys::revoke_key)))
-        .routes(Kind::Plain.of(routes!(nodes::list_nodes)))
-        .routes(Kind::Plain.of(routes!(operations::metrics)));
+        .routes(Kind::Plain.of(routes!(nodes::list_nodes)));
+    let monitor = OpenApiRouter::default().routes(Kind::Plain.of(routes!(operations::metrics)));
 
-    let groups = [(None, open), (Some(Role::Infer), infer), (Some(Role::Deploy), deploy), (Some(Role::Admin), admin)];
+    let groups = [
+        (None, open),
+        (Some(Role::Monitor), monitor),
+        (Some(Role::Infer), infer),
+        (Some(Role::Deploy), deploy),
+        (Some(Role::Admin), admin),
+    ];
     let all = OpenApiRouter::with_openapi(access::with_key_scheme(spec::Spec::openapi()));
     groups.into_iter().fold(all, |all, (role, group)| all.merge(access::needing(role, group)))
 }
@@ -133,8 +144,8 @@ impl Api {
         let is_openai = tasks::openai::is_route(request.uri().path());
         let response = match guard::check(&request, &self.sites) {
             // Boxed, so that HTTP requests do not carry its state.
-            Ok(()) if is_grpc => Box::pin(grpc::answer(&self.gate, request)).await,
-            Ok(()) => self.router.clone().call(request).await.into_response(),
+            Ok(()) if is_grpc => exchange.span.around(Box::pin(grpc::answer(&self.gate, request)).as_mut()).await,
+            Ok(()) => exchange.span.around(pin!(self.router.clone().call(request))).await.into_response(),
             Err(refusal) if is_grpc => grpc::refusal(refusal),
             Err(refusal) => ApiError(refusal).into_response(),
         };

@@ -33,6 +33,10 @@ struct Operator {
     devices: Vec<&'static str>,
 }
 
+pub fn is_probe(path: &str) -> bool {
+    matches!(path, "/v2/health/live" | "/v2/health/ready") || super::grpc::is_probe(path)
+}
+
 /// Name the server and its protocol extensions
 #[utoipa::path(
     get, path = "/v2", tag = "operations", responses((status = 200, description = "The server", body = ServerMetadata))
@@ -97,7 +101,7 @@ pub async fn metrics(engine: State, caller: Calling, headers: HeaderMap) -> impl
         engine.metrics.set_gpu_resident_bytes(gpu.label(), gpu.resident_bytes());
     }
     engine.metrics.collective_sent_bytes.inner().store(engine.cluster.sent_bytes(), Ordering::Relaxed);
-    let text = engine.metrics.render(|model| caller.may_use(model));
+    let text = engine.metrics.render(|model| caller.may_use(model), &engine.keys.metrics(&caller));
     let kind = match header(&headers, ACCEPT) {
         Some("text/plain") => "text/plain; charset=utf-8",
         _ => "application/openmetrics-text; version=1.0.0; charset=utf-8",

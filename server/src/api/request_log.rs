@@ -1,4 +1,4 @@
-//! Gives each request an id, and logs how it ended once its reply's body has.
+//! Gives each request an id and a span, and logs how it ended once its reply's body has.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,11 +15,13 @@ use axum::response::Response;
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
 use millrace_engine::error::{Code, Error};
-use millrace_engine::keys::Caller;
+use millrace_engine::keys::{Caller, Permit};
+use millrace_engine::trace::{KeyValue, Span};
 use tracing::Level;
 
 use super::body::cause;
 use super::extract::header;
+use super::operations::is_probe;
 
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const MAX_ID_BYTES: usize = 128;
@@ -46,6 +48,8 @@ pub struct Exchange {
     caller: Option<Arc<Caller>>,
     error: Option<Error>,
     ending: &'static str,
+    pub span: Span,
+    permit: Option<Arc<Permit>>,
 }
 
 impl Exchange {
@@ -54,7 +58,13 @@ impl Exchange {
         let id = given.unwrap_or_else(|| format!("{:032x}", fastrand::u128(..)).try_into().expect("hex is ASCII"));
         let is_change = ChangeMark::default();
         request.extensions_mut().insert(is_change.clone());
+        // Probes, scrapes and the console's files would swamp the rest.
+        let path = request.uri().path();
+        let is_traced = (path.starts_with("/v") || path.starts_with("/inference.")) && !is_probe(path);
+        let span = if is_traced { Span::of_request(|name| header(request.headers(), name)) } else { Span::default() };
         Self {
+            span,
+            permit: None,
             id,
             method: request.method().clone(),
             uri: request.uri().clone(),
@@ -71,6 +81,7 @@ impl Exchange {
         response.headers_mut().insert(REQUEST_ID, self.id.clone());
         self.status = Some(response.status().as_u16());
         self.caller = response.extensions_mut().remove();
+        self.permit = response.extensions_mut().remove();
         self.error = response.extensions_mut().remove();
         let unsent = header(response.headers(), CONTENT_LENGTH).and_then(|length| length.parse().ok());
         response.map(|body| {
@@ -84,12 +95,21 @@ impl Exchange {
 impl Drop for Exchange {
     fn drop(&mut self) {
         let error = self.error.as_ref();
+        self.span.describe(|| {
+            let status = self.status.map(|status| KeyValue::new("http.response.status_code", i64::from(status)));
+            let key = self.caller.as_ref().map(|by| KeyValue::new("millrace.key", by.id.clone()));
+            let id = self.id.to_str().ok().map(|id| KeyValue::new("millrace.request_id", id.to_owned()));
+            [status, key, id, Some(KeyValue::new("millrace.ending", self.ending))].into_iter().flatten()
+        });
+        error.inspect(|error| self.span.note_failure(error.code));
+        self.span.end();
         // A macro, since an event's level must be a constant.
         macro_rules! log {
             ($level:expr) => {
                 tracing::event!(
                     $level,
                     request_id = self.id.to_str().ok(),
+                    trace_id = self.span.trace_id().map(tracing::field::display),
                     method = clip(self.method.as_str()),
                     path = clip(self.uri.path()),
                     status = self.status,

@@ -55,7 +55,7 @@ const FAILURES: [Failure; 9] = [
     Failure {
         name: "Unauthenticated",
         code: Code::Unauthenticated,
-        description: "The key is missing, wrong or revoked",
+        description: "The key is missing, wrong, expired or revoked",
         example: "this server needs a key; send Authorization: Bearer KEY",
         befalls: |form| form.needs_key,
     },
@@ -90,9 +90,9 @@ const FAILURES: [Failure; 9] = [
     Failure {
         name: "Overloaded",
         code: Code::Overloaded,
-        description: "The queue or the memory is full",
+        description: "The queue or the memory is full, or the key has reached one of its limits",
         example: "model \"digits\" version 1 already has 1024 requests waiting, which is its max_queue",
-        befalls: |_| false,
+        befalls: |form| form.needs_key,
     },
     Failure {
         name: "Unavailable",

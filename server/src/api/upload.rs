@@ -7,12 +7,13 @@ use axum::Json;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::http::header::{CONTENT_ENCODING, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
 use futures_util::stream;
 use millrace_engine::Engine;
 use millrace_engine::catalog::{
     Settings, Which, check_file_count, check_file_name, check_model_name, parse_version_number,
 };
-use millrace_engine::deploy::{Spool, Upload};
+use millrace_engine::deploy::{Spool, Started, Upload};
 use millrace_engine::error::{Error, Result};
 use millrace_engine::loading::LocalBlobs;
 use millrace_store::{Blob, Content, Duplicates};
@@ -24,6 +25,7 @@ use super::body::{Chunks, HeldText, SizeLimit};
 use super::error::ApiResult;
 use super::extract::{InPath, ModelPath, header};
 use super::models::{Binary, VersionInfo};
+use super::upload_status::{UploadStatus, accepted, preferred_wait};
 use super::{Calling, State};
 
 /// The most of a form that is held in memory: one text part, or what lies between two parts.
@@ -55,13 +57,23 @@ struct UploadForm {
 ///
 /// A body that is not a form is the program itself, as from `curl --data-binary @model.onnx`. The reply comes once the
 /// version is compiled, loaded and durable. A refused upload stores nothing.
+///
+/// With `Prefer: respond-async` it comes once the body has arrived, as a 202 with a status to follow.
 #[utoipa::path(
-    post, path = "/v1/models/{name}/versions", tag = "models", params(ModelPath),
+    post, path = "/v1/models/{name}/versions", tag = "models", 
+    params(
+        ModelPath,
+        ("Prefer" = Option<String>, Header, nullable = false, description = "`respond-async`, and perhaps `, wait=SECONDS` before a 202"),
+    ),
     // Only the form is declared, since generators make broken SDKs of a body with two types.
     request_body(content = UploadForm, content_type = "multipart/form-data"),
     responses(
         (status = 201, description = "A new version", body = VersionInfo),
         (status = 200, description = "The newest version, which equals the upload", body = VersionInfo),
+        (
+            status = 202, description = "It is still being compiled", body = UploadStatus,
+            headers(("Location" = String, description = "The path of its status")),
+        ),
     )
 )]
 pub async fn upload_version(
@@ -69,7 +81,7 @@ pub async fn upload_version(
     caller: Calling,
     InPath(ModelPath { name }): InPath<ModelPath>,
     request: Request,
-) -> ApiResult<(StatusCode, Json<VersionInfo>)> {
+) -> ApiResult<Response> {
     check_model_name(&name)?;
     let (head, body) = request.into_parts();
     if let Some(coding) = header(&head.headers, CONTENT_ENCODING).filter(|coding| *coding != "identity") {
@@ -85,9 +97,19 @@ pub async fn upload_version(
     } else {
         (None, read_bare_program(&engine, chunks).await?)
     };
-    let (version, is_new) =
-        engine.deploy(&caller, name, upload, number.map_or(Duplicates::Newest, Duplicates::Numbered)).await?;
-    Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(VersionInfo::of(&version))))
+    let deploy = {
+        let (engine, name, duplicates) =
+            (engine.clone(), name.clone(), number.map_or(Duplicates::Newest, Duplicates::Numbered));
+        async move { engine.deploy(&caller, name, upload, duplicates).await }
+    };
+    let (version, is_new) = match preferred_wait(&head.headers) {
+        None => deploy.await?,
+        Some(wait) => match engine.uploads.start(name.clone(), wait, deploy).await {
+            Started::Ended(deployed) => deployed?,
+            Started::Running { id } => return Ok(accepted(&name, id)),
+        },
+    };
+    Ok((if is_new { StatusCode::CREATED } else { StatusCode::OK }, Json(VersionInfo::of(&version))).into_response())
 }
 
 async fn read_bare_program(engine: &Engine, mut chunks: Chunks) -> Result<Upload> {

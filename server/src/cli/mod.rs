@@ -13,6 +13,7 @@ mod sidecar;
 mod sources;
 mod storage;
 mod terminal;
+mod traces;
 
 use std::process::ExitCode;
 
@@ -30,7 +31,7 @@ use self::logging::LogFormat;
   millrace push embed=hf://sentence-transformers/all-MiniLM-L6-v2
   millrace bench embed --texts 32
 
-Each command has more examples in its --help. The exit status is 0 for success, 1 for failure and 2 for wrong usage.")]
+Most commands have examples in their --help. The exit status is 0 for success, 1 for failure and 2 for wrong usage.")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -46,6 +47,22 @@ enum Command {
     Push(client::push::Arguments),
     /// List a server's models, or describe one
     Models(client::models::Arguments),
+    /// Download a version's program and files
+    Pull(client::pull::Arguments),
+    /// Show or set how a model's versions share its requests
+    Traffic(client::traffic::Arguments),
+    /// Send a model's requests back to an earlier version
+    Rollback(client::traffic::Rollback),
+    /// Delete a model, or one of its versions
+    Delete(client::delete::Arguments),
+    /// Load a model on one server, ahead of its requests
+    Load(client::load::Arguments),
+    /// Free a model's memory on one server, which refuses its requests until it is loaded
+    Unload(client::load::Arguments),
+    /// Make, list and revoke keys
+    Keys(client::keys::Arguments),
+    /// List the servers that share a database
+    Nodes(client::nodes::Arguments),
     /// Run a model on a picture, a sound, or the inputs in a file
     Infer(client::infer::Arguments),
     /// Talk to a model that generates
@@ -86,6 +103,14 @@ pub fn run() -> ExitCode {
         Command::Sidecar(arguments) => sidecar::run(arguments),
         Command::Push(arguments) => on_this_thread(arguments.run()),
         Command::Models(arguments) => on_this_thread(arguments.run()),
+        Command::Pull(arguments) => on_this_thread(arguments.run()),
+        Command::Traffic(arguments) => on_this_thread(arguments.run()),
+        Command::Rollback(arguments) => on_this_thread(arguments.run()),
+        Command::Delete(arguments) => on_this_thread(arguments.run()),
+        Command::Load(arguments) => on_this_thread(arguments.run(true)),
+        Command::Unload(arguments) => on_this_thread(arguments.run(false)),
+        Command::Keys(arguments) => on_this_thread(arguments.run()),
+        Command::Nodes(arguments) => on_this_thread(arguments.run()),
         Command::Infer(arguments) => on_this_thread(arguments.run()),
         Command::Chat(arguments) => on_this_thread(arguments.run()),
         Command::Plan(arguments) => on_this_thread(arguments.run()),
@@ -129,7 +154,8 @@ mod tests {
     #[test]
     fn every_flag_is_a_variable_and_every_example_parses() {
         Cli::command().debug_assert();
-        for command in Cli::command().get_subcommands() {
+        let cli = Cli::command();
+        for command in cli.get_subcommands().flat_map(|command| command.get_subcommands().chain([command])) {
             for (flag, variable) in command.get_arguments().filter_map(|it| Some((it.get_long()?, it.get_env()))) {
                 let expected = format!("MILLRACE_{}", flag.to_uppercase().replace('-', "_"));
                 assert_eq!(variable, Some(expected.as_ref()));

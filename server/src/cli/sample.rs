@@ -1,7 +1,5 @@
 //! A first request for a newcomer to paste.
 
-use std::net::SocketAddr;
-
 use millrace_checkpoints::{Medium, Task};
 use millrace_engine::catalog::{TensorInfo, Version};
 use serde_json::{Value, json};
@@ -15,16 +13,16 @@ const PICTURE: &str = "picture.jpg";
 const RECORDING: &str = "recording.mp3";
 
 /// Asks a model for its task. One that has none is run on ones if they fit on a line, or else asked what it takes.
-pub fn curl_line(address: SocketAddr, version: &Version) -> String {
+pub fn curl_line(server: &str, version: &Version) -> String {
     if let Some(task) = version.signature.task {
         if version.signature.lacks_template {
             let body = json!({"model": version.model, "prompt": "Once upon a time", "max_tokens": 32});
-            return format!("curl http://{address}/v1/completions -d '{body}'");
+            return format!("curl {server}/v1/completions -d '{body}'");
         }
         let (model, medium) = (&version.model, version.signature.medium);
-        return format!("curl http://{address}{} {}", route_of(task, medium, model), body_flags(task, medium, model));
+        return format!("curl {server}{} {}", route_of(task, medium, model), body_flags(task, medium, model));
     }
-    let url = format!("http://{address}/v2/models/{}", version.model);
+    let url = format!("{server}/v2/models/{}", version.model);
     let inputs: Option<Vec<Value>> = version.signature.inputs.iter().map(ones).collect();
     let body = inputs.map(|inputs| json!({ "inputs": inputs }).to_string());
     // Names come from the program, and must not be able to end the shell's quotes or steer the terminal.

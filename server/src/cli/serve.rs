@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -24,7 +24,7 @@ use super::sidecar::SidecarFlags;
 use super::sources::{self, DataFolder, ModelPath};
 use super::storage::Storage;
 use crate::api::{Api, Origin, Sites};
-use crate::connections::{self, Connections};
+use crate::connections::{self, Connections, TlsFiles};
 
 /// Differs between any two builds that could compile a program differently.
 const BUILD: &str = env!("MILLRACE_BUILD");
@@ -74,6 +74,14 @@ pub struct Arguments {
     /// Address to serve on
     #[arg(long, env = "MILLRACE_LISTEN", value_name = "HOST:PORT", default_value = "127.0.0.1:8000")]
     listen: String,
+
+    /// Turns on TLS: a PEM certificate, followed by any intermediates. It is read again when it changes
+    #[arg(long, env = "MILLRACE_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+
+    /// Its PEM key
+    #[arg(long, env = "MILLRACE_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
 
     #[command(flatten)]
     storage: Storage,
@@ -172,6 +180,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
     host::tune_heap();
     let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().thread_keep_alive(SPARE_THREAD_LIFE).build();
     let runtime = runtime.context("cannot start the server's threads")?;
+    let _exporting = super::traces::start();
     let outcome = runtime.block_on(serve(arguments));
     runtime.shutdown_background();
     outcome
@@ -182,6 +191,9 @@ async fn serve(arguments: Arguments) -> Result<()> {
     if admin_key.is_some() && arguments.allow_anonymous {
         tracing::warn!("--allow-anonymous has no effect with --admin-key: requests need a key");
     }
+    arguments.sidecar.check_certificate_is_not_its_own()?;
+    let tls_files = arguments.tls_cert.clone().zip(arguments.tls_key.clone());
+    let tls = tls_files.map(|(certificate, key)| TlsFiles { certificate, key }.acceptor()).transpose()?;
     // Bound first, so that a taken port fails at once and early clients wait instead of being refused.
     let listener = arguments.bind().await?;
     let (folder, limits) = (arguments.storage.folder()?, arguments.limits());
@@ -207,13 +219,14 @@ async fn serve(arguments: Arguments) -> Result<()> {
 
     let sites = Sites { allow_any_host: arguments.may_face_the_network(), others: arguments.cors_origin };
     let api = Api::new(engine.clone(), admin_key, sites);
-    let connections =
-        Connections::new(api, arguments.idle_timeout, limits.request_timeout, engine.metrics.open_connections.clone());
+    let open = engine.metrics.open_connections.clone();
+    let connections = Connections::new(api, tls, arguments.idle_timeout, limits.request_timeout, open);
     connections.accept(listener, stops.next()).await;
 
     tracing::info!("finishing the requests in flight; signal again to stop at once");
     let drain = async {
         connections.drain().await;
+        engine.uploads.drain().await;
         engine.cluster.drain().await;
     };
     tokio::select! {
@@ -249,10 +262,12 @@ impl Stops {
 }
 
 fn greet(mut address: SocketAddr, engine: &Engine, named: &[String], arguments: &Arguments) {
-    let mut text = format!("Millrace is listening on http://{address}\n");
+    let scheme = if arguments.tls_cert.is_some() { "https" } else { "http" };
+    let mut text = format!("Millrace is listening on {scheme}://{address}\n");
     if address.ip().is_unspecified() {
         address.set_ip(Ipv4Addr::LOCALHOST.into());
     }
+    let url = format!("{scheme}://{address}");
     let models = match named {
         [] => engine.catalog.page("", MAX_GREETED, |_| true),
         _ => named.iter().filter_map(|name| engine.catalog.model(name).ok()).collect(),
@@ -260,9 +275,9 @@ fn greet(mut address: SocketAddr, engine: &Engine, named: &[String], arguments: 
     let versions = models.iter().map(|model| model.route().heaviest().clone()).enumerate();
     // Requests for tensors are long, and one shows the form.
     let shown = versions.filter(|(index, version)| *index == 0 || version.signature.task.is_some()).take(MAX_GREETED);
-    let mut samples = Vec::from_iter(shown.map(|(_, version)| super::sample::curl_line(address, &version)));
+    let mut samples = Vec::from_iter(shown.map(|(_, version)| super::sample::curl_line(&url, &version)));
     if samples.is_empty() {
-        samples.push(format!("curl --data-binary @model.onnx http://{address}/v1/models/my-model/versions"));
+        samples.push(format!("curl --data-binary @model.onnx {url}/v1/models/my-model/versions"));
     }
     let key = match arguments.admin_key {
         Some(_) => r#" -H "Authorization: Bearer $MILLRACE_ADMIN_KEY""#,

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use millrace_collectives::sidecar::{Config, Sidecar, Tls};
-use millrace_collectives::{PATIENCE, Secret};
+use millrace_collectives::sidecar::{Config, Sidecar};
+use millrace_collectives::{ClientTls, PATIENCE, Secret, Tls};
 use millrace_engine::cluster::{SidecarContact, StoredDirectory};
 use millrace_engine::host;
 use millrace_store::Location;
@@ -16,8 +16,7 @@ use millrace_store::Location;
 use super::database_wait::DatabaseWait;
 use super::logging::LogFormat;
 use super::serve::Stops;
-use crate::connections;
-use crate::wire::decode_text;
+use crate::connections::{self, read_pem};
 
 /// A server that was told to stop at the same time has so long to begin the requests that it has accepted.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
@@ -49,7 +48,7 @@ pub struct Arguments {
     #[arg(allow_hyphen_values = true)]
     cluster_secret: String,
 
-    /// Turns on TLS between sidecars: a PEM certificate for the advertised host, as both server and client
+    /// Turns on TLS: a PEM certificate for the advertised host, as both server and client
     #[arg(long, env = "MILLRACE_TLS_CERT", value_name = "FILE", requires_all = ["tls_key", "tls_ca"])]
     tls_cert: Option<PathBuf>,
 
@@ -74,6 +73,10 @@ pub struct SidecarFlags {
     #[arg(requires_all = ["cluster_secret", "database_url"])]
     sidecar: Option<String>,
 
+    /// Turns on TLS to the sidecar: the PEM certificate of the authority that signed its own
+    #[arg(long, env = "MILLRACE_SIDECAR_CA", value_name = "FILE", requires = "sidecar")]
+    sidecar_ca: Option<PathBuf>,
+
     /// What all the cluster's nodes share: at least 16 characters. Prefer the variable, since other users can see flags
     #[arg(long, env = "MILLRACE_CLUSTER_SECRET", value_name = "SECRET", hide_env_values = true)]
     #[arg(allow_hyphen_values = true)]
@@ -81,9 +84,24 @@ pub struct SidecarFlags {
 }
 
 impl SidecarFlags {
+    /// A node may have one environment for both processes. Its server must not start to refuse plain HTTP by accident.
+    pub fn check_certificate_is_not_its_own(&self) -> Result<()> {
+        let has_all = ["MILLRACE_TLS_CERT", "MILLRACE_TLS_CA"].iter().all(|name| std::env::var_os(name).is_some());
+        ensure!(
+            !has_all || self.sidecar.is_none() || self.sidecar_ca.is_some(),
+            "MILLRACE_TLS_CERT would turn on TLS for this server's port, and with MILLRACE_TLS_CA it looks meant for the \
+             sidecar; set them only for that, or add --sidecar-ca if both are to have TLS"
+        );
+        Ok(())
+    }
+
     pub fn contact(&self) -> Result<Option<SidecarContact>> {
         let (Some(address), Some(text)) = (&self.sidecar, &self.cluster_secret) else { return Ok(None) };
-        Ok(Some(SidecarContact { address: address.clone(), secret: secret(text)? }))
+        let trust = |path: &PathBuf| {
+            ClientTls::trusting(&read_pem("--sidecar-ca", path)?).map_err(|why| anyhow!("--sidecar-ca: {why}"))
+        };
+        let tls = self.sidecar_ca.as_ref().map(trust).transpose()?;
+        Ok(Some(SidecarContact { address: address.clone(), secret: secret(text)?, tls }))
     }
 }
 
@@ -108,11 +126,8 @@ impl Arguments {
         let (Some(certificate), Some(key), Some(authority)) = (&self.tls_cert, &self.tls_key, &self.tls_ca) else {
             return Ok(None);
         };
-        let read = |flag: &str, path: &PathBuf| {
-            let text = || anyhow::Ok(decode_text(&std::fs::read(path)?)?.into_owned().into_bytes());
-            text().with_context(|| format!("cannot read {flag} {}", path.display()))
-        };
-        let tls = Tls::new(&read("--tls-cert", certificate)?, &read("--tls-key", key)?, &read("--tls-ca", authority)?);
+        let (certificate, key) = (read_pem("--tls-cert", certificate)?, read_pem("--tls-key", key)?);
+        let tls = Tls::new(&certificate, &key, &read_pem("--tls-ca", authority)?);
         tls.map(Some).map_err(|why| anyhow!("--tls-cert, --tls-key and --tls-ca: {why}"))
     }
 

@@ -22,7 +22,7 @@ use tokio::time::{Instant, MissedTickBehavior};
 use super::backlog::Backlogs;
 use super::reply::Reply;
 use super::socket::Socket;
-use super::{Connections, StreamHandle, TICK, body};
+use super::{Connections, StreamHandle, TICK, body, handshake};
 
 /// What an HTTP/2 client may send ahead on one stream is on no ledger. So it is this divided by the number of such
 /// clients, within the bounds.
@@ -101,6 +101,12 @@ impl Drop for Work {
 pub async fn serve(all: &Arc<Connections>, stream: TcpStream) {
     // A connection that refuses this is already broken, as its first read will show.
     let _ = stream.set_nodelay(true);
+    let accepted = match &all.tls {
+        // Boxed, so that a connection does not keep the handshake's state.
+        Some(tls) => Box::pin(handshake::accept(all, tls, stream)).await,
+        None => Some((Box::new(stream) as _, None)),
+    };
+    let Some((stream, cleartext)) = accepted else { return };
     let activity = Arc::new(Activity::default());
     let (http2, stream_window) = Http2Count::join(&all.http2);
     let service = service_fn(|mut request: Request<Incoming>| {
@@ -110,6 +116,9 @@ pub async fn serve(all: &Arc<Connections>, stream: TcpStream) {
         }
         let (stream_handle, work) = (StreamHandle::new(all), Work::begin(&activity));
         request.extensions_mut().insert(stream_handle.clone());
+        if let Some(cleartext) = cleartext {
+            request.extensions_mut().insert(cleartext);
+        }
         async move {
             let all = stream_handle.all();
             let mut response = all.api.answer(request.map(|body| body::timed(body, stream_handle.clone()))).await;

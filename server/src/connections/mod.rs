@@ -3,9 +3,11 @@
 mod backlog;
 mod body;
 mod connection;
+mod handshake;
 mod reply;
 mod socket;
 mod stream_handle;
+mod tls;
 
 use std::io;
 use std::net::SocketAddr;
@@ -17,8 +19,11 @@ use millrace_engine::host;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio_rustls::TlsAcceptor;
 
+pub use self::handshake::Cleartext;
 pub use self::stream_handle::StreamHandle;
+pub use self::tls::{TlsFiles, read_pem};
 use crate::api::Api;
 
 const BACKLOG: u32 = 4096;
@@ -48,6 +53,7 @@ pub fn listen(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
 
 pub struct Connections {
     api: Api,
+    tls: Option<TlsAcceptor>,
     idle_timeout: Duration,
     /// How long a stop waits for clients that are still sending or reading.
     drain_timeout: Duration,
@@ -60,12 +66,19 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub fn new(api: Api, idle_timeout: Duration, drain_timeout: Duration, open: Gauge) -> Arc<Self> {
+    pub fn new(
+        api: Api,
+        tls: Option<TlsAcceptor>,
+        idle_timeout: Duration,
+        drain_timeout: Duration,
+        open: Gauge,
+    ) -> Arc<Self> {
         let files = host::raise_open_file_limit();
         let capacity = (files - RESERVED_FILES.min(files / 2)).min(MAX_CONNECTIONS) as u32;
         let places = Arc::new(Semaphore::new(capacity as usize));
         Arc::new(Self {
             api,
+            tls,
             idle_timeout,
             drain_timeout,
             http2: AtomicU32::new(0),

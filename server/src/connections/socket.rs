@@ -1,4 +1,4 @@
-//! A TCP stream that notes when the client takes bytes.
+//! A stream that notes when the client takes bytes.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -6,12 +6,16 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::net::TcpStream;
 
 use super::connection::Activity;
 
+/// TCP, with or without TLS.
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+
 pub struct Socket {
-    pub stream: TcpStream,
+    pub stream: Box<dyn Stream>,
     pub activity: Arc<Activity>,
 }
 

@@ -28,6 +28,7 @@ impl Store {
         for id in &dropped {
             while self.write(self.delete_some_of(id)).await? {}
         }
+        self.delete_old_uploads(now).await?;
         Ok(Collected { blobs: dropped.len() as u64, plans })
     }
 

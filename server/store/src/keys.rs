@@ -15,6 +15,9 @@ pub struct KeyRecord {
     pub hash: Vec<u8>,
     /// Milliseconds since the Unix epoch.
     pub created_at: i64,
+    pub expires_at: Option<i64>,
+    /// A JSON object.
+    pub limits: String,
 }
 
 impl Store {
@@ -23,7 +26,8 @@ impl Store {
             let mut transaction = self.pool.begin().await?;
             mark_keys_changed(&mut transaction).await?;
             sqlx::query(
-                "INSERT INTO api_keys (id, name, role, models, hash, created_at) VALUES ($1, $2, $3, $4, $5, $6)",
+                "INSERT INTO api_keys (id, name, role, models, hash, created_at, expires_at, limits)
+                 VALUES ($1, $2, $3, $4, $5, $6, NULLIF($7, 0), $8)",
             )
             .bind(&key.id)
             .bind(&key.name)
@@ -31,6 +35,8 @@ impl Store {
             .bind(&key.models)
             .bind(key.hash.as_slice())
             .bind(key.created_at)
+            .bind(key.expires_at.unwrap_or(0))
+            .bind(&key.limits)
             .execute(&mut *transaction)
             .await?;
             Ok(transaction.commit().await?)
@@ -58,5 +64,6 @@ async fn mark_keys_changed(connection: &mut AnyConnection) -> Result<()> {
 }
 
 pub(crate) async fn all_keys(connection: &mut AnyConnection) -> Result<Vec<KeyRecord>> {
-    Ok(sqlx::query_as("SELECT id, name, role, models, hash, created_at FROM api_keys").fetch_all(connection).await?)
+    let select = sqlx::query_as("SELECT id, name, role, models, hash, created_at, expires_at, limits FROM api_keys");
+    Ok(select.fetch_all(connection).await?)
 }

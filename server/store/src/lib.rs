@@ -21,6 +21,7 @@ mod schema;
 mod served;
 mod sqlite;
 mod traffic;
+mod uploads;
 mod versions;
 
 use std::sync::Arc;
@@ -41,6 +42,7 @@ pub use publish::{Duplicates, NewVersion, Published};
 pub use served::{ServedFiles, UnrecordedDeletions};
 pub use sqlite::copy_sqlite;
 pub use traffic::TrafficShares;
+pub use uploads::UploadRecord;
 pub use versions::{ModelRecord, VersionRecord};
 
 /// A pool of connections to one database. Clones share it.

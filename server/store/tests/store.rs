@@ -335,7 +335,16 @@ async fn of_an_upload_and_its_callee_s_deletion_only_one_succeeds(database: Data
 async fn keys_reach_a_follower_only_when_they_change(database: Database) {
     let store = database.open().await;
     let [id, name, role, models] = ["id", "'; --", "infer", r#"["*"]"#].map(String::from);
-    let key = KeyRecord { id, name, role, models, hash: vec![0, 255], created_at: 1 };
+    let key = KeyRecord {
+        id,
+        name,
+        role,
+        models,
+        hash: vec![0, 255],
+        created_at: 1,
+        expires_at: Some(1 << 42),
+        limits: "{}".into(),
+    };
     publish(&store, version("m", b"1", &[])).await;
     store.add_key(&key).await.unwrap();
     assert_eq!(store.changes_since(1).await.unwrap().keys, Some(vec![key]));

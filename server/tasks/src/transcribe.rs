@@ -150,7 +150,9 @@ impl Transcription {
             [Some(speech.start), self.language, self.task, (!self.has_timestamps).then_some(speech.no_timestamps)];
         let prompt = Vec::from_iter(self.context.iter().copied().chain(own.into_iter().flatten()));
         self.tokens += prompt.len();
-        request.decode(caller, &window, Decoding { prompt, temperature: self.temperature, seed: self.seed }).await
+        request.quota.count_tokens(prompt.len());
+        let decoding = Decoding { prompt, temperature: self.temperature, seed: self.seed };
+        request.decode(caller, &window, decoding).await.inspect(|it| request.quota.count_tokens(it.tokens.len()))
     }
 }
 

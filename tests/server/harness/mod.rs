@@ -1,5 +1,6 @@
 //! Starts servers on loopback, and talks to them as a client would.
 
+mod authority;
 mod cluster;
 mod command;
 mod database;
@@ -12,6 +13,7 @@ mod server;
 
 use std::time::{Duration, Instant};
 
+pub use authority::Authority;
 pub use cluster::{Node, SECRET, await_nodes};
 pub use command::Shell;
 pub use database::{Database, refusal, store_check};

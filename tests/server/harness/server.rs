@@ -56,7 +56,8 @@ impl Server {
             assert_eq!(self.process.as_mut().unwrap().try_wait().unwrap(), None, "{}", self.log());
             self.log().contains("Try: ")
         });
-        self.address = self.log().split_once("listening on http://").unwrap().1.lines().next().unwrap().into();
+        let url = self.log().split_once("listening on ").unwrap().1.lines().next().unwrap().to_owned();
+        self.address = url.split_once("://").unwrap().1.into();
     }
 
     pub fn restart_with(&mut self, change: impl FnOnce(&mut Command)) {

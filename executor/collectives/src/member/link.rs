@@ -10,11 +10,18 @@ use tokio::time::timeout;
 use super::{Contact, Group, Host, Session};
 use crate::frame::{self, GREETING_BYTES};
 use crate::proto::{CircuitEnd, Hello, Offer, Welcome};
+use crate::relay::{Hop, relay};
 use crate::socket;
 
 impl Contact {
     async fn greet(&self, hello: Hello) -> io::Result<TcpStream> {
         let mut link = socket::connect(&self.sidecar).await?;
+        if let Some(tls) = &self.tls {
+            // Steps read and write a bare socket, so a task encrypts what passes through a pair of them.
+            let (secure, (near, far)) = (tls.connect(link, &self.sidecar).await?, socket::pair()?);
+            self.spawn(relay(Hop::Plain(far), secure));
+            link = near;
+        }
         frame::greet(&mut link, &Hello { token: self.secret.token(), ..hello }).await?;
         Ok(link)
     }

@@ -38,7 +38,7 @@ use crate::proto::event::Kind;
 use crate::proto::sidecar_client::SidecarClient;
 use crate::proto::{self, Node, NodeId, Presence, View, WithdrawRequest};
 use crate::sidecar::placement::place;
-use crate::{Secret, beat, endpoint, reason, unavailable};
+use crate::{ClientTls, Secret, beat, connect, reason, unavailable};
 
 /// A node that is leaving waits for so long with no work, in which the others hear of it and what they sent arrives.
 const QUIET_BEFORE_LEAVING: Duration = Duration::from_millis(500);
@@ -51,6 +51,7 @@ pub struct Work {
     pub timeout: Duration,
     pub priority: u64,
     pub cache: Option<proto::CacheUse>,
+    pub traceparents: Vec<String>,
 }
 
 #[derive(Default)]
@@ -89,6 +90,7 @@ pub struct Config {
     /// `HOST:PORT`.
     pub sidecar: String,
     pub secret: Secret,
+    pub tls: Option<ClientTls>,
     /// Without its id.
     pub node: Node,
     pub patience: Duration,
@@ -119,6 +121,7 @@ struct Contact {
     own: NodeId,
     sidecar: String,
     secret: Secret,
+    tls: Option<ClientTls>,
     client: SidecarClient<InterceptedService<Channel, Secret>>,
     patience: Duration,
     life: CancellationToken,
@@ -154,9 +157,8 @@ impl Member {
     }
 
     async fn attend(&self, host: &Arc<dyn Host>) -> Result<(), Status> {
-        let Config { sidecar, secret, node, patience } = &self.config;
-        let channel = async { endpoint(format!("http://{sidecar}"), *patience)?.connect().await };
-        let channel = channel.await.map_err(|error| Status::from_error(error.into()))?;
+        let Config { sidecar, secret, tls, node, patience } = &self.config;
+        let channel = connect(sidecar, tls.as_ref(), *patience).await?;
         let mut client = SidecarClient::with_interceptor(channel, secret.clone());
         let mut failures = self.failed_devices.subscribe();
         let failed_devices = failures.borrow_and_update().clone();
@@ -169,6 +171,7 @@ impl Member {
             own,
             sidecar: sidecar.clone(),
             secret: secret.clone(),
+            tls: tls.clone(),
             client,
             patience: *patience,
             life: CancellationToken::new(),

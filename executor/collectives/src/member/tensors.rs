@@ -100,6 +100,7 @@ impl RequestHead {
             timeout_micros: work.timeout.as_micros() as u64,
             priority: work.priority,
             cache: work.cache.clone(),
+            traceparents: work.traceparents.clone(),
         }
     }
 
@@ -120,7 +121,8 @@ impl RequestHead {
             inputs.push(input.read(link).await?);
         }
         let timeout = Duration::from_micros(self.timeout_micros);
-        Ok(Work { inputs, outputs: self.outputs, timeout, priority: self.priority, cache: self.cache })
+        let Self { outputs, priority, cache, traceparents, .. } = self;
+        Ok(Work { inputs, outputs, timeout, priority, cache, traceparents })
     }
 }
 

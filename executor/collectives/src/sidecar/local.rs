@@ -10,9 +10,9 @@ use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
 use super::Sidecar;
-use super::relay::Hop;
 use crate::proto::event::Kind;
 use crate::proto::{Event, Node, NodeId, View};
+use crate::relay::Hop;
 
 pub(super) type Events = mpsc::UnboundedReceiver<Result<Event, Status>>;
 

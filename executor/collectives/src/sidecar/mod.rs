@@ -5,9 +5,7 @@ mod leader;
 mod local;
 mod peers;
 pub(crate) mod placement;
-mod relay;
 mod service;
-mod tls;
 mod tunnel;
 
 use std::io;
@@ -29,11 +27,11 @@ pub use self::directory::{Directory, Entry, Lease, Roster};
 use self::leader::Leader;
 use self::local::Attachment;
 use self::peers::Peers;
-use self::relay::Hop;
 use self::service::Service;
-pub use self::tls::Tls;
 use crate::frame::LINK_BYTE;
 use crate::proto::sidecar_server::SidecarServer;
+use crate::relay::Hop;
+use crate::tls::{self, Tls};
 use crate::{Secret, beat, socket};
 
 const TLS_HANDSHAKE_BYTE: u8 = 0x16;
@@ -56,6 +54,15 @@ pub struct Sidecar {
     stopped: CancellationToken,
 }
 
+/// Connections on their way to the gRPC service.
+#[derive(Clone)]
+struct GrpcQueues {
+    plain: mpsc::UnboundedSender<TcpStream>,
+    encrypted: mpsc::UnboundedSender<TlsStream<TcpStream>>,
+    /// Their clients have shown a certificate, as other sidecars do.
+    certified: mpsc::UnboundedSender<TlsStream<TcpStream>>,
+}
+
 impl Sidecar {
     pub fn new(config: Config) -> Arc<Self> {
         Arc::new(Self {
@@ -75,12 +82,14 @@ impl Sidecar {
             socket::stop_pacing(&listener);
         }
         let stopped = self.stopped.clone().drop_guard();
-        let (plain, secure) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (plain, encrypted, certified) =
+            (mpsc::unbounded_channel(), mpsc::unbounded_channel(), mpsc::unbounded_channel());
         tokio::select! {
             _ = stop => {}
-            () = self.accept(listener, plain.0, secure.0) => {}
+            () = self.accept(listener, GrpcQueues { plain: plain.0, encrypted: encrypted.0, certified: certified.0 }) => {}
             () = self.serve_grpc(plain.1, false) => {}
-            () = self.serve_grpc(secure.1, true) => {}
+            () = self.serve_grpc(encrypted.1, false) => {}
+            () = self.serve_grpc(certified.1, true) => {}
             () = self.follow(directory) => {}
         }
         drop(stopped);
@@ -96,24 +105,19 @@ impl Sidecar {
         beat(self.config.patience)
     }
 
-    /// Whether a connection is good enough for another sidecar. A server reaches its own without TLS.
-    fn check_secure(&self, is_secure: bool) -> Result<(), String> {
-        let is_enough = is_secure || self.config.tls.is_none();
-        is_enough
-            .then_some(())
-            .ok_or_else(|| format!("sidecar {} takes only TLS from other sidecars", self.config.address))
+    /// Whether a connection is good enough for another sidecar. A server shows its own no certificate.
+    fn check_certified(&self, is_certified: bool) -> Result<(), String> {
+        let is_enough = is_certified || self.config.tls.is_none();
+        is_enough.then_some(()).ok_or_else(|| {
+            format!("sidecar {} takes only TLS with a certificate from other sidecars", self.config.address)
+        })
     }
 
     fn spawn(&self, task: impl Future<Output: Send> + Send + 'static) {
         tokio::spawn(self.stopped.clone().run_until_cancelled_owned(task));
     }
 
-    async fn accept(
-        self: &Arc<Self>,
-        listener: TcpListener,
-        plain: mpsc::UnboundedSender<TcpStream>,
-        secure: mpsc::UnboundedSender<TlsStream<TcpStream>>,
-    ) {
+    async fn accept(self: &Arc<Self>, listener: TcpListener, grpc: GrpcQueues) {
         loop {
             let (stream, from) = match listener.accept().await {
                 Ok(accepted) => accepted,
@@ -123,9 +127,9 @@ impl Sidecar {
                     continue;
                 }
             };
-            let (sidecar, plain, secure) = (self.clone(), plain.clone(), secure.clone());
+            let (sidecar, grpc) = (self.clone(), grpc.clone());
             self.spawn(async move {
-                let sorted = tokio::time::timeout(sidecar.config.patience, sidecar.sort(stream, &plain, &secure));
+                let sorted = tokio::time::timeout(sidecar.config.patience, sidecar.sort(stream, &grpc));
                 match sorted.await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
                     Ok(Some(hop)) => sidecar.serve_link(hop).await,
                     Ok(None) => {}
@@ -136,12 +140,7 @@ impl Sidecar {
     }
 
     /// Hands a connection to gRPC, or gives it back if it is a link.
-    async fn sort(
-        &self,
-        stream: TcpStream,
-        plain: &mpsc::UnboundedSender<TcpStream>,
-        secure: &mpsc::UnboundedSender<TlsStream<TcpStream>>,
-    ) -> io::Result<Option<Hop>> {
+    async fn sort(&self, stream: TcpStream, grpc: &GrpcQueues) -> io::Result<Option<Hop>> {
         stream.set_nodelay(true)?;
         let mut first = [0];
         stream.peek(&mut first).await?;
@@ -149,18 +148,19 @@ impl Sidecar {
             (LINK_BYTE, _) => return Ok(Some(Hop::Plain(stream))),
             (TLS_HANDSHAKE_BYTE, Some(tls)) => match tls.accept(stream).await? {
                 stream if tls::is_link(&stream) => return Ok(Some(Hop::Secure(Box::new(stream.into())))),
-                stream => _ = secure.send(stream),
+                stream if stream.get_ref().1.peer_certificates().is_some() => _ = grpc.certified.send(stream),
+                stream => _ = grpc.encrypted.send(stream),
             },
-            _ => _ = plain.send(stream),
+            _ => _ = grpc.plain.send(stream),
         }
         Ok(None)
     }
 
-    async fn serve_grpc<T>(self: &Arc<Self>, connections: mpsc::UnboundedReceiver<T>, is_secure: bool)
+    async fn serve_grpc<T>(self: &Arc<Self>, connections: mpsc::UnboundedReceiver<T>, is_certified: bool)
     where
         T: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
     {
-        let (secret, service) = (self.config.secret.clone(), Service { sidecar: self.clone(), is_secure });
+        let (secret, service) = (self.config.secret.clone(), Service { sidecar: self.clone(), is_certified });
         let served = Server::builder()
             .http2_keepalive_interval(Some(self.beat()))
             .http2_keepalive_timeout(Some(self.config.patience - self.beat()))

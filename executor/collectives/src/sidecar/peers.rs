@@ -13,7 +13,7 @@ use tonic::transport::Channel;
 use super::Sidecar;
 use crate::proto::sidecar_client::SidecarClient;
 use crate::proto::{Node, NodeId, Presence, WatchRequest};
-use crate::{Secret, endpoint, reason};
+use crate::{Secret, connect, reason};
 
 /// How long a peer that has just turned up is waited for.
 const MEETING_BEATS: u32 = 3;
@@ -149,15 +149,7 @@ impl Sidecar {
 
     async fn listen_to(&self, address: &str) -> Result<(), Status> {
         let config = &self.config;
-        let channel = async {
-            match &config.tls {
-                Some(tls) => tls.secure(endpoint(format!("https://{address}"), config.patience)?, address)?,
-                None => endpoint(format!("http://{address}"), config.patience)?,
-            }
-            .connect()
-            .await
-        };
-        let channel = channel.await.map_err(|error| Status::from_error(error.into()))?;
+        let channel = connect(address, config.tls.as_ref().map(|tls| &tls.client), config.patience).await?;
         let mut client = SidecarClient::with_interceptor(channel, config.secret.clone());
         let mut presences = client.watch(WatchRequest { address: config.address.clone() }).await?.into_inner();
         while let Some(presence) = presences.message().await? {

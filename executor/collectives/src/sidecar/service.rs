@@ -26,13 +26,13 @@ type Answer<T> = Result<Response<T>, Status>;
 
 pub(super) struct Service {
     pub sidecar: Arc<Sidecar>,
-    /// Whether its connections have TLS.
-    pub is_secure: bool,
+    /// Whether its clients have shown a certificate.
+    pub is_certified: bool,
 }
 
 impl Service {
     fn check_peer(&self) -> Result<(), Status> {
-        self.sidecar.check_secure(self.is_secure).map_err(Status::permission_denied)
+        self.sidecar.check_certified(self.is_certified).map_err(Status::permission_denied)
     }
 
     /// Decides if asked to, and otherwise asks the leader, even when that is this sidecar (C2).

@@ -10,10 +10,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::Sidecar;
 use super::local::Attachment;
-use super::relay::{Hop, relay};
 use crate::frame::{self, GREETING_BYTES};
 use crate::proto::event::Kind;
 use crate::proto::{Hello, Offer, Welcome};
+use crate::relay::{Hop, relay};
 use crate::secret::WRONG_SECRET;
 use crate::socket;
 
@@ -35,7 +35,7 @@ impl Sidecar {
                 return drop(offer.map(|offer| offer.send(hop)));
             }
             Ok(attachment) if hello.from.is_none() => self.dial(&attachment, hello).await,
-            Ok(attachment) => self.deliver(&attachment, hello, matches!(hop, Hop::Secure(_))).await,
+            Ok(attachment) => self.deliver(&attachment, hello, hop.is_certified()).await,
             Err(why) => Err(why),
         };
         match onward {
@@ -50,7 +50,7 @@ impl Sidecar {
         let connect = async {
             let stream = socket::connect(&to.address).await?;
             let mut hop = match &self.config.tls {
-                Some(tls) => Hop::Secure(Box::new(tls.connect(stream, &to.address).await?.into())),
+                Some(tls) => tls.client.connect(stream, &to.address).await?,
                 None => Hop::Plain(stream),
             };
             frame::greet(&mut hop.stream(), &Hello { from: attachment.node.id.clone(), ..hello }).await?;
@@ -64,9 +64,9 @@ impl Sidecar {
         self: &Arc<Self>,
         attachment: &Attachment,
         hello: Hello,
-        is_secure: bool,
+        is_certified: bool,
     ) -> Result<Onward, String> {
-        self.check_secure(is_secure)?;
+        self.check_certified(is_certified)?;
         // A node that has restarted is another node.
         if hello.to != attachment.node.id {
             return Err("the node has restarted".into());

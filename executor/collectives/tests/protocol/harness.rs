@@ -167,7 +167,13 @@ impl Cluster {
     pub fn start_server(&mut self, node: usize, device_count: u32) {
         let (sidecar, node) = (self.nodes[node].listen.clone(), &mut self.nodes[node]);
         let own = Node { device_kind: "cpu".into(), device_count, ..Node::default() };
-        let member = Arc::new(Member::new(member::Config { sidecar, secret: secret(), node: own, patience: PATIENCE }));
+        let member = Arc::new(Member::new(member::Config {
+            sidecar,
+            secret: secret(),
+            tls: None,
+            node: own,
+            patience: PATIENCE,
+        }));
         let (process, serving) = (Process::new(), member.clone());
         process.runtime().spawn(async move { serving.serve(Arc::new(Scripted)).await });
         eventually("the server attaches", || member.check_size(1).ok());

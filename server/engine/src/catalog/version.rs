@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use millrace_checkpoints::Task;
@@ -21,6 +21,7 @@ use crate::loading::{Loaded, Loader, LocalBlobs, Recipe};
 use crate::memory::{Evictable, Ledger};
 use crate::metrics::{Metrics, VersionMetrics};
 use crate::scheduler::{QueueSettings, QueueSlot, VersionQueue};
+use crate::trace::{KeyValue, Span};
 
 const FIRST_REFUSAL: Duration = Duration::from_secs(2);
 const LONGEST_REFUSAL: Duration = Duration::from_secs(60 * 60);
@@ -75,6 +76,28 @@ pub struct Version {
     ranks: Vec<Rank>,
     /// Whatever the generator keeps for this version.
     pub(crate) generator: Mutex<Option<Box<dyn Any + Send + Sync>>>,
+}
+
+/// Counts a request whose client leaves while it waits. Otherwise a version that hangs would show no failure.
+pub(crate) struct Awaited {
+    version: Weak<Version>,
+    arrived: Instant,
+}
+
+impl Awaited {
+    /// nginx's status for such a request.
+    const CLIENT_LEFT: u16 = 499;
+
+    pub fn ended<T>(mut self, outcome: T) -> T {
+        self.version = Weak::new();
+        outcome
+    }
+}
+
+impl Drop for Awaited {
+    fn drop(&mut self) {
+        self.version.upgrade().inspect(|version| version.metrics.answered(Self::CLIENT_LEFT, self.arrived.elapsed()));
+    }
 }
 
 impl Version {
@@ -276,6 +299,20 @@ impl Version {
     pub fn answered<T>(&self, outcome: &Result<T>, took: Duration) {
         self.metrics.answered(outcome.as_ref().map_or_else(|error| error.code.status(), |_| 200), took);
         self.queue.counters.answered(outcome.is_ok(), took);
+    }
+
+    pub(crate) fn awaited(self: &Arc<Self>, arrived: Instant) -> Awaited {
+        Awaited { version: Arc::downgrade(self), arrived }
+    }
+
+    /// Counts a run that has just ended, in the version's statistics and in the request's trace.
+    pub fn computed(&self, span: &Span, rows: usize, queued: Duration, ran: Duration) {
+        self.queue.counters.computed(rows, queued, ran);
+        span.record_run([queued, ran], || self.attributes());
+    }
+
+    pub(crate) fn attributes(&self) -> [KeyValue; 2] {
+        [KeyValue::new("millrace.model", self.model.clone()), KeyValue::new("millrace.version", self.number as i64)]
     }
 
     /// Rank 0's plan, by which every node checks requests.

@@ -1,5 +1,6 @@
 //! What this server does as a rank of other nodes' requests.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -18,6 +19,7 @@ use crate::memory::{Charge, Kind};
 use crate::runner::RunParams;
 use crate::scheduler::{Finished, Following, Outcome, Task};
 use crate::step_profile;
+use crate::trace::{self, Span};
 
 struct Ranks(Arc<Cluster>);
 
@@ -42,11 +44,13 @@ impl Cluster {
     }
 
     pub(super) async fn lead(&self, group: &Arc<Group>, work: Work, inputs: &mut Charge) -> Result<Done> {
+        let (arrived, traceparents) = (Instant::now(), work.traceparents.clone());
         let Finished { outputs, mut charge, ran, .. } = match work.cache.as_ref().map(CacheUse::purpose) {
             None => self.lead_request(group, work, inputs).await?,
             Some(Purpose::Step) => self.lead_step(group, work, inputs).await?,
             Some(_) => return self.lead_notice(group, work).await.map(|()| Done::default()),
         };
+        trace::record_rank(&traceparents, 0, arrived, ran);
         // The node that asked may have to wait for room before it reads them.
         charge.set_kind(Kind::Waiting);
         Ok(Done { outputs, ran, memory: Some(Box::new(charge)) })
@@ -59,7 +63,9 @@ impl Cluster {
         let request = Request::new(&loaded.plan, work.inputs, &work.outputs)?;
         let (deadline, input_bytes) = (arrived + work.timeout, request.size_bytes());
         let params = RunParams { priority: work.priority, arrived, deadline, input_bytes, overdraft: 0 };
-        self.runner.run(&version, &loaded, slot, (request, inputs), params, Some(group.clone())).await
+        let span = work.traceparents.first().map_or_else(Span::default, |parent| Span::remote(parent));
+        span.around(pin!(self.runner.run(&version, &loaded, slot, (request, inputs), params, Some(group.clone()))))
+            .await
     }
 
     /// Runs a step of generation once. If any rank lacks room, its driver decides what gives way.
@@ -75,7 +81,7 @@ impl Cluster {
         let (deadline, input_bytes) = (arrived + work.timeout, inputs.bytes());
         let params = RunParams { priority: work.priority, arrived, deadline, input_bytes, overdraft: 0 };
         let task = params.task(version.queue.uncounted(), &steps, model, request);
-        let task = Task { group: Some(group.clone()), cache: work.cache, ..task };
+        let task = Task { group: Some(group.clone()), cache: work.cache, traceparents: work.traceparents, ..task };
         let outcome = self.runner.run_once(&steps, Some(group.device(0)), task).await;
         cache.close(&steps);
         match outcome? {
@@ -127,10 +133,12 @@ impl Cluster {
             request.control = Control::new(Some(arrived + work.timeout));
             Ok(resident.iter().cloned().try_fold(request, Request::with_resident)?)
         };
+        let traceparents = batch.iter_mut().flat_map(|work| work.traceparents.drain(..)).collect();
         let requests = batch.into_iter().map(request).collect::<Result<_>>()?;
         let device = self.runner.scheduler.choose(loaded.on_gpus.as_deref(), Some(group.device(rank)))?;
         let (queue, step, weights_bytes) = (version.queue.clone(), step.clone(), loaded.model_bytes());
-        let followed = device.follow(Following { queue, model, weights_bytes, step, requests }, priority).await;
+        let following = Following { queue, model, weights_bytes, step, requests, arrived, traceparents };
+        let followed = device.follow(following, priority).await;
         cache.into_iter().for_each(|cache| cache.close(&loaded));
         followed
     }

@@ -13,7 +13,7 @@ mod tables;
 use std::sync::Arc;
 
 use millrace_collectives::member::{self, Member};
-use millrace_collectives::{PATIENCE, Secret, proto};
+use millrace_collectives::{ClientTls, PATIENCE, Secret, proto};
 use millrace_store::Store;
 use tokio::task::JoinSet;
 
@@ -32,6 +32,7 @@ pub struct SidecarContact {
     /// `HOST:PORT`.
     pub address: String,
     pub secret: Secret,
+    pub tls: Option<ClientTls>,
 }
 
 pub struct Cluster {
@@ -65,7 +66,7 @@ impl Cluster {
     pub(crate) fn new(parts: Parts, devices: &Devices, build: &str, sidecar: Option<SidecarContact>) -> Arc<Self> {
         let Parts { store, feed, ledger, loader, catalog, runner } = parts;
         let (node, name) = (Node::own(devices), sidecar.as_ref().map(|it| it.secret.cluster().to_owned()));
-        let member = sidecar.map(|SidecarContact { address, secret }| {
+        let member = sidecar.map(|SidecarContact { address, secret, tls }| {
             let node = proto::Node {
                 id: None,
                 server: node.id.clone(),
@@ -75,7 +76,7 @@ impl Cluster {
                 is_leaving: false,
                 failed_devices: Vec::new(),
             };
-            Member::new(member::Config { sidecar: address, secret, node, patience: PATIENCE })
+            Member::new(member::Config { sidecar: address, secret, tls, node, patience: PATIENCE })
         });
         let (caches, devices) = (Caches::default(), devices.clone());
         Arc::new(Self { store, feed, ledger, loader, catalog, runner, caches, devices, node, member, name })

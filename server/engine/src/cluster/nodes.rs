@@ -14,7 +14,7 @@ use crate::host;
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(2);
 const GPU_CHECK_INTERVAL: Duration = Duration::from_millis(50);
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 pub struct Node {
     /// The host's name, and a number that is drawn when the server starts.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use millrace_collectives::member::{Busy, Done, Group, Hold};
+use millrace_collectives::member::{Busy, Done, Group, Hold, Work};
 use millrace_runtime::Request;
 
 use super::Cluster;
@@ -11,7 +11,7 @@ use crate::catalog::Version;
 use crate::error::{Code, Error, Result};
 use crate::loading::Loaded;
 use crate::memory::Charge;
-use crate::runner::RunParams;
+use crate::runner::{RunParams, traceparent_for_ranks};
 use crate::scheduler::{Finished, QueueSlot, work_of};
 
 /// A request that finds its group's epoch over has not been run, and is tried in the next.
@@ -49,7 +49,8 @@ impl Cluster {
                 let node = group.node(0);
                 return Err(Error::invalid(format!("ask the node that is rank 0 of {version}; its sidecar is {node}")));
             }
-            let work = work_of(&request, params.priority, params.deadline);
+            let traceparents = Vec::from_iter(traceparent_for_ranks(&slot));
+            let work = Work { traceparents, ..work_of(&request, params.priority, params.deadline) };
             let admit = |bytes| self.admit_outputs(bytes, params.overdraft);
             let done = inputs.while_waiting(group.pass_on(&work, admit)).await.map_err(Error::from);
             if let Some(Done { outputs, ran, memory }) = blame(&group, done)? {

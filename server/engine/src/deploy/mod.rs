@@ -1,5 +1,6 @@
 //! Owns changes to the stored models: adding, deleting and routing to versions.
 
+mod background;
 mod calls;
 mod pin;
 mod spool;
@@ -12,6 +13,7 @@ use millrace_ir::Plan;
 use millrace_media::has_tokenizer;
 use millrace_store::{Content, Duplicates, NewVersion, Pin, Store, TrafficShares, VersionRecord};
 
+pub use self::background::{BackgroundUploads, Outcome, Started};
 pub use self::pin::{pin, pinned};
 pub use self::spool::Spool;
 use crate::catalog::{

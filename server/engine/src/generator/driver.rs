@@ -1,6 +1,6 @@
 //! A version's loop for one place: take in jobs, run a step, sample its rows, and send out what they give.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -45,6 +45,7 @@ pub(super) struct Job {
     /// Held until the first token.
     pub slot: Option<QueueSlot>,
     pub outlet: Outlet,
+    pub traceparent: Option<String>,
     /// Counts it among its driver's jobs.
     pub load: Arc<()>,
     pub _held: (Arc<Assets>, (Charge, PromptShare)),
@@ -55,6 +56,7 @@ pub(super) struct Running {
     /// Those that have not finished.
     sequences: Vec<SequenceId>,
     is_held: bool,
+    began: Option<Instant>,
 }
 
 pub(super) struct Sequence {
@@ -175,7 +177,7 @@ impl Driver {
                 Err(error) => outcome = Err(error),
             }
         }
-        self.jobs.insert(self.arrivals, Running { job, sequences, is_held: false });
+        self.jobs.insert(self.arrivals, Running { job, sequences, is_held: false, began: None });
         outcome.unwrap_or_else(|error| self.end(self.arrivals, Some(error.into())));
     }
 
@@ -184,7 +186,7 @@ impl Driver {
         let left =
             Vec::from_iter(self.jobs.iter().filter(|(_, it)| it.job.outlet.is_closed()).map(|(&number, _)| number));
         left.into_iter().for_each(|number| self.end(number, None));
-        for Running { job, sequences, is_held } in self.jobs.values_mut() {
+        for Running { job, sequences, is_held, .. } in self.jobs.values_mut() {
             if std::mem::replace(is_held, job.outlet.is_full()) != *is_held {
                 self.cache.change(|batcher| sequences.iter().for_each(|&id| batcher.set_held(id, *is_held)));
             }
@@ -207,6 +209,13 @@ impl Driver {
         if let Some(job) = self.sequences.get(&sequence).map(|sequence| sequence.job) {
             self.end(job, Some(error));
         }
+    }
+
+    /// Of the requests whose prompts a step reads. Spans for each later token would swamp a trace.
+    pub(super) fn traceparents(&self, step: &Step) -> Vec<String> {
+        let starting = step.members.iter().filter_map(|id| self.sequences.get(id)).filter(|it| it.last_token.is_none());
+        let parents = starting.filter_map(|sequence| self.jobs[&sequence.job].job.traceparent.clone());
+        BTreeSet::from_iter(parents).into_iter().collect()
     }
 
     /// Says whether there was anything to do.
@@ -239,6 +248,9 @@ impl Driver {
     }
 
     async fn take_step(&mut self, version: &Version, steps: &Loaded, step: &Step) {
+        for sequence in step.members.iter().filter_map(|id| self.sequences.get(id)) {
+            self.jobs.entry(sequence.job).and_modify(|job| _ = job.began.get_or_insert_with(Instant::now));
+        }
         let new_pages = self.cache.with_remote(|pages| pages.write(step)).unwrap_or_default();
         match self.run_step(version, steps, step).await {
             Ok(finished) => {
@@ -300,7 +312,7 @@ impl Driver {
     pub(super) fn send(&mut self, id: SequenceId, generator: Decoder, Read { outputs, error }: Read) {
         let Some(sequence) = self.sequences.get_mut(&id) else { return };
         let (number, generated, now) = (sequence.job, generator.completion_tokens(), Instant::now());
-        let Running { job, sequences, .. } = self.jobs.get_mut(&number).expect("a sequence ends with its job");
+        let Running { job, sequences, began, .. } = self.jobs.get_mut(&number).expect("a sequence ends with its job");
         // All but the last of these are tokens of its draft.
         let nexts = Vec::from_iter(outputs.iter().map(|output| output.next).filter(|&next| next != Next::Prompt));
         if let Some(error) = error.as_ref().filter(|_| nexts.is_empty()) {
@@ -319,6 +331,7 @@ impl Driver {
                 // A prompt's other choices reuse the work of its first.
                 None if sequence.number.is_multiple_of(job.choices as usize) => {
                     metrics.first_token.observe((now - job.arrived).as_secs_f64());
+                    job.version.metrics.gave_first_token(now - job.arrived);
                     metrics.prompt_tokens.inc_by(sequence.prompt_tokens as u64);
                     metrics.cached_tokens.inc_by(cached as u64);
                 }
@@ -327,7 +340,8 @@ impl Driver {
         }
         job.slot = None;
         for output in outputs {
-            job.outlet.send(Ok(Event { sequence: sequence.number, output, generated, cached }));
+            let began = began.unwrap_or(now);
+            job.outlet.send(Ok(Event { sequence: sequence.number, output, generated, cached, began }));
         }
         sequence.generator = Some(generator);
         let mut tokens =

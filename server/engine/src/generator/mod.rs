@@ -33,6 +33,7 @@ use crate::loading::Loaded;
 use crate::memory::Charge;
 use crate::scheduler::QueueSlot;
 pub use crate::sharing::PromptShare;
+use crate::trace::Span;
 
 impl Admitted {
     fn steps(&self) -> Result<&Arc<Loaded>> {
@@ -90,6 +91,7 @@ impl Admitted {
             arrived,
             slot,
             outlet,
+            traceparent: Span::current().traceparent(),
             load: Arc::default(),
             _held: (self.assets.clone(), memory),
         };

@@ -76,6 +76,7 @@ impl Driver {
         let inputs = self.step_inputs(version, &steps.plan, step).await;
         let output = if step.encodes() { ENCODED } else { &steps.plan.outputs[0].name };
         let (params, outputs) = (RunParams::new(0, self.step_timeout), vec![output.to_owned()]);
+        let traceparents = if matches!(self.stepper, Stepper::Ranks(_)) { self.traceparents(step) } else { Vec::new() };
         self.pass_on_released();
         match &mut self.stepper {
             Stepper::Local { device, model, tenancy } => {
@@ -94,7 +95,7 @@ impl Driver {
             }
             Stepper::Ranks(shared) => {
                 let timeout = params.deadline - params.arrived;
-                let work = Work { inputs, outputs, timeout, priority: params.priority, cache: None };
+                let work = Work { inputs, outputs, timeout, priority: params.priority, cache: None, traceparents };
                 let refusal =
                     |error: Error| if error.code == Code::Overloaded { Setback::NoRoom(0) } else { error.into() };
                 shared.run(step, work).await.map_err(refusal)

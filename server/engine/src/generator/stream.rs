@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use millrace_generation::Output;
 use tokio::sync::{Notify, mpsc};
@@ -25,6 +25,8 @@ pub struct Event {
     pub generated: usize,
     /// How many of its prompt's tokens were found in the cache.
     pub cached: usize,
+    /// When its request was first part of a step.
+    pub began: Instant,
 }
 
 #[derive(Default)]

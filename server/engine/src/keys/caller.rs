@@ -1,31 +1,39 @@
 //! A caller's identity and rights.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
+use super::{KeyLimits, Quota};
 use crate::error::{Code, Result};
 
-/// `infer` reads metadata and runs. `deploy` also uploads, downloads, deletes and routes. `admin` also manages keys
-/// and reads metrics.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+/// `monitor` only reads metrics. `infer` reads metadata and runs. `deploy` also uploads, downloads, deletes and routes.
+/// `admin` may do everything, which includes managing keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(feature = "schema", derive(utoipa::ToSchema))]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
+    Monitor,
     Infer,
     Deploy,
     Admin,
 }
 
 impl Role {
-    pub const ALL: [Self; 3] = [Self::Infer, Self::Deploy, Self::Admin];
+    pub const ALL: [Self; 4] = [Self::Monitor, Self::Infer, Self::Deploy, Self::Admin];
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Monitor => "monitor",
             Self::Infer => "infer",
             Self::Deploy => "deploy",
             Self::Admin => "admin",
         }
+    }
+
+    fn includes(self, other: Self) -> bool {
+        self == other || matches!((self, other), (Self::Admin, _) | (Self::Deploy, Self::Infer))
     }
 }
 
@@ -36,11 +44,14 @@ pub struct Caller {
     pub role: Role,
     /// Patterns for model names, in which `*` stands for any text.
     pub models: Vec<String>,
+    pub expires_at: Option<SystemTime>,
+    pub quota: Arc<Quota>,
 }
 
 impl Caller {
     pub fn unlimited(id: &str) -> Arc<Self> {
-        Arc::new(Self { id: id.into(), role: Role::Admin, models: vec!["*".into()] })
+        let quota = Quota::new(KeyLimits::default(), Arc::default());
+        Arc::new(Self { id: id.into(), role: Role::Admin, models: vec!["*".into()], expires_at: None, quota })
     }
 
     pub fn may_use_every_model(&self) -> bool {
@@ -52,7 +63,7 @@ impl Caller {
     }
 
     pub fn check_role(&self, role: Role) -> Result<()> {
-        if self.role < role {
+        if !self.role.includes(role) {
             let (needed, held) = (role.name(), self.role.name());
             return Err(
                 Code::Forbidden.error(format!("this needs a key with the role {needed}, and this one has {held}"))

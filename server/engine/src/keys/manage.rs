@@ -1,5 +1,6 @@
 //! Checking, making and revoking keys.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
@@ -7,15 +8,23 @@ use millrace_store::Store;
 
 use super::keyring::Keyring;
 use super::secret::{self, Hash};
-use super::{AdminKey, Caller, Key, Role};
+use super::{AdminKey, Caller, Key, KeyLimits, Quota, Role};
 use crate::error::{Code, Error, Result};
 use crate::feed::Feed;
+use crate::metrics::KeyMetrics;
 
 const MAX_TEXT_BYTES: usize = 128;
 const MAX_PATTERNS: usize = 256;
 
-static ADMIN: LazyLock<Arc<Caller>> = LazyLock::new(|| Caller::unlimited("admin"));
 static ANONYMOUS: LazyLock<Arc<Caller>> = LazyLock::new(|| Caller::unlimited("anonymous"));
+
+pub struct NewKey {
+    pub name: String,
+    pub role: Role,
+    pub models: Vec<String>,
+    pub expires_at: Option<SystemTime>,
+    pub limits: KeyLimits,
+}
 
 pub struct Keys {
     store: Store,
@@ -26,7 +35,7 @@ pub struct Keys {
 impl Keys {
     /// Empty until the feed's first sync.
     pub fn new(store: Store, feed: Arc<Feed>) -> Self {
-        let ring = Arc::new(Keyring::default());
+        let ring = Arc::new(Keyring::new());
         feed.subscribe(Arc::downgrade(&ring) as _);
         Self { store, feed, ring }
     }
@@ -40,6 +49,11 @@ impl Keys {
     pub async fn list(&self, by: &Caller) -> Vec<Arc<Key>> {
         self.feed.catch_up().await;
         self.ring.managed_by(by)
+    }
+
+    /// By name, of the keys that reach no model which the caller cannot.
+    pub fn metrics(&self, by: &Caller) -> BTreeMap<String, Arc<KeyMetrics>> {
+        if by.id == ANONYMOUS.id { BTreeMap::new() } else { self.ring.metrics(by) }
     }
 
     /// With no admin key and no stored keys, everybody is one caller who may do anything.
@@ -56,12 +70,16 @@ impl Keys {
         let key = key.trim();
         let hash = Hash::of(key);
         if admin.is_some_and(|AdminKey(admin)| hash.equals(admin)) {
-            return Ok(ADMIN.clone());
+            return Ok(self.ring.admin.clone());
         }
         if let Some(id) = secret::id_of(key)
             && let Some(known) = self.find_key(id).await
             && hash.equals(&known.hash)
         {
+            if let Some(time) = known.caller.expires_at.filter(|&time| time <= SystemTime::now()) {
+                let time = humantime::format_rfc3339_seconds(time);
+                return Err(Code::Unauthenticated.error(format!("the key expired at {time}; ask for a new one")));
+            }
             return Ok(known.caller.clone());
         }
         Err(Code::Unauthenticated.error("the key is wrong, or was revoked"))
@@ -77,19 +95,22 @@ impl Keys {
     }
 
     /// Also gives the key's text, which is kept nowhere.
-    pub async fn create(&self, by: &Caller, name: String, role: Role, models: Vec<String>) -> Result<(Key, String)> {
+    pub async fn create(&self, by: &Caller, new: NewKey) -> Result<(Key, String)> {
         // Otherwise anybody could plant a key that works once authentication is on.
         if by.id == ANONYMOUS.id {
             return Err(Code::Forbidden.error("this server checks no keys; start it with --admin-key"));
         }
-        check(&name, &models)?;
-        if !by.covers(&models) {
-            return Err(
-                Code::Forbidden.error(format!("this key can make keys only within its models, {:?}", by.models))
-            );
+        check(&new)?;
+        check_within_rights(&new, by)?;
+        if self.ring.metrics(&self.ring.admin).contains_key(&new.name) && !self.ring.metrics(by).contains_key(&new.name)
+        {
+            let why = "name: keys of one name share their metrics, and one with other models has this; choose another";
+            return Err(Code::Forbidden.error(why));
         }
+        let NewKey { name, role, models, expires_at, limits } = new;
         let (id, text) = secret::generate()?;
-        let caller = Arc::new(Caller { id: id.into(), role, models });
+        let caller =
+            Arc::new(Caller { id: id.into(), role, models, expires_at, quota: Quota::new(limits, Arc::default()) });
         let key = Key { name, caller, created_at: SystemTime::now(), hash: Hash::of(&text) };
         self.store.add_key(&key.to_record()).await?;
         tracing::info!(key = &*key.caller.id, name = key.name, role = role.name(), "made a key");
@@ -114,7 +135,28 @@ impl Keys {
     }
 }
 
-fn check(name: &str, models: &[String]) -> Result<()> {
+/// No key that it makes can do more than it can.
+fn check_within_rights(new: &NewKey, by: &Caller) -> Result<()> {
+    let refuse = |bound: String| Err(Code::Forbidden.error(format!("this key can make keys only {bound}")));
+    if !by.covers(&new.models) {
+        return refuse(format!("within its models, {:?}", by.models));
+    }
+    if let Some(own) = by.expires_at.filter(|&own| new.expires_at.is_none_or(|time| time > own)) {
+        return refuse(format!("whose expires_at is no later than its own, {}", humantime::format_rfc3339_millis(own)));
+    }
+    for ((name, own), (_, limit)) in by.quota.limits.by_name().into_iter().zip(new.limits.by_name()) {
+        if let Some(own) = own.filter(|&own| limit.is_none_or(|limit| limit > own)) {
+            return refuse(format!("whose {name} is at most its own, {own}"));
+        }
+    }
+    Ok(())
+}
+
+fn check(NewKey { name, models, expires_at, .. }: &NewKey) -> Result<()> {
+    if expires_at.is_some_and(|time| time <= SystemTime::now()) {
+        let now = humantime::format_rfc3339_seconds(SystemTime::now());
+        return Err(Error::invalid(format!("expires_at: it must be after this server's time, which is {now}")));
+    }
     if name.is_empty() || name.len() > MAX_TEXT_BYTES || name.contains(char::is_control) {
         return Err(Error::invalid(format!("name: use 1 to {MAX_TEXT_BYTES} bytes, and no control characters")));
     }

@@ -3,9 +3,11 @@
 mod caller;
 mod keyring;
 mod manage;
+mod quota;
 mod secret;
 
 pub use caller::{Caller, Role};
 pub use keyring::Key;
-pub use manage::Keys;
-pub use secret::AdminKey;
+pub use manage::{Keys, NewKey};
+pub use quota::{KeyLimits, Permit, Quota};
+pub use secret::{AdminKey, id_of};

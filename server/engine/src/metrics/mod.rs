@@ -1,11 +1,12 @@
-//! Owns what `/metrics` reports. Labels come only from stored models, never from a request.
+//! Owns what `/metrics` reports. Labels come only from stored models and keys, never from a request.
 
 mod generation;
+mod keys;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fmt;
 use std::hash::Hash;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, UNIX_EPOCH};
 
 use parking_lot::Mutex;
@@ -19,10 +20,17 @@ use prometheus_client::registry::Registry;
 
 use self::generation::GenerationFamilies;
 pub use self::generation::GenerationMetrics;
+pub use self::keys::KeyMetrics;
 
 #[derive(Clone, Debug, Hash, PartialEq, Eq, EncodeLabelSet)]
 struct ModelLabels {
     model: String,
+}
+
+#[derive(Clone, Debug, Hash, PartialEq, Eq, EncodeLabelSet)]
+struct VersionLabels {
+    model: String,
+    version: u64,
 }
 
 #[derive(Clone, Debug, Hash, PartialEq, Eq, EncodeLabelSet)]
@@ -76,7 +84,30 @@ impl<L: EncodeLabelSet, M: EncodeMetric + TypedMetric> EncodeMetric for Selectio
     }
 }
 
-type Histograms = ModelFamily<ModelLabels, Histogram>;
+type Histograms<L = ModelLabels> = ModelFamily<L, Histogram>;
+
+fn durations<L: Clone + Hash + Eq>() -> Histograms<L> {
+    Histograms::new(|| Histogram::new(exponential_buckets(1e-4, 2.0, 20)))
+}
+
+/// One version's series of a family. It is made when it is first used, since most versions take no requests.
+struct VersionHistogram {
+    family: Histograms<VersionLabels>,
+    labels: VersionLabels,
+    series: OnceLock<Histogram>,
+}
+
+impl VersionHistogram {
+    fn observe(&self, duration: Duration) {
+        self.series.get_or_init(|| self.family.get_or_create(&self.labels)).observe(duration.as_secs_f64());
+    }
+}
+
+impl Drop for VersionHistogram {
+    fn drop(&mut self) {
+        self.series.get().inspect(|_| self.family.remove(&self.labels));
+    }
+}
 
 pub struct Metrics {
     start_time_seconds: f64,
@@ -84,6 +115,8 @@ pub struct Metrics {
     request_duration: Histograms,
     queue_duration: Histograms,
     batch_size: Histograms,
+    version_duration: Histograms<VersionLabels>,
+    version_first_token: Histograms<VersionLabels>,
     generation: GenerationFamilies,
     pub plan_compilations: Counter,
     pub plan_cache_hits: Counter,
@@ -97,7 +130,6 @@ pub struct Metrics {
 
 impl Metrics {
     pub(crate) fn new() -> Self {
-        let durations = || Histograms::new(|| Histogram::new(exponential_buckets(1e-4, 2.0, 20)));
         let resident = Family::<_, Gauge>::default();
         Self {
             start_time_seconds: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64(),
@@ -105,6 +137,8 @@ impl Metrics {
             request_duration: durations(),
             queue_duration: durations(),
             batch_size: Histograms::new(|| Histogram::new(exponential_buckets(1.0, 2.0, 9))),
+            version_duration: durations(),
+            version_first_token: durations(),
             generation: GenerationFamilies::new(durations),
             plan_compilations: Counter::default(),
             plan_cache_hits: Counter::default(),
@@ -122,7 +156,7 @@ impl Metrics {
     }
 
     /// All but the series of the models that are not to be shown.
-    pub fn render(&self, shows: impl Fn(&str) -> bool) -> String {
+    pub fn render(&self, shows: impl Fn(&str) -> bool, keys: &BTreeMap<String, Arc<KeyMetrics>>) -> String {
         let mut registry = Registry::with_prefix("millrace");
         let is_shown = |labels: &ModelLabels| shows(&labels.model);
         registry.register(
@@ -137,6 +171,13 @@ impl Metrics {
         );
         registry.register("queue_duration_seconds", "Time that a request waited", self.queue_duration.select(is_shown));
         registry.register("batch_size", "Requests in a run", self.batch_size.select(is_shown));
+        for (name, help, family) in [
+            ("version_duration_seconds", "Time that a version took to answer with success", &self.version_duration),
+            ("version_time_to_first_token_seconds", "Time to a version's first token", &self.version_first_token),
+        ] {
+            registry.register(name, help, family.select(|labels| shows(&labels.model)));
+        }
+        keys::register(&mut registry, keys);
         self.generation.register(&mut registry, &is_shown);
         registry.register("open_connections", "Clients' connections", self.open_connections.clone());
         registry.register("store_up", "1 if the last poll of the store succeeded", self.store_up.clone());
@@ -154,7 +195,14 @@ impl Metrics {
 
     pub fn for_version(&self, model: &str, version: u64) -> VersionMetrics {
         let labels = ModelLabels { model: model.into() };
+        let own = |family: &Histograms<VersionLabels>| VersionHistogram {
+            family: family.clone(),
+            labels: VersionLabels { model: model.into(), version },
+            series: OnceLock::new(),
+        };
         VersionMetrics {
+            duration: own(&self.version_duration),
+            first_token: own(&self.version_first_token),
             request_duration: self.request_duration.get_or_create(&labels),
             queue_duration: self.queue_duration.get_or_create(&labels),
             batch_size: self.batch_size.get_or_create(&labels),
@@ -181,6 +229,8 @@ pub struct VersionMetrics {
     requests: ModelFamily<RequestLabels, Counter>,
     by_status: Mutex<Vec<(u16, Counter)>>,
     generation: GenerationFamilies,
+    duration: VersionHistogram,
+    first_token: VersionHistogram,
     request_duration: Histogram,
     pub queue_duration: Histogram,
     pub batch_size: Histogram,
@@ -189,12 +239,20 @@ pub struct VersionMetrics {
 impl VersionMetrics {
     pub fn answered(&self, status: u16, duration: Duration) {
         self.request_duration.observe(duration.as_secs_f64());
+        // A version that fails at once must not look fast.
+        if status == 200 {
+            self.duration.observe(duration);
+        }
         let mut by_status = self.by_status.lock();
         let index = by_status.iter().position(|(known, _)| *known == status).unwrap_or_else(|| {
             by_status.push((status, self.requests.get_or_create(&self.labels(status))));
             by_status.len() - 1
         });
         by_status[index].1.inc();
+    }
+
+    pub fn gave_first_token(&self, after: Duration) {
+        self.first_token.observe(after);
     }
 
     /// Only a model that generates has these series.

@@ -99,6 +99,8 @@ pub struct Task {
     pub group: Option<Arc<Group>>,
     /// For a step of generation, what the other ranks are told of its cache.
     pub cache: Option<CacheUse>,
+    /// The traces in which the other ranks record their parts.
+    pub traceparents: Vec<String>,
 }
 
 /// Bytes of working memory that a run lacked room for.

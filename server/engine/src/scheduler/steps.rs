@@ -16,6 +16,7 @@ use super::workspaces::Account;
 use super::{Task, VersionQueue};
 use crate::devices::Runnable;
 use crate::memory::{Ledger, Stalled};
+use crate::trace;
 
 /// After so long, the rank that is awaited may itself be waiting for room that only this step's end would make.
 const LONG_WAIT: Duration = Duration::from_secs(1);
@@ -29,6 +30,8 @@ pub struct Following {
     pub weights_bytes: usize,
     pub step: Arc<Step>,
     pub requests: Vec<Request>,
+    pub arrived: Instant,
+    pub traceparents: Vec<String>,
 }
 
 /// A run that waits for other ranks holds no lane, so steps that nodes started in different orders cannot deadlock.
@@ -83,7 +86,8 @@ impl Waiter for RankWaiter {
 
 /// What rank 0 sends the other ranks for a task.
 pub(super) fn for_followers(task: &Task) -> Work {
-    let mut work = Work { cache: task.cache.clone(), ..work_of(&task.request, task.priority, task.deadline) };
+    let (cache, traceparents) = (task.cache.clone(), task.traceparents.clone());
+    let mut work = Work { cache, traceparents, ..work_of(&task.request, task.priority, task.deadline) };
     // They make the page tables from the last step's, as this rank did.
     work.inputs.retain(|(name, _)| task.cache.is_none() || name != PAGES);
     work
@@ -118,7 +122,8 @@ pub(super) fn run(
 }
 
 pub(super) fn follow(device: &Device, following: Following, lane: Arc<Mutex<Lane>>) {
-    let Following { queue, model, weights_bytes, step, mut requests } = following;
+    let Following { queue, model, weights_bytes, step, mut requests, arrived, traceparents } = following;
+    let began = Instant::now();
     let least_input = requests.iter().map(Request::size_bytes).min().unwrap_or(0);
     let mut pooled = device.workspaces.take(&device.ledger);
     step.set_waiter(RankWaiter::new(device, lane.clone(), &pooled.account, weights_bytes, false));
@@ -129,6 +134,7 @@ pub(super) fn follow(device: &Device, following: Following, lane: Arc<Mutex<Lane
     if catch_unwind(AssertUnwindSafe(run)).is_ok() {
         device.workspaces.put_back(pooled, &device.ledger);
     }
+    trace::record_rank(&traceparents, step.rank(), arrived, began.elapsed());
 }
 
 /// A request as it is sent to another rank.
@@ -138,6 +144,6 @@ pub fn work_of(request: &Request, priority: u64, deadline: Instant) -> Work {
         outputs: request.output_names().map(String::from).collect(),
         timeout: deadline.saturating_duration_since(Instant::now()),
         priority,
-        cache: None,
+        ..Work::default()
     }
 }

@@ -86,6 +86,7 @@ impl Bench {
                 reserved,
                 group: None,
                 cache: None,
+                traceparents: Vec::new(),
             })
             .await
     }

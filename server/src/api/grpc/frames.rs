@@ -45,18 +45,18 @@ impl Messages {
         Ok(message)
     }
 
-    /// A stream's next message, or None once the client has sent all. Between messages it may be silent for as long as
+    /// Whether a stream's next message has begun, and the client has not sent all. Between messages it may be silent for as long as
     /// it likes, until the server needs it gone.
-    pub async fn next(&mut self, limit: SizeLimit, stream_handle: &StreamHandle) -> Result<Option<Received>> {
+    pub async fn has_next(&mut self, stream_handle: &StreamHandle) -> Result<bool> {
         let resting = stream_handle.rest();
         let has_more = if stream_handle.is_draining() { None } else { self.has_more().await.ok() };
         drop(resting);
         let gone =
             || Code::Unavailable.error("the server is stopping, or has too many connections; open the stream again");
-        if has_more.ok_or_else(gone)? { self.read(limit).await.map(Some) } else { Ok(None) }
+        has_more.ok_or_else(gone)
     }
 
-    async fn read(&mut self, limit: SizeLimit) -> Result<Received> {
+    pub async fn read(&mut self, limit: SizeLimit) -> Result<Received> {
         let (mut prefix, mut filled) = ([0; PREFIX_BYTES], 0);
         while filled < PREFIX_BYTES {
             let piece = self.take(PREFIX_BYTES - filled).await?;

@@ -23,8 +23,9 @@ use futures_util::FutureExt;
 use millrace_engine::Engine;
 use millrace_engine::catalog::{self, Which};
 use millrace_engine::error::{Code, Error, Result};
-use millrace_engine::keys::{Caller, Role};
+use millrace_engine::keys::{Caller, Permit, Role};
 use millrace_engine::memory::Decoded;
+use millrace_engine::trace::{KeyValue, Span};
 use prost::Message;
 
 use self::frames::Messages;
@@ -43,6 +44,20 @@ use crate::protocol::{self, Override};
 use crate::wire::Admit;
 
 const SERVICE: &str = "inference.GRPCInferenceService";
+const STREAM: &str = "ModelStreamInfer";
+/// All but the probes.
+const METHODS: [&str; 10] = [
+    "ModelInfer",
+    STREAM,
+    "ServerMetadata",
+    "ModelReady",
+    "ModelMetadata",
+    "ModelConfig",
+    "ModelStatistics",
+    "RepositoryIndex",
+    "RepositoryModelLoad",
+    "RepositoryModelUnload",
+];
 const HEALTH_CHECK: &str = "/grpc.health.v1.Health/Check";
 
 pub fn is_call<B>(request: &Request<B>) -> bool {
@@ -51,15 +66,29 @@ pub fn is_call<B>(request: &Request<B>) -> bool {
         && request.headers().get(CONTENT_TYPE).is_some_and(|kind| is_grpc(kind.as_bytes()))
 }
 
+pub fn is_probe(path: &str) -> bool {
+    path == HEALTH_CHECK || matches!(method(path), Some("ServerLive" | "ServerReady"))
+}
+
 fn method(path: &str) -> Option<&str> {
     path.strip_prefix('/')?.strip_prefix(SERVICE)?.strip_prefix('/')
 }
 
+/// Names a span after a call. Of a path that is no method's, it takes nothing.
+fn describe(span: &Span, path: &str) {
+    let method = || method(path).filter(|name| METHODS.contains(name)).unwrap_or("_OTHER");
+    span.name(|| format!("{SERVICE}/{}", method()));
+    span.describe(|| {
+        let named = [("rpc.system", "grpc"), ("rpc.service", SERVICE), ("rpc.method", method())];
+        named.map(|(key, value)| KeyValue::new(key, value.to_owned()))
+    });
+}
+
 pub async fn answer(gate: &Arc<Gate>, request: Request) -> Response {
-    let mut caller = None;
-    let mut response = without_panic(dispatch(gate, request, &mut caller)).await.unwrap_or_else(refusal);
+    let (mut caller, mut permit) = (None, None);
+    let mut response = without_panic(dispatch(gate, request, &mut caller, &mut permit)).await.unwrap_or_else(refusal);
     if let Some(caller) = caller {
-        gate.note_caller(caller, &mut response);
+        gate.note_caller(caller, permit, &mut response);
     }
     response
 }
@@ -68,11 +97,17 @@ async fn without_panic<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     AssertUnwindSafe(work).catch_unwind().await.unwrap_or_else(|_| Err(Error::panicked("this request")))
 }
 
-/// `known` is left with the caller, for the log.
-async fn dispatch(gate: &Arc<Gate>, request: Request, known: &mut Option<Arc<Caller>>) -> Result<Response> {
+/// `known` is left with the caller, for the log, and `permit` with what must last as long as the reply.
+async fn dispatch(
+    gate: &Arc<Gate>,
+    request: Request,
+    known: &mut Option<Arc<Caller>>,
+    permit: &mut Option<Permit>,
+) -> Result<Response> {
     let (engine, (mut head, body)) = (&gate.engine, request.into_parts());
     let messages = Messages::new(body, &head.headers, engine)?;
     let path = head.uri.path();
+    describe(&Span::current(), path);
     match method(path) {
         Some("ServerLive") => {
             return Ok(reply::of(&ServerLiveResponse { live: engine.readiness.check_alive().is_ok() }));
@@ -81,11 +116,16 @@ async fn dispatch(gate: &Arc<Gate>, request: Request, known: &mut Option<Arc<Cal
         None if path == HEALTH_CHECK => return check_health(engine, &read_small(messages).await?),
         _ => {}
     }
-    // Every key has the role that inference needs.
     let caller = known.insert(gate.authenticate(&head.headers).await?);
-    Ok(match method(path).unwrap_or_default() {
+    let method = method(path).unwrap_or_default();
+    // A stream's requests count one by one.
+    if method != STREAM {
+        *permit = caller.quota.admit()?;
+    }
+    caller.check_role(Role::Infer)?;
+    Ok(match method {
         "ModelInfer" => infer::unary(engine, caller, messages).await?,
-        "ModelStreamInfer" => {
+        STREAM => {
             let stream_handle: StreamHandle = head.extensions.remove().expect("every request has one");
             stream::open(gate.clone(), head.headers, messages, stream_handle)
         }

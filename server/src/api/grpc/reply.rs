@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 
 use axum::body::Body;
-use axum::http::header::CONTENT_TYPE;
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{HeaderMap, HeaderName, HeaderValue};
 use axum::response::Response;
 use bytes::Bytes;
@@ -19,6 +19,8 @@ use crate::api::reply::{Parts, joined_if_small};
 const ACCEPT_ENCODING: HeaderName = HeaderName::from_static("grpc-accept-encoding");
 /// The `code` that the same error has over HTTP.
 const ERROR_CODE: HeaderName = HeaderName::from_static("millrace-error-code");
+/// When a client that has a retry policy is to try again.
+const PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 /// Clients drop a status of more than 8 KiB, and escaping can triple a message.
 const MAX_MESSAGE_BYTES: usize = 2048;
 
@@ -66,13 +68,16 @@ fn respond(mut headers: HeaderMap, body: Body) -> Response {
 /// None is success.
 pub fn status(error: Option<&Error>) -> HeaderMap {
     let mut headers = HeaderMap::new();
-    let Some(Error { message, code, .. }) = error else {
+    let Some(Error { message, code, retry_after_seconds, .. }) = error else {
         headers.insert(Status::GRPC_STATUS, HeaderValue::from_static("0"));
         return headers;
     };
     let message = &message[..message.floor_char_boundary(MAX_MESSAGE_BYTES)];
     Status::new(grpc_code(*code), message).add_header(&mut headers).expect("the message is escaped");
-    headers.extend(serde_json::json!(code).as_str().and_then(|name| Some((ERROR_CODE, name.parse().ok()?))));
+    headers.insert(ERROR_CODE, code.name().parse().expect("a code is a word"));
+    if let Some(seconds) = retry_after_seconds.map(|seconds| u64::from(seconds.get())) {
+        headers.extend([(RETRY_AFTER, seconds.into()), (PUSHBACK, (1000 * seconds).into())]);
+    }
     headers
 }
 

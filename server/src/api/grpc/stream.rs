@@ -1,6 +1,7 @@
 //! A stream of inferences. They run side by side, so that they batch, and are answered in the order that they came.
 //! A request may have any number of replies, which are sent as they come, ahead of those of later requests.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -15,6 +16,7 @@ use http_body::Frame;
 use millrace_engine::Engine;
 use millrace_engine::error::{Code, Error, Result};
 use millrace_engine::keys::Caller;
+use millrace_engine::trace::Span;
 use tokio::sync::mpsc::{self, Sender};
 use tokio::sync::oneshot;
 use tokio::task::JoinSet;
@@ -58,8 +60,10 @@ pub fn open(gate: Arc<Gate>, headers: HeaderMap, messages: Messages, stream_hand
     let ends_on_failure = header(&headers, "triton_grpc_error") == Some("true");
     let (sender, mut requests) = mpsc::channel(WINDOW);
     let mut reading = JoinSet::new();
+    let span = Span::current();
     reading.spawn(async move {
-        if let Err(error) = without_panic(read(&gate, &headers, messages, &stream_handle, &sender)).await {
+        if let Err(error) = without_panic(read(&gate, &headers, messages, &stream_handle, &sender, &span)).await {
+            span.note_failure(error.code);
             // This fails only if the client has left.
             let _ = sender.send(only(Outcome::Broken(error))).await;
         }
@@ -77,15 +81,28 @@ async fn read(
     mut messages: Messages,
     stream_handle: &StreamHandle,
     requests: &Sender<Replies>,
+    span: &Span,
 ) -> Result<()> {
     let limit = SizeLimit::of_requests(&gate.engine);
     let (_, mut earlier) = oneshot::channel();
     while let Ok(place) = requests.reserve().await
-        && let Some(message) = messages.next(limit, stream_handle).await?
+        && messages.has_next(stream_handle).await?
     {
         // Each time, since a stream can outlive its key.
         let caller = gate.authenticate(headers).await?;
-        place.send(begin(gate.engine.clone(), caller, message, &mut earlier).await?);
+        // A limit ends the stream: the request's id is not known yet, and a sequence's later steps must not run.
+        let (mut permit, span) = (caller.quota.admit()?, span.child());
+        span.name(|| "ModelStreamInfer request".into());
+        let replies =
+            begin(gate.engine.clone(), caller, messages.read(limit).await?, &mut earlier, span.clone()).await?;
+        let end = move |outcome: &Outcome| {
+            if let Outcome::Failed(_, error) = outcome {
+                span.note_failure(error.code);
+            }
+            span.end();
+            permit.take();
+        };
+        place.send(replies.inspect(end).boxed());
     }
     Ok(())
 }
@@ -96,6 +113,7 @@ async fn begin(
     caller: Arc<Caller>,
     message: Received,
     earlier: &mut oneshot::Receiver<()>,
+    span: Span,
 ) -> Result<Replies> {
     let is_compressed = message.coding.is_some();
     let call = match Call::read(message).await {
@@ -107,14 +125,14 @@ async fn begin(
         Err(error) => return Ok(only(Outcome::Failed(String::new(), error))),
     };
     let id = call.id[..call.id.floor_char_boundary(MAX_FAILED_ID_BYTES)].to_owned();
-    let version = match call.find_version(&engine, &caller).await {
+    let version = match span.around(pin!(call.find_version(&engine, &caller))).await {
         Ok(version) => version,
         Err(error) => return Ok(only(Outcome::Failed(id, error))),
     };
     let (has_run, these) = oneshot::channel();
     let mut earlier = std::mem::replace(earlier, these);
     let mut run = Box::pin(async move {
-        let ran = without_panic(call.run(&engine, &caller, version, Kind::Streamed)).await;
+        let ran = span.around(pin!(without_panic(call.run(&engine, &caller, version, Kind::Streamed)))).await;
         if timeout(LONG_WAIT, &mut earlier).await.is_err() {
             let _stalled = engine.ledger.stall(ran.as_ref().map_or(0, Parts::size_bytes));
             let _ = earlier.await;
@@ -165,8 +183,6 @@ fn message(outcome: Outcome, ends_on_failure: bool) -> Result<Parts> {
 
 #[cfg(test)]
 mod tests {
-    use std::pin::pin;
-
     use super::*;
 
     #[tokio::test]

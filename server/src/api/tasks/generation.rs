@@ -13,8 +13,9 @@ use millrace_engine::admitted::{Admitted, Timing};
 use millrace_engine::catalog::Version;
 use millrace_engine::error::{Error, Result};
 use millrace_engine::generator::{Event, Stream};
-use millrace_engine::keys::Caller;
+use millrace_engine::keys::{Caller, Quota};
 use millrace_engine::memory::Kind;
+use millrace_engine::trace::Span;
 use millrace_generation::{Delta, Vocabulary};
 use millrace_tasks::Answered;
 use millrace_tasks::generate::{self, Started};
@@ -88,6 +89,9 @@ struct Writer<F> {
     choices: usize,
     usage: GenerationUsage,
     timing: Timing,
+    quota: Arc<Quota>,
+    /// By sequence, the generated tokens that the quota has been told of.
+    counted: Vec<usize>,
 }
 
 impl<F: Form> Writer<F> {
@@ -101,6 +105,8 @@ impl<F: Form> Writer<F> {
     }
 
     fn count(&mut self, event: &Event) {
+        self.quota
+            .count_tokens(event.generated - std::mem::replace(&mut self.counted[event.sequence], event.generated));
         if event.output.finish_reason().is_some() {
             self.usage.completion_tokens += event.generated;
             self.usage.total_tokens += event.generated;
@@ -136,7 +142,10 @@ pub(super) async fn answer<F: Form>(
         Err(error) => return call.reply::<()>(Err(error)).await,
     };
     let prompt_tokens = prompts.iter().map(Vec::len).sum();
+    let queued = first.began.saturating_duration_since(call.arrived);
     let writer = Writer {
+        quota: caller.quota.clone(),
+        counted: vec![0; prompts.len() * options.choices()],
         form: form(&prompts, &vocabulary),
         first: Some(first),
         stream,
@@ -151,14 +160,14 @@ pub(super) async fn answer<F: Form>(
         },
         choices: options.choices(),
         usage: GenerationUsage { prompt_tokens, total_tokens: prompt_tokens, ..GenerationUsage::default() },
-        timing: Timing { queued: call.arrived.elapsed(), ..Timing::default() },
+        timing: Timing { queued, ..Timing::default() },
     };
     if !options.stream {
         let whole = whole(writer, &call, &connection).await;
         return call.reply(whole).await;
     }
-    let has_usage = options.streams_usage();
-    let events = Events { writer, connection, has_usage, version: call.version, arrived: call.arrived, outcome: None };
+    let (has_usage, span, Call { version, arrived, .. }) = (options.streams_usage(), Span::current(), call);
+    let events = Events { writer, connection, has_usage, version, arrived, span, outcome: None };
     let body = futures_util::stream::unfold(events, |mut events| async {
         events.next().await.map(|part| (Ok::<_, Infallible>(part), events))
     });
@@ -192,7 +201,7 @@ async fn whole<F: Form>(
     }
     let Writer { form, head, usage, mut timing, .. } = writer;
     timing.ran = call.arrived.elapsed().saturating_sub(timing.queued);
-    call.version.queue.counters.computed(1, timing.queued, timing.ran);
+    call.version.computed(&Span::current(), 1, timing.queued, timing.ran);
     Ok(Answered {
         value: head.with(F::OBJECT, form.choices(), Some(Some(usage))),
         tokens: usage.total_tokens,
@@ -208,6 +217,7 @@ struct Events<F> {
     has_usage: bool,
     version: Arc<Version>,
     arrived: Instant,
+    span: Span,
     /// Once the last has been written.
     outcome: Option<Result<()>>,
 }
@@ -262,7 +272,8 @@ impl<F: Form> Events<F> {
 impl<F> Events<F> {
     fn count(&self, outcome: &Result<()>) {
         let (took, queued) = (self.arrived.elapsed(), self.writer.timing.queued);
-        self.version.queue.counters.computed(1, queued, took.saturating_sub(queued));
+        self.version.computed(&self.span, 1, queued, took.saturating_sub(queued));
+        outcome.as_ref().err().inspect(|error| self.span.note_failure(error.code));
         self.version.answered(outcome, took);
     }
 }

@@ -78,6 +78,7 @@ pub fn route_of(task: Task, medium: Medium, model: &str) -> String {
 /// A request that has found the version which is to answer it.
 struct Call<'a> {
     engine: &'a Engine,
+    caller: &'a Caller,
     version: Arc<Version>,
     which: Option<Which>,
     arrived: Instant,
@@ -86,10 +87,11 @@ struct Call<'a> {
 }
 
 impl<'a> Call<'a> {
-    async fn to(engine: &'a Engine, caller: &Caller, model: &str) -> Result<Self> {
+    async fn to(engine: &'a Engine, caller: &'a Caller, model: &str) -> Result<Self> {
         let (arrived, (name, version)) = (Instant::now(), split_model(model));
         let which = version.map(str::parse).transpose().map_err(|error: Error| error.in_field("model"))?;
-        Ok(Self { engine, version: engine.resolve(caller, name, which).await?, which, arrived, has_pictures: false })
+        let version = engine.resolve(caller, name, which).await?;
+        Ok(Self { engine, caller, version, which, arrived, has_pictures: false })
     }
 
     /// As [`Engine::admit`]. The task is checked before the model is loaded, and again if another version takes over.
@@ -104,7 +106,7 @@ impl<'a> Call<'a> {
             let work = check_task(&request.version, tasks, has_pictures).map(|()| work(request));
             async { work?.await }
         };
-        self.engine.admit(&mut self.version, self.which, work).await
+        self.engine.admit(self.caller, &mut self.version, self.which, work).await
     }
 
     /// Answers with what `work` gives, and counts the request in the version's metrics. The version must have one of the

@@ -32,7 +32,7 @@ pub struct OpenAiErrorDetail {
 }
 
 impl From<Error> for OpenAiError {
-    fn from(Error { message, code, field }: Error) -> Self {
+    fn from(Error { message, code, field, .. }: Error) -> Self {
         let r#type = match code.status() {
             401 => "authentication_error",
             403 => "permission_error",

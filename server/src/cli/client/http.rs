@@ -1,11 +1,14 @@
 //! What talking to a server and to a hub have in common.
 
+use std::error::Error;
+use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use reqwest::redirect::Policy;
 use reqwest::{ClientBuilder, Response, Url};
+use tokio_rustls::rustls::{self, CertificateError};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -39,11 +42,34 @@ pub fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
     response.headers().get(name)?.to_str().ok()
 }
 
+/// What to do about a connection that failed in its handshake.
+pub fn tls_advice(error: &reqwest::Error) -> Option<&'static str> {
+    let mut chain = std::iter::successors(error.source(), |&error| beneath(error));
+    Some(match chain.find_map(|error| error.downcast_ref())? {
+        rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer | CertificateError::BadSignature) => {
+            "name the authority that signed its certificate with --tls-ca"
+        }
+        rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext { .. }) => {
+            "use a host that its certificate names in --url"
+        }
+        rustls::Error::InvalidCertificate(_) => "give the server a current certificate that is not an authority's own",
+        _ => "if the server has no --tls-cert, start --url with http://",
+    })
+}
+
+/// An I/O error's `source` passes over the error that it wraps.
+fn beneath<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a (dyn Error + 'static)> {
+    match error.downcast_ref::<io::Error>() {
+        Some(wrapper) => Some(wrapper.get_ref()?),
+        None => error.source(),
+    }
+}
+
 /// The innermost reason, since the outer ones only repeat the URL.
 pub fn cause(error: &reqwest::Error) -> String {
     if error.is_timeout() {
         return "no answer in time".into();
     }
-    let chain = std::iter::successors(Some(error as &dyn std::error::Error), |error| error.source());
+    let chain = std::iter::successors(Some(error as &dyn Error), |&error| error.source());
     chain.last().map(ToString::to_string).unwrap_or_default()
 }

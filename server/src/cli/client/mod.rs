@@ -2,21 +2,29 @@
 
 pub mod bench;
 pub mod chat;
+pub mod delete;
 mod events;
 pub mod http;
 pub mod infer;
+pub mod keys;
+pub mod load;
 mod made_up;
 mod media;
 pub mod models;
+pub mod nodes;
 mod numpy;
 pub mod plan;
 mod profile;
+pub mod pull;
 pub mod push;
 mod push_folder;
 pub mod ready;
 mod request;
+pub mod traffic;
+mod upload;
 
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -25,13 +33,14 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use millrace_engine::catalog::{Which, check_model_name};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{RequestBuilder, Response, StatusCode, Url};
+use reqwest::{Certificate, RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use self::http::cause;
 use super::terminal;
+use crate::connections::read_pem;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:8000";
 /// For what a server knows without computing.
@@ -49,6 +58,10 @@ pub struct Remote {
     #[arg(long, env = "MILLRACE_KEY", hide_env_values = true, allow_hyphen_values = true)]
     key: Option<String>,
 
+    /// Trust only this authority for an https:// server: a PEM certificate [default: the system's]
+    #[arg(long, env = "MILLRACE_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+
     /// Print JSON
     #[arg(long, env = "MILLRACE_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
@@ -65,11 +78,11 @@ impl Remote {
 
     pub fn connect(&self) -> Result<Client> {
         let text = self.named_url().unwrap_or(DEFAULT_URL);
-        let url = http::parse_url(text, "http").context("--url")?;
+        let url = http::parse_url(text, if self.tls_ca.is_some() { "https" } else { "http" }).context("--url")?;
         let mut headers = HeaderMap::new();
         if let Some(key) = self.key.as_deref().map(str::trim).filter(|key| !key.is_empty()) {
             ensure!(
-                text.contains("://") || http::is_local(&url),
+                text.contains("://") || url.scheme() == "https" || http::is_local(&url),
                 "start --url with https://, or with http:// to send the key in the clear"
             );
             let mut value = HeaderValue::try_from(format!("Bearer {key}")).context("--key")?;
@@ -80,6 +93,10 @@ impl Remote {
         if url.scheme() == "http" {
             // A small container may have no certificates to load.
             builder = builder.tls_certs_only([]);
+        } else if let Some(path) = &self.tls_ca {
+            let roots = Certificate::from_pem_bundle(&read_pem("--tls-ca", path)?).ok().filter(|all| !all.is_empty());
+            let roots = roots.with_context(|| format!("--tls-ca {} is not a PEM certificate", path.display()))?;
+            builder = builder.tls_certs_only(roots);
         }
         Ok(Client { http: builder.build().map_err(|error| anyhow!("cannot use TLS: {}", cause(&error)))?, url })
     }
@@ -229,7 +246,8 @@ impl Client {
     fn lost(&self, error: &reqwest::Error) -> anyhow::Error {
         match error.is_connect() {
             true => {
-                anyhow!("cannot reach {self}: {}; start `millrace serve`, or name a server with --url", cause(error))
+                let advice = http::tls_advice(error).unwrap_or("start `millrace serve`, or name a server with --url");
+                anyhow!("cannot reach {self}: {}; {advice}", cause(error))
             }
             false => anyhow!("the request to {self} failed: {}", cause(error)),
         }
@@ -240,6 +258,11 @@ impl fmt::Display for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}", self.url.origin().ascii_serialization(), self.url.path().trim_end_matches('/'))
     }
+}
+
+fn model_name(text: &str) -> Result<String> {
+    check_model_name(text)?;
+    Ok(text.into())
 }
 
 /// `NAME:SIZE`.

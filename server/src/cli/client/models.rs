@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use clap::Args;
 use millrace_engine::catalog::{Dimension, Settings, TensorInfo};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{Client, NOT_OURS, Remote, Target, typed};
 use crate::api::{Model, VersionInfo, route_of};
@@ -61,7 +61,12 @@ fn row(model: &Model) -> [String; 3] {
     [model.name.clone(), list(model.versions.iter().rev(), 8), traffic]
 }
 
-/// Only the settings that are not the defaults are shown.
+/// Those that are not the defaults.
+pub fn chosen_settings(info: &VersionInfo) -> Map<String, Value> {
+    let defaults = json!(Settings::default());
+    info.settings.clone().into_iter().filter(|(name, value)| defaults[name] != *value).collect()
+}
+
 pub fn describe(info: &VersionInfo) -> String {
     let VersionInfo { name, version, created_at, digest, .. } = info;
     let bytes = info.size_bytes + info.files.iter().map(|file| file.size_bytes).sum::<u64>();
@@ -72,8 +77,7 @@ pub fn describe(info: &VersionInfo) -> String {
     if !info.calls.is_empty() {
         text += &line(format!("Calls: {}", list(&info.calls, 16)));
     }
-    let defaults = json!(Settings::default());
-    let chosen: Vec<_> = info.settings.iter().filter(|(name, value)| defaults[name] != **value).collect();
+    let chosen = chosen_settings(info);
     if !chosen.is_empty() {
         text += &line(format!("Settings: {}", list(chosen.iter().map(|(name, to)| format!("{name}={to}")), 99)));
     }

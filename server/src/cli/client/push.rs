@@ -1,31 +1,23 @@
 //! `millrace push`.
 
-use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
-use bytes::Bytes;
 use clap::Args;
-use indicatif::ProgressBar;
 use millrace_engine::deploy::Upload;
-use millrace_engine::loading::LocalBlobs;
 use millrace_store::{Blob, Content};
-use reqwest::StatusCode;
-use reqwest::multipart::{Form, Part};
 use serde_json::{Map, Value, json};
 
 use super::models::describe;
 use super::request::read_file;
-use super::{Client, Refusal, Remote, Reply, Target, push_folder, typed};
+use super::upload::{Uploaded, send};
+use super::{Client, Refusal, Remote, Target, push_folder, typed};
 use crate::api::VersionInfo;
 use crate::cli::sources::{Found, ModelPath, Source, callees_first, checkpoint_lacks};
-use crate::cli::terminal::{self, warn};
+use crate::cli::terminal::warn;
 use crate::protocol::ensemble::Members;
 use crate::wire::decode_text;
 
-const CHUNK_BYTES: usize = 256 << 10;
 /// They say what clients see of a program. Tuning it must not show an output that was hidden, or change its pooling.
 const KEPT_SETTINGS: &[&str] = &[
     "batch_axis",
@@ -87,10 +79,8 @@ impl Arguments {
             match &all[index] {
                 Found::Folder(model) => push_folder::push(model, has_others, &client, &self.remote, &settings).await?,
                 Found::File(source) => {
-                    let reply = push(&client, source, &settings).await?;
-                    let verb =
-                        if reply.status == StatusCode::CREATED { "Pushed" } else { "Nothing changed: the server has" };
-                    let version: Value = reply.json()?;
+                    let Uploaded { version, is_new } = push(&client, source, &settings).await?;
+                    let verb = if is_new { "Pushed" } else { "Nothing changed: the server has" };
                     self.remote.show(&version, || Ok(format!("{verb} {}", describe(&typed(&version)?))))?;
                 }
             }
@@ -112,7 +102,7 @@ impl Arguments {
 }
 
 /// Bytes that the server has are not sent again.
-async fn push(client: &Client, source: &Source, settings: &Map<String, Value>) -> Result<Reply> {
+async fn push(client: &Client, source: &Source, settings: &Map<String, Value>) -> Result<Uploaded> {
     let (Upload { content, mut bytes, .. }, bare) = source.read(&warn).await?;
     let mut rival = Target { name: source.name.clone(), version: None };
     let newest = match rival.pin(client).await {
@@ -150,34 +140,6 @@ async fn push(client: &Client, source: &Source, settings: &Map<String, Value>) -
     send(client, &source.name, texts, (program, &files), &bytes).await
 }
 
-/// Uploads a version. The text parts go first, so that a fault in the settings is found before the files are sent.
-pub(super) async fn send(
-    client: &Client,
-    model: &str,
-    texts: Vec<(&'static str, String)>,
-    (program, files): (Option<&Blob>, &BTreeMap<String, Blob>),
-    bytes: &LocalBlobs,
-) -> Result<Reply> {
-    let mut form =
-        texts.into_iter().fold(Form::new().percent_encode_noop(), |form, (name, text)| form.text(name, text));
-    let total = program.into_iter().chain(files.values()).map(|blob| blob.size_bytes).reduce(|sum, size| sum + size);
-    let bar = match total {
-        Some(_) => terminal::progress(&format!("Uploading {model}"), total),
-        None => terminal::notice(format_args!("Compiling {model}")),
-    };
-    let part = |blob: &Blob| counted(bytes[&blob.digest].clone(), bar.clone());
-    if let Some(program) = program {
-        form = form.part("program", part(program));
-    }
-    for (name, blob) in files {
-        form = form.part("file", part(blob).file_name(name.clone()));
-    }
-    let url = client.route(&["v1", "models", model, "versions"]);
-    let reply = client.send(client.http.post(url).multipart(form)).await;
-    bar.finish_and_clear();
-    reply
-}
-
 /// The version may have more files, such as labels, which a change of settings must not lose.
 fn holds(version: &VersionInfo, content: &Content) -> bool {
     version.digest == content.program.digest.as_str()
@@ -187,19 +149,4 @@ fn holds(version: &VersionInfo, content: &Content) -> bool {
 
 fn has_file(version: &VersionInfo, name: &str, blob: &Blob) -> bool {
     version.files.iter().any(|file| file.name == name && file.digest == blob.digest.as_str())
-}
-
-/// A part that moves the bar as it is sent.
-fn counted(bytes: Bytes, bar: ProgressBar) -> Part {
-    let len = bytes.len();
-    let chunks = (0..len).step_by(CHUNK_BYTES).map(move |start| {
-        let chunk = bytes.slice(start..len.min(start + CHUNK_BYTES));
-        bar.inc(chunk.len() as u64);
-        if Some(bar.position()) == bar.length() {
-            bar.set_message("Compiling");
-            bar.enable_steady_tick(Duration::from_millis(200));
-        }
-        Ok::<_, Infallible>(chunk)
-    });
-    Part::stream_with_length(reqwest::Body::wrap_stream(futures_util::stream::iter(chunks)), len as u64)
 }

@@ -6,11 +6,10 @@ use millrace_engine::catalog::{Classes, Settings, Signature};
 use millrace_engine::deploy::Upload;
 use millrace_engine::error::Code;
 use millrace_store::TrafficShares;
-use reqwest::StatusCode;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::push::send;
+use super::upload::{Uploaded, send};
 use super::{Client, Refusal, Remote, typed};
 use crate::api::{Model, VersionInfo};
 use crate::cli::sources::{Destination, ModelFolder, Stored, StoredModel};
@@ -86,10 +85,10 @@ impl Server<'_> {
     async fn upload(&self, number: Option<u64>, Upload { content, bytes, settings, .. }: Upload) -> Result<u64> {
         let mut parts = vec![("settings", settings.to_stored())];
         parts.extend(number.map(|number| ("version", number.to_string())));
-        let reply = send(self.client, self.name, parts, (Some(&content.program), &content.files), &bytes).await?;
-        let version: Value = reply.json()?;
+        let Uploaded { version, is_new } =
+            send(self.client, self.name, parts, (Some(&content.program), &content.files), &bytes).await?;
         let number = typed(&version["version"])?;
-        self.show(&version, number, reply.status == StatusCode::CREATED).map(|()| number)
+        self.show(&version, number, is_new).map(|()| number)
     }
 
     fn show(&self, version: &Value, number: u64, is_new: bool) -> Result<()> {
@@ -116,8 +115,7 @@ impl Destination for Server<'_> {
     }
 
     async fn set_traffic(&self, weights: TrafficShares) -> Result<()> {
-        let url = self.client.route(&["v1", "models", self.name, "traffic"]);
-        self.client.send(self.client.http.put(url).json(&json!({"weights": weights}))).await.map(drop)
+        self.client.set_traffic(self.name, &weights).await.map(drop)
     }
 
     fn code(error: &anyhow::Error) -> Option<Code> {

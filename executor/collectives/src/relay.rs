@@ -8,17 +8,22 @@ use tokio_rustls::TlsStream;
 
 const BUFFER_BYTES: usize = 64 << 10;
 
-pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+pub trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 /// One connection of a link.
-pub(super) enum Hop {
+pub enum Hop {
     Plain(TcpStream),
     Secure(Box<TlsStream<TcpStream>>),
 }
 
 impl Hop {
+    /// Whether the other end has shown a certificate from the authority.
+    pub fn is_certified(&self) -> bool {
+        matches!(self, Self::Secure(stream) if stream.get_ref().1.peer_certificates().is_some())
+    }
+
     pub fn stream(&mut self) -> &mut dyn Stream {
         match self {
             Self::Plain(stream) => stream,
@@ -28,7 +33,7 @@ impl Hop {
 }
 
 /// Ends when either side does, once what that side sent has been passed on.
-pub(super) async fn relay(mut a: Hop, mut b: Hop) -> io::Result<()> {
+pub async fn relay(mut a: Hop, mut b: Hop) -> io::Result<()> {
     #[cfg(target_os = "linux")]
     if let (Hop::Plain(a), Hop::Plain(b)) = (&a, &b) {
         return tokio::select! { ended = splice(a, b) => ended, ended = splice(b, a) => ended };
