@@ -3,6 +3,7 @@
 use std::f64::consts::TAU;
 
 use fastrand::Rng;
+use half::{bf16, f16};
 use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape, bail, ensure};
 
@@ -42,7 +43,8 @@ impl Distribution {
         Ok(Self::Uniform { low: low.into(), high: high.into() })
     }
 
-    fn draw<T: Number>(&self, rng: &mut Rng, operands: &Inputs<'_>, to: &mut [T]) -> Result<()> {
+    /// `dtype` is the result's, to which `to` will be rounded.
+    fn draw<T: Number>(&self, rng: &mut Rng, operands: &Inputs<'_>, dtype: DType, to: &mut [T]) -> Result<()> {
         match *self {
             Self::Normal { mean, deviation } => {
                 // The Box-Muller transform makes two at a time.
@@ -52,7 +54,11 @@ impl Distribution {
                     pair.iter_mut().zip([sine, cosine]).for_each(|(to, part)| *to = T::from_f64(mean + radius * part));
                 }
             }
-            Self::Uniform { low, high } => to.fill_with(|| T::from_f64(low + (high - low) * rng.f64())),
+            Self::Uniform { low, high } => to.fill_with(|| {
+                let value = low + (high - low) * rng.f64();
+                // The range excludes `high`, but rounding could reach it.
+                T::from_f64(if low < high && rounded(value, dtype) >= high { low } else { value })
+            }),
             Self::Bernoulli => {
                 for (to, &chance) in to.iter_mut().zip(operands.numbers::<f64>(0)?.iter()) {
                     *to = if rng.f64() < chance { T::ONE } else { T::ZERO };
@@ -60,6 +66,16 @@ impl Distribution {
             }
         }
         Ok(())
+    }
+}
+
+/// A number as a result of this float type holds it.
+fn rounded(value: f64, dtype: DType) -> f64 {
+    match dtype {
+        DType::F16 => f16::from_f32(value as f32).into(),
+        DType::BF16 => bf16::from_f32(value as f32).into(),
+        DType::F32 => (value as f32).into(),
+        _ => value,
     }
 }
 
@@ -123,8 +139,8 @@ impl Operator for Random {
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        let rng = &mut self.seed.start();
-        with_float!(results[0].dtype(), T => results[0].compute::<T>(|to| self.distribution.draw(rng, operands, to)))
+        let (rng, dtype) = (&mut self.seed.start(), results[0].dtype());
+        with_float!(dtype, T => results[0].compute::<T>(|to| self.distribution.draw(rng, operands, dtype, to)))
     }
 
     fn role(&self) -> Role {
@@ -221,6 +237,15 @@ mod tests {
             assert!(moment(1).abs() < 0.03 && (moment(2).sqrt() - deviation).abs() < 0.03, "{}", op.name);
             assert!(values == seeded(1.0) && values != seeded(1.5), "{}", op.name);
             assert!(draw(&op, operand) != draw(&op, operand), "{}", op.name);
+        }
+    }
+
+    #[test]
+    fn a_uniform_draw_is_never_rounded_up_to_its_bound() {
+        for (dtype, low, high) in [("FP16", 0.0, 1.0), ("BF16", 0.0, 1.0), ("FP32", 1e6, 1e6 + 1f32)] {
+            let op = Op::new("RandomUniform").with("shape", vec![COUNT as i64]).with("dtype", dtype).with("seed", 1.0);
+            let values = draw(&op.with("low", low).with("high", high), None);
+            assert!(values.iter().all(|&value| (low..high).contains(&(value as f32))), "{dtype}");
         }
     }
 
