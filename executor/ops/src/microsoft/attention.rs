@@ -69,7 +69,10 @@ impl Settings {
                 mask = Some(causal(q.trace, &queries, &held, &new)?.select(open, q.number(f32::MIN)?)?);
             }
         }
-        let addend = mask.map_or(Ok(bias), |mask| mask.plus(bias).map(Some))?;
+        let addend = match mask {
+            Some(mask) => Some(mask.plus(bias)?),
+            None => bias.map(|bias| for_every_key(bias, &held + &new)).transpose()?,
+        };
         let [y, keys, values] = q.trace.apply_for(op, [Some(q), Some(k), Some(v), addend, past[0], past[1]])?;
         Ok([join_heads(y)?, keys, values])
     }
@@ -99,6 +102,15 @@ impl Settings {
             .then(|| trace.concat([keys.unsqueezed(&[0])?, values.unsqueezed(&[0])?], 0));
         Ok([y].into_iter().chain(present.transpose()?).collect())
     }
+}
+
+/// Stretches a bias along the keys. The standard operator would hide those that a shorter one leaves out.
+fn for_every_key(bias: Wire<'_>, keys: Dim) -> Inferred<Wire<'_>> {
+    let mut shape = bias.shape();
+    let width = shape.pop().unwrap_or(Dim::ONE);
+    ensure!(!width.differs(&keys) || !width.differs(&Dim::ONE), "attention_bias has {width} columns for {keys} keys");
+    shape.push(keys);
+    bias.stretched(&shape)
 }
 
 /// Which keys each query may see, with 4 axes. A mask holds flags, or each sequence's end and then maybe its start.
@@ -282,6 +294,20 @@ mod tests {
             causal(&[0.0; 3]).gives(means(&[0.0, 0.5, 1.5])),
             causal(&[0.0; 5]).gives(means(&[0.0, 0.5, 1.0, 1.5, 1.5])),
             causal(&[f32::NAN, 0.0]).gives(means(&[f32::NAN, 1.5])),
+        ]);
+    }
+
+    #[test]
+    fn a_short_bias_hides_no_key() {
+        let biased = |bias: &[f32]| {
+            let [q, k, v] = [floats(&[1, 1, 1], &[0.0]), counting(&[1, 3, 1]), counting(&[1, 3, 1])].map(Some);
+            let bias = Some(floats(&[1, 1, 1, bias.len()], bias));
+            case(op("MultiHeadAttention").with("num_heads", 1), [q, k, v, None, None, bias])
+        };
+        check([
+            biased(&[0.0, 0.0, 2f32.ln()]).gives([floats(&[1, 1, 1], &[1.25])]),
+            biased(&[0.0]).gives([floats(&[1, 1, 1], &[1.0])]),
+            biased(&[0.0, 0.0]).fails("attention_bias has 2 columns for 3 keys"),
         ]);
     }
 
