@@ -56,8 +56,8 @@ impl Transform {
             Self::Logistic => scores.iter_mut().for_each(|score| *score = logistic(*score)),
             Self::Probit => scores.iter_mut().for_each(|score| *score = probit(*score)),
             Self::Softmax | Self::SoftmaxZero => {
-                let most = scores.iter().copied().fold(f64::NEG_INFINITY, f64::max);
                 let stays = |score: f64| self == Self::SoftmaxZero && score.abs() <= 1e-7;
+                let most = scores.iter().copied().filter(|&score| !stays(score)).fold(f64::NEG_INFINITY, f64::max);
                 scores.iter_mut().for_each(|score| *score = if stays(*score) { 0.0 } else { (*score - most).exp() });
                 let total: f64 = scores.iter().sum();
                 scores.iter_mut().for_each(|score| *score /= total);
@@ -165,6 +165,7 @@ mod tests {
         check([
             case(Transform::Softmax.op(), raw()).gives(row([0.125, 0.375, 0.5])),
             case(Transform::SoftmaxZero.op(), raw()).gives(row([0.0, 3.0 / 7.0, 4.0 / 7.0])),
+            case(Transform::SoftmaxZero.op(), row([0.0, -800.0, -800.0])).gives(row([0.0, 0.5, 0.5])),
             case(Transform::Logistic.op(), raw()).gives(row([0.5, 0.75, 0.8])),
         ]);
         assert!([(0.5, 0.0), (0.841_345, 1.0), (0.02275, -2.0)].iter().all(|(p, z)| (probit(*p) - z).abs() < 4e-3));
