@@ -48,7 +48,7 @@ pub use self::rotary::RotaryEmbedding;
 pub use self::sample::Sample;
 pub use self::sliced::{Sliced, Slices};
 pub use self::transfer::Transfer;
-use crate::{Definition, Inputs, NoBlocks, Output, Types, evaluate};
+use crate::{Definition, Inputs, Output, Types, evaluate};
 
 pub(crate) const TABLE: &[Definition] = &[
     Definition::new("Attention", (3, 6), |attributes| Ok(Box::new(Attention::read(attributes)?))),
@@ -101,7 +101,7 @@ fn in_fp32(
     let widen = |operand: &Option<View<'_>>| operand.filter(|it| it.dtype == dtype).map(|it| cast(it, DType::F32));
     let widened = operands.all().iter().map(|operand| widen(operand).transpose()).collect::<Result<Vec<_>>>()?;
     let views = widened.iter().zip(operands.all()).map(|(wide, &given)| wide.as_ref().map(Tensor::view).or(given));
-    result.set(cast(compute(&Inputs::new(&views.collect::<Vec<_>>(), &NoBlocks))?.view(), dtype)?)
+    result.set(cast(compute(&Inputs::new(&views.collect::<Vec<_>>(), operands.blocks))?.view(), dtype)?)
 }
 
 fn apply<const N: usize>(op: Op, operands: [View<'_>; N]) -> Result<Tensor> {

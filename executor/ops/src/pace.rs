@@ -48,10 +48,12 @@ impl<'a> Pace<'a> {
 
 #[cfg(test)]
 mod tests {
-    use millrace_ir::{Error, ErrorKind, Fact, Op, Tensor, View};
+    use millrace_ir::{DType, Error, ErrorKind, Fact, Op, Tensor, Text, View};
 
     use super::*;
     use crate::build;
+    use crate::fused::{ChannelsLast, Ending, QuantizedProduct};
+    use crate::testing::{cast, counting};
 
     struct Cancelled;
 
@@ -69,14 +71,38 @@ mod tests {
         }
     }
 
+    fn assert_stops(op: &Op, operands: &[Tensor]) {
+        let views: Vec<_> = operands.iter().map(|operand| Some(operand.view())).collect();
+        let outcome = build(op, views.len(), 1).unwrap().evaluate_within(&Inputs::new(&views, &Cancelled), usize::MAX);
+        assert_eq!(outcome.err().map(|error| error.kind), Some(ErrorKind::Cancelled), "{op:?}");
+    }
+
     #[test]
     fn a_long_pass_over_a_tensor_is_stopped() {
         let x = Tensor::from_vec(vec![INTERVAL / 512 + 1, 512], vec![0f32; INTERVAL + 512]);
         for (name, count) in [("Exp", 1), ("Pow", 2), ("Softmax", 1), ("ReduceL2", 1)] {
-            let operands = vec![Some(x.view()); count];
-            let operator = build(&Op::new(name), count, 1).unwrap();
-            let error = operator.evaluate_within(&Inputs::new(&operands, &Cancelled), usize::MAX).unwrap_err();
-            assert_eq!(error.kind, ErrorKind::Cancelled, "{name}");
+            assert_stops(&Op::new(name), &vec![x.clone(); count]);
+        }
+    }
+
+    #[test]
+    fn comparing_many_long_strings_is_stopped() {
+        let texts = |shape| Tensor::from_vec(shape, vec![Text::from(vec![b'a'; 1 << 10]); 64]);
+        assert_stops(&Op::new("Equal"), &[texts(vec![64, 1]), texts(vec![64])]);
+    }
+
+    #[test]
+    fn a_fused_product_that_is_evaluated_plainly_is_stopped() {
+        let sums = |convolution| QuantizedProduct { convolution, ending: Ending::Sums, ..<_>::default() }.op();
+        let (matrices, image_and_filters) = ([&[128, 128][..]; 2], [&[1, 128, 128][..], &[128, 128, 1]]);
+        for (op, shapes, dtype) in [
+            (Op::fused("Linear"), matrices, DType::F32),
+            (Op::fused("Linear"), matrices, DType::F16),
+            (ChannelsLast::wrap(&Op::new("Conv")), image_and_filters, DType::F32),
+            (sums(None), matrices, DType::U8),
+            (sums(Some(Op::new("ConvInteger"))), image_and_filters, DType::U8),
+        ] {
+            assert_stops(&op, &shapes.map(|shape| cast(&counting(shape), dtype)));
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use millrace_ir::heap;
 use millrace_ir::{Error, FUSED_DOMAIN, Op, Result, Tensor, View};
 
-use crate::{Attributes, Instance, Operator};
+use crate::{Attributes, Inputs, Instance, NoBlocks, Operator, RunContext};
 
 /// One operator's line in its family's table.
 pub struct Definition {
@@ -119,7 +119,12 @@ pub fn build(op: &Op, operands: usize, results: usize) -> Result<Instance> {
 
 /// Builds an operator with one result and evaluates it plainly, for operators and tests defined in terms of others.
 pub fn evaluate(op: &Op, operands: &[Option<View<'_>>]) -> Result<Tensor> {
-    Ok(build(op, operands.len(), 1)?.evaluate(operands, usize::MAX)?.remove(0))
+    evaluate_within(op, operands, &NoBlocks)
+}
+
+/// [`evaluate`] for work that can be long, and must stop when `run` is no longer wanted.
+pub(crate) fn evaluate_within(op: &Op, operands: &[Option<View<'_>>], run: &dyn RunContext) -> Result<Tensor> {
+    Ok(build(op, operands.len(), 1)?.evaluate_within(&Inputs::new(operands, run), usize::MAX)?.remove(0))
 }
 
 #[cfg(test)]

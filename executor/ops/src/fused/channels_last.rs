@@ -5,7 +5,8 @@ use millrace_ir::{DType, Formula, Op, Result, Shape};
 use super::{ACTIVATION, RESIDUAL, all_alike, check_residual, finish, in_fp32, permuted, transposed};
 use crate::quantization::byte_type;
 use crate::shape::batch_rows;
-use crate::{Attributes, Facts, Inferred, Inputs, Instance, Operand, Operator, Output, Stop, Types, build, evaluate};
+use crate::table::evaluate_within;
+use crate::{Attributes, Facts, Inferred, Inputs, Instance, Operand, Operator, Output, Stop, Types, build};
 
 /// A convolution or pooling operator whose first operand, residual and result have their channels last.
 #[derive(Clone, Debug)]
@@ -78,7 +79,8 @@ impl Operator for ChannelsLast {
             let first = transposed(operands.get(0)?, &Self::leaving(rank))?;
             let mut inner: Vec<_> = operands.all().iter().take(RESIDUAL).copied().collect();
             inner[0] = Some(first.view());
-            let result = transposed(evaluate(&self.inner, &inner)?.view(), &Self::entering(rank))?;
+            let result = evaluate_within(&self.inner, &inner, operands.blocks)?;
+            let result = transposed(result.view(), &Self::entering(rank))?;
             finish(result, &[operands.optional(RESIDUAL)], self.activation.as_ref())
         };
         match operands.get(0)?.dtype.is_float() {

@@ -3,9 +3,10 @@
 use millrace_ir::{DType, Dim, Formula, Op, Result, Shape, Tensor, ensure, heap, show_shape};
 
 use super::encoding::{Blocks, Encoding, Rounded, matrix_shape};
-use super::{ACTIVATION, BIAS, RESIDUAL, TAKEN, apply, cast, check_residual, finish, in_fp32, takes, transposed};
+use super::{ACTIVATION, BIAS, RESIDUAL, TAKEN, cast, check_residual, finish, in_fp32, takes, transposed};
 use crate::pace::Pace;
 use crate::shape::batch_rows;
+use crate::table::evaluate_within;
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, operations};
 
 /// `activation(x W + bias + residual)`, where `x` is `[.., K]`, `W` is `[K, N]` and the bias is `[N]`.
@@ -57,7 +58,7 @@ impl Linear {
         let Some(blocks) = self.blocks else {
             let weights = transposed(weights, if self.transposed { &[1, 0] } else { &[0, 1] })?;
             let weights = if weights.dtype() == DType::F32 { weights } else { cast(weights.view(), DType::F32)? };
-            return apply(Op::new("MatMul"), [x, weights.view()]);
+            return evaluate_within(&Op::new("MatMul"), &[Some(x), Some(weights.view())], operands.blocks);
         };
         // Blocks that are not constants are always evaluated here, so only one column at a time is widened.
         let (encoding, columns) = (Encoding::Blocks(blocks), weights.shape[0]);

@@ -8,7 +8,8 @@ use super::{permuted, transposed};
 use crate::broadcast::check_stretches;
 use crate::quantization::byte_type;
 use crate::shape::batch_rows;
-use crate::{Attributes, Facts, Inferred, Inputs, Operand, Operator, Output, Stop, Types, build, evaluate, operations};
+use crate::table::evaluate_within;
+use crate::{Attributes, Facts, Inferred, Inputs, Operand, Operator, Output, Stop, Types, build, operations};
 
 /// `MatMulInteger` with a matrix, or `ConvInteger`, and then these steps, each of which but the second is optional:
 ///
@@ -112,11 +113,11 @@ impl QuantizedProduct {
             [0, 1, Self::ZERO_POINTS[0], Self::ZERO_POINTS[1]].map(|index| operands.optional(index));
         let x_zero = x_zero.map(|zero| View { shape: &[], ..zero });
         let Some(inner) = &self.convolution else {
-            return evaluate(&Op::new("MatMulInteger"), &[x, weights, x_zero, weights_zero]);
+            return evaluate_within(&Op::new("MatMulInteger"), &[x, weights, x_zero, weights_zero], operands.blocks);
         };
         let (x, rank) = (operands.get(0)?, operands.get(0)?.rank());
         let image = if self.channels_first { x.to_tensor() } else { transposed(x, &ChannelsLast::leaving(rank))? };
-        let sums = evaluate(inner, &[Some(image.view()), weights, x_zero, weights_zero])?;
+        let sums = evaluate_within(inner, &[Some(image.view()), weights, x_zero, weights_zero], operands.blocks)?;
         transposed(sums.view(), &ChannelsLast::entering(rank))
     }
 

@@ -5,6 +5,7 @@ use millrace_ir::{Result, Text};
 use super::loops::{Pieces, map, zip};
 use super::{ANY, Accepts, BOOLS, Built, INTEGERS, Pointwise, binary, unary};
 use crate::number::Number;
+use crate::pace::Pace;
 use crate::{Attributes, Inputs, Output, with_number};
 
 pub(super) fn equal(_: &mut Attributes<'_>) -> Built {
@@ -19,12 +20,13 @@ fn equal_texts(operands: &Inputs<'_>, result: &mut Output<'_>) -> Result<()> {
     let (a, b) = (operands.get(0)?, operands.get(1)?);
     let pieces = Pieces::new(&result.shape()?, &[a.shape, b.shape]);
     let (mut a, mut b) = (pieces.reader(0, a.data::<Text>()), pieces.reader(1, b.data::<Text>()));
-    let to = result.data::<u8>()?;
+    let (to, mut pace) = (result.data::<u8>()?, Pace::new(operands));
     pieces.for_each(&mut |piece| {
-        let pairs = a.read(piece).iter().zip(b.read(piece));
-        to[piece.range()].iter_mut().zip(pairs).for_each(|(to, (a, b))| *to = u8::from(a == b));
+        for ((to, a), b) in to[piece.range()].iter_mut().zip(a.read(piece)).zip(b.read(piece)) {
+            pace.unless_stopped(a.len().min(b.len()), || *to = u8::from(a == b));
+        }
     });
-    Ok(())
+    pace.outcome()
 }
 
 pub(super) fn is_infinite(attributes: &mut Attributes<'_>) -> Built {
