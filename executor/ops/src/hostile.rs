@@ -60,7 +60,7 @@ pub struct Trial {
 }
 
 /// Past the checks of attributes, types and shapes, and evaluated to something.
-const EVALUATED: usize = 4;
+pub const EVALUATED: usize = 4;
 
 fn integer(rng: &mut Rng) -> i64 {
     match rng.u8(..8) {

@@ -31,7 +31,7 @@ impl GroupedMatMul {
         let biases = operands.optional_numbers::<T>(3);
         let mut order: Vec<_> = (0..groups.len()).collect_reserved();
         order.sort_unstable_by_key(|&at| (groups[at], at));
-        let (mut rows, mut products) = (Vec::new(), Vec::new());
+        let (mut rows, mut products) = (heap::with_capacity(BAND.min(groups.len()) * depth), Vec::new());
         for band in order.chunk_by(|&a, &b| groups[a] == groups[b]).flat_map(|group| group.chunks(BAND)) {
             let group = groups[band[0]] as usize;
             rows.clear();
@@ -89,6 +89,9 @@ mod tests {
             case(op(), operands(&[1, 0])).gives([floats(&[2, 1, 2], &[4., 5., 2., 4.])]),
             case(op().with("transB", 1), operands(&[1, 1])).gives([floats(&[2, 1, 2], &[4., 6., 9., 13.])]),
             case(op(), biased).gives([floats(&[2, 1, 2], &[6., 8., 2., 5.])]),
+            // One row that is gathered many times takes more memory than any operand.
+            case(op(), [floats(&[1, 512], &[1.; 512]), floats(&[1, 512, 1], &[1.; 512]), ints(&[1, 64], &[0; 64])])
+                .gives([floats(&[1, 64, 1], &[512.; 64])]),
             case(op(), operands(&[0, -1])).fails("group -1 is out of range for 2 groups"),
             case(op(), [counting(&[2, 3]), counting(&[2, 2, 2]), ints(&[2, 0], &[])]).fails("must have [2, 2]"),
         ]);

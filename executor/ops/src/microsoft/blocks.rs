@@ -3,7 +3,7 @@
 //! It is drawn as two operators. `JoinBlocks` puts each block's parameters beside its weights, and folds when they are
 //! constants. `Linear` then has one operand of weights, which its kernel can pack.
 
-use millrace_ir::{DType, Dim, Element, Op, Result, Shape, element_count, ensure, shape_of, show_shape};
+use millrace_ir::{DType, Dim, Element, Op, Result, Shape, element_count, ensure, heap, shape_of, show_shape};
 
 use crate::composite::{composite, refuse_attribute, refuse_operands};
 use crate::fused::{Blocks, Linear, takes};
@@ -51,7 +51,9 @@ impl Operator for JoinBlocks {
         let zero_points = match operands.optional(2).filter(|given| given.dtype == DType::U8) {
             Some(packed) => {
                 let columns = packed.bytes().chunks_exact(coding.bytes(blocks));
-                Some(columns.flat_map(|bytes| (0..blocks).map(|block| coding.number(bytes, block))).collect())
+                let mut numbers = heap::with_capacity(scales.len());
+                numbers.extend(columns.flat_map(|bytes| (0..blocks).map(|block| coding.number(bytes, block))));
+                Some(numbers.into())
             }
             None => operands.optional_numbers::<f32>(2),
         };
@@ -90,10 +92,20 @@ pub(super) fn matmul(attributes: &mut Attributes<'_>) -> Built {
 
 #[cfg(test)]
 mod tests {
-    use millrace_ir::Tensor;
+    use millrace_ir::{Op, Tensor};
 
+    use crate::hostile::{EVALUATED, Trial};
     use crate::microsoft::op;
     use crate::testing::{case, check, floats};
+
+    #[test]
+    fn unpacked_zero_points_are_reserved() {
+        const COLUMNS: usize = 5000;
+        let op = Op::fused("JoinBlocks").with("K", 16).with("N", COLUMNS as i64).with("block_size", 16).with("bits", 2);
+        let bytes = |count| Tensor::vector(vec![0u8; count]);
+        let operands = [bytes(4 * COLUMNS), floats(&[COLUMNS], &[1.0; COLUMNS]), bytes(COLUMNS)].map(Some).into();
+        assert_eq!(Trial { op: op.with("$zero_points", true), operands, results: 1 }.explore(0), Ok(EVALUATED));
+    }
 
     #[test]
     fn low_bits_come_first_and_each_block_has_its_parameters() {
