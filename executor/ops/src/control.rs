@@ -182,9 +182,9 @@ impl Stack {
         let unseen = || fact.shape.iter().flatten().map(|dim| dim.size().unwrap_or(0)).collect();
         let mut shape: Vec<usize> = self.turns.first().map_or_else(unseen, |first| first.shape().to_vec());
         let axis = axis_index(axis, shape.len() + 1)?;
-        let inner: usize = shape[axis..].iter().product();
         shape.insert(axis, self.turns.len());
         let mut joined = OwnedData::zeroed(fact.dtype, millrace_ir::element_count(&shape)?);
+        let inner: usize = shape[axis + 1..].iter().product();
         with_width!(fact.dtype, T => {
             let chunks = <T as millrace_ir::Element>::write(joined.as_mut()).chunks_mut(inner.max(1));
             for (index, chunk) in chunks.enumerate() {
@@ -413,5 +413,19 @@ impl Operator for Scan {
             stack.join(fact, self.outputs.written_axis(index), self.outputs.reversed(index))
         });
         set_all(results, states.into_iter().map(Ok).chain(joined))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_ir::ErrorKind;
+
+    use super::*;
+
+    #[test]
+    fn a_scan_output_of_no_turns_has_its_declared_sizes_unless_they_overflow() {
+        let joined = |sizes: &[usize]| Stack::default().join(&Fact::new(DType::F32, shape_of(sizes)), 0, false);
+        assert_eq!(joined(&[2, 3]).unwrap().shape(), [0, 2, 3]);
+        assert_eq!(joined(&[1 << 40, 1 << 40]).unwrap_err().kind, ErrorKind::TooLarge);
     }
 }
