@@ -4,6 +4,7 @@ use millrace_ir::{DType, Dim, Result, Shape};
 
 use super::Norm;
 use crate::number::Number;
+use crate::reduction::summary::{greatest, mean, sum_of};
 use crate::window::spatial;
 use crate::{Facts, Inferred, Inputs, Operator, Output, Types, with_float};
 
@@ -13,23 +14,13 @@ pub(super) enum GlobalPool {
     Norm(Norm),
 }
 
-/// Folds in independent lanes, which lets the loop use vector instructions.
-fn fold<T: Number>(values: &[T], empty: f64, map: impl Fn(f64) -> f64, join: impl Fn(f64, f64) -> f64) -> f64 {
-    let mut lanes = [empty; 8];
-    let mut absorb = |values: &[T]| lanes.iter_mut().zip(values).for_each(|(to, it)| *to = join(*to, map(it.as_f64())));
-    let (chunks, rest) = values.as_chunks::<8>();
-    chunks.iter().for_each(|chunk| absorb(chunk));
-    absorb(rest);
-    lanes.into_iter().fold(empty, join)
-}
-
 impl GlobalPool {
     fn pool<T: Number>(&self, plane: &[T]) -> T {
-        T::from_f64(match self {
-            Self::Average => fold(plane, 0.0, |value| value, f64::plus) / plane.len() as f64,
-            Self::Max => fold(plane, f64::LOWEST, |value| value, f64::greatest),
-            Self::Norm(norm) => norm.root(fold(plane, 0.0, |value| norm.power(value), f64::plus)),
-        })
+        match self {
+            Self::Average => T::from_f64(mean(plane)),
+            Self::Max => greatest(plane),
+            Self::Norm(norm) => T::from_f64(norm.root(sum_of(plane, |value| norm.power(value)))),
+        }
     }
 }
 
@@ -60,14 +51,16 @@ impl Operator for GlobalPool {
 
 #[cfg(test)]
 mod tests {
-    use millrace_ir::Op;
+    use millrace_ir::{Op, Tensor};
 
     use crate::testing::{case, check, counting, floats};
 
     #[test]
     fn global_pools() {
         let signed = || floats(&[2, 1, 2], &[-3., -4., f32::NAN, 1.]);
+        let vast = |count| Tensor::from_vec(vec![1, 1, count], vec![1e308; count]);
         check([
+            case(Op::new("GlobalAveragePool"), [vast(2)]).gives([vast(1)]),
             case(Op::new("GlobalAveragePool"), [counting(&[1, 2, 3, 3])]).gives([floats(&[1, 2, 1, 1], &[4., 13.])]),
             case(Op::new("GlobalAveragePool"), [counting(&[1, 1, 0])]).gives([floats(&[1, 1, 1], &[f32::NAN])]),
             case(Op::new("GlobalMaxPool"), [signed()]).gives([floats(&[2, 1, 1], &[-3., f32::NAN])]),
