@@ -146,6 +146,18 @@ macro_rules! with_width {
     };
 }
 
+/// An integer that sorts as the number does, with both zeros equal and all NaNs equal and last.
+pub(crate) fn sort_key<T: Number>(x: T) -> u64 {
+    const SIGN: u64 = 1 << 63;
+    match T::DTYPE {
+        dtype if dtype.is_unsigned_integer() => x.as_i64() as u64,
+        dtype if dtype.is_signed_integer() => x.as_i64() as u64 ^ SIGN,
+        _ if x.is_not_a_number() => u64::MAX,
+        _ if x < T::ZERO => !x.as_f64().to_bits(),
+        _ => x.as_f64().to_bits() | SIGN,
+    }
+}
+
 /// A tensor's elements as `T`, borrowed if that is their type. Panics for `BYTES`.
 pub fn converted<T: Number>(tensor: View<'_>) -> Cow<'_, [T]> {
     if tensor.dtype == T::DTYPE || (tensor.dtype, T::DTYPE) == (DType::Bool, DType::U8) {

@@ -5,6 +5,7 @@ use millrace_ir::{DType, Dim, Result, Shape, View, ensure};
 
 use super::locate::{check_elements, check_tuples, element_offsets, slice_numbers};
 use crate::number::{Number, converted};
+use crate::reduction::summary;
 use crate::shape::{check_shape, data_and_indices, extents, if_known};
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, axis_index, with_number, with_width};
 
@@ -73,13 +74,10 @@ impl Targets {
 
 /// A mean whose sum cannot overflow. That of integers is rounded down.
 fn mean<T: Number>(terms: &[T]) -> T {
-    if T::DTYPE.is_float() {
-        let sum_over = |divisor: f64| terms.iter().map(|term| term.as_f64() / divisor).sum::<f64>();
-        let (sum, count) = (sum_over(1.0), terms.len() as f64);
-        return T::from_f64(if sum.is_finite() { sum / count } else { sum_over(count) });
+    match T::DTYPE.is_float() {
+        true => T::from_f64(summary::mean(terms)),
+        false => T::from_i64(summary::exact_sum(terms).div_euclid(terms.len() as i128) as i64),
     }
-    let widen = |term: &T| if T::DTYPE == DType::U64 { i128::from(term.as_i64() as u64) } else { term.as_i64().into() };
-    T::from_i64(terms.iter().map(widen).sum::<i128>().div_euclid(terms.len() as i128) as i64)
 }
 
 /// `ScatterElements`, which has an axis, and `ScatterND`. Where plain updates collide, the last one wins.

@@ -8,10 +8,10 @@ use millrace_ir::{DType, DataMut, Dim, Result, Shape, Tensor, Text, View, ensure
 
 use super::gather::take_along;
 use super::locate::position;
-use crate::number::{convert, converted};
+use crate::number::{convert, converted, sort_key};
 use crate::shape::{check_shape, extents};
 use crate::strided::strides_of;
-use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, axis_index};
+use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, axis_index, with_number};
 
 /// The axis along which slices are chosen. Without one, the tensor is read as a vector.
 #[derive(Clone, Copy)]
@@ -130,23 +130,8 @@ impl Unique {
     }
 }
 
-/// Integers that sort as these numbers do. All NaNs are one value, the greatest, and both zeros are one.
-fn sort_keys(x: View<'_>) -> Vec<i64> {
-    let of_float = |value: &f64| match (value.abs().to_bits() as i64, *value < 0.0) {
-        _ if value.is_nan() => i64::MAX,
-        (magnitude, negative) => {
-            if negative {
-                -magnitude
-            } else {
-                magnitude
-            }
-        }
-    };
-    match x.dtype {
-        DType::U64 => x.data::<i64>().iter().map(|bits| bits ^ i64::MIN).collect_reserved(),
-        dtype if dtype.is_float() => converted::<f64>(x).iter().map(of_float).collect_reserved(),
-        _ => heap::owned(converted(x)),
-    }
+fn sort_keys(x: View<'_>) -> Vec<u64> {
+    with_number!(x.dtype, T => converted::<T>(x).iter().copied().map(sort_key).collect_reserved())
 }
 
 /// The positions of `count` slices in rising order of their contents, and where each run of equal ones lies in it.

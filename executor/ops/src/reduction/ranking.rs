@@ -6,7 +6,7 @@ use millrace_ir::{DType, Dim, Result, Shape, View, ensure};
 use super::reduce::reduced_shape;
 use super::rows::{Rows, reduce_rows};
 use super::summary::Extreme;
-use crate::number::Number;
+use crate::number::{Number, sort_key};
 use crate::pointwise::{Built, rows_if_configured};
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, axis_index, with_number};
 
@@ -83,18 +83,6 @@ impl TopK {
             to.iter_mut().zip(indices(row)).for_each(|(to, &index)| *to = elements[row * rows.len + index as usize]);
         })?;
         results.get_mut(1).map_or(Ok(()), |result| tops.write(result, &mut |row, to| to.copy_from_slice(indices(row))))
-    }
-}
-
-/// An integer that sorts as the number does, with both zeros equal and NaN last.
-fn sort_key<T: Number>(x: T) -> u64 {
-    const SIGN: u64 = 1 << 63;
-    match T::DTYPE {
-        dtype if dtype.is_unsigned_integer() => x.as_i64() as u64,
-        dtype if dtype.is_signed_integer() => x.as_i64() as u64 ^ SIGN,
-        _ if x.is_not_a_number() => u64::MAX,
-        _ if x < T::ZERO => !x.as_f64().to_bits(),
-        _ => x.as_f64().to_bits() | SIGN,
     }
 }
 

@@ -3,7 +3,7 @@
 use millrace_ir::{DType, Dim, Result, Shape, ensure};
 
 use super::rows::reduce_rows;
-use super::summary::{Norm, greatest, least, mean, sum, sum_of};
+use super::summary::{Norm, exact_sum, greatest, least, mean, sum, sum_of};
 use crate::number::Number;
 use crate::pointwise::scalar::magnitude;
 use crate::pointwise::{Built, rows_if_configured};
@@ -53,8 +53,7 @@ impl Kind {
 
 /// Exact, and rounded towards zero.
 fn integer_mean<T: Number>(row: &[T]) -> T {
-    let widen = |x: &T| if T::DTYPE == DType::U64 { i128::from(x.as_i64() as u64) } else { x.as_i64().into() };
-    T::from_i64((row.iter().map(widen).sum::<i128>() / row.len().max(1) as i128) as i64)
+    T::from_i64((exact_sum(row) / row.len().max(1) as i128) as i64)
 }
 
 pub(super) struct Reduce {

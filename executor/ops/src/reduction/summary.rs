@@ -29,6 +29,11 @@ pub(crate) fn sum<T: Number>(row: &[T]) -> T {
     if T::DTYPE.is_float() { T::from_f64(sum_of(row, |x| x)) } else { fold(row, T::ZERO, |x| x, T::plus) }
 }
 
+/// The sum of integers, which cannot overflow.
+pub(crate) fn exact_sum<T: Number>(row: &[T]) -> i128 {
+    row.iter().map(|x| if T::DTYPE == DType::U64 { i128::from(x.as_i64() as u64) } else { x.as_i64().into() }).sum()
+}
+
 pub(crate) fn mean<T: Number>(row: &[T]) -> f64 {
     let (total, count) = (sum_of(row, |x| x), row.len() as f64);
     // The sum can overflow where the mean does not.
