@@ -67,21 +67,21 @@ fn coefficient(attributes: &mut Attributes<'_>, name: &'static str, default: f32
     attributes.float_or(name, default).map(f64::from)
 }
 
-fn leaky<T: Number>(x: T, slope: T) -> T {
+pub(crate) fn leaky<T: Number>(x: T, slope: T) -> T {
     if x < T::ZERO { x.times(slope) } else { x }
 }
 
-fn elu<T: Float>(x: T, alpha: f64) -> T {
+pub(crate) fn elu<T: Float>(x: T, alpha: f64) -> T {
     if x < T::ZERO { T::from_f64(alpha) * x.exp_m1() } else { x }
 }
 
-pub fn sigmoid<T: Float>(x: T) -> T {
+pub(crate) fn sigmoid<T: Float>(x: T) -> T {
     // The exponent is never positive, so it cannot overflow, and tiny results keep their digits.
     let small = (-x.abs()).exp();
     (if x < T::ZERO { small } else { T::ONE }) / (T::ONE + small)
 }
 
-fn hard_sigmoid<T: Float>(x: T, alpha: f64, beta: f64) -> T {
+pub(crate) fn hard_sigmoid<T: Float>(x: T, alpha: f64, beta: f64) -> T {
     (T::from_f64(alpha) * x + T::from_f64(beta)).least(T::ONE).greatest(T::ZERO)
 }
 
@@ -89,7 +89,7 @@ fn swish<T: Float>(x: T, alpha: f64) -> T {
     x * sigmoid(T::from_f64(alpha) * x)
 }
 
-pub fn softplus<T: Float>(x: T) -> T {
+pub(crate) fn softplus<T: Float>(x: T) -> T {
     x.greatest(T::ZERO) + (-x.abs()).exp().ln_1p()
 }
 

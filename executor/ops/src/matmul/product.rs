@@ -57,7 +57,7 @@ fn add_scaled_rows<T: Number>(scales: &[T], matrix: &[T], stride: usize, to: &mu
     to.iter_mut().zip(sums).for_each(|(to, sum)| *to = to.plus(*sum));
 }
 
-fn dot<T: Number>(a: &[T], b: &[T]) -> T {
+pub(crate) fn dot<T: Number>(a: &[T], b: &[T]) -> T {
     let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
     let rest = a_rest.iter().zip(b_rest).fold(T::ZERO, |sum, (&a, &b)| sum.plus(a.times(b)));
     if a.is_empty() {

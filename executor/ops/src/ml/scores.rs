@@ -6,6 +6,7 @@ use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Op, Result, Shape, Tensor, ensure, show_shape};
 
 use super::read_labels;
+use crate::activation::sigmoid;
 use crate::composite::{Wire, composite};
 use crate::indexing::take;
 use crate::pointwise::Built;
@@ -53,7 +54,7 @@ impl Transform {
     fn apply(self, scores: &mut [f64]) {
         match self {
             Self::None => {}
-            Self::Logistic => scores.iter_mut().for_each(|score| *score = logistic(*score)),
+            Self::Logistic => scores.iter_mut().for_each(|score| *score = sigmoid(*score)),
             Self::Probit => scores.iter_mut().for_each(|score| *score = probit(*score)),
             Self::Softmax | Self::SoftmaxZero => {
                 let stays = |score: f64| self == Self::SoftmaxZero && score.abs() <= 1e-7;
@@ -64,10 +65,6 @@ impl Transform {
             }
         }
     }
-}
-
-pub(super) fn logistic(x: f64) -> f64 {
-    1.0 / (1.0 + (-x).exp())
 }
 
 /// With Winitzki's approximation of the inverse error function, which ONNX's reference and ONNX Runtime both use.

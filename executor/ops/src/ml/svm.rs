@@ -4,8 +4,9 @@ use millrace_ir::heap::{self, Collect};
 use millrace_ir::{DType, Op, Result, Shape, Tensor, ensure};
 
 use super::linear::products;
-use super::scores::{Transform, logistic, winner};
+use super::scores::{Transform, winner};
 use super::{classifier_types, numbers_to_fp32, read_labels, read_matrix, rows_of};
+use crate::activation::sigmoid;
 use crate::composite::{Trace, Wire, composite};
 use crate::pace::Pace;
 use crate::pointwise::Built;
@@ -175,7 +176,7 @@ impl Votes {
         let mut form = heap::filled(0.0, classes * classes);
         for (contest, (first, second)) in self.contests().enumerate() {
             let logit = margins[contest] * f64::from(slopes[contest]) + f64::from(intercepts[contest]);
-            let wins = logistic(-logit).clamp(1e-7, 1.0 - 1e-7);
+            let wins = sigmoid(-logit).clamp(1e-7, 1.0 - 1e-7);
             form[first * classes + first] += (1.0 - wins).powi(2);
             form[second * classes + second] += wins.powi(2);
             form[first * classes + second] = -wins * (1.0 - wins);

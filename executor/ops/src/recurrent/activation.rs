@@ -3,6 +3,7 @@
 use millrace_ir::{Error, Result, ensure};
 
 use crate::Attributes;
+use crate::activation::{elu, hard_sigmoid, leaky, sigmoid, softplus};
 use crate::number::Float;
 
 #[derive(Clone, Copy)]
@@ -63,17 +64,15 @@ impl Activation {
         match self {
             Self::Relu => map(values, |x| x.greatest(zero)),
             Self::Tanh => map(values, T::tanh),
-            Self::Sigmoid => map(values, |x| one / (one + (-x).exp())),
+            Self::Sigmoid => map(values, sigmoid),
             Self::Affine { alpha, beta } => map(values, |x| wide(alpha) * x + wide(beta)),
-            Self::LeakyRelu { alpha } => map(values, |x| if x < zero { wide(alpha) * x } else { x }),
+            Self::LeakyRelu { alpha } => map(values, |x| leaky(x, wide(alpha))),
             Self::ThresholdedRelu { alpha } => map(values, |x| if x < wide(alpha) { zero } else { x }),
             Self::ScaledTanh { alpha, beta } => map(values, |x| wide(alpha) * (wide(beta) * x).tanh()),
-            Self::HardSigmoid { alpha, beta } => {
-                map(values, |x| (wide(alpha) * x + wide(beta)).greatest(zero).least(one))
-            }
-            Self::Elu { alpha } => map(values, |x| if x < zero { wide(alpha) * x.exp_m1() } else { x }),
+            Self::HardSigmoid { alpha, beta } => map(values, |x| hard_sigmoid(x, alpha.into(), beta.into())),
+            Self::Elu { alpha } => map(values, |x| elu(x, alpha.into())),
             Self::Softsign => map(values, |x| x / (one + x.abs())),
-            Self::Softplus => map(values, |x| x.greatest(zero) + (-x.abs()).exp().ln_1p()),
+            Self::Softplus => map(values, softplus),
         }
     }
 }

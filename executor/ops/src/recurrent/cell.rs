@@ -3,6 +3,7 @@
 use millrace_ir::heap;
 
 use super::activation::Activation;
+use crate::matmul::product::dot;
 use crate::number::Float;
 
 #[derive(Clone, Copy)]
@@ -46,13 +47,6 @@ pub(super) struct Cell<'a, T> {
     clip: T,
     gates: Vec<T>,
     scratch: Vec<T>,
-}
-
-fn dot<T: Float>(a: &[T], b: &[T]) -> T {
-    let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<16>(), b.as_chunks::<16>());
-    let mut lanes = [T::ZERO; 16];
-    a_chunks.iter().zip(b_chunks).for_each(|(a, b)| add_products(&mut lanes, a, b));
-    lanes.into_iter().chain(a_rest.iter().zip(b_rest).map(|(&a, &b)| a * b)).sum()
 }
 
 #[inline]
