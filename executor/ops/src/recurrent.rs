@@ -11,6 +11,7 @@ use self::activation::Activation;
 use self::cell::{Cell, Kind, Weights};
 use crate::number::Float;
 use crate::pace::Pace;
+use crate::shape::may_be_equal;
 use crate::{Attributes, Definition, Facts, Inferred, Inputs, Operator, Output, Types, with_float};
 
 pub(crate) const TABLE: &[Definition] = &[
@@ -185,7 +186,7 @@ impl Operator for Recurrent {
             (PEEPHOLES, "P", vec![directions.clone(), &hidden * 3]),
         ] {
             let Some(shape) = operands.optional(index).map(|operand| operand.shape) else { continue };
-            let fits = shape.len() == expected.len() && !shape.iter().zip(&expected).any(|(a, b)| a.differs(b));
+            let fits = may_be_equal(shape, &expected);
             ensure!(fits, "'{name}' has shape {}, but must have {}", show_shape(shape), show_shape(&expected));
         }
         let outputs = match self.batch_first {

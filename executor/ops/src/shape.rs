@@ -75,10 +75,15 @@ pub(crate) fn batch_rows(operands: &Facts<'_>, batched: &[usize]) -> usize {
     (0..operands.count()).all(in_place).into()
 }
 
+/// Whether two shapes are equal for all that is known of them.
+pub(crate) fn may_be_equal(a: &[Dim], b: &[Dim]) -> bool {
+    a.len() == b.len() && !a.iter().zip(b).any(|(a, b)| a.differs(b))
+}
+
 /// Refuses an operand that cannot have this shape.
 pub(crate) fn check_shape(operands: &Facts<'_>, index: usize, expected: &[Dim]) -> Result<()> {
     let shape = operands.shape(index)?;
-    let fits = shape.len() == expected.len() && !shape.iter().zip(expected).any(|(size, other)| size.differs(other));
+    let fits = may_be_equal(shape, expected);
     ensure!(fits, "input {index} has shape {}, but must have {}", show_shape(shape), show_shape(expected));
     Ok(())
 }

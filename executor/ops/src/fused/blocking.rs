@@ -3,6 +3,7 @@
 use millrace_ir::{DType, Dim, Element, Op, Result, Shape, View, ensure, heap};
 
 use super::encoding::{Blocks, Coding, Encoding};
+use super::groups::round;
 use super::integer::{columns_of, widen_column};
 use crate::pace::Pace;
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types};
@@ -70,10 +71,8 @@ impl QuantizeBlocks {
     /// Counted from the middle one.
     #[inline(always)]
     fn level(self, weight: f32, scale: f32) -> f32 {
-        // Adding this leaves a small number's nearest integer. Unlike `round_ties_even`, it vectorises on any CPU.
-        const ROUNDER: f32 = (3 << 22) as f32;
         let middle = self.blocks.coding.middle();
-        if scale == 0.0 { 0.0 } else { (weight / scale).clamp(-middle, middle - 1.0) + ROUNDER - ROUNDER }
+        if scale == 0.0 { 0.0 } else { round((weight / scale).clamp(-middle, middle - 1.0)) }
     }
 }
 

@@ -5,6 +5,7 @@ use millrace_ir::{Dim, Formula, Op, Result, Tensor, View, ensure, show_shape};
 use super::pointwise::evaluate_formula;
 use super::{ChannelsLast, Ending, Linear, QuantizedProduct, apply};
 use crate::Facts;
+use crate::shape::may_be_equal;
 
 /// A product or convolution computes `activation(result + bias + residual)`, where each of the three is optional.
 pub const BIAS: usize = 2;
@@ -51,7 +52,7 @@ impl Product {
 
 pub(super) fn check_residual(operands: &Facts<'_>, shape: &[Dim]) -> Result<()> {
     let Some(residual) = operands.optional(RESIDUAL) else { return Ok(()) };
-    let equal = residual.shape.len() == shape.len() && !residual.shape.iter().zip(shape).any(|(a, b)| a.differs(b));
+    let equal = may_be_equal(residual.shape, shape);
     ensure!(equal, "shapes {} and {} cannot be added", show_shape(shape), show_shape(residual.shape));
     Ok(())
 }

@@ -212,8 +212,9 @@ impl Activations {
 /// Adding this leaves a small number's nearest integer in the low bits.
 const ROUNDER: f32 = 12_582_912.0;
 
+/// To the nearest integer. Unlike `round_ties_even`, it vectorises on any CPU.
 #[inline(always)]
-fn round(small: f32) -> f32 {
+pub(super) fn round(small: f32) -> f32 {
     small + ROUNDER - ROUNDER
 }
 

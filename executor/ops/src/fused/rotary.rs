@@ -1,14 +1,12 @@
 //! Rotary position embedding as one step.
 
-use std::ops::{Add, Mul, Sub};
-
 use millrace_ir::{DType, Dim, Op, Result, Shape, ensure, show_shape};
 
 use crate::broadcast::check_stretches;
 use crate::composite::alike_floats;
-use crate::number::Number;
+use crate::number::Float;
 use crate::pace::Pace;
-use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types};
+use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, with_float};
 
 /// Rotates pairs among the first elements of each head, and copies the rest.
 ///
@@ -48,10 +46,7 @@ impl RotaryEmbedding {
         (row / (shape[1] * shape[2]) % table[0] * table[1] + token % table[1]) * table[2]
     }
 
-    fn rotate<T>(self, operands: &Inputs<'_>, result: &mut Output<'_>) -> Result<()>
-    where
-        T: Number + Add<Output = T> + Sub<Output = T> + Mul<Output = T>,
-    {
+    fn rotate<T: Float>(self, operands: &Inputs<'_>, result: &mut Output<'_>) -> Result<()> {
         let (x, cos, sin) = (operands.numbers::<T>(0)?, operands.numbers::<T>(1)?, operands.numbers::<T>(2)?);
         let (shape, tables) = (operands.get(0)?.shape, [operands.get(1)?.shape, operands.get(2)?.shape]);
         let (depth, pairs, mut pace) = (shape[3], tables[0][2], Pace::new(operands));
@@ -91,10 +86,7 @@ impl Operator for RotaryEmbedding {
     }
 
     fn eval(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
-        match results[0].dtype() {
-            DType::F64 => self.rotate::<f64>(operands, &mut results[0]),
-            _ => self.rotate::<f32>(operands, &mut results[0]),
-        }
+        with_float!(results[0].dtype(), T => self.rotate::<T>(operands, &mut results[0]))
     }
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {

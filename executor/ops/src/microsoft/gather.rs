@@ -1,10 +1,11 @@
 //! `GatherBlockQuantized`: rows of a table that is quantised in blocks along its last axis.
 
-use millrace_ir::{DType, Data, Dim, Error, Result, Shape, View, ensure, show_shape};
+use millrace_ir::{DType, Data, Dim, Error, Result, Shape, View};
 
 use crate::fused::Coding;
 use crate::number::converted;
 use crate::pointwise::Built;
+use crate::shape::check_shape;
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, axis_index};
 
 pub(super) struct GatherBlocks {
@@ -38,10 +39,9 @@ impl Operator for GatherBlocks {
         let width = &table[last] * &per_byte;
         let blocks = width.div_ceil(&self.coding.block.into());
         for (index, width) in [(3, blocks.div_ceil(&per_byte)), (2, blocks)] {
-            let Some(given) = operands.optional(index) else { continue };
-            let wanted = [&table[..last], &[width]].concat();
-            let fits = given.shape.len() == wanted.len() && !given.shape.iter().zip(&wanted).any(|(a, b)| a.differs(b));
-            ensure!(fits, "input {index} has shape {}, but must have {}", show_shape(given.shape), show_shape(&wanted));
+            if operands.has(index) {
+                check_shape(operands, index, &[&table[..last], &[width]].concat())?;
+            }
         }
         Ok(vec![[operands.shape(1)?, &table[1..last], &[width]].concat()])
     }

@@ -5,6 +5,7 @@ use millrace_ir::{DType, Op, Result, ensure};
 use super::products::{channels_first, channels_last};
 use crate::composite::{Trace, Wire, composite, forwarded};
 use crate::pointwise::Built;
+use crate::quantization::byte_type;
 use crate::{Attributes, Inferred, Types};
 
 /// `scale` and `zero_point` are positions of operands.
@@ -24,7 +25,7 @@ fn quantized(x: Wire<'_>, scale: usize, to: DType) -> Inferred<Wire<'_>> {
 }
 
 fn bytes(operands: &Types<'_>, index: usize) -> Result<Vec<DType>> {
-    Ok(vec![operands.expect(index, "INT8 or UINT8", |dtype| matches!(dtype, DType::I8 | DType::U8))?])
+    Ok(vec![byte_type(operands, index)?])
 }
 
 /// The product of two matrices of bytes, times their scales. Each is its data and its zero point.

@@ -2,6 +2,7 @@
 
 use millrace_ir::{DType, Result, Shape, bail, ensure, shape_of, show_shape};
 
+use crate::shape::may_be_equal;
 use crate::window::{TransposedWindow, Window, spatial};
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, with_float};
 
@@ -24,7 +25,7 @@ impl Operator for MaxUnpool {
 
     fn shapes(&self, operands: &Facts<'_>) -> Inferred<Vec<Shape>> {
         let (values, indices) = (operands.shape(0)?, operands.shape(1)?);
-        let alike = values.len() == indices.len() && !values.iter().zip(indices).any(|(a, b)| a.differs(b));
+        let alike = may_be_equal(values, indices);
         ensure!(alike, "the indices have shape {}, but the values {}", show_shape(indices), show_shape(values));
         if !operands.has(2) {
             let output = self.window.output(spatial(values)?, &self.kernel)?;
