@@ -257,7 +257,7 @@ impl Operator for Exchange {
 
     fn row_axes(&self, operands: &Facts<'_>) -> usize {
         let keeps_rows = matches!(self.written, Written::AllReduce(_) | Written::Broadcast(_));
-        if keeps_rows && operands.count() == 1 && !operands.constant_from(0) { operands.rank(0) } else { 0 }
+        if keeps_rows && operands.count() == 1 { operands.rank(0) } else { 0 }
     }
 
     fn role(&self) -> Role {

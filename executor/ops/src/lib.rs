@@ -2,32 +2,31 @@
 //!
 //! An operator lives in its family's file, with its tests, and has one line in that family's table.
 
-// Its tests count allocations, with an allocator of their own.
-#![cfg_attr(not(test), forbid(unsafe_code))]
+#![forbid(unsafe_code)]
 
-pub mod activation;
+mod activation;
 mod attention;
 mod attributes;
 pub mod broadcast;
-pub mod cast;
+mod cast;
 pub mod collective;
 pub mod composite;
 pub mod control;
-pub mod convolution;
+mod convolution;
 pub mod files;
 pub mod fused;
-pub mod generate;
+mod generate;
 #[cfg(test)]
 mod hostile;
 pub mod indexing;
 mod loss;
-pub mod matmul;
+mod matmul;
 #[cfg(test)]
 mod merging;
 pub mod microsoft;
 pub mod ml;
 pub mod movement;
-pub mod normalization;
+mod normalization;
 pub mod number;
 mod operands;
 mod operations;
@@ -35,12 +34,12 @@ mod operator;
 mod output;
 mod pace;
 mod pictures;
-pub mod pointwise;
-pub mod pooling;
+mod pointwise;
+mod pooling;
 pub mod quantization;
-pub mod recurrent;
-pub mod reduction;
-pub mod resize;
+mod recurrent;
+mod reduction;
+mod resize;
 mod sampling;
 mod sequence;
 pub mod shape;

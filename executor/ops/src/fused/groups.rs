@@ -41,7 +41,6 @@ impl Groups {
     pub(super) fn read(attributes: &mut Attributes<'_>) -> Result<Self> {
         let (bits, depth) = (attributes.count_or("bits", 8)?, attributes.required("K", Attributes::count)?);
         ensure!(matches!(bits, 4 | 8), "attribute 'bits' is {bits}, but must be 4 or 8");
-        ensure!((1..=1 << 40).contains(&depth), "attribute 'K' is {depth}, but must be from 1 to 2^40");
         Ok(Self { bits, depth })
     }
 
