@@ -72,7 +72,8 @@ pub trait Operator: Send + Sync {
     ///
     /// With a result of `k`, the first `k` axes of all results and all operands that are not constant may be replaced
     /// by `[rows, 1, ..]`, and each row's bits must come out the same. The caller lowers `k` until those axes are
-    /// equal on all of them. Some operand is not constant, but the first may be. An operator that can fail because of its data must say 0, so that it fails one request.
+    /// equal on all of them. At least one operand is not constant, though that need not be the first. An operator that
+    /// can fail because of its data must say 0, so that it fails only one request.
     fn row_axes(&self, _operands: &Facts<'_>) -> usize {
         0
     }

@@ -63,7 +63,7 @@ impl Coding {
         let bits = attributes.int_or("bits", 4)?;
         ensure!(matches!(bits, 2 | 4 | 8), "attribute 'bits' is {bits}, but must be 2, 4 or 8");
         let fits = (16..=1 << 24).contains(&block) && block.count_ones() == 1;
-        ensure!(fits, "attribute 'block_size' is {block}, but must be a power of two from 16");
+        ensure!(fits, "attribute 'block_size' is {block}, but must be a power of two from 16 to 2^24");
         Ok(Self { bits: bits as usize, block: block as usize })
     }
 
