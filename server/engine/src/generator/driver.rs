@@ -97,7 +97,7 @@ impl Driver {
             ledger: dispatcher.ledger.clone(),
             cache,
             step_timeout: dispatcher.request_timeout,
-            budget: Budget::new(matches!(&stepper, Stepper::Local { device, .. } if device.gpu().is_none())),
+            budget: stepper.budget(),
             stepper,
             drafting: Drafting::new(),
             trouble: Trouble::default(),

@@ -5,7 +5,6 @@ use std::time::{Duration, Instant};
 
 use millrace_generation::{Batcher, SequenceId, Step};
 
-use super::budget::Budget;
 use super::driver::{Driver, HELD_RECHECK};
 use super::pages::{Pages, RemotePages};
 use super::stepping::{Setback, Stepper};
@@ -155,7 +154,7 @@ impl Driver {
     async fn start_afresh(&mut self) {
         self.forget_pages().await;
         self.release_model();
-        self.budget = Budget::new();
+        self.budget = self.stepper.budget();
     }
 
     /// Only others can make room on the GPU or the ranks now. If they are slow to, they may be waiting for this driver.
@@ -163,7 +162,7 @@ impl Driver {
         let stuck = self.trouble.stuck_since.get_or_insert_with(Instant::now).elapsed();
         let waited = self.trouble.waiting_since.get_or_insert_with(Instant::now).elapsed();
         let age = self.jobs.values().next().map(|oldest| oldest.job.arrived.elapsed()).unwrap_or_default();
-        self.budget = Budget::new();
+        self.budget = self.stepper.budget();
         if stuck > self.step_timeout {
             self.trouble = Trouble::default();
             return Err(self.cache.ledger.no_room(PAGES));

@@ -8,6 +8,7 @@ use millrace_generation::Step;
 use millrace_ir::step::ENCODED;
 use millrace_runtime::Request;
 
+use super::budget::Budget;
 use super::driver::Driver;
 use crate::catalog::Version;
 use crate::cluster::SharedCache;
@@ -46,6 +47,11 @@ impl From<Error> for Setback {
 impl Stepper {
     pub fn local(device: Arc<Device>) -> Self {
         Self::Local { device, model: None, tenancy: None }
+    }
+
+    /// One that has measured nothing yet.
+    pub fn budget(&self) -> Budget {
+        Budget::new(matches!(self, Self::Local { device, .. } if device.gpu().is_none()))
     }
 
     /// Why no more steps can run.
