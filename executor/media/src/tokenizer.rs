@@ -315,26 +315,31 @@ impl Tokenizer {
     }
 }
 
-/// For a model of any type, the library first copies the vocabulary into trees that are several times its size.
+/// The reader for any type first copies the vocabulary into trees several times its size, so it is tried last.
 fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
     type Of<M> = TokenizerImpl<M, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
-    #[derive(Deserialize)]
-    struct File {
-        model: Model,
-    }
-    #[derive(Deserialize)]
-    struct Model {
-        r#type: Option<String>,
-    }
-    Ok(match serde_json::from_str::<File>(json)?.model.r#type.as_deref() {
-        Some("BPE") => serde_json::from_str::<Of<BPE>>(json)?.into(),
-        Some("WordPiece") => serde_json::from_str::<Of<WordPiece>>(json)?.into(),
-        _ => json.parse()?,
-    })
+    let typed = serde_json::from_str::<Of<BPE>>(json).map(Into::into);
+    typed.or_else(|_| serde_json::from_str::<Of<WordPiece>>(json).map(Into::into)).or_else(|_| json.parse())
 }
 
 /// The library panics on some faults in a tokeniser's file.
 fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T, String> {
     let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|_| "its parts do not agree".to_owned())?;
     outcome.map_err(|error| error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_model_is_read_with_or_without_its_type_and_keys_that_are_not_known() {
+        let word_piece = r#""unk_token": "b", "continuing_subword_prefix": "", "max_input_chars_per_word": 9"#;
+        for (kind, own) in [("BPE", r#""merges": []"#), ("WordPiece", word_piece)] {
+            for more in [format!(r#""type": "{kind}","#), format!(r#""type": "{kind}", "new": [1],"#), String::new()] {
+                let json = format!(r#"{{"model": {{{more} {own}, "vocab": {{"b": 0, "a": 1}}}}}}"#);
+                assert_eq!(parse(&json).unwrap().encode("ab", false).unwrap().get_ids(), [1, 0], "{json}");
+            }
+        }
+    }
 }

@@ -65,7 +65,11 @@ pub fn trim_heap() {
 /// Takes the pages of this program's code and constants out of the process. Those that are used come back from the file.
 ///
 /// Starting and compiling touch two thirds of them, which is more than a small model's weights, and serving few.
-pub fn unload_code() {
+pub fn unload_code(weights_bytes: usize) {
+    // Loading less takes no longer than it takes the code that is in use to come back.
+    if weights_bytes < 4 << 20 {
+        return;
+    }
     let (Ok(own), Ok(maps)) = (std::fs::read_link("/proc/self/exe"), File::open("/proc/self/smaps")) else { return };
     for range in unchanged_mappings(BufReader::new(maps), &own.to_string_lossy()) {
         // SAFETY: the mapping is read-only and has no page of its own, so its content stays that of the file.
@@ -73,16 +77,15 @@ pub fn unload_code() {
     }
 }
 
-/// A file's read-only mappings, but for those with pages that a loader or a debugger has written to.
+/// A program's mappings up to that of its code, but for those that a debugger has written to. Relocated ones follow.
 fn unchanged_mappings(smaps: impl BufRead, file: &str) -> Vec<std::ops::Range<usize>> {
-    let (mut found, mut current) = (Vec::new(), None);
+    let (mut found, mut current, mut has_passed_code) = (Vec::new(), None, false);
     for line in smaps.lines().map_while(io::Result::ok) {
         let mut words = line.split_whitespace();
         let (first, second) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
         if let Some((start, end)) = first.split_once('-') {
             let is_own = line.ends_with(file);
-            // Reading on would walk the pages of every model.
-            if !is_own && !found.is_empty() {
+            if std::mem::replace(&mut has_passed_code, is_own && second.contains('x')) {
                 break;
             }
             let address = |text| usize::from_str_radix(text, 16).ok();
@@ -222,12 +225,13 @@ mod tests {
         let smaps = [
             ("1-2", "r--p", "/lib/other", 0),
             ("2-3", "r--p", "/my bin/m", 0),
-            ("3-a", "r-xp", "/my bin/m", 0),
-            ("a-b", "r--p", "/my bin/m", 4),
+            ("3-4", "r--p", "/my bin/m", 4),
+            ("4-a", "r-xp", "/my bin/m", 0),
+            ("a-b", "r--p", "/my bin/m", 0),
             ("b-c", "rw-p", "/my bin/m", 0),
             ("c-d", "r--p", "", 0),
         ];
-        assert_eq!(unchanged_mappings(smaps.map(mapping).concat().as_bytes(), "/my bin/m"), [2..3, 3..10]);
+        assert_eq!(unchanged_mappings(smaps.map(mapping).concat().as_bytes(), "/my bin/m"), [2..3, 4..10]);
     }
 
     #[test]

@@ -60,7 +60,7 @@ struct UploadForm {
 ///
 /// With `Prefer: respond-async` it comes once the body has arrived, as a 202 with a status to follow.
 #[utoipa::path(
-    post, path = "/v1/models/{name}/versions", tag = "models", 
+    post, path = "/v1/models/{name}/versions", tag = "models",
     params(
         ModelPath,
         ("Prefer" = Option<String>, Header, nullable = false, description = "`respond-async`, and perhaps `, wait=SECONDS` before a 202"),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use millrace_checkpoints::import_step;
-use millrace_compiler::{Options, compile};
+use millrace_compiler::{Options, Quantize, compile};
 use millrace_cpu::{Cpu, CpuTarget};
 use millrace_cuda::CudaTarget;
 use millrace_ir::{Device, Program, Result, Tensor, ensure};
@@ -126,6 +126,9 @@ fn check(folder: &Path) -> Result<()> {
         "angles are made for each layer"
     );
     ensure!(explained(&model).steps.iter().any(|step| step.op == "PagedAttention"), "the plan is not explained");
+
+    let quantized = compile(&program, &Options { quantize: Quantize::Int8, ..Options::default() }, &CpuTarget)?;
+    ensure!(quantized.page_bytes() == model.plan().page_bytes().map(|it| it / 2), "quantising left the cache wide");
 
     let for_gpu = compile(&program, &Options::default(), &CudaTarget)?.root;
     let on_host = for_gpu.steps.iter().filter(|step| step.op.writes_resident() && for_gpu.device(step) == Device::Cpu);

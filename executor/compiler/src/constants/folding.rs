@@ -150,7 +150,8 @@ impl Constants<'_> {
                 && constant.dtype.is_float()
                 && constant.size_bytes() > WEIGHTS_BYTES.get()
         };
-        let may_wait = !is_small || inputs.iter().flatten().any(|&id| is_weights(self.get(id)));
+        let may_wait = !is_small
+            || (written > Some(INLINE_BYTES.get()) && inputs.iter().flatten().any(|&id| is_weights(self.get(id))));
         if may_wait && let Some(written) = written.filter(|_| self.is_deferrable(op, operator, inputs, &predicted)) {
             if operator.role() == Role::Pointwise && written <= self.folding.room(read) {
                 // Each operand is broadcast to the result, however small it is.

@@ -1,6 +1,8 @@
 //! Programs that are deep or ask for much.
 
-use millrace_ir::{ErrorKind, Plan};
+use millrace_compiler::{Options, compile};
+use millrace_cpu::CpuTarget;
+use millrace_ir::{ErrorKind, Plan, heap};
 use millrace_testing::{Source, explained, floats, run};
 
 #[test]
@@ -30,6 +32,19 @@ fn a_plan_holds_recipes_for_large_constants_and_notices_damage() {
     assert_eq!(source.load().plan().to_bytes(), bytes);
     bytes[100] ^= 1;
     assert!(Plan::from_bytes(&bytes).is_err());
+}
+
+#[test]
+#[cfg(debug_assertions)]
+fn compiling_holds_no_copies_of_many_small_matrices() {
+    const LAYERS: usize = 32;
+    let layer = |source: Source, at: usize| {
+        let ops = format!("scaled{at} = Mul w{at} 2; h{} = MatMul h{at} scaled{at}", at + 1);
+        source.weights(&format!("w{at}"), &[256, 256]).ops(&ops)
+    };
+    let program = (0..LAYERS).fold(Source::new("h0:FP32[n,256]", &format!("h{LAYERS}")), layer).program();
+    let (plan, peak) = heap::measure_peak(|| compile(&program, &Options::default(), &CpuTarget));
+    assert!(plan.is_ok() && peak < LAYERS * 256 * 256, "{peak}");
 }
 
 #[test]

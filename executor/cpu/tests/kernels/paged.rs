@@ -281,6 +281,17 @@ fn values_whose_sum_overflows_still_have_a_mean() {
 }
 
 #[test]
+fn a_key_too_large_for_a_half_cache_spoils_the_result_and_is_not_passed_over() {
+    let (rng, settings) = (&mut Rng::with_seed(0), PagedAttention { has_half_cache: true, ..NARROW });
+    let (mut keys, [.., v]) = (vec![0f32; 2 * 16], sequence(rng, &settings, 2));
+    keys[0] = -7e4;
+    let sequences = [[Tensor::from_vec(vec![2, 32], vec![1e-6f32; 64]), Tensor::from_vec(vec![2, 16], keys), v]];
+    for cpu in CPUS.iter().flatten().map(Some).chain([None]) {
+        assert!(run(rng, cpu, &settings, &sequences, at_once)[0].iter().all(|it| it.is_nan()));
+    }
+}
+
+#[test]
 fn a_sequence_reads_the_shared_pages_that_a_later_one_writes_in_the_same_step() {
     let rng = &mut Rng::with_seed(0);
     let sequences = [sequence(rng, &NARROW, 40)];

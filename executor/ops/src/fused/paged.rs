@@ -58,6 +58,8 @@ impl Cached for f16 {
     #[inline]
     fn copy_rounded(from: &[f32], to: &mut [Self]) {
         to.convert_from_f32_slice(from);
+        // An infinite key could hide itself, and leave an answer that is finite and wrong.
+        to.iter_mut().for_each(|it| *it = if it.is_infinite() { Self::NAN } else { *it });
     }
 }
 

@@ -61,12 +61,16 @@ impl Deployer {
         let recipe = self.recipe(caller, &model, &mut upload).await?;
         let deployer = self.clone();
         tokio::spawn(async move {
+            let bytes = upload.content.blobs().map(|blob| blob.size_bytes as usize).sum();
             let deployed = deployer.load_and_publish(model, upload, recipe, duplicates).await;
             if deployed.is_err() {
                 deployer.delete_unused_weights().await;
                 deployer.catalog.report_garbage();
             }
-            tokio::task::spawn_blocking(host::trim_heap);
+            tokio::task::spawn_blocking(move || {
+                host::trim_heap();
+                host::unload_code(bytes);
+            });
             deployed
         })
         .await?

@@ -77,6 +77,7 @@ mod tests {
         let (mut budget, tokens) = (Budget::new(false), |budget: &Budget, streams| budget.next(streams, 32, 99).tokens);
         budget.ran(64, Duration::from_millis(64));
         assert_eq!([0, 5, 100].map(|streams| tokens(&budget, streams)), [512, 405, 432]);
+        assert_eq!(tokens(&Budget { token_time: budget.token_time, ..Budget::new(true) }, 0), 256);
         budget.ran(64, Duration::from_secs(64));
         budget.ran(1, Duration::ZERO);
         assert_eq!([0, 5].map(|streams| tokens(&budget, streams)), [32, 37]);

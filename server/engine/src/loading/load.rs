@@ -27,8 +27,6 @@ use crate::memory::Charge;
 
 /// What each of the few turns at compiling may hold uncharged, so that weights which just fit can also be packed.
 const UNCHARGED_BYTES: usize = 8 << 20;
-/// Loading this much takes longer than it takes the code that is in use to come back.
-const SIZABLE_BYTES: usize = 4 << 20;
 
 pub(super) struct Load<'a> {
     loader: &'a Loader,
@@ -78,6 +76,7 @@ impl Load<'_> {
         // Every node needs the first of several ranks' plans, and only the node that is that rank needs its weights.
         let Options { rank, ranks, .. } = self.recipe.options;
         let is_wanted = (ranks == 1 || rank > 0) && !self.recipe.defers_weights;
+        host::unload_code(if is_wanted { weights_bytes } else { 0 });
         let model = is_wanted.then(|| self.model(built, on_gpus.clone())).transpose()?;
         drop(self.account.hand_over(outline_bytes)?);
         let outline_memory = self.loader.ledger.fix(outline_bytes);
@@ -243,9 +242,6 @@ impl Load<'_> {
         {
             tracing::warn!(%error, "these weights will not stay in the cache");
         }
-        if size.on_host >= SIZABLE_BYTES {
-            host::unload_code();
-        }
         let room = || {
             account.set_aside(size.on_host)?;
             heap::add_pages(size.on_host);
@@ -255,6 +251,7 @@ impl Load<'_> {
             return Ok(weights);
         }
         let program = self.program()?;
+        host::unload_code(size.on_host);
         account.set_aside(size.on_host)?;
         loader.files.get_or_pack(key, size, |into, unload| {
             let held = if unload.is_some() { size.on_host } else { len };
