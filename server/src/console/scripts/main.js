@@ -24,6 +24,7 @@ const SECTIONS = [
   { id: "nodes", title: "Nodes", role: "admin", page: nodesPage },
   { id: "keys", title: "Keys", role: "admin", page: keysPage, needsKeys: true },
 ];
+const FAILURES = { 0: "No answer", 403: "Not allowed", 404: "Not found", 429: "Too many requests" };
 
 const main = document.querySelector("main");
 let visit, watching;
@@ -32,8 +33,8 @@ function drawBar(current) {
   const offered = SECTIONS.filter(({ role, needsKeys }) => session.may(role) && (session.key || !needsKeys));
   const link = ({ id, title }) => h("a", { href: `#/${id}`, "aria-current": id === current && "page" }, title);
   show(document.getElementById("sections"), offered.map(link), h("a", { href: "docs" }, "API"));
-  const account = session.key &&
-    session.role && [badge(`${session.role} key`), button("Sign out", () => session.end(), ".small")];
+  const signOut = button("Sign out", () => session.end(), ".small");
+  const account = session.key && [session.role && badge(`${session.role} key`), signOut];
   show(document.getElementById("account"), account);
 }
 
@@ -60,10 +61,7 @@ async function content(signal, id, rest) {
     return await section.page(signal, ...rest.map(decodeURIComponent));
   } catch (error) {
     if (error.status === 401) return signInPage();
-    return failure(
-      { 0: "No answer", 403: "Not allowed", 404: "Not found" }[error.status] ?? "Something failed",
-      error.message,
-    );
+    return failure(FAILURES[error.status] ?? "Something failed", error.message);
   }
 }
 

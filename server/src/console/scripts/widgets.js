@@ -82,17 +82,21 @@ export function roundTrip(began) {
 /** A form whose `submit` runs once at a time. What that throws is shown above the actions. */
 export function form(submit, content, ...actions) {
   const failure = problem();
+  function setBusy(state) {
+    element.ariaBusy = state;
+    for (const action of element.querySelectorAll("button.primary")) action.ariaDisabled = state;
+  }
   async function onsubmit(event) {
     event.preventDefault();
     if (element.ariaBusy) return;
-    element.ariaBusy = "true";
+    setBusy("true");
     show(failure);
     try {
       await submit();
     } catch (error) {
       show(failure, error.message);
     }
-    element.ariaBusy = null;
+    setBusy(null);
   }
   const element = h("form.stack", { onsubmit }, content, failure, actions.length > 0 && h("div.row.actions", actions));
   return element;

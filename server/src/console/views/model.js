@@ -35,7 +35,8 @@ export async function modelPage(signal, name, tabId, chosen) {
     get(modelPath(name, number)),
     call(`${modelPath(name, number, "v2")}/ready`).then(
       () => null,
-      (error) => error.message,
+      // A 429 is about the key, and says nothing of the model.
+      (error) => (error.status === 429 ? Promise.reject(error) : error.message),
     ),
   ]);
 

@@ -40,7 +40,7 @@ export function openUpload({ files = [], folder, model = "" } = {}) {
   });
   const [bar, status] = [h("progress", { hidden: true, "aria-label": "Upload" }), h("p.quiet", { role: "status" })];
   let suggested = "";
-  let chosen;
+  let chosen, isSent;
 
   function pick(used) {
     (used === picker ? folderPicker : picker).value = "";
@@ -62,9 +62,16 @@ export function openUpload({ files = [], folder, model = "" } = {}) {
   }
 
   function showProgress(sent, total) {
-    if (sent < total) bar.value = sent / total;
-    else bar.removeAttribute("value");
-    show(status, sent < total ? `Sent ${format.bytes(sent)} of ${format.bytes(total)}` : "Compiling and storing…");
+    if (sent >= total) return showWait();
+    bar.value = sent / total;
+    show(status, `Sent ${format.bytes(sent)} of ${format.bytes(total)}`);
+  }
+
+  function showWait(trouble) {
+    isSent = true;
+    bar.removeAttribute("value");
+    const text = trouble ? `Still waiting to hear how it ends: ${trouble.message}` : "Compiling and storing…";
+    if (status.textContent !== text) show(status, text);
   }
 
   async function submit(signal) {
@@ -74,11 +81,16 @@ export function openUpload({ files = [], folder, model = "" } = {}) {
     body.append("program", chosen.program[1]);
     for (const [path, file] of chosen.files) body.append("file", file, path);
     bar.hidden = false;
+    isSent = false;
+    const stored = name.value;
+    const warn = () => isSent && toast(`The server has the files, and may still store them as ${stored}`);
+    signal.addEventListener("abort", warn);
     try {
-      const { name: stored, version, isNew } = await upload(name.value, body, signal, showProgress);
+      const { version, isNew } = await upload(stored, body, signal, { onProgress: showProgress, onWait: showWait });
       toast(isNew ? `Uploaded ${stored} version ${version}` : `Nothing changed: that is already version ${version}`);
       go(modelLink(stored, "overview", version));
     } finally {
+      signal.removeEventListener("abort", warn);
       bar.hidden = true;
       describeFiles();
     }
