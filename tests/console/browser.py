@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import served
 from axe_playwright_python.sync_playwright import Axe
-from playwright.sync_api import Browser, ConsoleMessage, expect, sync_playwright
+from playwright.sync_api import Browser, ConsoleMessage, Locator, expect, sync_playwright
 
 PATIENCE_MS = 60_000
 EXAMPLES = served.ROOT / "examples"
@@ -85,6 +85,11 @@ class ConsoleCase(served.Served):
 
     def sees(self, text: str) -> None:
         expect(self.page.locator("body")).to_contain_text(text, use_inner_text=True)
+
+    def compared(self, figure: str) -> Locator:
+        """A cell for each version that is shown side by side."""
+        title = self.page.get_by_role("rowheader", name=figure, exact=True)
+        return self.page.get_by_role("row").filter(has=title).get_by_role("cell")
 
     def check_looks(self, name: str) -> None:
         """Light and wide, then dark and narrow: axe finds no fault, and the page does not scroll sideways."""

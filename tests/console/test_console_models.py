@@ -5,10 +5,13 @@ import json
 import re
 import time
 
+import served
 from browser import EXAMPLES, ConsoleCase, program, unary
-from playwright.sync_api import expect
+from playwright.sync_api import Route, expect
 
 ONE_ROW = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [1, 2]}]}
+# It gains a second at each reading.
+CLOCK_OF_READINGS = "let now = 0; performance.now = () => (now += 1000);"
 
 
 class Models(ConsoleCase):
@@ -74,6 +77,107 @@ class Models(ConsoleCase):
             self.press("Cancel")
         self.assertEqual(self.api("GET", "/v1/models")["models"], [])
 
+    def answer_uploads_at_once(self) -> None:
+        """Leaves out the console's wait, so that the server gives a 202 however quickly it compiles."""
+
+        def hurry(route: Route) -> None:
+            self.assertEqual(route.request.headers["prefer"], "respond-async, wait=10")
+            route.continue_(headers=route.request.headers | {"prefer": "respond-async"})
+
+        self.page.route("**/v1/models/m/versions", hurry)
+        self.page.goto("/")
+        self.sees("Drop a model here")
+
+    def test_a_long_upload_is_followed_to_its_end(self) -> None:
+        self.answer_uploads_at_once()
+        for op, end in ("Rleu", "Relu"), ("Neg", "Uploaded m version 1"), ("Neg", "that is already version 1"):
+            self.drop("m.json", unary(op))
+            with self.page.expect_response(lambda reply: reply.status == 202):
+                self.press("Upload")
+            self.sees(end)
+        self.sees("Digest")
+
+    def test_an_upload_outlasts_failures_to_read_its_status(self) -> None:
+        self.answer_uploads_at_once()
+        statuses = "**/uploads/*"
+        self.page.route(statuses, lambda route: route.abort())
+        self.drop("m.json", unary("Neg"))
+        self.press("Upload")
+        self.sees("Still waiting to hear how it ends: The server did not answer")
+        self.page.route(statuses, lambda route: route.fulfill(status=502))
+        self.sees("status 502")
+        self.check_looks("upload-waiting")
+        self.page.route(statuses, lambda route: route.fulfill(json={"id": "0", "state": "running"}))
+        self.sees("Compiling and storing")
+        self.page.unroute(statuses)
+        self.sees("Uploaded m version 1")
+
+        self.sees("Digest")
+        self.page.route(statuses, lambda route: route.abort())
+        self.drop("m.json", unary("Abs"))
+        self.press("Upload")
+        self.sees("Still waiting")
+        self.press("Cancel")
+        self.sees("The server has the files, and may still store them as m")
+
+    def test_a_canary_is_compared_with_the_version_that_it_replaces(self) -> None:
+        def send(version: int, count: int, body: object = ONE_ROW) -> None:
+            for _ in range(count):
+                served.call(self.server, "POST", f"/v2/models/m/versions/{version}/infer", body)
+
+        for op in "Abs", "Neg", "Relu":
+            self.upload("m", unary(op))
+        self.api("PUT", "/v1/models/m/traffic", data={"weights": {"2": 90, "3": 10}})
+        send(2, 5)
+        self.page.goto("/#/models/m/versions")
+        self.sees("Too few requests to judge version 2 and version 3")
+        # The second reading gives a rate, so the count has begun.
+        expect(self.compared("Requests a second, now")).to_have_text(["0", "0"])
+        expect(self.compared("Median latency")).to_have_text(["–", "–"])
+
+        send(2, 100)
+        send(3, 6)
+        send(3, 2, {"inputs": []})
+        expect(self.compared("Requests")).to_have_text(["100", "too few 8"])
+        expect(self.compared("Errors")).to_have_text(["0%", "25%"])
+        self.sees("Too few requests to judge version 3:")
+        for figure in "Mean latency", "Median latency", "99th percentile":
+            expect(self.compared(figure)).to_have_text([re.compile(r"\d m?s")] * 2)
+        expect(self.compared("First token, median")).to_have_count(0)
+        self.check_looks("canary")
+
+        send(3, 92)
+        expect(self.page.locator("main")).not_to_contain_text("few")
+        self.press("Count from now")
+        send(1, 1)
+        expect(self.compared("Requests")).to_have_text(["too few 1", "too few 0", "too few 0"])
+
+    def test_each_version_has_its_own_figures_summed_over_servers(self) -> None:
+        seconds = itertools.count()
+
+        def reading() -> str:
+            second = next(seconds)
+            server = second % 2
+            lines = [f"millrace_start_time_seconds {server}"]
+            for version, rate, low, high in (1, 100, 0.001, 0.002), (2, 10, 0.1, 0.2):
+                labels, count = f'model="m",version="{version}"', server * 10**6 + second * rate
+                lines.append(f'millrace_requests_total{{{labels},status="200"}} {count}')
+                lines.append(f"millrace_version_duration_seconds_sum{{{labels}}} {count * high}")
+                for bound, within in (low, 0), (high, count), ("+Inf", count):
+                    lines.append(f'millrace_version_duration_seconds_bucket{{le="{bound}",{labels}}} {within}')
+            return "\n".join(lines)
+
+        for op in "Neg", "Abs":
+            self.upload("m", unary(op))
+        self.page.add_init_script(CLOCK_OF_READINGS)
+        self.page.route("**/metrics", lambda route: route.fulfill(body=reading()))
+        self.page.goto("/#/models/m/versions")
+        expect(self.compared("Mean latency")).to_have_text(["2 ms", "200 ms"])
+        expect(self.compared("Median latency")).to_have_text(["1.5 ms", "150 ms"])
+        expect(self.compared("99th percentile")).to_have_text(["1.99 ms", "199 ms"])
+        # They tend to 200 and 20, and one server alone would give 100 and 10.
+        expect(self.compared("Requests a second, now")).to_have_text([re.compile(r"^(1[5-9]|20)")] * 2)
+
     def test_traffic_moves_and_versions_are_deleted(self) -> None:
         for name, op in ("m", "Relu"), ("m", "Neg"), ("other", "Abs"):
             self.upload(name, unary(op))
@@ -101,7 +205,7 @@ class Models(ConsoleCase):
         self.sees("go to the newest version")
         self.press("Delete")
         self.press("Delete")
-        expect(self.page.locator("tbody tr")).to_have_count(1)
+        expect(self.page.get_by_role("group", name="Versions", exact=True).locator("tbody tr")).to_have_count(1)
         model = self.api("GET", "/v1/models/m")
         self.assertEqual((model["versions"], model["weights"]), ([2], {}))
         self.press("Delete this model")
@@ -165,8 +269,7 @@ class Models(ConsoleCase):
             series = f'millrace_requests_total{{model="m",version="1",status="200"}} {count}'
             return f"millrace_start_time_seconds {server}\nmillrace_store_up 0\n{series}\n"
 
-        # A clock that gains a second at each reading.
-        self.page.add_init_script("let now = 0; performance.now = () => (now += 1000);")
+        self.page.add_init_script(CLOCK_OF_READINGS)
         self.page.route("**/metrics", lambda route: route.fulfill(body=reading()))
         self.page.goto("/#/activity")
         self.sees("The sum over 2 servers")

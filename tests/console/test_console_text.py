@@ -172,6 +172,14 @@ class Chat(CheckpointCase):
     def wait_for_ended_requests(self, count: int) -> None:
         eventually(lambda: self.server.metric("millrace_requests_total", 'model="m"') == count, "the server stopped")
 
+    def test_versions_are_compared_by_their_first_tokens(self) -> None:
+        self.push(write_llama(self.folder, REPLY))
+        self.follow("Versions and traffic")
+        expect(self.compared("Requests a second, now")).to_have_text(["0"])
+        self.api("POST", "/v1/completions", data={"model": "m", "prompt": "Once"})
+        for figure in "First token, median", "First token, 99th percentile":
+            expect(self.compared(figure)).to_have_text([re.compile(r"\d m?s")])
+
     def test_a_reply_that_breaks_off_says_so(self) -> None:
         self.push(write_llama(self.folder, REPLY, ends=False))
         self.send("one")

@@ -36,6 +36,7 @@ const FILES: &[(&str, &str)] = files![
     "styles/theme.css",
     "views/activity.js",
     "views/chat.js",
+    "views/comparison.js",
     "views/keys.js",
     "views/media.js",
     "views/model.js",

@@ -10,7 +10,7 @@ const short = new Intl.NumberFormat("en", {
 export const number = (value) => (value == null ? NONE : short.format(value));
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const score = (value) => value.toFixed(4);
-export const percent = (fraction) => `${number(100 * fraction)}%`;
+export const percent = (fraction) => (fraction == null ? NONE : `${number(100 * fraction)}%`);
 export const date = (text) => new Date(text).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
 export const shape = (axes) => (axes ? `[${axes.map((axis) => (axis === -1 ? "?" : axis)).join(", ")}]` : "any shape");
 export const device = (kind) => (kind === "cuda" ? "GPU" : "CPU");

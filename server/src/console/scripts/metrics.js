@@ -3,44 +3,80 @@
 // Behind a load balancer each reading may come from another server. Servers are told apart by their start time, a
 // rate comes from two readings of the same one, and the rates of those heard from lately are added up.
 
-import { call, poll } from "./api.js";
+import { call, paced, poll } from "./api.js";
 
 export const KEPT = 120;
 const PAUSE_MS = 1000;
-const FORGET_AFTER_MS = 15_000;
+const FORGET_AFTER_READINGS = 15;
+const TIMEOUT_MS = 15_000;
+
+// A key's name is a label, and may hold anything but a newline: quotes come escaped, and U+2028 as it is.
+const SAMPLE = /^millrace_(\w+)(?:\{(.*)\})? (\S+)$/s;
+const LABEL = /(\w+)="((?:[^"\\]|\\.)*)",?/gsy;
 
 /** `history` has a list of server intervals for each reading, oldest first, or null where a reading failed. */
-export const live = Object.assign(new EventTarget(), { history: [], error: null });
+export const live = Object.assign(new EventTarget(), { history: [], latest: null, error: null });
 
-const newCounts = () => ({ requests: 0, failures: 0, runs: 0, batched: 0, buckets: new Map() });
+export const secondsBetweenReadings = () => paced(PAUSE_MS) / 1000;
+
+/** Where each series goes, in the counts of its version if it has one, and otherwise of its model. */
+const TOTALS = {
+  batch_size_count: "runs",
+  batch_size_sum: "batched",
+  version_duration_seconds_sum: "seconds",
+};
+const HISTOGRAMS = {
+  request_duration_seconds_bucket: "latency",
+  version_duration_seconds_bucket: "latency",
+  version_time_to_first_token_seconds_bucket: "firstToken",
+};
+
+const newCounts = () => ({
+  requests: 0,
+  failures: 0,
+  runs: 0,
+  batched: 0,
+  seconds: 0,
+  latency: new Map(),
+  firstToken: new Map(),
+});
+const newModel = () => ({ ...newCounts(), versions: new Map() });
+
+function entry(map, key, make) {
+  if (!map.has(key)) map.set(key, make());
+  return map.get(key);
+}
 
 function parse(text) {
   const reading = { at: performance.now(), models: new Map(), residentBytes: 0 };
-  for (const [, metric, labels = "", figure] of text.matchAll(/^millrace_(\w+)(?:\{(.*)\})? (\S+)$/gm)) {
-    const label = (name) => labels.match(`\\b${name}="([^"]*)"`)?.[1];
-    const [value, model] = [Number(figure), label("model")];
+  for (const line of text.split("\n")) {
+    const [, metric, labels = "", figure] = line.match(SAMPLE) ?? [];
+    const { model, version, status, le } = Object.fromEntries([...labels.matchAll(LABEL)].map((pair) => pair.slice(1)));
+    const value = Number(figure);
     if (metric === "start_time_seconds") reading.server = figure;
     if (metric === "resident_bytes") reading.residentBytes += value;
     if (metric === "store_up") reading.isStoreUp = value === 1;
     if (!model) continue;
-    if (!reading.models.has(model)) reading.models.set(model, newCounts());
-    const counts = reading.models.get(model);
-    if (metric === "requests_total") counts.requests += value;
-    if (metric === "requests_total" && label("status") !== "200") counts.failures += value;
-    if (metric === "batch_size_count") counts.runs = value;
-    if (metric === "batch_size_sum") counts.batched = value;
-    if (metric === "request_duration_seconds_bucket") counts.buckets.set(Number(label("le")) || Infinity, value);
+    const whole = entry(reading.models, model, newModel);
+    const counts = version ? entry(whole.versions, Number(version), newCounts) : whole;
+    if (metric in TOTALS) counts[TOTALS[metric]] = value;
+    if (metric in HISTOGRAMS) counts[HISTOGRAMS[metric]].set(Number(le) || Infinity, value);
+    for (const each of metric === "requests_total" ? [whole, counts] : []) {
+      each.requests += value;
+      if (status !== "200") each.failures += value;
+    }
   }
   return reading;
 }
 
-/** Adds what one model's counters gained a second. They fall when a version is deleted, which counts as no gain. */
-function addRates(total, model, { before, after }) {
-  const [from, to] = [before.models.get(model) ?? newCounts(), after.models.get(model)];
-  const rate = (start, end) => (Math.max(0, end - start) * 1000) / (after.at - before.at);
-  for (const name of ["requests", "failures", "runs", "batched"]) total[name] += rate(from[name], to[name]);
-  for (const [bound, count] of to.buckets) {
-    total.buckets.set(bound, (total.buckets.get(bound) ?? 0) + rate(from.buckets.get(bound) ?? 0, count));
+/** Adds what counters gained, times `scale`. They fall when a version is deleted, which counts as no gain. */
+function addGain(total, from = newCounts(), to, scale = 1) {
+  const gain = (start = 0, end) => Math.max(0, end - start) * scale;
+  for (const name of ["requests", "failures", ...Object.values(TOTALS)]) total[name] += gain(from[name], to[name]);
+  for (const name of new Set(Object.values(HISTOGRAMS))) {
+    for (const [bound, count] of to[name]) {
+      total[name].set(bound, (total[name].get(bound) ?? 0) + gain(from[name].get(bound), count));
+    }
   }
 }
 
@@ -55,33 +91,75 @@ function quantile(buckets, fraction) {
   return null;
 }
 
-/** The mean over some of the history, for one model or for all. Null if nothing was read then. */
-export function summarise(readings, model) {
+/** The mean over some of the history, for a version, a model or all. Null if nothing was read then. */
+export function summarise(readings, model, version) {
   const read = readings.filter((intervals) => intervals?.length);
   if (!read.length) return null;
   const total = newCounts();
-  for (const interval of read.flat()) {
-    const models = model ? [model].filter((name) => interval.after.models.has(name)) : interval.after.models.keys();
-    for (const name of models) addRates(total, name, interval);
+  for (const { before, after } of read.flat()) {
+    for (const name of model ? [model] : after.models.keys()) {
+      const counts = ({ models }) => (version ? models.get(name)?.versions.get(version) : models.get(name));
+      if (counts(after)) addGain(total, counts(before), counts(after), 1000 / (after.at - before.at));
+    }
   }
   return {
     rate: total.requests / read.length,
     failureRate: total.failures / read.length,
     batch: total.runs ? total.batched / total.runs : null,
-    p50: quantile(total.buckets, 0.5),
-    p99: quantile(total.buckets, 0.99),
+    p50: quantile(total.latency, 0.5),
+    p99: quantile(total.latency, 0.99),
   };
+}
+
+/** What each version of a model has answered between the first and the last reading that it is given of each server. */
+export class VersionTally {
+  began = new Date();
+  #servers = new Map();
+
+  constructor(model) {
+    this.model = model;
+  }
+
+  add(reading) {
+    const versions = reading.models.get(this.model)?.versions ?? new Map();
+    entry(this.#servers, reading.server, () => ({ first: versions })).last = versions;
+  }
+
+  /** Those that have answered any request. */
+  versions() {
+    const known = new Set([...this.#servers.values()].flatMap(({ last }) => [...last.keys()]));
+    return [...known].filter((version) => this.of(version).requests);
+  }
+
+  of(version) {
+    const total = newCounts();
+    for (const { first, last } of this.#servers.values()) {
+      if (last.has(version)) addGain(total, first.get(version), last.get(version));
+    }
+    const timed = total.latency.get(Infinity);
+    return {
+      requests: total.requests,
+      errorShare: total.requests ? total.failures / total.requests : null,
+      mean: timed ? total.seconds / timed : null,
+      p50: quantile(total.latency, 0.5),
+      p99: quantile(total.latency, 0.99),
+      firstTokenP50: quantile(total.firstToken, 0.5),
+      firstTokenP99: quantile(total.firstToken, 0.99),
+    };
+  }
 }
 
 export function watch(signal) {
   const servers = new Map();
-  live.history = [];
+  const forgetAfterMs = FORGET_AFTER_READINGS * paced(PAUSE_MS);
+  Object.assign(live, { history: [], latest: null, error: null });
   poll(signal, PAUSE_MS, async () => {
     try {
-      const after = parse(await (await call("metrics", { signal: AbortSignal.timeout(FORGET_AFTER_MS) })).text());
-      for (const [id, server] of servers) if (after.at - server.after.at > FORGET_AFTER_MS) servers.delete(id);
+      const after = parse(await (await call("metrics", { signal: AbortSignal.timeout(TIMEOUT_MS) })).text());
+      for (const [id, server] of servers) if (after.at - server.after.at > forgetAfterMs) servers.delete(id);
       servers.set(after.server, { before: servers.get(after.server)?.after, after });
       live.history.push([...servers.values()].filter(({ before }) => before));
+      live.latest = after;
       live.error = null;
     } catch (error) {
       live.history.push(null);

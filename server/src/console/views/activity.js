@@ -3,12 +3,12 @@
 import { chart } from "../scripts/chart.js";
 import { h, show } from "../scripts/dom.js";
 import * as format from "../scripts/format.js";
-import { KEPT, live, summarise } from "../scripts/metrics.js";
+import { KEPT, live, secondsBetweenReadings, summarise } from "../scripts/metrics.js";
 import { card, colour, heading, problem, tiles } from "../scripts/widgets.js";
 
 const RECENT_READINGS = 10;
 
-export const recent = (model) => summarise(live.history.slice(-RECENT_READINGS), model) ?? {};
+export const recent = (model, version) => summarise(live.history.slice(-RECENT_READINGS), model, version) ?? {};
 
 /** Calls `draw` now and after every reading. */
 export function onReading(signal, draw) {
@@ -30,7 +30,11 @@ export function activity(signal, model) {
     const points = [...Array(KEPT - live.history.length).fill(null), ...live.history].map(summary);
     const series = (label, field, paint) => ({ label, colour: paint, values: points.map((point) => point?.[field]) });
     const servers = live.history.at(-1) ?? [];
-    const axis = { ends: ["2 min ago", "now"], describe: (index) => `About ${KEPT - 1 - index} s ago` };
+    const step = secondsBetweenReadings();
+    const axis = {
+      ends: [`${Math.round((KEPT * step) / 60)} min ago`, "now"],
+      describe: (index) => `About ${Math.round((KEPT - 1 - index) * step)} s ago`,
+    };
     rates.draw({
       ...axis,
       series: [

@@ -1,9 +1,10 @@
-// A model's versions: their shares of traffic, and deleting them.
+// A model's versions: their shares of traffic, how each is doing, and deleting them.
 
 import { get, modelPath, remove, send, session } from "../scripts/api.js";
 import { go, h, reload, show } from "../scripts/dom.js";
 import * as format from "../scripts/format.js";
 import { button, card, confirmRemoval, form, modelLink, shareBar, table, toast } from "../scripts/widgets.js";
+import { comparison } from "./comparison.js";
 
 function deleteVersion(model, number) {
   const isLast = model.versions.length === 1;
@@ -24,7 +25,7 @@ function deleteModel({ name, versions }) {
   });
 }
 
-export function trafficTab({ model }) {
+export function trafficTab({ signal, model }) {
   const mayChange = session.may("deploy");
   const isPinned = Object.keys(model.weights).length > 0;
   const weights = isPinned ? { ...model.weights } : { [model.versions.at(-1)]: 100 };
@@ -84,11 +85,14 @@ export function trafficTab({ model }) {
     bar,
     table("Versions", columns, model.versions.toReversed(), row),
   ];
-  if (!mayChange) return card("Traffic", content, h("p.quiet", "Changing this needs a key with the role deploy."));
+  const compared = comparison(signal, model);
+  if (!mayChange)
+    return [card("Traffic", content, h("p.quiet", "Changing this needs a key with the role deploy.")), compared];
   const follow =
     isPinned && button("Follow the newest version", () => apply({}).catch((error) => toast(error.message)));
   return [
     card("Traffic", form(submit, content, h("button.primary", { id: "apply" }, "Apply weights"), follow)),
+    compared,
     h(
       "div.row",
       button("Delete this model", () => deleteModel(model), ".danger"),
