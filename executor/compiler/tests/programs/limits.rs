@@ -42,7 +42,7 @@ fn compiling_holds_no_copies_of_many_small_matrices() {
         let ops = format!("scaled{at} = Mul w{at} 2; h{} = MatMul h{at} scaled{at}", at + 1);
         source.weights(&format!("w{at}"), &[256, 256]).ops(&ops)
     };
-    let program = (0..LAYERS).fold(Source::new("h0:FP32[n,256]", &format!("h{LAYERS}")), layer).program();
+    let program = (0..LAYERS).fold(Source::new("h0:FP32[n,256]", &format!("h{LAYERS}")), layer).import().unwrap();
     let (plan, peak) = heap::measure_peak(|| compile(&program, &Options::default(), &CpuTarget));
     assert!(plan.is_ok() && peak < LAYERS * 256 * 256, "{peak}");
 }
