@@ -97,7 +97,7 @@ class Access(ConsoleCase):
         self.sign_in(key["key"])
         self.sees("No models to show")
         self.api("DELETE", f"/v1/keys/{key['id']}")
-        expect(self.page.get_by_role("alert")).to_have_text("You were signed out: the key is wrong, or was revoked")
+        expect(self.page.get_by_role("alert")).to_contain_text("You were signed out: the key is wrong, or was revoked")
 
     def test_a_key_past_its_limit_is_told_so_and_stays_signed_in(self) -> None:
         self.page.goto("/")

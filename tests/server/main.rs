@@ -22,6 +22,7 @@ mod keys;
 mod logs;
 mod manual;
 mod memory;
+mod messages;
 mod models;
 mod operations;
 mod peers;

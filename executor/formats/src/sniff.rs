@@ -13,7 +13,7 @@ const SIGNATURES: &[(usize, &[u8], &str)] = &[
         b"\0\0\0\0{\"",
         "a safetensors file, which holds weights but no graph; send it with its config.json, or export to ONNX",
     ),
-    (0, b"GGUF", "a GGUF file; export the original model to ONNX"),
+    (0, b"GGUF", "a GGUF file; use the original checkpoint, as hf://OWNER/REPO, or export it to ONNX"),
     (0, b"\x89HDF", "an HDF5 file, such as a Keras model; convert it to ONNX"),
     (4, b"TFL3", "a TFLite model; convert it to ONNX"),
     (4, b"ORTM", "in ONNX Runtime's own format; upload the ONNX file that it was made from"),

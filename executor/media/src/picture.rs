@@ -153,7 +153,9 @@ fn format_of(file: &[u8]) -> Result<ImageFormat> {
             .find(|(at, mark, _)| file.get(*at..).is_some_and(|rest| rest.starts_with(mark)))
             .map_or("of an unknown format", |other| other.2),
     };
-    let message = format!("the file is {what}; send a picture as JPEG, PNG, WebP, GIF, BMP, TIFF or PNM");
+    let message = format!(
+        "the file is {what}; send a picture as JPEG, PNG, WebP, GIF, BMP, TIFF or PNM, with curl by `--data-binary @FILE`"
+    );
     Err(Error::new(ErrorKind::InvalidRequest, message))
 }
 

@@ -9,12 +9,12 @@ use std::sync::Arc;
 use axum::extract::{FromRequestParts, MatchedPath, RawPathParams, Request, State};
 use axum::http::header::AUTHORIZATION;
 use axum::http::request::Parts;
-use axum::http::{HeaderMap, Method, Uri};
+use axum::http::{HeaderMap, Method};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use futures_util::FutureExt;
 use millrace_engine::Engine;
-use millrace_engine::error::{Code, Error, Result};
+use millrace_engine::error::{Error, Result};
 use millrace_engine::keys::{AdminKey, Caller, Permit, Role};
 use millrace_engine::trace::{KeyValue, Span};
 use utoipa::openapi::OpenApi;
@@ -25,6 +25,7 @@ use utoipa_axum::router::OpenApiRouter;
 use super::error::{ApiError, ApiResult};
 use super::extract::header;
 use super::tasks::split_model;
+use super::unrouted::no_such_method;
 
 const SCHEME: &str = "key";
 /// The path parameter that names a model.
@@ -76,7 +77,8 @@ pub struct Gate {
 enum Rule {
     Open,
     Needs(Role),
-    NoSuchMethod,
+    /// With those that the path takes.
+    NoSuchMethod(String),
 }
 
 impl Gate {
@@ -101,6 +103,11 @@ impl Gate {
         }
     }
 
+    /// Each path, with the methods that it takes.
+    pub fn routes(&self) -> impl Iterator<Item = (&str, String)> {
+        self.rules.iter().map(|(path, rules)| (path.as_str(), methods(rules)))
+    }
+
     fn rule(&self, request: &Parts) -> Rule {
         // With no route, all that any key can get is the 404.
         let Some(path) = request.extensions.get::<MatchedPath>() else { return Rule::Needs(Role::Infer) };
@@ -108,9 +115,13 @@ impl Gate {
         let method = if request.method == Method::HEAD { &Method::GET } else { &request.method };
         match rules.iter().find(|(known, _)| known == method) {
             Some((_, role)) => role.map_or(Rule::Open, Rule::Needs),
-            None => Rule::NoSuchMethod,
+            None => Rule::NoSuchMethod(methods(rules)),
         }
     }
+}
+
+fn methods(rules: &[(Method, Option<Role>)]) -> String {
+    Vec::from_iter(rules.iter().map(|(method, _)| method.as_str())).join(" or ")
 }
 
 pub fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> impl Future<Output = Response> {
@@ -129,7 +140,7 @@ async fn run_if_allowed(gate: Arc<Gate>, request: Request, next: Next) -> ApiRes
     let role = match gate.rule(&head) {
         Rule::Open => return Ok(next.run(Request::from_parts(head, body)).await),
         Rule::Needs(role) => role,
-        Rule::NoSuchMethod => return Err(no_such_method(&head.method, &head.uri).into()),
+        Rule::NoSuchMethod(methods) => return Err(no_such_method(&head.method, &head.uri, &methods).into()),
     };
     let caller = gate.authenticate(&head.headers).await?;
     let mut permit = None;
@@ -155,10 +166,6 @@ fn describe(span: &Span, request: &Parts) {
     let method = || METHODS.iter().find(|&method| method == request.method).map_or("_OTHER", Method::as_str);
     span.name(|| format!("{} {}", method(), route()).trim_end().into());
     span.describe(|| [KeyValue::new("http.request.method", method()), KeyValue::new("http.route", route().to_owned())]);
-}
-
-pub fn no_such_method(method: &Method, uri: &Uri) -> Error {
-    Code::MethodNotAllowed.error(format!("{} does not take {method}; the Allow header lists what it takes", uri.path()))
 }
 
 async fn authorise(caller: &Caller, role: Role, request: &mut Parts) -> Result<()> {

@@ -22,9 +22,11 @@ mod repository;
 mod request_log;
 mod spec;
 mod tasks;
+mod unrouted;
 mod upload;
 mod upload_status;
 
+use std::future::ready;
 use std::pin::pin;
 use std::sync::Arc;
 
@@ -33,7 +35,6 @@ use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Router, middleware};
 use millrace_engine::Engine;
-use millrace_engine::error::Code;
 use millrace_engine::keys::{AdminKey, Caller, Role};
 use tower_service::Service as _;
 use utoipa::OpenApi;
@@ -129,6 +130,8 @@ impl Api {
     pub fn new(engine: Arc<Engine>, admin_key: Option<AdminKey>, sites: Sites) -> Self {
         let (router, spec) = routes().split_for_parts();
         let gate = Arc::new(Gate::new(engine.clone(), admin_key, &spec));
+        let known = gate.clone();
+        let no_such_route = move |uri: Uri| ready(unrouted::no_such_route(&uri, known.routes()));
         let mut router =
             router.fallback(no_such_route).layer(middleware::from_fn_with_state(gate.clone(), access::admit));
         router = router.merge(crate::console::routes()).merge(docs::routes());
@@ -151,8 +154,4 @@ impl Api {
         };
         exchange.reply(if is_openai && !is_grpc { tasks::openai::reword(response) } else { response })
     }
-}
-
-async fn no_such_route(uri: Uri) -> ApiError {
-    Code::NotFound.error(format!("there is no route {}; /openapi.json lists those that there are", uri.path())).into()
 }

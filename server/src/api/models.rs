@@ -11,7 +11,7 @@ use axum::{Extension, Json};
 use futures_util::{StreamExt, stream};
 use millrace_checkpoints::{Medium, Task};
 use millrace_engine::catalog::schema::{MediumName, TaskName};
-use millrace_engine::catalog::{self, Settings, TensorInfo, Version, check_model_name};
+use millrace_engine::catalog::{self, Settings, TensorInfo, Version, Which, check_model_name};
 use millrace_engine::error::{Code, Error, Result};
 use millrace_store::{Blob, Pin, TrafficShares};
 use serde::{Deserialize, Serialize};
@@ -19,7 +19,7 @@ use serde_json::{Map, Value, json};
 use utoipa::{IntoParams, ToSchema};
 
 use super::error::ApiResult;
-use super::extract::{InJson, InPath, InQuery, ModelPath, Stored, VersionPath};
+use super::extract::{InJson, InPath, InQuery, ModelPath, Named, Stored, VersionPath};
 use super::reply::charged;
 use super::tasks::without_owner;
 use super::{Calling, State};
@@ -271,8 +271,11 @@ pub async fn get_version(Stored(version): Stored) -> Json<VersionInfo> {
 pub async fn delete_version(
     engine: State,
     Extension(caller): Calling,
-    Stored(version): Stored,
+    Named(name, which): Named,
 ) -> ApiResult<StatusCode> {
+    // However slow the store is: another replica may just have stored this version, or a later one.
+    engine.feed.sync().await?;
+    let version = engine.catalog.get(&name, which.unwrap_or(Which::Latest))?;
     engine.deployer.delete(caller, version.model.clone(), Some(version.number)).await?;
     Ok(StatusCode::NO_CONTENT)
 }

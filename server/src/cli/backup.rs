@@ -50,7 +50,7 @@ impl Arguments {
 /// The file gets its name only once it is whole and on disk. Gives its size.
 async fn copy(store: &Path, file: &Path) -> Result<u64> {
     let file = std::path::absolute(file)?;
-    ensure!(file.symlink_metadata().is_err(), "it exists already");
+    ensure!(file.symlink_metadata().is_err(), "it exists already; name a new file");
     let folder = file.parent().context("it is a folder")?;
     // Dropping it deletes the copy, and the journal that SQLite puts beside that.
     let scratch =

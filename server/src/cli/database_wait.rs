@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use clap::Args;
 use millrace_store::{Location, Store};
 
@@ -30,7 +30,17 @@ impl DatabaseWait {
                     }
                     tokio::time::sleep(PAUSE).await;
                 }
-                outcome => return outcome.with_context(|| format!("cannot open {location}")),
+                Err(error) => {
+                    let advice = match location {
+                        Location::Postgres(_) if error.is_unreachable() => {
+                            "; start it, check the host and port in --database-url, or raise --database-wait"
+                        }
+                        _ if error.is_missing_database() => "; make it with `createdb`, or check --database-url",
+                        _ => "",
+                    };
+                    bail!("cannot open {location}: {error}{advice}");
+                }
+                Ok(store) => return Ok(store),
             }
         }
     }

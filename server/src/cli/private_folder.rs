@@ -27,6 +27,7 @@ const STICKY: u32 = 0o1000;
 /// A folder that is another user's, or holds other things too, keeps its mode: only the server's part is made private.
 /// Uploads are spooled to files that have no name.
 pub fn prepare(folder: &Path) -> Result<()> {
+    anyhow::ensure!(!folder.is_file(), "cannot create --data-dir {}: it is a file; name a folder", folder.display());
     create(folder).with_context(|| format!("cannot create --data-dir {}", folder.display()))?;
     tempfile::tempfile_in(folder).with_context(|| format!("cannot write in --data-dir {}", folder.display()))?;
     make_private(folder).with_context(|| format!("cannot make --data-dir {} private", folder.display()))

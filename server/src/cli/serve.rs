@@ -38,6 +38,7 @@ enum DeviceChoice {
     Auto,
     Cpu,
     /// Every visible GPU, or exit if none works
+    #[value(alias = "gpu")]
     Cuda,
 }
 
@@ -51,7 +52,9 @@ impl DeviceChoice {
             }
         };
         match pool {
-            Err(reason) if self == Self::Cuda => bail!("--device cuda: {reason}"),
+            Err(reason) if self == Self::Cuda => {
+                bail!("--device cuda: {reason}; `millrace doctor` says what to install")
+            }
             pool => Ok(Devices::new(threads, pool)),
         }
     }
@@ -98,11 +101,11 @@ pub struct Arguments {
     threads: Option<u16>,
 
     /// Bound on loaded models, sequences, compilations and requests together [default: 80% of what cgroups allow]
-    #[arg(long, env = "MILLRACE_MEMORY_LIMIT", value_name = "SIZE")]
+    #[arg(long, env = "MILLRACE_MEMORY_LIMIT", value_name = "SIZE", value_parser = memory_size)]
     memory_limit: Option<ByteSize>,
 
     /// Bound on the weights and working memory on each GPU [default: 90% of its memory]
-    #[arg(long, env = "MILLRACE_GPU_MEMORY_LIMIT", value_name = "SIZE")]
+    #[arg(long, env = "MILLRACE_GPU_MEMORY_LIMIT", value_name = "SIZE", value_parser = memory_size)]
     gpu_memory_limit: Option<ByteSize>,
 
     /// Bound on the packed weights that are kept on disk
@@ -146,6 +149,11 @@ pub struct Arguments {
     allow_anonymous: bool,
 }
 
+fn memory_size(text: &str) -> Result<ByteSize> {
+    ensure!(!text.parse().is_ok_and(|bytes: u64| bytes < 1024), "that is {text} bytes; give a unit, as in {text}GiB");
+    text.parse().map_err(anyhow::Error::msg)
+}
+
 impl Arguments {
     fn limits(&self) -> Limits {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
@@ -165,7 +173,7 @@ impl Arguments {
 
     async fn bind(&self) -> Result<TcpListener> {
         let failure = || format!("cannot listen on {}", self.listen);
-        let addresses: Vec<SocketAddr> = tokio::net::lookup_host(&self.listen).await.with_context(failure)?.collect();
+        let addresses = connections::addresses(&self.listen).await.with_context(failure)?;
         ensure!(
             self.may_face_the_network() || addresses.iter().all(|address| address.ip().is_loopback()),
             "{} is not a loopback address, and whoever can reach it could upload, run and delete models; \
@@ -284,6 +292,9 @@ fn greet(mut address: SocketAddr, engine: &Engine, named: &[String], arguments: 
         None if engine.keys.has_had_keys() => r#" -H "Authorization: Bearer $MILLRACE_KEY""#,
         None => "",
     };
+    if arguments.tls_cert.is_some() {
+        text += "Clients need a host that the certificate names, and to trust its authority: curl's flag is --cacert\n";
+    }
     text.extend(samples.iter().map(|sample| format!("Try: {sample}{key}\n")));
     // A closed standard output is no reason not to serve.
     let _ = std::io::stdout().write_all(text.as_bytes());

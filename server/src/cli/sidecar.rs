@@ -153,7 +153,7 @@ pub fn run(arguments: Arguments) -> Result<()> {
 async fn serve(arguments: Arguments) -> Result<()> {
     let (tls, secret) = (arguments.tls()?, secret(&arguments.cluster_secret)?);
     let failure = || format!("cannot listen on {}", arguments.listen);
-    let addresses: Vec<_> = tokio::net::lookup_host(&arguments.listen).await.with_context(failure)?.collect();
+    let addresses = connections::addresses(&arguments.listen).await.with_context(failure)?;
     let listener = connections::listen(&addresses).with_context(failure)?;
     let bound = listener.local_addr()?;
     let address = arguments.advertised(bound)?;

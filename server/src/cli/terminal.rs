@@ -10,7 +10,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::builder::StyledStr;
-use clap::error::ContextValue;
+use clap::error::{ContextKind, ContextValue};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 static READER_HAS_LEFT: AtomicBool = AtomicBool::new(false);
@@ -67,6 +67,16 @@ pub fn warn(text: impl Display) {
 
 /// Prints a usage error, or the help that was asked for, and exits.
 pub fn exit_with_usage(mut error: clap::Error) -> ! {
+    // Other servers' flags, for which clap would only say how to pass them as values.
+    let meant = error.get(ContextKind::InvalidArg).and_then(|given| match &*given.to_string() {
+        "--port" | "--host" => Some("a server takes --listen HOST:PORT, and the other commands --url HOST:PORT"),
+        "--key" | "--api-key" => Some("a server takes --admin-key, and the other commands --key"),
+        "--model" => Some("name the model with no flag"),
+        _ => None,
+    });
+    if let Some(tip) = meant.filter(|_| error.kind() == clap::error::ErrorKind::UnknownArgument) {
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
     let escape = |(kind, value): (_, &ContextValue)| match value {
         ContextValue::String(text) => Some((kind, ContextValue::String(printable(text)))),
         ContextValue::StyledStrs(tips) => {

@@ -1,24 +1,32 @@
 //! Sends spans to an OpenTelemetry collector, if its standard variables name one.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use millrace_engine::{host, trace};
 use opentelemetry::trace::TracerProvider;
 use opentelemetry::{Key, KeyValue};
-use opentelemetry_otlp::SpanExporter;
+use opentelemetry_otlp::WithHttpConfig;
 use opentelemetry_sdk::Resource;
-use opentelemetry_sdk::trace::SdkTracerProvider;
+use opentelemetry_sdk::error::OTelSdkResult;
+use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanExporter};
+use reqwest::{Certificate, Url};
+
+use crate::connections::read_pem;
 
 /// A collector that is down must not hold up a stop.
 const LAST_EXPORT: Duration = Duration::from_secs(1);
+/// The standard's default.
+const TIMEOUT_MILLIS: u64 = 10_000;
 
 /// Sends the last spans when it is dropped.
 pub struct Exporting(SdkTracerProvider);
 
 impl Drop for Exporting {
     fn drop(&mut self) {
-        // A failure has been logged.
+        // They are lost if it fails.
         let _ = self.0.shutdown_with_timeout(LAST_EXPORT);
     }
 }
@@ -47,8 +55,8 @@ fn exporter_variable(ending: &str) -> Option<(String, String)> {
 }
 
 fn provider((name, endpoint): (String, String)) -> Result<SdkTracerProvider> {
-    let is_url = reqwest::Url::parse(&endpoint).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
-    ensure!(is_url, "{name} must be a URL, as in http://collector:4318");
+    let url = Url::parse(&endpoint).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let url = url.with_context(|| format!("{name} must be a URL, as in http://collector:4318"))?;
     if let Some((name, protocol)) = exporter_variable("PROTOCOL") {
         ensure!(protocol == "http/protobuf", "{name} must be http/protobuf, which collectors take on port 4318");
     }
@@ -60,6 +68,46 @@ fn provider((name, endpoint): (String, String)) -> Result<SdkTracerProvider> {
     let given = Resource::builder().build();
     let is_given = |key: &Key| given.get(key).is_some_and(|value| !value.as_str().starts_with("unknown_service"));
     let resource = Resource::builder().with_attributes(defaults.into_iter().filter(|it| !is_given(&it.key))).build();
-    let exporter = SpanExporter::builder().with_http().build()?;
+    let inner = opentelemetry_otlp::SpanExporter::builder().with_http().with_http_client(client(&url)?).build()?;
+    let exporter = Exporter { inner, variable: name, has_failed: AtomicBool::new(false) };
     Ok(SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build())
+}
+
+fn client(collector: &Url) -> Result<reqwest::blocking::Client> {
+    let millis = exporter_variable("TIMEOUT").and_then(|(_, millis)| millis.parse().ok()).unwrap_or(TIMEOUT_MILLIS);
+    let builder = reqwest::blocking::Client::builder().timeout(Duration::from_millis(millis));
+    let builder = match exporter_variable("CERTIFICATE") {
+        // A small container may have no certificates to load.
+        _ if collector.scheme() == "http" => builder.tls_certs_only([]),
+        Some((name, file)) => builder.tls_certs_only(Certificate::from_pem_bundle(&read_pem(&name, file.as_ref())?)?),
+        None => builder,
+    };
+    Ok(builder.build()?)
+}
+
+/// Logs when the collector stops taking spans and when it is back, and not each batch that is lost.
+#[derive(Debug)]
+struct Exporter {
+    inner: opentelemetry_otlp::SpanExporter,
+    /// The one that names the collector. Its value may hold a password.
+    variable: String,
+    has_failed: AtomicBool,
+}
+
+impl SpanExporter for Exporter {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        let outcome = self.inner.export(batch).await;
+        match (&outcome, self.has_failed.swap(outcome.is_err(), Relaxed)) {
+            (Err(error), false) => {
+                tracing::warn!(%error, "dropping spans; {} must name a collector's port for HTTP", self.variable);
+            }
+            (Ok(()), true) => tracing::info!("the collector takes spans again"),
+            _ => {}
+        }
+        outcome
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.inner.set_resource(resource);
+    }
 }

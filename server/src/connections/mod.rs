@@ -39,6 +39,13 @@ const TICK: Duration = Duration::from_millis(500);
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 const WARNING_INTERVAL: Duration = Duration::from_secs(10);
 
+/// Those that `--listen` names.
+pub async fn addresses(listen: &str) -> anyhow::Result<Vec<SocketAddr>> {
+    let advice = "write HOST:PORT, as in 127.0.0.1:8000, or 0.0.0.0:8000 for other machines";
+    let found = tokio::net::lookup_host(listen).await;
+    found.map(Vec::from_iter).map_err(|error| anyhow::anyhow!("{error}; {advice}"))
+}
+
 /// Listens on the first of the addresses that works.
 pub fn listen(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
     let listen = |address: SocketAddr| {
@@ -48,7 +55,11 @@ pub fn listen(addresses: &[SocketAddr]) -> io::Result<TcpListener> {
         socket.listen(BACKLOG)
     };
     let none = Err(io::Error::other("the name has no address"));
-    addresses.iter().fold(none, |listener, &address| listener.or_else(|_| listen(address)))
+    let listener = addresses.iter().fold(none, |listener, &address| listener.or_else(|_| listen(address)));
+    listener.map_err(|error| match error.kind() {
+        io::ErrorKind::AddrInUse => io::Error::other(format!("{error}; stop what has that port, or change --listen")),
+        _ => error,
+    })
 }
 
 pub struct Connections {

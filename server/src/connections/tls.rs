@@ -78,13 +78,17 @@ impl TlsFiles {
         let (chain_file, key_file) = (self.certificate.display(), self.key.display());
         let chain = CertificateDer::pem_slice_iter(chain).collect::<Result<Vec<_>, _>>().ok();
         let chain = chain.filter(|chain| !chain.is_empty());
-        let chain = chain.with_context(|| format!("--tls-cert {chain_file} is not a PEM certificate"))?;
+        let chain = chain
+            .with_context(|| format!("--tls-cert {chain_file} is not a PEM certificate; the key goes in --tls-key"))?;
         let key = PrivateKeyDer::from_pem_slice(key).ok().with_context(|| {
             format!("--tls-key {key_file} is not a PEM key with no password; `openssl pkey` removes a password")
         })?;
         CertifiedKey::from_der(chain, key, &aws_lc_rs::default_provider()).map(Arc::new).map_err(|error| match error {
             Error::InconsistentKeys(_) => {
                 anyhow!("--tls-key {key_file} is not the key of the first certificate in --tls-cert {chain_file}")
+            }
+            Error::InvalidCertificate(_) => {
+                anyhow!("--tls-cert {chain_file} is not an X.509 v3 certificate; sign it again, with a subjectAltName")
             }
             _ => anyhow!("cannot use --tls-cert {chain_file} with --tls-key {key_file}: {error}"),
         })

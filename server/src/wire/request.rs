@@ -155,7 +155,11 @@ fn invalid_json(why: &dyn std::fmt::Display) -> Error {
 
 fn parse_with_path(json: &[u8]) -> Result<InferRequest<'_>> {
     let mut parser = serde_json::Deserializer::from_slice(json);
-    let request = serde_path_to_error::deserialize(&mut parser).map_err(|error| invalid_json(&error))?;
+    let form = r#"send {"inputs": [{"name": ..., "datatype": ..., "shape": [...], "data": [...]}]}"#;
+    let request = serde_path_to_error::deserialize(&mut parser).map_err(|error| match error.path().iter().nth(1) {
+        Some(_) => invalid_json(&error),
+        None => invalid_json(&format_args!("{error}; {form}")),
+    })?;
     parser.end().map_err(|error| invalid_json(&format_args!("{error}; {BINARY_HINT}")))?;
     Ok(request)
 }

@@ -20,7 +20,8 @@ pub enum Error {
     MayNotMigrate(i64),
     #[error("migrating its schema failed: {0}")]
     Migration(sqlx::migrate::MigrateError),
-    #[error("{0}")]
+    /// sqlx would add a line of the database's own source.
+    #[error("{}", .0.as_database_error().map_or_else(|| .0.to_string(), |it| it.message().into()))]
     Database(sqlx::Error),
     /// A later try may connect.
     #[error("{0}")]
@@ -82,6 +83,11 @@ impl Error {
             Self::Database(sqlx::Error::Database(error)) => error.code().is_some_and(|code| code == CANNOT_CONNECT_NOW),
             _ => false,
         }
+    }
+
+    pub fn is_missing_database(&self) -> bool {
+        const INVALID_CATALOG_NAME: &str = "3D000";
+        matches!(self, Self::Database(error) if sqlstate(error).as_deref() == Some(INVALID_CATALOG_NAME))
     }
 
     pub(crate) fn is_foreign_key_violation(&self) -> bool {

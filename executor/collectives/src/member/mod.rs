@@ -150,7 +150,15 @@ impl Member {
         loop {
             let why = self.attend(&host).await.map_or_else(|status| reason(&status), |()| "it stopped".into());
             if std::mem::replace(&mut *self.session.lock(), Err(why.clone())).err().as_ref() != Some(&why) {
-                tracing::warn!(sidecar = self.config.sidecar, why, "cannot reach the sidecar, and will keep trying");
+                let advice = match self.config.tls {
+                    Some(_) => "it must run, with a certificate for that host from the authority of --sidecar-ca",
+                    None => "`millrace sidecar` must run there, with the same --cluster-secret",
+                };
+                tracing::warn!(
+                    sidecar = self.config.sidecar,
+                    why,
+                    "cannot reach the sidecar, and will keep trying; {advice}"
+                );
             }
             tokio::time::sleep(beat(self.config.patience) / 5).await;
         }

@@ -84,7 +84,7 @@ fn decode(file: &Bytes) -> Result<(proto::Model, proto::Graph)> {
         let what = match sniff::mistake(file) {
             Some(mistake) => mistake,
             None if file.first() == Some(&FIRST_BYTE) => fault,
-            None => "neither an ONNX file nor a JSON program",
+            None => "neither an ONNX file nor a JSON program; curl sends a file with `--data-binary @FILE`",
         };
         Error::invalid(format!("the program is {what}"))
     };

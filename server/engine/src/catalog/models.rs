@@ -349,9 +349,13 @@ impl Subscriber for Catalog {
 }
 
 pub(crate) fn no_such_model(model: &str) -> Error {
-    Code::NotFound.error(format!("there is no model {model:?}; GET /v1/models lists those that there are"))
+    let advice = match model.contains(':') {
+        true => "in this path a version is written NAME/versions/NUMBER",
+        false => "GET /v1/models lists those that there are",
+    };
+    Code::NotFound.error(format!("there is no model {model:?}; {advice}"))
 }
 
 pub(crate) fn no_such_version(model: &str, number: u64) -> Error {
-    Code::NotFound.error(format!("model {model:?} has no version {number}"))
+    Code::NotFound.error(format!("model {model:?} has no version {number}; GET /v1/models/{model} lists its versions"))
 }

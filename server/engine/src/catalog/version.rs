@@ -249,7 +249,8 @@ impl Version {
     pub fn check_not_unloaded(&self) -> Result<()> {
         if self.is_unloaded() {
             let route = format!("POST /v2/repository/models/{}/load", self.model);
-            return Err(Code::Unavailable.error(format!("{self} is unloaded on this server; {route} loads it")));
+            return Err(Code::Unavailable
+                .error(format!("{self} is unloaded on this server; `millrace load` or {route} loads it")));
         }
         Ok(())
     }

@@ -45,7 +45,9 @@ pub(super) async fn forget_deleted(cluster: Arc<Cluster>) {
 
 impl Cluster {
     fn member(&self, version: &Version) -> Result<&Member> {
-        let alone = || Code::Unavailable.error("this server was started without --sidecar, so it is alone");
+        let alone = || {
+            Code::Unavailable.error("this server was started without --sidecar, so it is alone; join a cluster, or upload the model with ranks 1")
+        };
         self.member.as_ref().ok_or_else(|| cannot_run(version, alone()))
     }
 

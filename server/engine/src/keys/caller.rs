@@ -65,16 +65,19 @@ impl Caller {
     pub fn check_role(&self, role: Role) -> Result<()> {
         if !self.role.includes(role) {
             let (needed, held) = (role.name(), self.role.name());
-            return Err(
-                Code::Forbidden.error(format!("this needs a key with the role {needed}, and this one has {held}"))
-            );
+            let advice = format!("an admin makes one with `millrace keys create NAME --role {needed}`");
+            return Err(Code::Forbidden
+                .error(format!("this needs a key with the role {needed}, and this one has {held}; {advice}")));
         }
         Ok(())
     }
 
     pub fn check_model(&self, model: &str) -> Result<()> {
         if !self.may_use(model) {
-            return Err(Code::Forbidden.error(format!("this key may not use model {model:?}, only {:?}", self.models)));
+            return Err(Code::Forbidden.error(format!(
+                "this key may not use model {model:?}, only {:?}; ask an admin for one that may",
+                self.models
+            )));
         }
         Ok(())
     }

@@ -82,7 +82,8 @@ impl Keys {
             }
             return Ok(known.caller.clone());
         }
-        Err(Code::Unauthenticated.error("the key is wrong, or was revoked"))
+        Err(Code::Unauthenticated
+            .error("the key is wrong, or was revoked; send the admin key, or all of one that starts with mrk_"))
     }
 
     /// Asks the store before giving up, since another replica may have made the key a moment ago.

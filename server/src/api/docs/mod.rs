@@ -10,7 +10,7 @@ use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
 use millrace_engine::error::Error;
 
-use super::access::no_such_method;
+use super::unrouted::no_such_method;
 use super::error::{ApiError, ApiResult};
 use super::extract::header;
 use crate::wire::Coding;
@@ -30,7 +30,7 @@ pub fn routes<S: Clone + Send + Sync + 'static>() -> Router<S> {
         .route("/docs/start.js", get(async || file(SCRIPT, include_str!("start.js"))))
         .route("/docs/swagger-ui-bundle.js", get(|headers| packed_file(SCRIPT, BUNDLE, headers)))
         .route("/docs/swagger-ui.css", get(|headers| packed_file("text/css; charset=utf-8", STYLE, headers)))
-        .method_not_allowed_fallback(async |method: Method, uri: Uri| ApiError(no_such_method(&method, &uri)))
+        .method_not_allowed_fallback(async |method: Method, uri: Uri| ApiError(no_such_method(&method, &uri, "GET")))
 }
 
 fn file(kind: &'static str, content: impl IntoResponse) -> Response {

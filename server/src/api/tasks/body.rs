@@ -125,7 +125,7 @@ fn count_values(json: &str) -> usize {
 pub fn fields<T: DeserializeOwned>(object: &Map<String, Value>) -> Result<T> {
     serde_path_to_error::deserialize(object).map_err(|error| match error.path().iter().next() {
         Some(_) => Error::invalid(error.inner().to_string()).in_field(error.path()),
-        None => Error::invalid(format!("the body: {}", error.inner())),
+        None => Error::invalid(format!("the body: {}; /docs shows each route's fields", error.inner())),
     })
 }
 

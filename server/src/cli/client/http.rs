@@ -14,6 +14,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// `scheme` is for a text that names none. Errors do not quote the text, which may hold a password.
 pub fn parse_url(text: &str, scheme: &str) -> Result<Url> {
+    // It would be taken for an IPv4 address.
+    ensure!(text.trim_matches(':').parse::<u32>().is_err(), "write HOST:PORT, as in localhost:8000");
     let url = if text.contains("://") { Url::parse(text) } else { Url::parse(&format!("{scheme}://{text}")) }?;
     ensure!(matches!(url.scheme(), "http" | "https"), "it must start with http:// or https://");
     Ok(url)
@@ -52,7 +54,10 @@ pub fn tls_advice(error: &reqwest::Error) -> Option<&'static str> {
         rustls::Error::InvalidCertificate(CertificateError::NotValidForNameContext { .. }) => {
             "use a host that its certificate names in --url"
         }
-        rustls::Error::InvalidCertificate(_) => "give the server a current certificate that is not an authority's own",
+        rustls::Error::InvalidCertificate(CertificateError::Other(_)) => {
+            "make its certificate again, with a subjectAltName and `-addext basicConstraints=critical,CA:FALSE`"
+        }
+        rustls::Error::InvalidCertificate(_) => "renew its certificate, or check this machine's clock",
         _ => "if the server has no --tls-cert, start --url with http://",
     })
 }

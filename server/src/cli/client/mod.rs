@@ -105,6 +105,14 @@ impl Remote {
     pub fn show(&self, json: &impl fmt::Display, for_people: impl FnOnce() -> Result<String>) -> Result<()> {
         terminal::print(&if self.json { terminal::line(json) } else { for_people()? })
     }
+
+    /// With --json, a server's refusal is printed too, so that a program can read its code.
+    fn show_refusal(&self, error: &anyhow::Error) {
+        if let Some(Refusal { error, code }) = error.downcast_ref::<Refusal>().filter(|_| self.json) {
+            // The failure itself is reported in any case.
+            let _ = terminal::print(&terminal::line(serde_json::json!({"error": error, "code": code})));
+        }
+    }
 }
 
 /// `NAME[:VERSION]`.
@@ -173,7 +181,11 @@ impl Refusal {
 
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let advice = if self.code == "unauthenticated" { " (give a key with --key or MILLRACE_KEY)" } else { "" };
+        let advice = match &*self.code {
+            "unauthenticated" => " (commands send --key, or MILLRACE_KEY)",
+            "not_found" if self.error.contains("GET /v1/models") => " (as does `millrace models`)",
+            _ => "",
+        };
         write!(f, "{}{advice}", self.error)
     }
 }

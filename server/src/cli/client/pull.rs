@@ -51,6 +51,7 @@ impl Arguments {
     /// The folder appears whole or not at all. Gives the program's name in it.
     async fn save(&self, client: &Client, version: &VersionInfo, folder: &Path) -> Result<&'static str> {
         let beside = std::path::absolute(folder)?.parent().context("it has no parent")?.to_owned();
+        fs::create_dir_all(&beside)?;
         let staging = tempfile::tempdir_in(beside)?;
         let (unnamed, saved) = (staging.path().join("program"), staging.path().join("saved"));
         let total = version.files.iter().fold(version.size_bytes, |sum, file| sum.saturating_add(file.size_bytes));

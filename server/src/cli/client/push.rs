@@ -66,7 +66,8 @@ fn parse_setting(text: &str) -> Result<(String, Value)> {
 
 impl Arguments {
     pub async fn run(self) -> Result<()> {
-        self.push_all().await.with_context(|| format!("cannot push {}", self.model))
+        let outcome = self.push_all().await.inspect_err(|error| self.remote.show_refusal(error));
+        outcome.with_context(|| format!("cannot push {}", self.model))
     }
 
     async fn push_all(&self) -> Result<()> {

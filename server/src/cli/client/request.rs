@@ -27,7 +27,9 @@ pub fn largest_input() -> u64 {
 
 /// `-` is standard input.
 pub fn read_file(path: &Path) -> Result<Vec<u8>> {
-    let file: Box<dyn Read> = if path == "-" { Box::new(std::io::stdin()) } else { Box::new(File::open(path)?) };
+    let open =
+        || File::open(path).map_err(|error| anyhow!("{error}; a file is expected here, or - for standard input"));
+    let file: Box<dyn Read> = if path == "-" { Box::new(std::io::stdin()) } else { Box::new(open()?) };
     let (mut bytes, limit) = (Vec::new(), largest_input());
     file.take(limit + 1).read_to_end(&mut bytes)?;
     ensure!(bytes.len() as u64 <= limit, "it is larger than {}", size(limit));
@@ -109,7 +111,8 @@ impl RequestBody {
                 (Some(input), Contents::Plain(file)) => tensors.push((input.name.clone(), file_tensor(file, input)?)),
                 (None, Contents::Plain(file)) => {
                     ensure!(is_alone, "say which input {0} is for, as in NAME={0}", path.display());
-                    let text = decode_text(&file).map_err(|error| anyhow!("it is not an .npz or an .npy, and {error}"));
+                    let text = decode_text(&file)
+                        .map_err(|error| anyhow!("the model takes tensors, as JSON, an .npz or an .npy, and {error}"));
                     return Ok(Self { bytes: text.with_context(unreadable)?.into_owned().into(), json_len: None });
                 }
             }

@@ -22,7 +22,7 @@ pub struct Arguments {
     model: String,
 
     /// The versions that are to take the requests which name none. Weights need not add up to 100
-    #[arg(value_name = "VERSION[=WEIGHT]", value_parser = parse_weight, conflicts_with = "newest")]
+    #[arg(value_name = "VERSION[=WEIGHT]", value_parser = parse_weight, value_delimiter = ',', conflicts_with = "newest")]
     weights: Vec<(u64, u32)>,
 
     /// Send them to the newest version, from now on
@@ -35,8 +35,7 @@ pub struct Arguments {
 
 fn parse_weight(text: &str) -> Result<(u64, u32)> {
     let (version, weight) = text.split_once('=').unwrap_or((text, "100"));
-    let weight = weight.parse().ok().context("a weight is a whole number, as in 1=90 2=10")?;
-    Ok((parse_version_number(version)?, weight))
+    parse_version_number(version).ok().zip(weight.parse().ok()).context("write VERSION=WEIGHT, as in 1=90 2=10")
 }
 
 impl Arguments {
@@ -72,6 +71,10 @@ pub struct Rollback {
 
 impl Rollback {
     pub async fn run(mut self) -> Result<()> {
+        self.roll_back().await.inspect_err(|error| self.remote.show_refusal(error))
+    }
+
+    async fn roll_back(&mut self) -> Result<()> {
         let client = self.remote.connect()?;
         let version = match self.model.version {
             Some(_) => typed(&self.model.pin(&client).await?["version"])?,
@@ -102,7 +105,12 @@ fn previous(model: &Model) -> Result<u64> {
     let shares = shares(model);
     let oldest = *shares.keys().next().context(NOT_OURS)?;
     let before = model.versions.iter().copied().rfind(|&version| version < oldest);
-    let none = || format!("{} has no version before {oldest}, which has all its traffic; push one", model.name);
+    let none = || {
+        format!(
+            "{} has no version before {oldest}, which has all its traffic; push the earlier model again",
+            model.name
+        )
+    };
     if shares.len() > 1 { Ok(oldest) } else { before.with_context(none) }
 }
 

@@ -120,11 +120,20 @@ impl ModelPath {
                 }
                 return Ok(models?.into_iter().map(Found::Folder).collect());
             }
+            Self::File { path, .. } if matches!(path.try_exists(), Ok(false)) => return Err(no_such_file(path)),
             Self::File { name, path } => (name, (path.clone(), Some(descriptions::folders_of(path)))),
             Self::Hub { name, file } => (name, file.download(spare_cache, warn).await?),
         };
         Ok(vec![Found::File(Source { name: name.clone(), program, folders })])
     }
+}
+
+fn no_such_file(path: &Path) -> anyhow::Error {
+    let is_like_a_repository = path.is_relative() && path.iter().count() == 2 && !path.starts_with(".");
+    let hub = format!(", or for the Hugging Face Hub write hf://{}", path.display());
+    let whole = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    let (whole, hub) = (whole.display(), if is_like_a_repository { &hub } else { "" });
+    anyhow::anyhow!("No such file or directory as {whole}; check the path{hub}")
 }
 
 impl fmt::Display for ModelPath {

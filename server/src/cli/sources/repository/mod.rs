@@ -47,7 +47,7 @@ pub fn read(folder: &Path, name: Option<&str>, warn: Warn<'_>) -> Result<Vec<Mod
     }
     ensure!(
         models.iter().any(ModelFolder::has_versions),
-        "it has no model to serve; name an ONNX file, a JSON program, or a Triton repository with NAME/1/model.onnx"
+        "it has no model to serve; name an ONNX file, a JSON program, a checkpoint's folder, or a Triton repository with NAME/1/model.onnx"
     );
     Ok(models)
 }

@@ -1,0 +1,45 @@
+//! A newcomer's slips get the cause and the next step.
+
+use crate::harness::programs::times;
+use crate::harness::{Server, Shell, refusal};
+
+#[test]
+fn a_wrong_request_is_shown_the_right_one() {
+    let server = Server::start(&[]);
+    server.upload("m", times(2));
+    for (path, body, status, naming) in [
+        ("/v1/models/m/infer", "{}", 404, "POST /v2/models/{name}/infer"),
+        ("/v2/models/m/infer/", "{}", 404, "POST /v2/models/{name}/infer"),
+        ("/health", "", 404, "GET /v2/health/live"),
+        ("/nothing", "", 404, "/openapi.json"),
+        ("/v1/models/m/traffic", "{}", 405, "use PUT"),
+        ("/v2/models/m:1/infer", "{}", 404, "NAME/versions/NUMBER"),
+        ("/v2/models/m/versions/7/infer", "{}", 404, "GET /v1/models/m lists"),
+        ("/v2/models/m/infer", r#"{"instances": [1]}"#, 400, r#"send {"inputs": ["#),
+        ("/v1/models/m/versions", "m.json", 400, "--data-binary @"),
+    ] {
+        let error = server.post(path, &[], body).json(status);
+        assert!(error["error"].as_str().unwrap().contains(naming), "{path}: {error}");
+    }
+    for path in ["/chat/completions", "/v1/v1/chat/completions", "/v1/responses"] {
+        let error = server.post(path, &[], "{}").json(404);
+        assert!(error["error"]["message"].as_str().unwrap().ends_with("POST /v1/chat/completions"), "{error}");
+    }
+}
+
+#[test]
+fn a_wrong_command_is_shown_the_right_one() {
+    let server = Server::start(&[]);
+    let shell = Shell::of(&server);
+    shell.fails("models --url 8000", "HOST:PORT");
+    shell.fails("push owner/repo", "hf://owner/repo");
+    shell.fails("models absent", "`millrace models`");
+    for (command, naming) in [("serve --port 80", "--listen"), ("serve --memory-limit 4", "4GiB")] {
+        let outcome = shell.run(command);
+        assert!(outcome.status == Some(2) && outcome.err.contains(naming), "{command}: {}", outcome.err);
+    }
+    for (address, naming) in [(server.address.as_str(), "change --listen"), ("8000", "HOST:PORT")] {
+        let outcome = shell.run(&format!("serve --listen {address} --data-dir data"));
+        assert!(outcome.status == Some(1) && outcome.err.contains(naming), "{address}: {}", outcome.err);
+    }
+}
