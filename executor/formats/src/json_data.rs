@@ -30,8 +30,8 @@ pub fn read_data(dtype: DType, shape: Vec<usize>, count: usize, json: &str) -> R
         DType::I16 => array.tensor(integer::<i16>),
         DType::I32 => array.tensor(integer::<i32>),
         DType::I64 => array.tensor(integer::<i64>),
-        DType::F16 => array.tensor(|leaf| float(leaf, f16::from_f64, f16::is_finite, f16::from_f32)),
-        DType::BF16 => array.tensor(|leaf| float(leaf, bf16::from_f64, bf16::is_finite, bf16::from_f32)),
+        DType::F16 => array.tensor(|leaf| float(leaf, rounded_once(f16::from_f32), f16::is_finite, f16::from_f32)),
+        DType::BF16 => array.tensor(|leaf| float(leaf, rounded_once(bf16::from_f32), bf16::is_finite, bf16::from_f32)),
         DType::F32 => array.tensor(|leaf| float(leaf, |exact: f32| exact, f32::is_finite, f32::from)),
         DType::F64 => array.tensor(|leaf| float(leaf, |exact: f64| exact, f64::is_finite, f64::from)),
         DType::Text => {
@@ -116,6 +116,18 @@ fn integer<T: FromStr + TryFrom<i64>>(leaf: &str) -> Option<T> {
         let number: f64 = leaf.parse().ok()?;
         (number.fract() == 0.0 && number.abs() < (1u64 << 53) as f64).then(|| T::try_from(number as i64).ok())?
     })
+}
+
+/// Rounds a double to the nearest 16-bit number, which `half`'s own `from_f64` can miss, in ways that differ by CPU.
+///
+/// The FP32 number in between is cut off, and made odd if that lost anything, so that it is never a false tie.
+#[inline]
+fn rounded_once<T>(from_f32: impl Fn(f32) -> T) -> impl Fn(f64) -> T {
+    move |wide| {
+        let nearest = wide as f32;
+        let cut = nearest.to_bits() - u32::from(f64::from(nearest).abs() > wide.abs());
+        from_f32(f32::from_bits(cut | u32::from(f64::from(nearest) != wide)))
+    }
 }
 
 /// Parses as `Wide` and narrows. A finite number too large for the type is refused, not turned into infinity.

@@ -102,6 +102,10 @@ mod tests {
             (pair("INT64", "[-9007199254740993, 1]"), "y = F(INT64 [2] [-9007199254740993, 1])"),
             (pair("FP16", r#"[65504, "NaN"]"#), "y = F(FP16 [2] [65504.0, NaN])"),
             (pair("BF16", r#"[1.5, "Infinity"]"#), "y = F(BF16 [2] [1.5, inf])"),
+            // Each is so near the midpoint of two numbers that FP32 would round it to that.
+            (pair("FP16", "[1.0004882813, -1.0014648437]"), "y = F(FP16 [2] [1.0009766, -1.0009766])"),
+            (pair("FP16", "[65519.999, 1e-60]"), "y = F(FP16 [2] [65504.0, 0.0])"),
+            (pair("BF16", "[1.003906251, 1.00390625]"), "y = F(BF16 [2] [1.0078125, 1.0])"),
             // Just above the midpoint of two floats, which is the nearest double.
             (pair("FP32", "[1.00000005960464477539062501, -0]"), "y = F(FP32 [2] [1.0000001, -0.0])"),
             (pair("FP64", r#"[0.1, "-Infinity"]"#), "y = F(FP64 [2] [0.1, -inf])"),
@@ -135,6 +139,7 @@ mod tests {
             (one("INT64", "9007199254740993.0"), "fits INT64"),
             (one("FP32", "1e39"), "fits FP32"),
             (one("FP16", "70000"), "fits FP16"),
+            (one("BF16", "1e39"), "fits BF16"),
             (one("FP32", r#""1""#), "fits FP32"),
             (one("FP32", "null"), "found null"),
             (one("FP32", "NaN"), "in quotes"),
