@@ -342,6 +342,17 @@ mod tests {
     }
 
     #[test]
+    fn an_input_with_an_initializer_of_either_kind_is_not_listed() {
+        let values = Some(Tensor { name: "s".into(), ..tensor(1, &[0]) });
+        let root = Graph {
+            initializers: vec![tensor(1, &[0])],
+            sparse_initializers: vec![SparseTensor { values, indices: None, dims: vec![2] }],
+            ..graph(&["w", "s", "x"], [], &["x"])
+        };
+        assert_eq!(crate::onnx_inputs(&encode(&model(root, []))).unwrap(), [("x".to_owned(), None)]);
+    }
+
+    #[test]
     fn attributes_are_read_with_or_without_their_type() {
         let with = |attribute| file([node("y = ai.onnx.Op(x)", [attribute])], []);
         check_imports([

@@ -22,7 +22,7 @@ use prost::Message;
 use self::census::Fault;
 use self::external::Files;
 pub(crate) use self::external::plain_path;
-use self::functions::Functions;
+use self::functions::{Functions, initializer_names};
 use crate::sniff;
 use crate::support::{self, IsKnown};
 use crate::written::{self, Body, Import};
@@ -52,10 +52,10 @@ pub(crate) fn external_files(file: &Bytes) -> Result<Vec<String>> {
 
 pub(crate) fn inputs(file: &Bytes) -> Result<Vec<(String, Option<usize>)>> {
     let graph = decode(file)?.1;
-    let defaults: HashSet<_> = graph.initializers.iter().map(|tensor| &tensor.name).collect();
-    let rank = |value_type: Option<proto::Type>| Some(value_type?.tensor?.shape?.dims.len());
-    let required = graph.inputs.into_iter().filter(|input| !defaults.contains(&input.name));
-    Ok(required.map(|input| (input.name, rank(input.value_type))).collect())
+    let defaults: HashSet<_> = initializer_names(&graph).collect();
+    let rank = |input: &proto::ValueInfo| Some(input.value_type.as_ref()?.tensor.as_ref()?.shape.as_ref()?.dims.len());
+    let required = graph.inputs.iter().filter(|input| !defaults.contains(input.name.as_str()));
+    Ok(required.map(|input| (input.name.clone(), rank(input))).collect())
 }
 
 /// The operators in the domain `millrace`, with only their strings for attributes.
