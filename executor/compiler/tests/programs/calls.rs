@@ -187,6 +187,19 @@ fn pruning_crosses_the_border_and_keeps_the_checks_that_matter() {
 }
 
 #[test]
+fn a_call_may_name_what_it_leaves_out_at_the_end() {
+    let both = callee("m", &Source::new("a:FP32[n] b:FP32[n]", "p q").ops("p = Neg a; q = Abs b"));
+    let calls = [
+        r#"y = millrace.Call x _ model=m inputs=["b","a"] outputs=["q"]"#,
+        r#"y, = millrace.Call x x model=m outputs=["q","p"]"#,
+    ];
+    for ops in calls {
+        let model = load(&Source::new("x:FP32[n]", "y").ops(ops), &[&both]).unwrap();
+        assert_eq!(run(&model, &[("x", floats(&[2.0]))], &[]).unwrap(), [floats(&[2.0])], "{ops}");
+    }
+}
+
+#[test]
 fn defaults_and_reshapes_are_as_a_client_finds_them() {
     let masked = Source::new("ids:INT64[b,s] mask:INT64[b,s]", "y").ops("y = Mul ids mask");
     let mut masked = callee("m", &masked);

@@ -79,7 +79,7 @@ fn has_op(graph: &Graph, is_wanted: fn(&Op) -> bool) -> bool {
     graph.nodes.iter().any(|node| is_wanted(&node.op) || node.blocks.iter().any(|block| has_op(block, is_wanted)))
 }
 
-fn is_call(op: &Op) -> bool {
+pub(crate) fn is_call(op: &Op) -> bool {
     (op.domain.as_str(), op.name.as_str()) == CALL
 }
 

@@ -12,6 +12,7 @@ use millrace_ir::{Attribute, ConstId, Error, Literal, Op, Result, Tensor, bail, 
 use millrace_ops::Attributes;
 
 pub(crate) use self::flex_attention::FLEX_ATTENTION;
+use crate::calls::is_call;
 use crate::limits::ATTRIBUTE_MAP_BYTES;
 use crate::link::block_names;
 use crate::written::{Body, Constant, Import, Name, Node, Port};
@@ -126,10 +127,15 @@ impl Rewrite<'_, '_> {
         if op.is("Loop") && inputs.len() < 2 {
             inputs.resize(2, None);
         }
+        // A call's attributes may give its callee's name for what is left out too.
+        let listed = |side: &str| match op.attributes.get(side) {
+            Some(Attribute::Texts(names)) if is_call(op) => names.len(),
+            _ => 0,
+        };
         if block_names(op).is_empty() {
-            inputs.truncate(named(inputs));
+            inputs.truncate(named(inputs).max(listed("inputs")));
             if !op.is("Split") {
-                outputs.truncate(named(outputs).max(1));
+                outputs.truncate(named(outputs).max(listed("outputs")).max(1));
             }
         }
     }
