@@ -54,9 +54,13 @@ fn affordable(products: &[(usize, Matrix)], is_of_kind: &[bool]) -> Vec<usize> {
 fn calls(graph: &Graph) -> Vec<Option<u32>> {
     let mut calls = vec![None; graph.values.len()];
     for node in &graph.nodes {
-        // A caller's selection of rows may have been moved into its callee.
-        let selects =
-            |from| matches!(node.op.standard_name(), "Gather" | "Slice") && graph.value(from).constant.is_none();
+        // A caller's selection of fixed rows may have been moved into its callee.
+        let is_constant = |value| graph.value(value).constant.is_some();
+        let selects = |from| {
+            matches!(node.op.standard_name(), "Gather" | "Slice")
+                && !is_constant(from)
+                && node.operands().skip(1).all(is_constant)
+        };
         let call = match node.input(0) {
             Some(operand) if node.origins.is_empty() || selects(operand) => calls[operand.index()],
             _ => node.quantized().map(|(_, call)| call),

@@ -12,6 +12,8 @@ use millrace_runtime::{Model, Prepared};
 use millrace_testing::group::Ranks;
 use millrace_testing::{Source, difference, explained, floats, noise, request, run, run_batch};
 
+use crate::quantize::bits;
+
 fn callee(model: &str, source: &Source) -> Callee {
     Callee { model: model.into(), version: 1, program: source.import().unwrap(), ..Callee::default() }
 }
@@ -254,6 +256,16 @@ fn a_selection_that_moves_into_a_callee_leaves_its_encodings_as_they_are() {
     let caller = Source::new("x:FP32[b,n,64]", "y").ops("a = millrace.Call x model=narrow; y = Gather a #0 axis=1");
     let [whole, first] = [alone, load(&caller, &[&narrow]).unwrap()].map(|it| run(&it, &x, &[]).unwrap().remove(0));
     assert_eq!(first.data::<f32>(), &whole.data::<f32>()[..64]);
+}
+
+#[test]
+fn a_callee_that_picks_rows_of_its_input_is_quantised_as_it_is_alone() {
+    let source = Source::new("x:FP32[n,64]", "y").weights("u", &[64, 64]).weights("v", &[64, 64]);
+    let source = source.ops("h = MatMul x u; best = ArgMax h keepdims=0; rows = Gather x best; y = MatMul rows v");
+    let narrow = Callee { quantize: Quantize::Int4, ..callee("narrow", &source) };
+    let alone = prepare(&narrow.program, narrow.quantize).unwrap().load_in_memory(&narrow.program).unwrap();
+    let called = load(&Source::new("x:FP32[n,64]", "y").ops("y = millrace.Call x model=narrow"), &[&narrow]).unwrap();
+    assert_eq!([bits(alone.plan()), bits(called.plan())], [[4, 8]; 2]);
 }
 
 #[test]

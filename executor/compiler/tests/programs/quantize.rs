@@ -26,7 +26,7 @@ fn load(program: &Program, quantize: Quantize, backend: &dyn Backend) -> Model {
 }
 
 /// Those of each step that has quantised weights.
-fn bits(plan: &Plan) -> Vec<usize> {
+pub fn bits(plan: &Plan) -> Vec<usize> {
     let groups = |op| IntegerLinear::of(op).map(|it| it.groups).or(IntegerLookup::of(op).map(|it| it.0));
     let steps = plan.root.steps.iter().flat_map(|step| step.blocks.iter().flat_map(|it| &it.steps).chain([step]));
     steps.filter_map(|step| Some(groups(&step.op)?.bits)).collect()
@@ -115,6 +115,12 @@ fn values_and_the_last_layer_keep_8_bits_where_that_costs_little() {
     assert_eq!(wide(2, 1, false), [2, 7, 10]);
     assert_eq!(wide(20, 4, false), [98, 99, 100]);
     assert_eq!(wide(20, 4, true), [99, 100]);
+}
+
+#[test]
+fn without_attention_only_the_head_keeps_8_bits() {
+    let source = Source::new("x:FP32[n,64]", "y").weights("small", &[64, 64]).weights("head", &[64, 24 * 64]);
+    check(&source.ops("h = MatMul x small; y = MatMul h head"), &[("x", noise(&[3, 64], 1))], &[4, 8]);
 }
 
 #[test]
