@@ -30,10 +30,8 @@ use millrace_ir::{Error, Program, Result};
 use millrace_media::{decode_text, decoding_bytes};
 
 pub use calls::{Call, Callee, Reshapes, calls, may_call, splice};
-pub use limits::{MAX_DEPTH, MAX_NODES};
 pub use sniff::is_json;
 pub use support::operators;
-pub use upgrade::NEWEST_OPSET;
 
 use crate::attach::Wanted;
 use crate::support::IsKnown;

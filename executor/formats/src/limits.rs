@@ -6,10 +6,10 @@ use millrace_ir::{Attribute, MAX_RANK, Result, ensure};
 use crate::written::Node;
 
 /// The most nodes in a program, counting those in blocks, function calls and what the calls expand to.
-pub const MAX_NODES: usize = 1_000_000;
+pub(crate) const MAX_NODES: usize = 1_000_000;
 
 /// How deep blocks may nest, and how deep function calls may.
-pub const MAX_DEPTH: usize = 16;
+pub(crate) const MAX_DEPTH: usize = 16;
 
 /// An upload may expand to this many bytes, plus `EXPANSION` times its own size.
 const BASE_BYTES: usize = 256 << 20;

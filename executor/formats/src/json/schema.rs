@@ -7,8 +7,9 @@ use millrace_ir::{DType, MAX_RANK};
 use serde_json::{Value, json};
 
 use super::{BLOCK_KEYS, DEFAULT_OPSET, INPUT_KEYS, OP_KEYS, PROGRAM_KEYS, tensor};
+use crate::limits::MAX_NODES;
 use crate::testing::{import_with, manual_examples, manual_files};
-use crate::{MAX_NODES, NEWEST_OPSET};
+use crate::upgrade::NEWEST_OPSET;
 
 const SCHEMA: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../openapi/program.schema.json");
 

@@ -199,7 +199,7 @@ impl Reader<'_, '_> {
                 self.spend(size_of::<Node>() + call.name.len())?;
                 let origin = written::origin(call.name, "Identity", &[], draft.position);
                 let copy = new_node(origin, "", &scope, vec![source], vec![actual.clone()]);
-                draft.body.nodes.push(Node { opset: Some(crate::NEWEST_OPSET), ..copy });
+                draft.body.nodes.push(Node { opset: Some(crate::upgrade::NEWEST_OPSET), ..copy });
                 draft.position += 1;
             }
         }

@@ -18,7 +18,7 @@ use crate::link::block_names;
 use crate::written::{Body, Constant, Import, Name, Node, Port};
 
 /// The newest version of ONNX's own domain whose operators are known.
-pub const NEWEST_OPSET: i64 = 29;
+pub(crate) const NEWEST_OPSET: i64 = 29;
 
 /// The newest versions of the other domains that have any. Their older ones need no rewriting.
 const NEWEST_OF_DOMAINS: [(&str, i64); 2] = [(millrace_ops::ml::DOMAIN, 5), (millrace_ops::microsoft::DOMAIN, 1)];
