@@ -87,11 +87,15 @@ impl Ranks {
         let logs = Arc::new((Mutex::new(self.0.iter().map(|_| Log::default()).collect::<Vec<_>>()), Condvar::new()));
         let run = |rank, model| {
             let member = Arc::new(Member { rank, logs: logs.clone() });
-            let mut request = request(rank, model)?;
-            request.control = request.control.with_group(member.clone());
             let mut answer = None;
-            let run = || model.run(&mut Workspace::new(1 << 30), &[request], &mut |_, results| answer = Some(results));
-            // After a panic too, or the other ranks would wait for ever.
+            let run = || match request(rank, model) {
+                Ok(mut request) => {
+                    request.control = request.control.with_group(member.clone());
+                    model.run(&mut Workspace::new(1 << 30), &[request], &mut |_, results| answer = Some(results));
+                }
+                Err(refusal) => answer = Some(Err(refusal)),
+            };
+            // After a refusal or a panic too, or the other ranks would wait for ever.
             let _ = catch_unwind(AssertUnwindSafe(run));
             member.write(|log| log.has_ended = true);
             answer.expect("never answered")

@@ -3,7 +3,7 @@
 use millrace_compiler::Options;
 use millrace_ir::{DType, Order, Tensor};
 use millrace_testing::group::Ranks;
-use millrace_testing::{Source, floats, run};
+use millrace_testing::{Source, floats, request, run};
 
 /// `mine` is `x` times one more than the rank.
 fn source(inputs: &str, outputs: &str) -> Source {
@@ -103,6 +103,14 @@ fn ranks_meet_in_loops_and_across_branches() {
         .ops("y = Loop #3 true shared")
         .block("body", body);
     assert_eq!(answers(&source, 2, floats(&[1.])), vec![floats(&[-16.]); 2]);
+}
+
+#[test]
+fn a_rank_that_refuses_its_request_leaves_no_other_waiting() {
+    let (ranks, x) = (load(&source("x:FP32[n]", "y").ops("y = millrace.AllReduce mine"), 2), [("x", floats(&[1.]))]);
+    let (answers, _) = ranks.run_each(|rank, model| request(model, if rank == 0 { &x } else { &[] }, &[]));
+    let [left, refused] = [0, 1].map(|rank| &answers[rank].as_ref().unwrap_err().message);
+    assert!(left.contains("a rank has left") && refused.contains("is missing"), "{answers:?}");
 }
 
 #[test]

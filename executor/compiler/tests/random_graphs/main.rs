@@ -41,7 +41,7 @@ fn shrink(selection: u64) -> MutexGuard<'static, ()> {
 
 struct Case {
     program: RandomProgram,
-    /// By request, the outputs that it asks for. None means all.
+    /// By request, the outputs that it asks for. An empty list means all.
     fetches: Vec<Vec<String>>,
 }
 
