@@ -4,6 +4,7 @@
 mod arithmetic;
 mod blocks;
 mod expansion;
+mod idle;
 mod regrouping;
 mod spelling;
 
