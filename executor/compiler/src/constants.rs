@@ -74,10 +74,15 @@ impl<'a> Constants<'a> {
         Some(converted::<f64>(tensor.view())[0])
     }
 
+    /// Adds a value that is this constant.
+    pub fn value(&self, graph: &mut Graph, id: ConstId) -> ValueId {
+        graph.add_value(Value { fact: self.fact(id), constant: Some(id), ..Value::default() })
+    }
+
     /// Adds a value that is this list of integers.
     pub fn vector(&mut self, graph: &mut Graph, elements: Vec<i64>) -> ValueId {
         let constant = self.inline(Tensor::vector(elements));
-        graph.add_value(Value { fact: self.fact(constant), constant: Some(constant), ..Value::default() })
+        self.value(graph, constant)
     }
 
     pub fn inline(&mut self, tensor: Tensor) -> ConstId {

@@ -1,7 +1,7 @@
 //! Matches patterns backwards from a node, and replaces them.
 
 use millrace_ir::heap;
-use millrace_ir::{ConstId, DType, Dim, Fact, Graph, Node, Op, Value, ValueId};
+use millrace_ir::{ConstId, DType, Dim, Fact, Graph, Node, Op, ValueId};
 use millrace_ops::fused::Dims;
 use millrace_ops::number::converted;
 
@@ -180,11 +180,7 @@ impl<'a, 'p> Editor<'a, 'p> {
     pub fn constant_value(&mut self, constant: ConstId) -> ValueId {
         self.makers.push(None);
         self.uses.push(0);
-        self.graph.add_value(Value {
-            fact: self.constants.fact(constant),
-            constant: Some(constant),
-            ..Value::default()
-        })
+        self.constants.value(self.graph, constant)
     }
 }
 

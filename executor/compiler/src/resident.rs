@@ -7,7 +7,8 @@ use millrace_ops::fused::{PagedAttention, Sliced};
 /// steps changes nothing that a step reads, as long as no run has both halves of a cross attention.
 pub fn declare(graph: &Graph) -> Result<Vec<ResidentValue>> {
     let mut blocks = graph.nodes.iter().flat_map(|node| &node.blocks);
-    ensure!(!blocks.any(writes), "paged attention cannot be inside a branch or a loop");
+    let is_nested = blocks.any(|block| crate::shard::has(block, Op::writes_resident));
+    ensure!(!is_nested, "paged attention cannot be inside a branch or a loop");
     let (whole, halves): (Vec<_>, Vec<_>) =
         graph.nodes.iter().partition(|node| node.inputs.iter().all(Option::is_some));
     let mut layers: Vec<_> = whole.iter().filter_map(|node| layer_of(&node.op)).collect();
@@ -40,8 +41,4 @@ pub fn has_encoder(graph: &Graph) -> bool {
 
 fn layer_of(op: &Op) -> Option<PagedAttention> {
     op.writes_resident().then(|| PagedAttention::of(&Sliced::or_whole(op).inner))?
-}
-
-fn writes(graph: &Graph) -> bool {
-    graph.nodes.iter().any(|node| node.op.writes_resident() || node.blocks.iter().any(writes))
 }

@@ -161,12 +161,7 @@ impl Layout<'_, '_, '_> {
         let sizes = &constants.get(constant).shape;
         let padded = [vec![1; rank - sizes.len()], sizes.clone()].concat();
         let constant = constants.reshape(constant, &padded).and_then(|padded| constants.apply(entering, &[padded]))?;
-        let twin = self.graph.add_value(Value {
-            name: String::new(),
-            fact: constants.fact(constant),
-            constant: Some(constant),
-            ..Value::default()
-        });
+        let twin = constants.value(self.graph, constant);
         self.twins.insert((value, rank), twin);
         Some(twin)
     }

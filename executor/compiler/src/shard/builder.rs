@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use millrace_ir::{ConstId, DType, Dim, Fact, Graph, Node, Op, Symbol, Tensor, Value, ValueId, known_sizes, shape_of};
+use millrace_ir::{DType, Dim, Fact, Graph, Node, Op, Symbol, Tensor, Value, ValueId, known_sizes, shape_of};
 use millrace_ops::collective::DOMAIN;
 use millrace_ops::fused::{Dims, SizeSource};
 
@@ -30,13 +30,9 @@ impl Builder<'_, '_> {
         self.graph.add_value(Value { name: self.graph.value(like).name.clone(), fact, ..Value::default() })
     }
 
-    fn constant(&mut self, id: ConstId) -> ValueId {
-        self.graph.add_value(Value { fact: self.constants.fact(id), constant: Some(id), ..Value::default() })
-    }
-
     pub fn tensor(&mut self, tensor: Tensor) -> ValueId {
         let id = self.constants.inline(tensor);
-        self.constant(id)
+        self.constants.value(self.graph, id)
     }
 
     pub fn list(&mut self, sizes: impl IntoIterator<Item = usize>) -> ValueId {
@@ -47,7 +43,7 @@ impl Builder<'_, '_> {
     pub fn add(&mut self, op: Op, inputs: &[ValueId], fact: Fact) -> ValueId {
         let constants: Option<Vec<_>> = inputs.iter().map(|&input| self.graph.value(input).constant).collect();
         if let Some(folded) = constants.and_then(|constants| self.constants.apply(op.clone(), &constants)) {
-            return self.constant(folded);
+            return self.constants.value(self.graph, folded);
         }
         let result = self.value(inputs[0], fact);
         self.graph.nodes.push(Node::new(op, inputs.iter().copied(), result));
