@@ -172,6 +172,20 @@ fn samples_at_the_rate_are_not_changed() {
 }
 
 #[test]
+fn a_long_tag_before_the_samples_does_not_hide_that_some_are_missing() {
+    let samples = tone(RATE, 440.0, 20_000);
+    let tagged = |stated| {
+        let file = wav(RATE, 1, stated, &samples);
+        [&file[..36], b"JUNK", &50_000u32.to_le_bytes(), &[0; 50_000], &file[36..]].concat()
+    };
+    let len = tagged(None).len();
+    for stated in [None, Some(len as u32), Some(len as u32 - 8)] {
+        assert_eq!(read(&tagged(stated)).unwrap(), samples, "{stated:?}");
+    }
+    assert_refused(&tagged(None)[..len - 40_000], ErrorKind::InvalidRequest, "cut short");
+}
+
+#[test]
 fn resampling_keeps_time_and_length_and_drops_what_is_too_high() {
     for rate in [1000, 7350, 8000, 11_025, 22_051, 32_000, 44_100, 48_000, 384_000] {
         let len = rate as usize / 2 + 1;

@@ -9,6 +9,8 @@ use crate::fault::{check_length, cut_short, damaged, unsupported};
 const MAX_FORMAT_BYTES: usize = 1 << 10;
 /// Symphonia knows no more places for them.
 const MAX_CHANNELS: usize = 26;
+/// Of a WAV file that has only its format before its samples.
+const PLAIN_HEADER_BYTES: usize = 44;
 
 type Number = fn(&[u8], usize, usize) -> Result<usize>;
 
@@ -18,20 +20,21 @@ pub fn wav(file: &Bytes) -> Result<Part> {
         return Err(unsupported(format_args!("a WAV file of more than {MAX_CHANNELS} channels")));
     }
     let (start, stated) = find(file, b"data", little_endian)?;
+    let rest = file.len() - start;
     let len = match stated {
         _ if file.starts_with(b"RF64") => little_endian(file, find(file, b"ds64", little_endian)?.0 + 8, 8)?,
         // What ffmpeg, sox and recorders write to a pipe, where they cannot go back to put the size in.
-        0x7fff_0000..=0x8000_0000 | 0xffff_0000.. if stated > file.len() - start => 0,
+        0x7fff_0000..=0x8000_0000 | 0xffff_0000.. if stated > rest => 0,
         _ => stated,
     };
     // A file with no samples may still have tags after them.
     let is_unknown = len == 0 && (stated != 0 || little_endian(file, 4, 4)? + 8 != file.len());
-    // Some writers count the header too.
-    if len > file.len() {
+    // Some writers count the header too, or give the size of the whole file.
+    if len > rest + PLAIN_HEADER_BYTES && len != file.len() && len != file.len() - 8 {
         check_length(len as f64 / little_endian(format, 16, 4)?.max(1) as f64)?;
         return Err(cut_short());
     }
-    let len = if is_unknown { file.len() - start } else { len.min(file.len() - start) };
+    let len = if is_unknown { rest } else { len.min(rest) };
     let head = [b"RIFF\xff\xff\xff\xffWAVE", format, b"data", &(len as u32).to_le_bytes()].concat();
     Ok(Part { head, ..Part::new(Format::Wav, file.slice(start..start + len)) })
 }
