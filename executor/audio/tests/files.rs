@@ -325,6 +325,14 @@ fn a_recording_that_is_too_long_is_not_decoded() {
 }
 
 #[test]
+fn samples_beyond_4_gib_are_refused_and_not_dropped() {
+    // Only the first page of this is ever touched.
+    let mut file = vec![0; (1 << 32) + 1000];
+    file[..44].copy_from_slice(&wav(96_000, 2, Some(0), &[]));
+    assert!(Recording::of(file.into()).is_err_and(|error| error.message.contains("4 GiB")));
+}
+
+#[test]
 fn reading_stops_when_it_is_not_wanted() {
     let recording = || Recording::of(wav(RATE, 1, None, &[0.0; 100]).into()).unwrap();
     assert!(recording().open(RATE, &|| false).is_err_and(|error| error.kind == ErrorKind::Cancelled));

@@ -35,7 +35,7 @@ pub fn wav(file: &Bytes) -> Result<Part> {
         return Err(cut_short());
     }
     let len = if is_unknown { rest } else { len.min(rest) };
-    let head = [b"RIFF\xff\xff\xff\xffWAVE", format, b"data", &(len as u32).to_le_bytes()].concat();
+    let head = [b"RIFF\xff\xff\xff\xffWAVE", format, b"data", &size(len)?.to_le_bytes()].concat();
     Ok(Part { head, ..Part::new(Format::Wav, file.slice(start..start + len)) })
 }
 
@@ -43,8 +43,13 @@ pub fn aiff(file: &Bytes) -> Result<Part> {
     let format = format_chunk(file, b"COMM", big_endian)?;
     let (start, len) = find(file, b"SSND", big_endian)?;
     let body = file.slice_ref(span(file, start - 8, len + 8)?);
-    let head = [b"FORM", &((4 + format.len() + body.len()) as u32).to_be_bytes(), &file[8..12], format].concat();
+    let head = [b"FORM", &size(4 + format.len() + body.len())?.to_be_bytes(), &file[8..12], format].concat();
     Ok(Part { head, ..Part::new(Format::Aiff, body) })
+}
+
+/// Symphonia reads only sizes of 32 bits, and takes the largest to mean that the size is unknown.
+fn size(len: usize) -> Result<u32> {
+    u32::try_from(len).ok().filter(|&len| len < u32::MAX).ok_or_else(|| unsupported("4 GiB of uncompressed sound"))
 }
 
 /// With its name, size and padding.
