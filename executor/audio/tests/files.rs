@@ -226,6 +226,8 @@ fn what_recorders_and_taggers_add_changes_nothing() {
         same(case, &|file| file.extend(format!("{:128}", "TAGThe mill").bytes()));
     }
     same("mp3 -ar 44100", &|file| file.extend(b"a tag that has its mark at its end: APETAGEX"));
+    // ffmpeg cannot read this one itself.
+    same("aiff -ar 22050", &|file| *file = ffmpeg.write("aiff -ar 22050 pipe"));
     // A browser does not know a cluster's size when it starts one.
     same(LIVE_WEBM, &|file| {
         let starts = Vec::from_iter((4..file.len()).filter(|&at| file[..at].ends_with(b"\x1f\x43\xb6\x75")));

@@ -41,9 +41,12 @@ pub fn wav(file: &Bytes) -> Result<Part> {
 
 pub fn aiff(file: &Bytes) -> Result<Part> {
     let format = format_chunk(file, b"COMM", big_endian)?;
-    let (start, len) = find(file, b"SSND", big_endian)?;
-    let body = file.slice_ref(span(file, start - 8, len + 8)?);
-    let head = [b"FORM", &size(4 + format.len() + body.len())?.to_be_bytes(), &file[8..12], format].concat();
+    let (start, stated) = find(file, b"SSND", big_endian)?;
+    // In a pipe, ffmpeg leaves the size 0. A true size is at least 8.
+    let len = if stated == 0 { file.len() - start } else { stated };
+    let body = file.slice_ref(span(file, start, len)?);
+    let [whole, own] = [4 + format.len() + 8 + len, len].map(|len| size(len).map(u32::to_be_bytes));
+    let head = [b"FORM", &whole?, &file[8..12], format, b"SSND", &own?].concat();
     Ok(Part { head, ..Part::new(Format::Aiff, body) })
 }
 
