@@ -10,16 +10,25 @@ use symphonia::core::packet::Packet;
 use crate::fault::{damaged, of_library, unsupported};
 use crate::opus::{self, Opus};
 
-/// Codecs that are told only to be named.
+/// Codecs that have no decoder, and the names by which they are refused.
 const OTHERS: [(AudioCodecId, &str); 4] =
     [(CODEC_ID_AC3, "AC-3"), (CODEC_ID_EAC3, "E-AC-3"), (CODEC_ID_DCA, "DTS"), (CODEC_ID_MP2, "MP2")];
 /// A decoder's tables, and what it holds for each sample of a packet, with the copies that are made here.
 const TABLE_BYTES: usize = 1 << 20;
 const SAMPLE_BYTES: usize = 16;
-/// The longest packet of any codec that does not state it.
+/// The longest packet of any compressing codec that does not state it.
 const PACKET_SAMPLES: usize = 1 << 16;
 /// Several times what libvorbis writes at its best quality.
 const MAX_CODEBOOK_VALUES: usize = 4 << 20;
+
+/// What decoding a track takes.
+pub struct Needs {
+    pub rate: u32,
+    /// The most that one packet holds of each channel.
+    pub packet_samples: usize,
+    /// About the most heap.
+    pub bytes: usize,
+}
 
 pub struct Codec {
     decoder: Decoder,
@@ -35,14 +44,15 @@ enum Decoder {
 }
 
 impl Codec {
-    /// Its rate, and about the most heap that it takes.
-    pub fn needs(parameters: &AudioCodecParameters) -> Result<(u32, usize)> {
+    pub fn needs(parameters: &AudioCodecParameters, largest_packet: usize) -> Result<Needs> {
         let setup = parameters.extra_data.as_deref().unwrap_or_default();
         let channels = parameters.channels.as_ref().map_or(8, |channels| channels.count());
-        let samples = parameters.max_frames_per_packet.map_or(PACKET_SAMPLES, |most| most as usize);
-        let mut bytes = TABLE_BYTES + SAMPLE_BYTES * (channels + 1) * samples;
+        let stated = parameters.max_frames_per_packet.map_or(PACKET_SAMPLES, |most| most as usize);
+        // Only its size bounds a packet of uncompressed samples, each of which has at least a byte.
+        let packet_samples = stated.max(largest_packet / channels.max(1));
+        let mut bytes = TABLE_BYTES + SAMPLE_BYTES * (channels + 1) * packet_samples;
         match parameters.codec {
-            CODEC_ID_OPUS => return Ok((opus::RATE, bytes)),
+            CODEC_ID_OPUS => return Ok(Needs { rate: opus::RATE, packet_samples, bytes }),
             CODEC_ID_AAC if channels > 2 => return Err(unsupported("AAC with more than two channels")),
             CODEC_ID_VORBIS => bytes += SAMPLE_BYTES * codebook_values(setup)?,
             codec if symphonia::default::get_codecs().get_audio_decoder(codec).is_none() => {
@@ -51,7 +61,8 @@ impl Codec {
             }
             _ => {}
         }
-        Ok((parameters.sample_rate.ok_or_else(|| damaged("it states no rate"))?, bytes))
+        let rate = parameters.sample_rate.ok_or_else(|| damaged("it states no rate"))?;
+        Ok(Needs { rate, packet_samples, bytes })
     }
 
     pub fn new(parameters: &AudioCodecParameters) -> Result<Self> {

@@ -54,8 +54,9 @@ impl Recording {
                 })
             });
             let (packets, largest) = surveyed?;
-            let (own_rate, codec_bytes) = Codec::needs(&packets.parameters)?;
-            memory_bytes = memory_bytes.max(held + largest + codec_bytes + Resampler::memory_bytes(own_rate, rate)?);
+            let codec = Codec::needs(&packets.parameters, largest)?;
+            let resampler_bytes = Resampler::memory_bytes(codec.rate, rate, codec.packet_samples)?;
+            memory_bytes = memory_bytes.max(held + largest + codec.bytes + resampler_bytes);
         }
         Ok(Reader {
             parts: self.parts.into_iter(),

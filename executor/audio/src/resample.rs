@@ -16,8 +16,8 @@ const BLOCK_SAMPLES: usize = 512;
 const MAX_PERIOD_SAMPLES: usize = 100_000;
 /// For each sample of a block, with the tables of a transform whose length has a large prime factor.
 const SAMPLE_BYTES: usize = 256;
-/// What one packet may leave waiting, before it is stretched.
-const PACKET_BYTES: usize = 512 << 10;
+/// For each sample that a packet leaves waiting, in a queue that grows by doubling.
+const WAITING_BYTES: usize = 2 * size_of::<f32>();
 
 pub struct Resampler {
     rate: u32,
@@ -40,9 +40,9 @@ impl Resampler {
         Self { rate, filter: None, ready: VecDeque::new() }
     }
 
-    pub fn memory_bytes(from: u32, to: u32) -> Result<usize> {
+    pub fn memory_bytes(from: u32, to: u32, packet_samples: usize) -> Result<usize> {
         let (input, output) = if from == to { (0, 0) } else { block(from, to)? };
-        Ok(SAMPLE_BYTES * (input + output) + PACKET_BYTES * to.div_ceil(from) as usize)
+        Ok(SAMPLE_BYTES * (input + output) + WAITING_BYTES * packet_samples * to.div_ceil(from) as usize)
     }
 
     pub fn add(&mut self, samples: &[f32], rate: u32) -> Result<()> {

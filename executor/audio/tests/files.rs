@@ -253,6 +253,15 @@ fn many_small_tags_stay_within_the_stated_memory() {
 }
 
 #[test]
+fn one_vast_packet_stays_within_the_stated_memory() {
+    let Some(ffmpeg) = Ffmpeg::new() else { return };
+    for rate in [RATE, 2000] {
+        let file = ffmpeg.write(&format!("mka -af aresample={rate},asetnsamples=500000 -ac 1 -c:a pcm_s16le"));
+        assert_eq!(read(&file).unwrap().len(), 500_000 * (RATE / rate) as usize, "{rate}");
+    }
+}
+
+#[test]
 fn damage_is_refused_and_never_panics() {
     let Some(ffmpeg) = Ffmpeg::new() else { return };
     let rounds = std::env::var("TEST_SOUND_ROUNDS").map_or(2, |rounds| rounds.parse().unwrap());
