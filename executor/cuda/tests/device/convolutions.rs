@@ -5,7 +5,7 @@ use millrace_cuda::driver::Precision;
 use millrace_ir::{Axis, DType, Op, OwnedData, Program, Tensor, TensorSpec};
 use millrace_ops::composite::draw_program;
 use millrace_ops::number::convert;
-use millrace_testing::{noise, request, run};
+use millrace_testing::{Source, noise, request, run};
 
 use crate::harness::{OnGpu, assert_close, calls, oracle, pool};
 
@@ -78,5 +78,25 @@ fn every_type_and_epilogue_matches_plain_evaluation() {
         for form in ["relu=0 residual=0", "relu=0 residual=1", "relu=1 residual=0", "relu=1 residual=1"] {
             assert!(fused.iter().any(|call| call.ends_with(&format!("{form} status=0"))), "{form}");
         }
+    }
+}
+
+#[test]
+fn a_transposed_convolutions_infinite_weight_reaches_only_the_results_under_its_tap() {
+    let Some(pool) = pool() else { return };
+    // One filter takes the direct kernel, and eight the tiled one.
+    for filters in [1, 8] {
+        let source = Source::new(&format!("x:FP32[1,1,3] w:FP32[1,{filters},2]"), "y");
+        let program = source.ops("y = ConvTranspose x w strides=[2]").import().unwrap();
+        let gpu = OnGpu::load(&pool, &program, &Options::default());
+        let inputs = [
+            ("x", Tensor::from_vec(vec![1, 1, 3], vec![1f32, -0.0, -2.0])),
+            ("w", Tensor::from_vec(vec![1, filters, 2], [f32::INFINITY, 3.0].repeat(filters))),
+        ];
+        let row = [f32::INFINITY, 3.0, f32::NAN, 0.0, f32::NEG_INFINITY, -6.0];
+        let expected = [Tensor::from_vec(vec![1, filters, 6], row.repeat(filters))];
+        assert_close(&run(&oracle(&program), &inputs, &[]).unwrap(), &expected, 0.0, "plainly");
+        let answer = gpu.run(&[request(&gpu.model, &inputs, &[]).unwrap()]).remove(0).unwrap();
+        assert_close(&answer, &expected, 0.0, &format!("{filters} filters"));
     }
 }

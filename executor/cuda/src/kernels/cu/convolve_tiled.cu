@@ -6,6 +6,9 @@ DEVICE void $name_body(
 ) {
     typedef f32 T;
     constexpr int SIDE = 64, TERMS = 16;
+    // A transposed convolution has no padding, so a tap that brings no pixel adds nothing even if its weight is not
+    // finite. Minus zero marks such a tap, and adding 0 to the pixels leaves none of them so.
+    constexpr u32 NO_PIXEL = 1u << 31;
     // The spare quad spreads the terms over the banks.
     __shared__ Quad<f32> seen[TERMS][SIDE / 4 + 1], weighed[TERMS][SIDE / 4 + 1];
     int across = threadIdx.x % TERMS, down = threadIdx.x / TERMS;
@@ -36,6 +39,7 @@ DEVICE void $name_body(
                     i64 source = tapped_pixel<$transposed>(window, outputs[i], tap);
                     i64 plane = images[i] + channel * window.from.channel, filter = first_filter + 4 * down + i;
                     if (source >= 0) x.at[i] = widen(from[plane + source * window.from.pixel]);
+                    if ($transposed) x.at[i] = source < 0 ? bits_as<f32>(NO_PIXEL) : x.at[i] + 0.f;
                     if (filter < bank.filters) w.at[i] = widen(weights[weight + filter * bank.filter_stride]);
                 }
             }
@@ -48,7 +52,10 @@ DEVICE void $name_body(
                 x = seen[term][down];
                 w = weighed[term][across];
 #pragma unroll
-                for (int i = 0; i < 16; i++) sums[i / 4][i % 4] += x.at[i / 4] * w.at[i % 4];
+                for (int i = 0; i < 16; i++) {
+                    if ($transposed && bits_as<u32>(x.at[i / 4]) == NO_PIXEL) continue;
+                    sums[i / 4][i % 4] += x.at[i / 4] * w.at[i % 4];
+                }
             }
         }
 #pragma unroll
