@@ -7,7 +7,7 @@ use cudarc::nvrtc::sys::{self, nvrtcResult as Status};
 use millrace_ir::{Error, Result};
 
 use super::foreign::{Owned, text_of};
-use super::libraries::NVRTC;
+use super::libraries::{CUDA_MAJORS, NVRTC};
 
 /// Somewhere that outlives the process. It may lose or damage what it is given.
 pub trait CubinCache {
@@ -26,9 +26,7 @@ impl Nvrtc {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: each pointer is to an int.
         check("nvrtcVersion", unsafe { sys::nvrtcVersion(&mut major, &mut minor) }).map_err(|error| error.message)?;
-        if major > driver_major {
-            return Err(format!("NVRTC is for CUDA {major}, but the NVIDIA driver runs only CUDA {driver_major}"));
-        }
+        check_version(major, driver_major)?;
         Ok(Self { version: (major, minor) })
     }
 
@@ -65,6 +63,18 @@ impl Nvrtc {
             Ok(cubin)
         }
     }
+}
+
+/// The loader's path comes before any wheel, and may have an old toolkit on it.
+fn check_version(major: i32, driver_major: i32) -> Result<(), String> {
+    let [.., oldest] = CUDA_MAJORS;
+    if major < oldest {
+        return Err(format!("the NVRTC on the library path is for CUDA {major}, and CUDA {oldest} or later is needed"));
+    }
+    if major > driver_major {
+        return Err(format!("NVRTC is for CUDA {major}, but the NVIDIA driver runs only CUDA {driver_major}"));
+    }
+    Ok(())
 }
 
 /// A real architecture gives machine code, so loading compiles nothing.
@@ -108,6 +118,13 @@ mod tests {
         fn put(&self, _: &str, bytes: Vec<u8>) {
             self.replace(Some(bytes));
         }
+    }
+
+    #[test]
+    fn nvrtc_must_be_recent_and_no_newer_than_the_driver() {
+        assert_eq!([check_version(12, 12), check_version(12, 13), check_version(13, 13)], [Ok(()), Ok(()), Ok(())]);
+        assert!(check_version(11, 13).unwrap_err().contains("for CUDA 11, and CUDA 12 or later is needed"));
+        assert!(check_version(13, 12).unwrap_err().contains("runs only CUDA 12"));
     }
 
     #[test]
