@@ -10,11 +10,7 @@ DEVICE void $name_body(
     __shared__ f32 left[DEPTH][TILE + 1], right[DEPTH][TILE + 1];
     int down = threadIdx.x / 16, across = threadIdx.x % 16;
     EACH_BLOCK(tile, tiles) {
-        i64 matrix = tile, offsets[2] = {};
-        i64 first_column = TILE * peel(matrix, (shape.columns + TILE - 1) / TILE);
-        i64 first_row = TILE * peel(matrix, (shape.rows + TILE - 1) / TILE);
-        advance(batch, 0, matrix, offsets);
-        int rows = (int)least(shape.rows - first_row, (i64)TILE), columns = (int)least(shape.columns - first_column, (i64)TILE);
+        auto [matrix, first_row, first_column, offsets, rows, columns] = find_tile<TILE>(batch, shape.rows, shape.columns, tile);
         const $T *from_a = a + offsets[0] + first_row * shape.a_row, *from_b = b + offsets[1] + first_column * shape.b_column;
         f32 sums[4][4] = {};
         for (i64 start = 0; start < shape.depth; start += DEPTH) {

@@ -28,11 +28,7 @@ DEVICE void $name_body(
     int down = threadIdx.x / 16, across = threadIdx.x % 16;
     [[maybe_unused]] u32 failure = 0;
     EACH_BLOCK(tile, tiles) {
-        i64 matrix = tile, offsets[2] = {};
-        i64 first_column = TILE * peel(matrix, (shape.columns + TILE - 1) / TILE);
-        i64 first_row = TILE * peel(matrix, (shape.rows + TILE - 1) / TILE);
-        advance(batch, 0, matrix, offsets);
-        int rows = (int)least(shape.rows - first_row, (i64)TILE), columns = (int)least(shape.columns - first_column, (i64)TILE);
+        auto [matrix, first_row, first_column, offsets, rows, columns] = find_tile<TILE>(batch, shape.rows, shape.columns, tile);
         u32 sums[4][4] = {}, line_sum = 0;
         for (i64 start = 0; start < shape.depth; start += 4 * WORDS) {
             int depth = (int)least(shape.depth - start, 4ll * WORDS);

@@ -26,6 +26,19 @@ template <int N> DEVICE void advance(const Walk<N>& walk, int first, i64 item, i
     }
 }
 
+// A tile of the result of one product in a batch. `offsets` are those of the two factors' matrices.
+struct ProductTile { i64 matrix, first_row, first_column, offsets[2]; int rows, columns; };
+
+template <int SIDE> DEVICE ProductTile find_tile(const Walk<2>& batch, i64 rows, i64 columns, i64 number) {
+    ProductTile tile = {number};
+    tile.first_column = SIDE * peel(tile.matrix, (columns + SIDE - 1) / SIDE);
+    tile.first_row = SIDE * peel(tile.matrix, (rows + SIDE - 1) / SIDE);
+    advance(batch, 0, tile.matrix, tile.offsets);
+    tile.rows = rows - tile.first_row < SIDE ? (int)(rows - tile.first_row) : SIDE;
+    tile.columns = columns - tile.first_column < SIDE ? (int)(columns - tile.first_column) : SIDE;
+    return tile;
+}
+
 // Finds a pack, which is up to WIDTH neighbours along the innermost axis, and gives how many it has.
 template <int WIDTH, int N> DEVICE int find_pack(const Walk<N>& walk, i64 pack, i64 (&offsets)[N]) {
     i64 start = WIDTH * (walk.rank > 1 ? peel(pack, (walk.sizes[0] + WIDTH - 1) / WIDTH) : pack);

@@ -8,6 +8,7 @@ use crate::command::{Factor, Matrix, Multiplication, Product, ProductFusion};
 use crate::kernels::launch::{arguments, type_name, walk_words};
 use crate::kernels::map::Epilogue;
 use crate::lowered::Stream;
+use crate::source::THREADS;
 use crate::{Call, Command, DeviceTensor, Source};
 
 /// Rows and columns in a tile of `multiply.cu` and `multiply_bytes.cu`.
@@ -43,7 +44,7 @@ pub struct Multiplier {
 impl Multiplier {
     pub fn new(factors: DType, result: DType) -> Self {
         let blanks = [("T", type_name(factors)), ("R", type_name(result))];
-        Self { source: Source::with_bounds("multiply", include_str!("../cu/multiply.cu"), &blanks, 256, 2) }
+        Self { source: Source::with_bounds("multiply", include_str!("../cu/multiply.cu"), &blanks, THREADS, 2) }
     }
 
     /// With no library. `batch` walks over the factors' matrices, in place of the multiplication's own batch.
