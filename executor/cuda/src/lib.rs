@@ -1,8 +1,9 @@
 //! The CUDA back end.
 //!
-//! [`lower`] turns a step into CUDA source and, for real shapes and addresses, into [`Command`]s. That needs no GPU.
+//! `kernels` turns a step into CUDA source and, for real shapes and addresses, into commands. That needs no GPU.
+//! [`driver`] runs them.
 
-pub mod command;
+mod command;
 pub mod driver;
 mod fault;
 mod kernels;
@@ -12,9 +13,10 @@ mod source;
 mod table;
 mod target;
 
-pub use command::Command;
-pub use fault::Fault;
-pub use kernels::{lower, operators};
-pub use lowered::{Call, DeviceTensor, Lowered, Operand};
-pub use source::{Source, program};
+use command::Command;
+use fault::Fault;
+use kernels::lower;
+pub use kernels::operators;
+use lowered::{Call, DeviceTensor, Lowered, Operand};
+use source::{Source, program};
 pub use target::CudaTarget;

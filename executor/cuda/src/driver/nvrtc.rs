@@ -37,7 +37,7 @@ impl Nvrtc {
         cached(cache, key, || self.compile(source, architecture))
     }
 
-    pub fn compile(&self, source: &str, architecture: i32) -> Result<Vec<u8>> {
+    fn compile(&self, source: &str, architecture: i32) -> Result<Vec<u8>> {
         let text = |text: &str| CString::new(text).map_err(|_| Error::internal("CUDA source holds a zero byte"));
         let source = text(source)?;
         let options = options(architecture).iter().map(|option| text(option)).collect::<Result<Vec<_>>>()?;
