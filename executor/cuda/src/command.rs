@@ -21,10 +21,7 @@ impl Command {
     pub fn each_launch(&mut self, visit: &mut dyn FnMut(&mut Launch)) {
         match self {
             Self::Launch(launch) => visit(launch),
-            Self::Product(Product { then, instead, .. }) => {
-                then.iter_mut().chain(instead).for_each(|command| command.each_launch(visit));
-            }
-            Self::Convolution(Convolution { then, instead, .. }) => {
+            Self::Product(Product { then, instead, .. }) | Self::Convolution(Convolution { then, instead, .. }) => {
                 then.iter_mut().chain(instead).for_each(|command| command.each_launch(visit));
             }
         }

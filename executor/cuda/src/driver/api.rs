@@ -10,7 +10,7 @@ pub use cudarc::driver::sys::{
     CUgraphExec, CUgraphExec_st, CUmodule, CUresult, CUstream, CUstream_flags, CUstream_st, CUstreamCaptureMode,
 };
 
-use super::libraries::open;
+use super::libraries::{open, symbol};
 
 macro_rules! functions {
     ($($name:ident($($argument:ident: $type:ty),*);)*) => {
@@ -21,10 +21,8 @@ macro_rules! functions {
 
         fn bind(file: &str, library: &'static libloading::Library) -> Result<Driver, String> {
             Ok(Driver {$(
-                // SAFETY: the type is the one in `cuda.h`, and the library stays open.
-                $name: *unsafe { library.get(stringify!($name).as_bytes()) }.map_err(|_| {
-                    format!("{file} has no {}, so it is too old or is not NVIDIA's", stringify!($name))
-                })?,
+                // SAFETY: the type is the one in `cuda.h`.
+                $name: unsafe { symbol(library, file, stringify!($name)) }?,
             )*})
         }
 

@@ -1,4 +1,4 @@
-//! Where a GPU gets leave to use its memory. The GPU evicts nothing by itself.
+//! The account that a GPU charges its memory to. The GPU evicts nothing by itself.
 
 use std::sync::Arc;
 

@@ -115,6 +115,10 @@ impl Gpu {
         }
     }
 
+    fn budget(&self) -> Option<Arc<dyn Budget>> {
+        self.budget.get().and_then(Weak::upgrade)
+    }
+
     /// Frees what the idle lanes hold, on the GPU and on the host.
     pub(super) fn free_lanes(&self) {
         while self.free_coldest_lane() {}
@@ -170,7 +174,7 @@ impl Gpu {
     }
 
     pub(super) fn allocate(&self, bytes: usize) -> Result<DeviceMemory> {
-        let Some(budget) = self.budget.get().and_then(Weak::upgrade) else {
+        let Some(budget) = self.budget() else {
             return DeviceMemory::new(&self.context, bytes, None);
         };
         let refused = |kind| {
@@ -194,16 +198,16 @@ impl Gpu {
     }
 
     pub(super) fn hold_on_host(&self, bytes: usize) -> Result<Option<Hold>> {
-        self.budget.get().and_then(Weak::upgrade).map(|budget| budget.take_on_host(bytes)).transpose()
+        self.budget().map(|budget| budget.take_on_host(bytes)).transpose()
     }
 
     pub(super) fn begin_work(&self) -> Option<Hold> {
-        self.budget.get().and_then(Weak::upgrade).map(Budget::begin_work)
+        self.budget().map(Budget::begin_work)
     }
 
     /// Without a budget, a stream pins as little as it can.
     pub(super) fn staging_bytes(&self) -> usize {
-        self.budget.get().and_then(Weak::upgrade).map_or(0, |budget| budget.staging_bytes())
+        self.budget().map_or(0, |budget| budget.staging_bytes())
     }
 
     pub fn has_idle_staging(&self) -> bool {

@@ -64,12 +64,11 @@ impl Wanted {
         let versioned = self.major.map(|major| format!("lib{}.so.{major}", self.name));
         let mut names = cudarc::get_lib_name_candidates(self.name).into_iter().chain(versioned);
         let Some(library) = names.find_map(|name| open(name).ok()) else { return Ok(None) };
-        // SAFETY: the symbol's address is not used.
-        let is_missing = |symbol: &&str| unsafe { library.get::<*const ()>(symbol.as_bytes()) }.is_err();
-        match self.symbols.split_whitespace().find(is_missing) {
-            Some(symbol) => Err(format!("lib{}.so has no {symbol}, so it is too old or is not NVIDIA's", self.name)),
-            None => Ok(Some(library)),
+        for name in self.symbols.split_whitespace() {
+            // SAFETY: the symbol's address is not used.
+            unsafe { symbol::<*const ()>(library, &format!("lib{}.so", self.name), name) }?;
         }
+        Ok(Some(library))
     }
 
     /// Opens the library from the loader's path, or else from a wheel or toolkit that this driver can run.
@@ -115,6 +114,16 @@ pub fn open(path: impl AsRef<Path>) -> Result<&'static Library, String> {
             Err(format!("cannot open {}: {reason}", path.display()))
         }
     }
+}
+
+/// `file` names the library in the error.
+///
+/// # Safety
+/// `T` must be the symbol's type.
+pub unsafe fn symbol<T: Copy>(library: &'static Library, file: &str, name: &str) -> Result<T, String> {
+    // SAFETY: the caller vouches for the type, and the library stays open.
+    let found = unsafe { library.get::<T>(name.as_bytes()) };
+    found.map(|symbol| *symbol).map_err(|_| format!("{file} has no {name}, so it is too old or is not NVIDIA's"))
 }
 
 /// The folders of NVIDIA's wheels in each Python environment in sight, the active one first, and then a toolkit's.

@@ -8,7 +8,7 @@ use millrace_ir::{DType, Error, ErrorKind, Result};
 use millrace_ops::collective::Reduction;
 
 use super::context::start_driver;
-use super::libraries::NCCL;
+use super::libraries::{NCCL, symbol};
 use crate::command::Address;
 
 /// The first whose calls need not block, which a watchdog depends on.
@@ -50,10 +50,8 @@ macro_rules! functions {
         impl Nccl {
             fn bind(library: &'static libloading::Library) -> Result<Self, String> {
                 Ok(Self {$(
-                    // SAFETY: the type is the one in `nccl.h`, and the library stays open.
-                    $field: *unsafe { library.get(stringify!($symbol).as_bytes()) }.map_err(|_| {
-                        format!("libnccl.so has no {}, so it is too old or is not NVIDIA's", stringify!($symbol))
-                    })?,
+                    // SAFETY: the type is the one in `nccl.h`.
+                    $field: unsafe { symbol(library, "libnccl.so", stringify!($symbol)) }?,
                 )*})
             }
         }
