@@ -3,10 +3,11 @@
 //! A *shared* graph reads its kernels' arguments from a table, and serves all stretches that have its outline. Shapes
 //! that keep coming get a graph of their *own*, with the arguments built in, which spares each kernel two loads.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use millrace_runtime::StretchKey as Key;
+
+use super::recent::Recent;
 
 /// Of all graphs together, and so a bound on the driver's memory. Each graph counts as having some more.
 const MOST_COMMANDS: usize = 1 << 16;
@@ -110,43 +111,6 @@ impl<G> Graphs<G> {
     }
 }
 
-/// A map that gives up what was used least recently.
-pub struct Recent<T> {
-    /// With each one's size, and the time of its last use.
-    entries: HashMap<Key, (T, usize, u64)>,
-    size: usize,
-}
-
-impl<T> Recent<T> {
-    pub fn new() -> Self {
-        Self { entries: HashMap::new(), size: 0 }
-    }
-
-    /// With the time since its last use.
-    pub fn touch(&mut self, key: &Key, now: u64) -> Option<(&mut T, u64)> {
-        self.entries.get_mut(key).map(|(value, _, used)| (value, now - std::mem::replace(used, now)))
-    }
-
-    pub fn insert(&mut self, key: Key, size: usize, now: u64, value: T) {
-        self.size += size;
-        self.size -= self.entries.insert(key, (value, size, now)).map_or(0, |old| old.1);
-    }
-
-    /// It makes some room at once, so that sorting is rare.
-    pub fn trim(&mut self, most: usize) {
-        if self.size <= most {
-            return;
-        }
-        let mut by_age = Vec::from_iter(self.entries.iter().map(|(key, entry)| (entry.2, *key)));
-        by_age.sort_unstable();
-        for (_, key) in by_age {
-            if self.size > most - most / 8 {
-                self.size -= self.entries.remove(&key).map_or(0, |old| old.1);
-            }
-        }
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -198,7 +162,7 @@ mod tests {
             );
             assert!(hundreds < 10 || letters == "oLCs", "{hundreds}: {letters}");
             graphs.end_run();
-            assert!(graphs.graphs.size <= MOST_COMMANDS && graphs.shapes.size <= MOST_TABLE_WORDS);
+            assert!(graphs.graphs.size() <= MOST_COMMANDS && graphs.shapes.size() <= MOST_TABLE_WORDS);
         }
     }
 }

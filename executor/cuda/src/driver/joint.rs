@@ -13,7 +13,7 @@ use millrace_ops::collective::{Connection, Connector, DeviceStretch, Offer, Peer
 
 use super::communicator::{CONNECTING, Communicator, Operation};
 use super::exchange::{Endpoint, communicator_of};
-use super::graphs::Recent;
+use super::recent::Recent;
 use super::stream::Graph;
 use crate::{Command, table};
 

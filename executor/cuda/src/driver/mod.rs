@@ -25,16 +25,18 @@ mod nvrtc;
 mod pool;
 mod program;
 mod queue;
+mod recent;
 mod staging;
 mod stream;
+mod trial;
 mod watchdog;
 
 pub use self::budget::{Budget, Hold};
-pub use self::exchange::try_nccl;
 pub use self::gpu::Gpu;
 pub use self::nvrtc::CubinCache;
 pub use self::pool::{Pool, Task};
 pub use self::program::{Kernels, Program};
+pub use self::trial::try_nccl;
 
 /// What the libraries may do. Any but `Exact` lets them apply their own ReLU and GELU. Sums are always in FP32.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

@@ -10,9 +10,9 @@ use super::Lane;
 use crate::driver::communicator::Operation;
 use crate::driver::exchange::Endpoint;
 use crate::driver::gpu::Gpu;
-use crate::driver::graphs::Recent;
 use crate::driver::issuer::Code;
 use crate::driver::joint::{JointRun, JointStretch};
+use crate::driver::recent::Recent;
 use crate::{Call, Command, Lowered};
 
 /// Of the stretches that are kept lowered. Each counts as having some more.
