@@ -138,17 +138,21 @@ fn commands(op: &Op, shapes: &[&[usize]]) -> Vec<Command> {
         .0
 }
 
-#[test]
-fn nvrtc_compiles_every_kernel_without_spills() {
-    let source = program(catalogue().iter().flat_map(Lowered::sources));
+/// `script` is one of `tests/python`, which compiles the kernels with NVIDIA's NVRTC and checks what comes out.
+pub(super) fn assert_nvrtc_passes(script: &str, kernels: &[Lowered]) {
     if !cfg!(target_os = "linux") {
         return millrace_needs::skip("NVRTC needs Linux");
     }
-    let Some(mut script) = millrace_needs::script("compile_kernels.py") else { return };
+    let Some(mut script) = millrace_needs::script(script) else { return };
     let mut child = script.stdin(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    child.stdin.take().unwrap().write_all(program(kernels.iter().flat_map(Lowered::sources)).as_bytes()).unwrap();
     let status = child.wait().unwrap();
     assert!(status.success(), "{status}");
+}
+
+#[test]
+fn nvrtc_compiles_every_kernel_without_spills() {
+    assert_nvrtc_passes("compile_kernels.py", &catalogue());
 }
 
 #[test]

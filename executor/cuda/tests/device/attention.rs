@@ -9,7 +9,7 @@ use millrace_ops::evaluate;
 use millrace_ops::fused::{Attention, Window, cast};
 use millrace_testing::{noise, request};
 
-use crate::harness::{OnGpu, assert_close, pool};
+use crate::harness::{OnGpu, assert_close, pool, rounds};
 
 const NAMES: [&str; 6] = ["q", "k", "v", "mask", "offsets", "lengths"];
 const BY_TOKEN: [usize; 4] = [0, 2, 1, 3];
@@ -112,8 +112,7 @@ fn plainly(op: &Op, operands: &[Option<Tensor>]) -> Tensor {
 
 fn check(dtypes: &[DType], depths: &[[usize; 2]]) {
     let Some(pool) = pool() else { return };
-    let rounds: usize = std::env::var("TEST_KERNEL_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
-    for (seed, &depths) in depths.iter().cycle().take(rounds * depths.len()).enumerate() {
+    for (seed, &depths) in depths.iter().cycle().take(rounds() * depths.len()).enumerate() {
         let (random, dtype) = (&mut Rng::with_seed(seed as u64), dtypes[seed % dtypes.len()]);
         let [q, k, v, out_perm] = [0; 4].map(|_| {
             let mut perm = if random.bool() { BY_TOKEN } else { Attention::UNMOVED };

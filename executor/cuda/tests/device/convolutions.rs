@@ -2,20 +2,14 @@
 
 use millrace_compiler::Options;
 use millrace_cuda::driver::Precision;
-use millrace_ir::{Axis, DType, Op, OwnedData, Program, Tensor, TensorSpec};
+use millrace_ir::{Axis, DType, Op, Program, Tensor, TensorSpec};
 use millrace_ops::composite::draw_program;
-use millrace_ops::number::convert;
+use millrace_ops::fused::cast;
 use millrace_testing::{Source, noise, request, run};
 
 use crate::harness::{OnGpu, assert_close, calls, oracle, pool};
 
 const CHANNELS: usize = 9;
-
-fn narrowed(tensor: &Tensor, dtype: DType) -> Tensor {
-    let mut elements = OwnedData::zeroed(dtype, tensor.view().len());
-    convert(tensor.view(), dtype, elements.as_mut());
-    elements.into_tensor(dtype, tensor.shape().to_vec())
-}
 
 fn program(dtype: DType) -> Program {
     let [n, h, w] = ["n", "h", "w"].map(|name| Axis::Named(name.into()));
@@ -25,7 +19,7 @@ fn program(dtype: DType) -> Program {
         let (x, z, mut seed) = (trace.operand(0)?, trace.operand(1)?, 0);
         let mut convolve = |pads: [i64; 4], groups: usize, has_bias: bool| {
             seed += 1;
-            let constant = |shape: &[usize]| trace.constant(narrowed(&noise(shape, seed), dtype));
+            let constant = |shape: &[usize]| trace.constant(cast(noise(shape, seed).view(), dtype).unwrap());
             let (filters, bias) = (constant(&[CHANNELS, CHANNELS / groups, 3, 3]), constant(&[CHANNELS]));
             let op = Op::new("Conv").with("pads", pads.to_vec()).with("group", groups as i64);
             trace.apply(op, [Some(x), Some(filters), has_bias.then_some(bias)])
@@ -63,7 +57,7 @@ fn every_type_and_epilogue_matches_plain_evaluation() {
                         let at = random.usize(..numbers.len());
                         numbers[at] = [f32::NAN, f32::INFINITY, f32::NAN][turn / 2];
                     }
-                    (name, narrowed(&Tensor::from_vec(shape.into(), numbers), dtype))
+                    (name, cast(Tensor::from_vec(shape.into(), numbers).view(), dtype).unwrap())
                 })
             };
             let batch = [1, 0, 2].map(&mut inputs);

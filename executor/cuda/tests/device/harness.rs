@@ -36,6 +36,11 @@ pub fn pool() -> Option<Pool> {
     None
 }
 
+/// By how much to multiply the number of random cases.
+pub fn rounds() -> usize {
+    env::var("TEST_KERNEL_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap())
+}
+
 /// The stand-in's log of each call whose name starts so. `None` on a real GPU.
 pub fn calls(name: &str) -> Option<Vec<String>> {
     let log = std::fs::read_to_string(env::var_os("STANDIN_LOG")?).unwrap();

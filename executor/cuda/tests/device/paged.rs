@@ -15,7 +15,7 @@ use millrace_runtime::{Model, Request, Resident};
 use millrace_testing::{request, run_batch};
 
 use crate::attention::{input, spoilt, tolerance};
-use crate::harness::{OnGpu, assert_close, calls, oracle, pool};
+use crate::harness::{OnGpu, assert_close, calls, oracle, pool, rounds};
 
 /// Sequences that grow together, on the GPU and on the host.
 pub struct Decoding<'a> {
@@ -105,7 +105,7 @@ fn program(dtype: DType, layer: PagedAttention, reach: usize) -> Program {
     program.unwrap()
 }
 
-fn layer([key_heads, group, depth, value_depth]: [usize; 4]) -> PagedAttention {
+pub fn layer([key_heads, group, depth, value_depth]: [usize; 4]) -> PagedAttention {
     PagedAttention {
         resident: 0,
         heads: key_heads * group,
@@ -135,8 +135,7 @@ fn tokens(
 /// Each size is key heads, heads that share one, depth, depth of values, and the longest sequence.
 fn check(dtypes: &[DType], sizes: &[[usize; 5]]) {
     let Some(pool) = pool() else { return };
-    let rounds: usize = std::env::var("TEST_KERNEL_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
-    for (seed, &[sizes @ .., longest]) in sizes.iter().cycle().take(rounds * sizes.len()).enumerate() {
+    for (seed, &[sizes @ .., longest]) in sizes.iter().cycle().take(rounds() * sizes.len()).enumerate() {
         let (random, dtype, layer) = (&mut Rng::with_seed(seed as u64), dtypes[seed % dtypes.len()], layer(sizes));
         let (reach, lengths) = ([70, 15, 0, 16, 130][seed % 5], [longest, longest / 2, 18, 5]);
         let decoding = Decoding::new(&pool, &program(dtype, layer, reach), random, &lengths);

@@ -9,13 +9,13 @@ use millrace_cuda::CudaTarget;
 use millrace_ir::DType::{F16, F32};
 use millrace_ir::{Op, Plan, Program, StepKind, Target, Value, step};
 use millrace_ops::composite::draw_program;
-use millrace_ops::fused::{PagedAttention, Span, cast};
+use millrace_ops::fused::{PagedAttention, cast};
 use millrace_runtime::{Plain, Prepared};
 use millrace_testing::{Source, noise, request, run};
 
 use crate::attention::{input, spoilt};
 use crate::harness::{OnGpu, assert_close, oracle, pool};
-use crate::paged::Decoding;
+use crate::paged::{self, Decoding};
 
 /// `more` makes `rq` and `rk` of `q` and `k`.
 fn layer(outputs: &str, more: &str) -> Program {
@@ -83,17 +83,7 @@ fn products_stay_apart_where_joining_would_add_a_copy_or_leave_the_gpu() {
 #[test]
 fn a_step_of_generation_has_one_product_before_each_attention() {
     let Some(pool) = pool() else { return };
-    let layer = PagedAttention {
-        resident: 0,
-        heads: 6,
-        key_heads: 2,
-        depth: 16,
-        value_depth: 16,
-        scale: 0.1,
-        reach: None,
-        span: Span::ALL,
-        has_half_cache: false,
-    };
+    let layer = PagedAttention { scale: 0.1, ..paged::layer([2, 3, 16, 16]) };
     let mut inputs = vec![input("x", F16, &[1, 0, 20]), input("angles", F16, &[1, 0, 8])];
     inputs.extend_from_slice(&step::inputs()[1..4]);
     let program = draw_program(inputs, |trace| {

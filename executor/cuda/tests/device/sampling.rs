@@ -10,7 +10,7 @@ use millrace_runtime::Request;
 use millrace_sampling::{DRAW_WORDS, Draw, Drawn, Draws, Fault, Shifts, read_draw, read_drawn};
 use millrace_testing::Source;
 
-use crate::harness::{OnGpu, calls, pool};
+use crate::harness::{OnGpu, calls, pool, rounds};
 
 const NEVER: f32 = f32::NEG_INFINITY;
 /// How far the sums of weights may differ, as a share of their total.
@@ -171,7 +171,7 @@ fn compare(gpu: &OnGpu<'_>, width: usize, seeds: std::ops::Range<u64>, most_rows
 #[test]
 fn every_mix_of_options_draws_what_the_cpu_draws() {
     let Some(pool) = pool() else { return };
-    let rounds = std::env::var("TEST_KERNEL_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());
+    let rounds = rounds() as u64;
     let mut others = 0;
     for (width, batches, rows) in [(1, 3, 8), (5, 8, 12), (333, 16, 12), (2048, 4, 8), (4099, 24, 10), (32_003, 4, 4)] {
         let first = width as u64 * 1000;

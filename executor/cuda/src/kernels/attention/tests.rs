@@ -1,13 +1,10 @@
 //! The machine code of attention. `tests/device` checks its results.
 
-use std::io::Write;
-use std::process::Stdio;
-
 use millrace_ir::DType::{self, BF16, F16, F32, I64};
 use millrace_ops::fused::{Attention, PagedAttention, Span};
 
-use crate::kernels::tests::lowered;
-use crate::{Lowered, program};
+use crate::Lowered;
+use crate::kernels::tests::{assert_nvrtc_passes, lowered};
 
 fn dense(dtype: DType, depth: usize, mask: Option<(DType, &[usize])>) -> Lowered {
     let op = Attention { masked_to_zero: true, ..Attention::default() }.op();
@@ -36,9 +33,6 @@ fn paged(dtype: DType, depth: usize, group: usize) -> Lowered {
 /// Each tiling is here at its deepest, where it needs the most registers.
 #[test]
 fn sixteen_bit_attention_has_tensor_core_instructions_and_no_kernel_spills() {
-    if !cfg!(target_os = "linux") {
-        return millrace_needs::skip("NVRTC needs Linux");
-    }
     let kernels = [
         dense(F16, 64, Some((F32, &[1, 1, 1, 2]))),
         dense(BF16, 128, Some((BF16, &[2, 2]))),
@@ -51,8 +45,5 @@ fn sixteen_bit_attention_has_tensor_core_instructions_and_no_kernel_spills() {
         paged(F32, 128, 4),
         paged(F32, 256, 1),
     ];
-    let Some(mut script) = millrace_needs::script("attention_code.py") else { return };
-    let mut child = script.stdin(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(program(kernels.iter().flat_map(Lowered::sources)).as_bytes()).unwrap();
-    assert!(child.wait().unwrap().success());
+    assert_nvrtc_passes("attention_code.py", &kernels);
 }
