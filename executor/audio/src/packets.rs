@@ -34,7 +34,8 @@ impl Packets {
         let track = reader.default_track(TrackType::Audio);
         let parameters = track.and_then(|track| track.codec_params.as_ref()?.audio()).cloned();
         let Some((track, parameters)) = track.cloned().zip(parameters) else {
-            let is_unknown = reader.tracks().is_empty() || part.format == Format::Ogg;
+            let has_unknown_track = reader.tracks().iter().any(|track| track.codec_params.is_none());
+            let is_unknown = has_unknown_track || reader.tracks().is_empty() || part.format == Format::Ogg;
             return Err(if is_unknown { unsupported("the sound's codec") } else { refused("the file has no sound") });
         };
         Ok(Self { reader, format: part.format, track, parameters, bytes_left: part.body.len() })

@@ -310,6 +310,7 @@ fn what_is_not_read_is_named() {
     refused(&ffmpeg.write("mp4 -c:a ac3"), "AC-3 is not supported; convert it with ffmpeg");
     refused(&ffmpeg.write("m4a -ac 6"), "more than two channels");
     refused(&ffmpeg.write("ogg -ar 16000 -c:a libspeex"), "codec is not supported");
+    refused(&ffmpeg.write("mka -c:a pcm_u8"), "codec is not supported");
     refused(&ffmpeg.write("mp4 PICTURE -map 1 -c:v mpeg4"), "no sound");
 
     for case in ["webm -c:a libopus", LIVE_WEBM] {
