@@ -29,7 +29,7 @@ thread_local! {
 }
 
 /// Runs `work` as part of a launch.
-fn within<R>(stopped: Option<&AtomicBool>, ask: Option<&dyn Fn() -> bool>, work: impl FnOnce() -> R) -> R {
+pub fn within<R>(stopped: Option<&AtomicBool>, ask: Option<&dyn Fn() -> bool>, work: impl FnOnce() -> R) -> R {
     struct Restore(Launch);
 
     impl Drop for Restore {

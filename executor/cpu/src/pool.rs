@@ -130,7 +130,10 @@ impl Pool {
         heap::uncounted(|| shared.work(job, 0));
         shared.job.store(std::ptr::null_mut(), SeqCst);
         while !spin_until(|| shared.inside.0.load(SeqCst) == 0) {
-            interrupt::ask();
+            // Workers still hold the job, so nothing may unwind from here.
+            if !job.panicked.load(SeqCst) && catch_unwind(interrupt::ask).is_err() {
+                job.panicked.store(true, SeqCst);
+            }
             thread::yield_now();
         }
         assert!(!job.panicked.load(SeqCst), "a task panicked");
@@ -177,7 +180,7 @@ impl Shared {
             }
             seen = self.epoch.0.load(SeqCst);
             self.inside.0.fetch_add(1, SeqCst);
-            // SAFETY: `Pool::run` clears the pointer and then waits for `inside` to be 0 before its job ends.
+            // SAFETY: `Pool::share` clears the pointer and then waits for `inside` to be 0 before its job ends.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 interrupt::assist(job.stopped, || self.work(job, index));
             }
@@ -264,5 +267,28 @@ mod tests {
         assert!(catch_unwind(AssertUnwindSafe(|| pool.run(8, &|task| assert_ne!(task, 5)))).is_err());
         let both_running = std::sync::Barrier::new(2);
         pool.run(2, &|_| _ = both_running.wait());
+    }
+
+    #[test]
+    fn a_panic_in_the_runtime_s_check_waits_for_the_workers() {
+        let (pool, caller, both_running) = (Pool::new(2), thread::current().id(), std::sync::Barrier::new(2));
+        let [stopped, asked, finished] = [(); 3].map(|()| AtomicBool::new(false));
+        let task = |_: usize| {
+            both_running.wait();
+            if thread::current().id() != caller {
+                while !asked.load(SeqCst) {
+                    thread::yield_now();
+                }
+                thread::sleep(Duration::from_millis(100));
+                finished.store(true, SeqCst);
+            }
+        };
+        let ask = || -> bool {
+            asked.store(true, SeqCst);
+            panic!("the check failed");
+        };
+        let launch = || interrupt::within(Some(&stopped), Some(&ask), || pool.run(2, &task));
+        assert!(catch_unwind(AssertUnwindSafe(launch)).is_err());
+        assert!(finished.load(SeqCst));
     }
 }
