@@ -111,6 +111,18 @@ struct Pass {
     len: usize,
 }
 
+/// The most bands of rows in a block.
+fn block_bands(panels: Panels) -> usize {
+    let depth = panels.depth.div_ceil(panels.depth.div_ceil(PASS_DEPTH.get()));
+    (PASS_FLOATS.get() / depth / BAND_ROWS).clamp(1, 12)
+}
+
+/// In floats, the most that one thread holds of a left operand with so many rows: copies of some, and pointers to them.
+pub fn left_scratch_len(left: &dyn Left, rows: usize, panels: Panels) -> usize {
+    let pointers = left.segments() * size_of::<*const f32>() / size_of::<f32>();
+    rows.min(block_bands(panels) * BAND_ROWS) * (left.staging() + pointers)
+}
+
 impl Product<'_> {
     /// # Safety
     /// Nothing else may use this product's elements of `out` meanwhile.
@@ -124,7 +136,7 @@ impl Product<'_> {
             return pool.run(tasks, &|task| unsafe { self.block(0..self.rows, part(panels, tasks, task)) });
         }
         let (wanted, threads) = (pool.tasks_for(work), pool.threads_for(work));
-        let mut row_blocks = bands.div_ceil(self.block_bands());
+        let mut row_blocks = bands.div_ceil(block_bands(self.panels));
         let mut column_blocks = self.panels.columns.div_ceil(BLOCK_COLUMNS.get());
         // Threads part along the larger operand, so that it is the smaller one which both of them read.
         let is_tall = self.rows >= self.panels.columns;
@@ -156,14 +168,9 @@ impl Product<'_> {
     /// # Safety
     /// As for [`Product::run`].
     pub unsafe fn run_here(&self) {
-        let blocks = self.rows.div_ceil(self.block_bands() * BAND_ROWS);
+        let blocks = self.rows.div_ceil(block_bands(self.panels) * BAND_ROWS);
         // SAFETY: the caller's duty.
         (0..blocks).for_each(|block| unsafe { self.block(self.row_block(blocks, block), 0..self.panels.count()) });
-    }
-
-    fn block_bands(&self) -> usize {
-        let depth = self.panels.depth.div_ceil(self.panels.depth.div_ceil(PASS_DEPTH.get()));
-        (PASS_FLOATS.get() / depth / BAND_ROWS).clamp(1, 12)
     }
 
     fn row_block(&self, count: usize, index: usize) -> Range<usize> {

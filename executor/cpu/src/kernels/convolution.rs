@@ -16,8 +16,8 @@ use super::winograd::Winograd;
 use super::{Operands, epilogue, packing, weights_shape};
 use crate::Cpu;
 use crate::formula::Program;
-use crate::gemm::{Epilogue, Packed, Panels, Product};
-use crate::memory::SharedOut;
+use crate::gemm::{Epilogue, Packed, Panels, Product, left_scratch_len};
+use crate::memory::{SharedOut, admit_scratch};
 use crate::simd::MAX_LANES;
 
 struct Convolution {
@@ -79,14 +79,17 @@ impl Kernel for Convolution {
     fn launch(&self, operands: &Inputs<'_>, results: &mut [Output<'_>]) -> Result<()> {
         let (input, packed) = (operands.get(0)?, operands.get(1)?.data::<f32>());
         let sliding = Sliding::new(&self.window, input.shape, &self.kernel)?;
+        let (rows, windows) = (sliding.output_pixels(), Windows { sliding, first: 0, pixels: &[], zeros: &self.zeros });
+        let threads = self.cpu.threads().min(rows.saturating_mul(self.groups * self.panels.count()));
+        admit_scratch(&mut results[0], left_scratch_len(&windows, rows, self.panels), threads)?;
         let (whole, out) = (epilogue(operands, &self.activation), SharedOut::new(results[0].data()?));
         // With several groups to share out, each one's product finds the pool busy and stays on its thread.
         self.cpu.pool.run(self.groups, &|group| {
             let first = group * self.panels.columns;
             let pixels = input.data::<f32>().get(group * self.zeros.len()..).unwrap_or_default();
             let product = Product {
-                rows: sliding.output_pixels(),
-                left: &Windows { sliding, first: 0, pixels, zeros: &self.zeros },
+                rows,
+                left: &Windows { pixels, ..windows },
                 panels: self.panels,
                 packed: Packed::floats(&packed[group * self.panels.len()..]),
                 epilogue: Epilogue {

@@ -16,7 +16,7 @@ use super::image::{MAX_TAPS, Pixel, Sliding, Windows};
 use super::{Operands, epilogue, packing, weights_shape};
 use crate::Cpu;
 use crate::formula::Program;
-use crate::gemm::{Epilogue, Packed, Panels, Product};
+use crate::gemm::{Epilogue, Packed, Panels, Product, left_scratch_len};
 use crate::memory::{SharedOut, admit_scratch, part, with_scratch};
 
 /// Floats of cells that a task holds before it copies them out.
@@ -100,7 +100,10 @@ impl Kernel for Transposed {
         let (cells, panels, epilogue) = (sliding.output_pixels(), self.panels, epilogue(operands, &self.activation));
         let wanted = self.cpu.pool.tasks_for(cells.saturating_mul(panels.len())).min(cells.div_ceil(24));
         let blocks = cells.div_ceil((BLOCK_FLOATS.get() / panels.columns).max(24)).max(wanted);
-        admit_scratch(&mut results[0], cells.div_ceil(blocks.max(1)) * panels.columns, self.cpu.threads().min(blocks))?;
+        let windows = Windows { sliding, first: 0, pixels: input.data(), zeros: &self.zeros };
+        let block_cells = cells.div_ceil(blocks.max(1));
+        let floats = block_cells * panels.columns + left_scratch_len(&windows, block_cells, panels);
+        admit_scratch(&mut results[0], floats, self.cpu.threads().min(blocks))?;
         let placer = Placer { kernel: self, down, across, epilogue, out: SharedOut::new(results[0].data()?) };
         self.cpu.pool.run(blocks, &|block| {
             let range = part(cells, blocks, block);
@@ -108,7 +111,7 @@ impl Kernel for Transposed {
                 range.len() * panels.columns + epilogue.activation.map_or(0, Program::scratch_len),
                 |scratch| {
                     let (sums, scratch) = scratch.split_at_mut(range.len() * panels.columns);
-                    let left = &Windows { sliding, first: range.start, pixels: input.data(), zeros: &self.zeros };
+                    let left = &Windows { first: range.start, ..windows };
                     let (rows, out, epilogue) = (range.len(), SharedOut::new(sums), Epilogue::default());
                     // SAFETY: the sums are this task's own.
                     unsafe {

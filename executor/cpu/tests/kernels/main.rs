@@ -9,6 +9,7 @@ mod harness;
 mod integers;
 mod interrupts;
 mod paged;
+mod scratch;
 
 use fastrand::Rng;
 use millrace_ir::{Formula, Op, Tensor, Term};
