@@ -291,8 +291,7 @@ pub trait Collect: Iterator + Sized {
     where
         Self: Iterator<Item = Result<T, E>>,
     {
-        reserve_for::<T>(self.size_hint().0);
-        let mut items = Vec::with_capacity(self.size_hint().0);
+        let mut items = with_capacity(self.size_hint().0);
         self.try_for_each(|item| item.map(|item| push(&mut items, item)))?;
         Ok(items)
     }
@@ -312,9 +311,7 @@ pub(crate) fn deserialize_list<'de, T: Deserialize<'de>, D: Deserializer<'de>>(f
         }
 
         fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<T>, A::Error> {
-            let len = list.size_hint().unwrap_or(0);
-            reserve_for::<T>(len);
-            let mut items = Vec::with_capacity(len);
+            let mut items = with_capacity(list.size_hint().unwrap_or(0));
             while let Some(item) = list.next_element()? {
                 push(&mut items, item);
             }

@@ -1,6 +1,6 @@
 //! Which inputs a graph's outputs depend on.
 
-use crate::{Error, Graph, Result, ensure, heap};
+use crate::{Graph, Result, ensure, heap};
 
 /// The most pairs of an output and an input that it needs.
 const MAX_NEEDS: usize = 1 << 24;
@@ -32,11 +32,10 @@ impl Graph {
                 heap::reserve(0);
                 total += bits.count_ones() as usize;
             }
-            if total > MAX_NEEDS {
-                return Err(Error::invalid(format!(
-                    "the outputs depend on the inputs in over {MAX_NEEDS} ways, which is the limit"
-                )));
-            }
+            ensure!(
+                total <= MAX_NEEDS,
+                "the outputs depend on the inputs in over {MAX_NEEDS} ways, which is the limit"
+            );
         }
         Ok(needs)
     }

@@ -330,8 +330,7 @@ impl Constant {
 
     /// For each constant, a hash of its content or of its recipe. Equal hashes mean equal tensors.
     pub fn digests(constants: &[Self]) -> Vec<[u8; 32]> {
-        heap::reserve_for::<[u8; 32]>(constants.len());
-        let mut digests: Vec<[u8; 32]> = Vec::with_capacity(constants.len());
+        let mut digests: Vec<[u8; 32]> = heap::with_capacity(constants.len());
         for Self { dtype, shape, source } in constants {
             let described = match source {
                 Source::Inline(tensor) => postcard::to_stdvec(&(0u8, tensor)),

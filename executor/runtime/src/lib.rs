@@ -28,7 +28,6 @@ pub use arena::Workspace;
 pub use backend::{Backend, Kernel, Packing, Plain};
 pub use device::{Address, DeviceBackend, DeviceCall, DeviceKernel, DeviceOperand, DeviceView, Queue, StretchKey};
 pub use ledger::Ledger;
-pub use millrace_ir::step;
 pub use model::Model;
 pub use prepared::Prepared;
 pub use profile::{Profile, StepRecord};

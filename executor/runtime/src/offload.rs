@@ -114,6 +114,14 @@ impl Offload<'_, '_, '_, '_> {
         (0..self.scopes.len()).filter(move |&scope| self.scopes[scope].takes(index))
     }
 
+    fn answered(&self) -> usize {
+        self.scopes.iter().filter(|scope| scope.answered).count()
+    }
+
+    fn kernel(&self, index: usize) -> Result<usize> {
+        self.site.prepared.steps[index].device_kernel.ok_or_else(missing)
+    }
+
     fn host_operands(&self, step: &Step) -> impl Iterator<Item = ValueId> {
         step.operands().filter(|&operand| self.site.block.value(operand).device == Device::Cpu)
     }
@@ -145,10 +153,9 @@ impl Offload<'_, '_, '_, '_> {
         if self.queue.replay(self.stretch_key(steps.clone()))? {
             return Ok(());
         }
-        let answered = |scopes: &[Scope<'_>]| scopes.iter().filter(|scope| scope.answered).count();
-        let before = answered(self.scopes);
+        let before = self.answered();
         steps.for_each(|index| self.launch(index));
-        self.queue.submit(answered(self.scopes) == before)
+        self.queue.submit(self.answered() == before)
     }
 
     /// Waits if a step reads a download that has not arrived.
@@ -220,7 +227,7 @@ impl Offload<'_, '_, '_, '_> {
         if calls.is_empty() {
             return Ok(());
         }
-        self.queue.launch(self.site.prepared.steps[index].device_kernel.ok_or_else(missing)?, index, &calls)
+        self.queue.launch(self.kernel(index)?, index, &calls)
     }
 
     fn call<'c>(&'c self, index: usize, first: usize, merged: Option<&'c Merged>) -> Option<DeviceCall<'c>> {

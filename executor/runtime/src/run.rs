@@ -9,7 +9,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
 use millrace_ir::heap::{self, Unlimited};
-use millrace_ir::{DType, Data, Error, ErrorKind, Fact, Result, Tensor, ValueId, View};
+use millrace_ir::{DType, Data, Error, Fact, Result, Tensor, ValueId, View};
 use millrace_ops::collective::Group;
 use millrace_ops::{Inputs, Output, Pages, RunContext};
 
@@ -337,7 +337,7 @@ impl RunContext for Nested<'_, '_> {
             control: self.control,
             resident: None,
         };
-        let mut outcome = Err(Error::new(ErrorKind::Internal, "a block gave no answer"));
+        let mut outcome = Err(Error::internal("a block gave no answer"));
         // What the operator has gathered is charged before each turn. The block keeps its own account.
         heap::try_reserve(0)?;
         heap::within(&Unlimited, || run_block(site, self.run.workspace, &[call], &mut |_, results| outcome = results))?;

@@ -11,10 +11,10 @@ use millrace_cuda::CudaTarget;
 use millrace_generation::{
     Batcher, Next, Output, PageMemory, Sampling, Schedule, Source, SpeechRules, Step, StepBudget, Transcriber,
 };
+use millrace_ir::step::{self, PAGE_TOKENS};
 use millrace_ir::{DType, Device, Result, Tensor};
 use millrace_media::Tokenizer;
 use millrace_ops::fused::Linear;
-use millrace_runtime::step::{self, PAGE_TOKENS};
 use millrace_runtime::{Model, Resident};
 use millrace_testing::{request, run, run_batch};
 use serde::Deserialize;

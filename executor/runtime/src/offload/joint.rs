@@ -37,10 +37,6 @@ impl Offload<'_, '_, '_, '_> {
         self.with_group(index, |group| self.queue.exchange(kernel, group, &calls))
     }
 
-    fn kernel(&self, index: usize) -> Result<usize> {
-        self.site.prepared.steps[index].device_kernel.ok_or_else(missing)
-    }
-
     fn calls_apart(&self, index: usize) -> Result<Vec<DeviceCall<'_>>> {
         self.takers(index).map(|scope| self.call(index, scope, None).ok_or_else(missing)).collect()
     }
@@ -104,10 +100,6 @@ impl Offload<'_, '_, '_, '_> {
             }
         }
         Ok(false)
-    }
-
-    fn answered(&self) -> usize {
-        self.scopes.iter().filter(|scope| scope.answered).count()
     }
 
     fn operand_shape(&self, index: usize, scope: usize) -> Result<&[usize]> {

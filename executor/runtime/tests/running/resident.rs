@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use millrace_compiler::{Options, compile};
 use millrace_cpu::{Cpu, CpuTarget};
+use millrace_ir::step::{self, PAGE_TOKENS};
 use millrace_ir::{Axis, DType, ErrorKind, Plan, Program, Result, Tensor, TensorSpec};
 use millrace_ops::composite::draw_program;
 use millrace_ops::fused::{PagedAttention, Span};
-use millrace_runtime::step::{self, PAGE_TOKENS};
 use millrace_runtime::{Backend, Model, Plain, Prepared, Request, Resident, Workspace, poison};
 use millrace_testing::{MEMORY_LIMIT, Source, request, run_batch};
 

@@ -36,7 +36,7 @@ struct Product {
 }
 
 pub fn choose(cpu: &Cpu, linear: &IntegerLinear, operands: &Operands<'_>) -> Option<Box<dyn Kernel>> {
-    let activation = linear.activation.as_ref().map_or(Some(None), |formula| Program::new(formula).map(Some))?;
+    let activation = Program::of_activation(linear.activation.as_ref())?;
     Some(Box::new(Product { weights: Weights::new(cpu, linear.groups, operands[1]?)?, activation }))
 }
 
