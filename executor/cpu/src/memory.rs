@@ -15,7 +15,7 @@ pub struct SharedOut<'a, T = f32> {
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: every access is through `range`, whose callers keep to disjoint elements.
+// SAFETY: elements are reached only in unsafe code, through `range` or `start`, which keeps to disjoint ones.
 unsafe impl<T: Send> Sync for SharedOut<'_, T> {}
 
 impl<'a, T> SharedOut<'a, T> {

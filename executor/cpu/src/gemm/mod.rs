@@ -188,6 +188,8 @@ impl Product<'_> {
         })
     }
 
+    /// # Safety
+    /// The results of these rows and panels must be the caller's alone.
     unsafe fn block(&self, rows: Range<usize>, panels: Range<usize>) {
         if interrupt::has_stopped() {
             return;
@@ -264,6 +266,9 @@ impl Product<'_> {
     }
 
     /// Takes each panel down all the block's rows, while the tiles share out fetching the next one.
+    ///
+    /// # Safety
+    /// As for [`Product::block`], which must have checked the bounds.
     unsafe fn sweep<S: Simd>(
         &self,
         simd: S,

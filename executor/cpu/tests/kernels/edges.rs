@@ -1,4 +1,4 @@
-//! Values that one kernel or another finds hard, chosen by hand.
+//! Values that one kernel or another finds hard.
 
 use fastrand::Rng;
 use millrace_ir::{Formula, Op, Tensor, Term};

@@ -68,10 +68,7 @@ fn products_attention_and_windows_stop_early() {
         let shape = build(&op, views.len(), 1).unwrap().sizes(&views).unwrap().remove(0).unwrap();
         let like = zeros(if dtype == DType::U8 { DType::I32 } else { dtype }, &shape);
         for cpu in CPUS.iter().flatten() {
-            let Some((outcome, result)) = launch_within(&Cancelled, cpu, &op, &operands, &like) else {
-                assert!(dtype == DType::U8 && !cpu.instruction_set().starts_with("AVX"), "no kernel for {op:?}");
-                continue;
-            };
+            let (outcome, result) = launch_within(&Cancelled, cpu, &op, &operands, &like).expect("there is a kernel");
             // How far workers get before the launching thread asks is up to the system's scheduler.
             let samples = result.view().bytes().iter().step_by(44);
             let (all, written) = (samples.len(), samples.filter(|&&byte| byte != DIRT).count());

@@ -26,7 +26,7 @@ fn nest_inputs(turns: i64, at: i64) -> [(&'static str, Tensor); 4] {
     ]
 }
 
-// E3, E8, E10: Nest
+// E3, E8, E10
 #[test]
 fn an_inner_branch_reads_root_values_and_runs_only_when_taken() {
     let model = nest().load();
@@ -36,7 +36,7 @@ fn an_inner_branch_reads_root_values_and_runs_only_when_taken() {
     assert_eq!(run(&model, &nest_inputs(0, 99), &["total"]), Ok(vec![floats(&[1.0])]));
 }
 
-// E13: Nest
+// E13
 #[test]
 fn an_error_names_the_blocks_around_its_node() {
     let message = run(&nest().load(), &nest_inputs(2, 99), &[]).unwrap_err().message;
@@ -46,7 +46,7 @@ fn an_error_names_the_blocks_around_its_node() {
     );
 }
 
-// E13: Nest
+// E13
 #[test]
 fn an_endless_loop_meets_its_deadline_or_the_memory_limit() {
     let idle = Source::new("turn going sum", "going sum");

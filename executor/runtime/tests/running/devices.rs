@@ -59,7 +59,7 @@ impl Kernel for WaitingHost {
     }
 }
 
-// E11: Overlap
+// E11
 #[test]
 fn independent_regions_overlap_whichever_is_written_first() {
     for ops in ["a = Abs x; b = Neg x", "b = Neg x; a = Abs x"] {

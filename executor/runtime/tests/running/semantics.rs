@@ -3,7 +3,7 @@
 use millrace_ir::{ErrorKind, Tensor};
 use millrace_testing::{Counting, Source, difference, floats, noise, run};
 
-// E8: Chain
+// E8
 #[test]
 fn fetching_the_kth_result_of_a_chain_runs_k_operators() {
     let backend = Counting::default();
@@ -15,7 +15,7 @@ fn fetching_the_kth_result_of_a_chain_runs_k_operators() {
     }
 }
 
-// E8: Fork
+// E8
 #[test]
 fn one_head_of_a_fork_runs_without_the_other() {
     let backend = Counting::default();
@@ -28,7 +28,7 @@ fn one_head_of_a_fork_runs_without_the_other() {
     }
 }
 
-// E8, E13: Poisoned head
+// E8, E13
 #[test]
 fn a_pruned_node_cannot_fail_and_a_failing_one_is_named() {
     let model = Source::new("x:FP32[3] at:INT64[1]", "all pick").ops("all = Neg x; pick = Gather x at").load();
@@ -40,7 +40,7 @@ fn a_pruned_node_cannot_fail_and_a_failing_one_is_named() {
     assert_eq!(run(&model, &inputs(1), &["pick"]), Ok(vec![floats(&[2.0])]));
 }
 
-// E1, E4, E5, E12: Weights
+// E1, E4, E5, E12
 #[test]
 fn concurrent_runs_share_weights_and_nothing_else() {
     let backend = Counting::default();

@@ -9,7 +9,6 @@ use crate::Isa;
 #[test]
 fn every_method_sums_exactly() {
     let methods: Vec<_> = Isa::available().flat_map(|isa| Method::available(isa).map(move |it| (isa, it))).collect();
-    eprintln!("{methods:?}");
     for seed in 0..60 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let (groups, channels, filters) = (rng.usize(1..3), rng.usize(1..20), rng.usize(1..70));
