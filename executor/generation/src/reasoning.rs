@@ -35,6 +35,10 @@ impl ReasoningParser {
     /// Adds reasoning to `deltas`, and returns the text that belongs to the answer.
     pub fn push(&mut self, text: &str, deltas: &mut Vec<Delta>) -> String {
         self.held += text;
+        // White space decides nothing, and a long run of it must not be searched again for each token.
+        if self.state != State::Answer && text.trim_start().is_empty() {
+            return String::new();
+        }
         loop {
             let trimmed = self.held.trim_start();
             let space = self.held.len() - trimmed.len();

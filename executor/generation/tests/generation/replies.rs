@@ -107,6 +107,17 @@ fn any_chunking_gives_the_same_reply_and_loses_nothing() {
 }
 
 #[test]
+fn a_long_run_of_white_space_is_not_searched_for_each_token() {
+    let vocabulary = vocabulary();
+    let spaces = (0..END).find(|&token| vocabulary.bytes(token) == b"    ").unwrap();
+    let tokens = [vec![u32::from(b'a')], vec![spaces; 200_000], vec![u32::from(b'b')]].concat();
+    let (options, chat) =
+        (Options { max_tokens: usize::MAX, ..greedy() }, Chat { rendered: "<think>", ..chat("", &[]) });
+    let reply = say(&Request::chat(vocabulary, vec![1], options, &chat).unwrap(), &tokens);
+    assert!(reply.deltas == [Delta::Reasoning(format!("a{}b", " ".repeat(800_000)))]);
+}
+
+#[test]
 fn slips_in_tools_are_named() {
     let ask = |chat: &Chat<'_>| Request::chat(vocabulary(), vec![1], greedy(), chat);
     let (tools, twice) = (tools(), [tool("f", Value::Null), tool("f", Value::Null)]);
