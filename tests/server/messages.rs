@@ -1,7 +1,7 @@
 //! A newcomer's slips get the cause and the next step.
 
 use crate::harness::programs::times;
-use crate::harness::{Server, Shell, refusal};
+use crate::harness::{Server, Shell};
 
 #[test]
 fn a_wrong_request_is_shown_the_right_one() {

@@ -9,6 +9,7 @@ mod template;
 mod text;
 mod tokenizer;
 mod tokenizer_files;
+mod tokenizer_model;
 
 pub use feeds::Feeds;
 pub use picture::{PREPROCESSOR_FILES, Picture, PixelFormat, Preprocessor};

@@ -5,16 +5,15 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use millrace_ir::{Error, ErrorKind, Result};
 use serde::Deserialize;
-use tokenizers::models::bpe::BPE;
-use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::utils::truncation::truncate_encodings;
 use tokenizers::{
-    Decoder, DecoderWrapper, Encoding, ModelWrapper, NormalizerWrapper, PostProcessor, PostProcessorWrapper,
-    PreTokenizerWrapper, TokenizerImpl, TruncationDirection, TruncationParams, TruncationStrategy,
+    Decoder, Encoding, ModelWrapper, PostProcessor, PostProcessorWrapper, TruncationDirection, TruncationParams,
+    TruncationStrategy,
 };
 
 use crate::Files;
 use crate::tokenizer_files::{TOKENIZER_FILE, TokenizerConfig, damaged, tokenizer_json};
+use crate::tokenizer_model::parse;
 
 /// Of a longer text only this much is read, or more for a model that takes many tokens.
 const LEAST_READ_BYTES: usize = 64 << 10;
@@ -147,13 +146,6 @@ impl Tokenizer {
         let (json, config) = (tokenizer_json(files, lowercase)?, TokenizerConfig::read(files)?.with_defaults(files)?);
         let mut inner = guarded(|| parse(&json)).map_err(|why| damaged(TOKENIZER_FILE, why))?;
         drop(json);
-        if let ModelWrapper::BPE(model) = inner.get_model() {
-            let mut model = model.clone();
-            // Each thread would keep a cache of words for ever, off the ledger. Dropout is for training.
-            model.resize_cache(0);
-            model.dropout = None;
-            inner.with_model(model);
-        }
         let id =
             |named: Option<&str>, usual: [&str; 2]| named.into_iter().chain(usual).find_map(|it| inner.token_to_id(it));
         let (unknown, pad) =
@@ -315,31 +307,8 @@ impl Tokenizer {
     }
 }
 
-/// The reader for any type first copies the vocabulary into trees several times its size, so it is tried last.
-fn parse(json: &str) -> tokenizers::Result<tokenizers::Tokenizer> {
-    type Of<M> = TokenizerImpl<M, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
-    let typed = serde_json::from_str::<Of<BPE>>(json).map(Into::into);
-    typed.or_else(|_| serde_json::from_str::<Of<WordPiece>>(json).map(Into::into)).or_else(|_| json.parse())
-}
-
 /// The library panics on some faults in a tokeniser's file.
 fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T, String> {
     let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|_| "its parts do not agree".to_owned())?;
     outcome.map_err(|error| error.to_string())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_model_is_read_with_or_without_its_type_and_keys_that_are_not_known() {
-        let word_piece = r#""unk_token": "b", "continuing_subword_prefix": "", "max_input_chars_per_word": 9"#;
-        for (kind, own) in [("BPE", r#""merges": []"#), ("WordPiece", word_piece)] {
-            for more in [format!(r#""type": "{kind}","#), format!(r#""type": "{kind}", "new": [1],"#), String::new()] {
-                let json = format!(r#"{{"model": {{{more} {own}, "vocab": {{"b": 0, "a": 1}}}}}}"#);
-                assert_eq!(parse(&json).unwrap().encode("ab", false).unwrap().get_ids(), [1, 0], "{json}");
-            }
-        }
-    }
 }
