@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use tokenizers::models::bpe::BPE;
 use tokenizers::models::unigram::Unigram;
 use tokenizers::models::wordpiece::WordPiece;
@@ -12,19 +13,32 @@ use tokenizers::{
     Tokenizer, TokenizerImpl,
 };
 
+/// A Unigram's trie has a level for each byte of a piece, and is dropped by recursion.
+const MAX_PIECE_BYTES: usize = 1024;
+
 /// For a model of any type, the library first copies the vocabulary into trees that are several times its size.
 pub(crate) fn parse(json: &str) -> Result<Tokenizer> {
     type Of<M> =
         TokenizerImpl<Uncached<M>, NormalizerWrapper, PreTokenizerWrapper, PostProcessorWrapper, DecoderWrapper>;
     #[derive(Deserialize)]
-    struct File {
-        model: Outline,
+    struct File<'a> {
+        #[serde(borrow)]
+        model: Outline<'a>,
     }
     #[derive(Deserialize)]
-    struct Outline {
+    struct Outline<'a> {
         r#type: Option<String>,
+        #[serde(borrow)]
+        vocab: Option<&'a RawValue>,
     }
     let File { model } = serde_json::from_str(json)?;
+    // Only a Unigram's vocabulary is a list, and older files do not name the type.
+    if let Some(list) = model.vocab.map(RawValue::get).filter(|vocab| vocab.starts_with('[')) {
+        let pieces: Vec<(String, f64)> = serde_json::from_str(list)?;
+        if let Some(id) = pieces.iter().position(|(piece, _)| piece.len() > MAX_PIECE_BYTES) {
+            return Err(format!("token {id} is longer than {MAX_PIECE_BYTES} bytes").into());
+        }
+    }
     Ok(match model.r#type.as_deref() {
         Some("BPE") => serde_json::from_str::<Of<BPE>>(json)?.into(),
         Some("Unigram") => serde_json::from_str::<Of<Unigram>>(json)?.into(),
@@ -110,5 +124,12 @@ mod tests {
             let ((), kept) = heap::measure(|| (0..500).for_each(|word| drop(encode(word))));
             assert_eq!(kept, 0, "{model}");
         }
+    }
+
+    #[test]
+    fn a_piece_that_would_exhaust_the_stack_is_refused() {
+        let read = |bytes| parse(&json!({"model": {"vocab": [["?", 0.0], ["a".repeat(bytes), -1.0]]}}).to_string());
+        assert_eq!(read(MAX_PIECE_BYTES).unwrap().token_to_id(&"a".repeat(MAX_PIECE_BYTES)), Some(1));
+        assert_eq!(read(100_000).err().unwrap().to_string(), "token 1 is longer than 1024 bytes");
     }
 }
