@@ -3,6 +3,7 @@
 mod files;
 mod json;
 mod limits;
+mod list;
 mod messages;
 mod python;
 mod source;
@@ -75,7 +76,7 @@ impl ChatTemplate {
     pub fn render(&self, conversation: &Conversation<'_>) -> Result<String> {
         let name = self.name(!conversation.tools.is_empty());
         let source = self.sources.get(name).ok_or_else(|| invalid("chat template", "none is named default"))?;
-        let reserved = ["messages", "tools", "add_generation_prompt", limits::CHECK];
+        let reserved = ["messages", "tools", "add_generation_prompt", limits::CHECK, list::APPEND];
         if let Some(key) = reserved.iter().find(|key| conversation.kwargs.is_some_and(|it| it.contains_key(**key))) {
             return Err(invalid("chat_template_kwargs", format!("cannot set {key}")));
         }

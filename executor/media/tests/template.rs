@@ -151,6 +151,11 @@ fn a_template_cannot_take_much_work_or_memory() {
         again("'a'", "n.a + n.a", ""),
         again("'a'", "n.a ~ n.a", ""),
         again("[1]", "n.a + n.a", ""),
+        again("[1]", "n.a + [n.a]", ""),
+        again("[]", "n.a + ['a' * 9999]", "{{ n.a | length }}"),
+        "{% set n = namespace(a=[]) %}{% set n.a = n.a + [n] %}".into(),
+        "{% set n = namespace() %}{% set a = [n] %}{% set n.a = a + [1] %}".into(),
+        "{% set __appended = dict %}".into(),
         again("1", "[n.a]", ""),
         again("1", "(n.a, n.a)", "{{ n.a | string }}"),
         format!("{{{{ a{} }}}}", " + a".repeat(100_000)),
@@ -184,6 +189,29 @@ fn a_long_conversation_is_within_the_bounds() {
         "{% set all = messages[0:] %}{% for m in all %}{{ '<' + m.role + '>' + m.content | trim }}{% endfor %}";
     assert_eq!(render_all(source, messages, &[], Value::Null).unwrap().len(), 3000 * 1005);
     assert_eq!(render(&format!("{{{{ data.a[0]{} }}}}", " + 1".repeat(295))).unwrap(), "296");
+}
+
+#[test]
+fn a_list_may_be_built_from_each_message_of_a_long_conversation() {
+    let messages: Value = (0..5000).map(|at| json!({"role": "user", "content": format!("{at:200}")})).collect();
+    let source = "{% set n = namespace(all=[]) %}{% for m in messages %}{% set n.all = n.all + [m] %}{% endfor %}\
+                  {% for m in n.all %}{{ m.content | trim }},{% endfor %}";
+    let want: String = (0..5000).map(|at| format!("{at},")).collect();
+    assert_eq!(render_all(source, messages, &[], Value::Null).unwrap(), want);
+}
+
+#[test]
+fn a_list_that_was_added_to_is_like_any_other() {
+    let after = |rest| render(&format!("{{% set n = namespace(a=[1]) %}}{{% set n.a = n.a+['b', [2][0]] %}}{rest}"));
+    for (rest, want) in [
+        ("{{ n.a }} {{ n.a | tojson }} {{ n.a == [1, 'b', 2] }}", r#"[1, 'b', 2] [1, "b", 2] True"#),
+        ("{{ n.a[-1] }}{{ n.a[3] }} {{ n.a[1:] | join }} {{ 'b' in n.a }} {{ n.a.count(2) }}", "2 b2 True 1"),
+        ("{% set n.b = n.a + [3] %}{% set n.c = n.a + [4] %}{{ (n.a + n.b + n.c) | join }}", "1b21b231b24"),
+        ("{% set n.a = n.a + [3] + [4] %}{% set n.a = n.a + [[5], [6]][1] %}{{ n.a | join }}", "1b2346"),
+    ] {
+        assert_eq!(after(rest).as_deref(), Ok(want), "{rest}");
+    }
+    assert_refused(after("{% set n.a = bos_token + [1] %}"), "only to a list, not to string");
 }
 
 #[test]

@@ -8,7 +8,7 @@ use minijinja::value::{Rest, ValueKind, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value, filters, functions};
 use serde_json::Value as Json;
 
-use super::fault;
+use super::{fault, list};
 
 /// The name under which templates call [`check`].
 pub const CHECK: &str = "__checked";
@@ -57,6 +57,7 @@ pub fn install(environment: &mut Environment<'_>) {
     // Debug information would copy the variables into each error.
     environment.set_debug(false);
     environment.add_function(CHECK, check);
+    environment.add_function(list::APPEND, list::append);
     environment.add_function("dict", checked(Value::from_function(functions::dict)));
     environment.add_function("namespace", checked(Value::from_function(functions::namespace)));
     environment.add_filter("batch", checked(Value::from_function(filters::batch)));
@@ -107,7 +108,7 @@ pub fn pay_for_format(state: &State, format: &str, args: &[Value]) -> Result<(),
 }
 
 /// Returns `value`, having paid for its whole size. `is_stored` if it is about to be put into a namespace.
-fn check(state: &mut State, value: Value, is_stored: Option<bool>) -> Result<Value, Error> {
+pub fn check(state: &mut State, value: Value, is_stored: Option<bool>) -> Result<Value, Error> {
     if value.as_object().is_some() {
         walk(state, &value, is_stored == Some(true), 0)?;
     }

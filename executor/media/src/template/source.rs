@@ -9,6 +9,7 @@ use minijinja::syntax::SyntaxConfig;
 
 use super::fault;
 use super::limits::CHECK;
+use super::list::APPEND;
 
 const MAX_BYTES: usize = 1 << 20;
 /// MiniJinja recurses along a chain of operators or of `elif`s, with no bound of its own.
@@ -44,7 +45,7 @@ pub fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
                 }
                 tag.clear();
             }
-            Token::Ident(CHECK) => return Err(fault(format!("the name {CHECK} is reserved"))),
+            Token::Ident(name @ (CHECK | APPEND)) => return Err(fault(format!("the name {name} is reserved"))),
             _ if tag.len() == MAX_TOKENS_IN_TAG => return Err(fault("an expression is too long")),
             token => tag.push((token, span.start_offset as usize..span.end_offset as usize)),
         }
@@ -82,11 +83,33 @@ fn edit_statement(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
                 return;
             }
             let is_stored = rest[..sign].iter().any(|it| matches!(it.0, Token::Dot));
+            if is_stored && let Some(plus) = appending_plus(&tag[sign + 2..]) {
+                let opening = (rest[sign].1.clone(), format!("= {APPEND}("));
+                return edits.extend([opening, (plus, ",".into()), (last.end..last.end, ")".into())]);
+            }
             edits.push((rest[sign].1.clone(), format!("= {CHECK}((")));
             edits.push((last.end..last.end, format!("), {is_stored})")));
         }
         _ => {}
     }
+}
+
+/// Where the `+` is, if an expression is a name with any attributes, plus a literal list.
+fn appending_plus(expression: &[Placed<'_>]) -> Option<Range<usize>> {
+    let [(Token::Ident(_), _), rest @ ..] = expression else { return None };
+    let mut rest = rest;
+    while let [(Token::Dot, _), (Token::Ident(_), _), after @ ..] = rest {
+        rest = after;
+    }
+    let [(Token::Plus, plus), (Token::BracketOpen, _), items @ .., (Token::BracketClose, _)] = rest else {
+        return None;
+    };
+    let depth = items.iter().try_fold(0usize, |depth, (token, _)| match token {
+        Token::BracketOpen => Some(depth + 1),
+        Token::BracketClose => depth.checked_sub(1),
+        _ => Some(depth),
+    });
+    (depth == Some(0)).then(|| plus.clone())
 }
 
 fn check_literals(tag: &[Placed<'_>], edits: &mut Vec<Edit>) {
