@@ -11,12 +11,12 @@ mod source;
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
-use bytes::Bytes;
 use millrace_ir::{Error, ErrorKind, Result};
 use minijinja::value::Serde;
 use minijinja::{Environment, Value};
 use serde_json::{Map, Value as Json};
 
+use crate::Files;
 use limits::Limits;
 
 const DEFAULT: &str = "default";
@@ -48,7 +48,7 @@ impl ChatTemplate {
     }
 
     /// Of several templates, `tool_use` renders a conversation with tools, and `default` any other.
-    pub fn named(mut given: BTreeMap<String, String>, special_tokens: BTreeMap<String, String>) -> Result<Self> {
+    fn named(mut given: BTreeMap<String, String>, special_tokens: BTreeMap<String, String>) -> Result<Self> {
         let sources: BTreeMap<_, _> =
             [DEFAULT, TOOL_USE].into_iter().filter_map(|name| Some((name, given.remove(name)?))).collect();
         let mut environment = python::environment().map_err(failure)?;
@@ -61,7 +61,7 @@ impl ChatTemplate {
     }
 
     /// The template among a version's files, if there is one, or else `overriding` with the files' special tokens.
-    pub fn from_files(files: &BTreeMap<String, Bytes>, overriding: Option<&str>) -> Result<Option<Self>> {
+    pub fn from_files(files: &Files, overriding: Option<&str>) -> Result<Option<Self>> {
         let (sources, special_tokens) = files::read(files, overriding)?;
         (!sources.is_empty()).then(|| Self::named(sources, special_tokens)).transpose()
     }

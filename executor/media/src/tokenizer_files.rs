@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use crate::decode_text;
 use millrace_ir::{Error, Result, bail, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use crate::{Files, Side};
+use crate::{Files, Side, decode_text};
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
@@ -334,7 +333,7 @@ fn part<T: DeserializeOwned + Default>(parts: &Parts, name: &str) -> Result<T> {
     parsed.map(Option::unwrap_or_default).map_err(|error| damaged(TOKENIZER_FILE, format_args!("{name}: {error}")))
 }
 
-fn text<'f>(files: &'f Files, name: &str) -> Result<Option<std::borrow::Cow<'f, str>>> {
+pub(crate) fn text<'f>(files: &'f Files, name: &str) -> Result<Option<std::borrow::Cow<'f, str>>> {
     let Some(file) = files.get(name) else { return Ok(None) };
     let text = decode_text(file).map_err(|error| Error::invalid(format!("{name} is {error}")))?;
     let pointer = "is a Git LFS pointer; run `git lfs pull` to get the file that it stands for";

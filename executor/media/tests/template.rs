@@ -241,5 +241,11 @@ fn the_template_and_its_tokens_come_from_the_files() {
     for (files, overriding, tools, want) in cases {
         assert_eq!(rendered(files, overriding, tools).unwrap().as_deref(), want);
     }
-    assert_refused(rendered(&[("tokenizer_config.json", "{")], None, &[]), "tokenizer_config.json");
+    for (file, words) in [
+        (("tokenizer_config.json", "{"), "tokenizer_config.json is damaged"),
+        (("chat_template.jinja", "version https://git-lfs.github.com/spec/v1"), "chat_template.jinja is a Git LFS"),
+    ] {
+        let error = rendered(&[file], None, &[]).unwrap_err();
+        assert!(error.message.contains(words), "{error}");
+    }
 }

@@ -2,25 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use crate::decode_text;
-use bytes::Bytes;
 use millrace_ir::Result;
 use serde_json::Value as Json;
 
 use super::{DEFAULT, invalid};
+use crate::Files;
+use crate::tokenizer_files::{parse, text};
 
 type Named = BTreeMap<String, String>;
 
 /// The templates and the special tokens, each by name.
-pub fn read(files: &BTreeMap<String, Bytes>, overriding: Option<&str>) -> Result<(Named, Named)> {
-    let text = |path: &str, bytes: &Bytes| match decode_text(bytes) {
-        Ok(text) => Ok(text.into_owned()),
-        Err(error) => Err(invalid(path, error.message)),
-    };
-    let json = |path: &str| match files.get(path) {
-        Some(bytes) => serde_json::from_str(&text(path, bytes)?).map_err(|error| invalid(path, error.to_string())),
-        None => Ok(Json::Null),
-    };
+pub fn read(files: &Files, overriding: Option<&str>) -> Result<(Named, Named)> {
+    let json = |path: &str| parse::<Json>(files, path).map(Option::unwrap_or_default);
     let config = json("tokenizer_config.json")?;
     let mut tokens = special_tokens(&config);
     // The older file wins, as in transformers, unless the configuration is new enough to list the added tokens.
@@ -34,10 +27,10 @@ pub fn read(files: &BTreeMap<String, Bytes>, overriding: Option<&str>) -> Result
     }
 
     let mut sources = Named::new();
-    for (path, bytes) in files {
+    for path in files.keys() {
         let additional = path.strip_prefix("additional_chat_templates/").and_then(|it| it.strip_suffix(".jinja"));
         if let Some(name) = additional.or((path == "chat_template.jinja").then_some(DEFAULT)) {
-            sources.insert(name.into(), text(path, bytes)?);
+            sources.insert(name.into(), text(files, path)?.unwrap_or_default().into_owned());
         }
     }
     if sources.is_empty() {
