@@ -4,6 +4,9 @@ use millrace_ir::{Axis, DType, Result, Tensor, TensorSpec, bail, ensure};
 
 use crate::Encoded;
 
+/// The shortest text is padded to a fixed length, before its tensors are charged.
+const MAX_FIXED_LENGTH: usize = 1 << 20;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
     Ids,
@@ -41,7 +44,11 @@ impl Feeds {
                 Some([Axis::Fixed(0 | 2..), _] | [] | [_] | [_, _, _, ..]) => {
                     bail!("the input '{name}' must take one row of tokens, with the shape [batch, sequence]")
                 }
-                Some([_, Axis::Fixed(length)]) => feeds.fixed_length = Some(*length),
+                Some([_, Axis::Fixed(length)]) => {
+                    let other = *feeds.fixed_length.get_or_insert(*length);
+                    ensure!(other == *length, "the input '{name}' takes {length} tokens, but another takes {other}");
+                    ensure!(*length <= MAX_FIXED_LENGTH, "the input '{name}' takes over {MAX_FIXED_LENGTH} tokens");
+                }
                 _ => {}
             }
             feeds.inputs.push((name.clone(), role, *dtype));
@@ -76,5 +83,24 @@ impl Feeds {
             (name.clone(), tensor)
         };
         self.inputs.iter().map(tensor).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fixed_lengths_must_agree_and_be_possible() {
+        let length = |ids, mask| {
+            let inputs = [("input_ids", ids), ("attention_mask", mask)].map(|(name, length)| {
+                let shape = Some(vec![Axis::Free, Axis::Fixed(length)]);
+                TensorSpec { name: name.into(), dtype: DType::I64, shape, default: None }
+            });
+            Feeds::of(&inputs, "").map(|feeds| feeds.fixed_length).map_err(|error| error.message)
+        };
+        assert_eq!(length(8, 8), Ok(Some(8)));
+        assert_eq!(length(8, 16), Err("the input 'attention_mask' takes 16 tokens, but another takes 8".into()));
+        assert_eq!(length(1 << 40, 1 << 40), Err("the input 'input_ids' takes over 1048576 tokens".into()));
     }
 }
