@@ -318,7 +318,7 @@ impl<M: PageMemory> Batcher<M> {
     }
 
     /// The most tokens that one sequence can have.
-    pub fn capacity(&self) -> usize {
+    fn capacity(&self) -> usize {
         self.page_tokens.saturating_mul(self.max_pages as usize)
     }
 

@@ -59,11 +59,6 @@ impl Feeds {
         Ok(feeds)
     }
 
-    /// The size of what [`Self::tensors`] gives, at most.
-    pub fn size_bytes(&self, tokens: usize) -> usize {
-        self.inputs.len() * self.fixed_length.unwrap_or(tokens) * size_of::<i64>()
-    }
-
     /// The first `unpooled` tokens are left out of an embedding.
     pub fn tensors(&self, tokens: &Encoded, unpooled: usize, pad: u32) -> Vec<(String, Tensor)> {
         let (count, length) = (tokens.ids.len(), self.fixed_length.unwrap_or(tokens.ids.len()));
