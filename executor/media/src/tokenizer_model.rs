@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
 use tokenizers::models::bpe::BPE;
 use tokenizers::models::unigram::Unigram;
@@ -39,12 +40,17 @@ pub(crate) fn parse(json: &str) -> Result<Tokenizer> {
             return Err(format!("token {id} is longer than {MAX_PIECE_BYTES} bytes").into());
         }
     }
-    Ok(match model.r#type.as_deref() {
-        Some("BPE") => serde_json::from_str::<Of<BPE>>(json)?.into(),
-        Some("Unigram") => serde_json::from_str::<Of<Unigram>>(json)?.into(),
-        Some("WordPiece") => serde_json::from_str::<Of<WordPiece>>(json)?.into(),
-        _ => serde_json::from_str::<Of<ModelWrapper>>(json)?.into(),
-    })
+    fn read<M: DeserializeOwned + Model + Into<ModelWrapper>>(json: &str) -> serde_json::Result<Tokenizer> {
+        serde_json::from_str::<Of<M>>(json).map(Into::into)
+    }
+    let typed = match model.r#type.as_deref() {
+        Some("BPE") => read::<BPE>(json).ok(),
+        Some("Unigram") => read::<Unigram>(json).ok(),
+        Some("WordPiece") => read::<WordPiece>(json).ok(),
+        _ => None,
+    };
+    // Only the reader for any type passes over a key that it does not know.
+    Ok(typed.map_or_else(|| read::<ModelWrapper>(json), Ok)?)
 }
 
 /// A model that loses its cache of words, which no ledger would count, as it becomes a [`Tokenizer`]'s. After that it
@@ -131,5 +137,16 @@ mod tests {
         let read = |bytes| parse(&json!({"model": {"vocab": [["?", 0.0], ["a".repeat(bytes), -1.0]]}}).to_string());
         assert_eq!(read(MAX_PIECE_BYTES).unwrap().token_to_id(&"a".repeat(MAX_PIECE_BYTES)), Some(1));
         assert_eq!(read(100_000).err().unwrap().to_string(), "token 1 is longer than 1024 bytes");
+    }
+
+    #[test]
+    fn a_model_is_read_with_or_without_its_type_and_keys_that_are_not_known() {
+        let word_piece = r#""unk_token": "b", "continuing_subword_prefix": "", "max_input_chars_per_word": 9"#;
+        for (kind, own) in [("BPE", r#""merges": []"#), ("WordPiece", word_piece)] {
+            for more in [format!(r#""type": "{kind}","#), format!(r#""type": "{kind}", "new": [1],"#), String::new()] {
+                let json = format!(r#"{{"model": {{{more} {own}, "vocab": {{"b": 0, "a": 1}}}}}}"#);
+                assert_eq!(parse(&json).unwrap().encode("ab", false).unwrap().get_ids(), [1, 0], "{json}");
+            }
+        }
     }
 }
