@@ -115,7 +115,7 @@ class Server:
         with (self.folder / "log").open("wb") as log:
             self.process = subprocess.Popen([*self.launcher, *self.command], stdout=log, stderr=log, env=self.env)
         deadline = time.monotonic() + PATIENCE
-        while not (listening := re.search(r"listening on http://(\S+)\n", self.log())):
+        while not (listening := re.search(r"listening on https?://(\S+)\n", self.log())):
             if self.process.poll() is not None or time.monotonic() > deadline:
                 raise ChildProcessError(f"the server did not start (status {self.process.poll()}):\n{self.log()}")
             time.sleep(0.02)
