@@ -236,6 +236,11 @@ class Calls(WithServer):
         self.server.stop()
         self.fails(None, "refused; start `millrace serve`", self.client.models)
 
+    def test_the_binary_passes_on_the_servers_code(self) -> None:
+        self.fails("not_found", "absent", self.client.rollback, "absent")
+        self.fails("invalid_program", "cannot push", self.client.push, "m", self.file(b"{}"))
+        self.fails("unauthenticated", "key", self.connect(self.url).push, "m", self.file(times(1)))
+
     def test_keys_and_their_limits(self) -> None:
         path = self.file(times(1))
         for client in (self.connect(self.url), self.connect(self.url, key="wrong")):
