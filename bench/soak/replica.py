@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import socket
+import ssl
 import subprocess
 import time
 from dataclasses import dataclass
@@ -15,18 +16,43 @@ from numpy.typing import NDArray
 Tensors = dict[str, NDArray[Any]]
 DATATYPES = {"float32": "FP32", "int64": "INT64"}
 PATIENCE_SECONDS = 120
+# Well within --idle-timeout, so that the server never closes a connection as it is used.
+REUSE_SECONDS = 30
 
 
 class Failure(Exception):
     """The server did something that it must not."""
 
 
-class Replica:
-    def __init__(self, binary: str, folder: Path, database_url: str, admin_key: str) -> None:
+class Authority:
+    """Signs certificates for 127.0.0.1, all with one key."""
+
+    def __init__(self, folder: Path) -> None:
         folder.mkdir()
-        self.name, self.log = folder.name, folder / "log"
+        self.folder, self.flags = folder, [f"--tls-{flag}={folder / flag}.pem" for flag in ("cert", "key")]
+        new_key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes"
+        leaf = "-addext basicConstraints=critical,CA:FALSE -addext subjectAltName=IP:127.0.0.1"
+        self.openssl(f"req -x509 {new_key} -subj /CN=soak -addext keyUsage=keyCertSign -keyout ca.key -out ca.pem")
+        self.openssl(f"req -new {new_key} -subj /CN=replica {leaf} -keyout key.pem -out request.pem")
+        self.renew()
+        self.trust = ssl.create_default_context(cafile=folder / "ca.pem")
+
+    def openssl(self, arguments: str) -> None:
+        subprocess.run(["openssl", *arguments.split()], cwd=self.folder, check=True, capture_output=True)
+
+    def renew(self) -> bytes:
+        """The new certificate, as DER."""
+        self.openssl("x509 -req -in request.pem -CA ca.pem -CAkey ca.key -copy_extensions copy -out new.pem")
+        return ssl.PEM_cert_to_DER_cert((self.folder / "new.pem").replace(self.folder / "cert.pem").read_text())
+
+
+class Replica:
+    def __init__(self, binary: str, folder: Path, database_url: str, admin_key: str, tls: Authority | None) -> None:
+        folder.mkdir()
+        self.name, self.log, self.tls = folder.name, folder / "log", tls
         environment = {name: value for name, value in os.environ.items() if not name.startswith("MILLRACE_")}
         flags = ["--listen", "127.0.0.1:0", "--data-dir", str(folder), "--database-url", database_url]
+        flags += tls.flags if tls else []
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [binary, "serve", *flags, "--log-format", "json"],
@@ -40,6 +66,13 @@ class Replica:
         if not greeting:
             raise Failure(f"{self.name} did not start: {self.log.read_text()}")
         self.port = int(greeting.rsplit(":", 1)[1])
+
+    def dial(self) -> socket.socket:
+        return socket.create_connection(("127.0.0.1", self.port), PATIENCE_SECONDS)
+
+    def connect(self) -> socket.socket:
+        """With TLS if the replica has it."""
+        return self.tls.trust.wrap_socket(self.dial(), server_hostname="127.0.0.1") if self.tls else self.dial()
 
     def usage(self) -> dict[str, float]:
         if self.process.poll() is not None:
@@ -68,6 +101,7 @@ class Reply:
     status: int
     body: bytes
     json_length: int
+    headers: http.client.HTTPMessage
 
     def expect(self, *statuses: int) -> Any:
         """The reply's JSON."""
@@ -78,15 +112,32 @@ class Reply:
 
 class Client:
     def __init__(self, replica: Replica, key: str) -> None:
-        self.replica, self.key = replica, key
-        self.connection = http.client.HTTPConnection("127.0.0.1", replica.port, timeout=PATIENCE_SECONDS)
+        self.replica, self.key, self.last_used = replica, key, time.monotonic()
+        self.connection = (
+            http.client.HTTPSConnection("127.0.0.1", replica.port, timeout=PATIENCE_SECONDS, context=replica.tls.trust)
+            if replica.tls
+            else http.client.HTTPConnection("127.0.0.1", replica.port, timeout=PATIENCE_SECONDS)
+        )
+
+    def begin(self, method: str, path: str, body: bytes, headers: dict[str, str]) -> http.client.HTTPResponse:
+        if time.monotonic() - self.last_used > REUSE_SECONDS:
+            self.connection.close()
+        self.last_used = time.monotonic()
+        self.connection.request(method, path, body, {"Authorization": f"Bearer {self.key}", **headers})
+        return self.connection.getresponse()
 
     def call(self, method: str, path: str, body: bytes = b"", headers: dict[str, str] | None = None) -> Reply:
-        self.connection.request(method, path, body, {"Authorization": f"Bearer {self.key}", **(headers or {})})
-        response = self.connection.getresponse()
-        content = response.read()
+        request = f"{method} {path} on {self.replica.name}"
+        try:
+            response = self.begin(method, path, body, headers or {})
+            content = response.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise Failure(f"{request} got no whole reply: {error!r}") from error
         json_length = int(response.getheader("Inference-Header-Content-Length", len(content)))
-        return Reply(f"{method} {path} on {self.replica.name}", response.status, content, json_length)
+        return Reply(request, response.status, content, json_length, response.headers)
+
+    def post(self, path: str, **fields: Any) -> Reply:
+        return self.call("POST", path, json.dumps(fields).encode())
 
     def infer(self, model: str, inputs: Tensors, binary: bool = False, **parameters: Any) -> Reply:
         return self.call("POST", f"/v2/models/{model}/infer", *encode(inputs, binary, **parameters))
@@ -95,7 +146,7 @@ class Client:
         """Sends a share of a POST on a new connection, and leaves without reading."""
         head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {self.key}\r\n"
         request = f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
-        with socket.create_connection(("127.0.0.1", self.replica.port), PATIENCE_SECONDS) as connection:
+        with self.replica.connect() as connection:
             connection.sendall(request[: int(share * len(request))])
             time.sleep(seconds)
 

@@ -59,6 +59,10 @@ def recall() -> bytes:
 RECALL_SETTINGS = {"state": [{"input": "past", "output": "present"}]}
 
 
+def unsupported() -> bytes:
+    return program(inputs=[value("x", "FP32", 1)], ops=[op("Unheard", "x", "y")], outputs=["y"])
+
+
 def spinner() -> bytes:
     """Counts to `turns`."""
     body = {

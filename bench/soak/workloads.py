@@ -1,4 +1,4 @@
-"""What the clients do. Each workload is one step, which a thread repeats; every answer is checked."""
+"""What the clients do with tensors. Each workload is one step, which a thread repeats; every answer is checked."""
 
 import json
 import random
@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -26,7 +27,7 @@ class Shared:
     sentences: list[tuple[Tensors, Tensors]]
     # A 503 is allowed only before this time, and never for a loaded model.
     outage_ends: float = 0.0
-    rolling_version: int = 1
+    rolling_versions: dict[str, int] = field(default_factory=dict)
     seeds: dict[tuple[str, int], int] = field(default_factory=dict)
     serials: "count[int]" = field(default_factory=lambda: count(1))
     counts: Counter[str] = field(default_factory=Counter)
@@ -48,18 +49,57 @@ class Shared:
                 self.tally("503s during outages")
             time.sleep(0.2)
 
-    def upload(self, client: Client, model: str, program: bytes, **settings: Any) -> int:
-        parts = [("program", program), ("settings", json.dumps(settings).encode())]
-        form = b"".join(
-            f'--soak-form\r\nContent-Disposition: form-data; name="{name}"\r\n\r\n'.encode() + content + b"\r\n"
-            for name, content in parts
-        )
-        form += b"--soak-form--\r\n"
-        headers = {"Content-Type": "multipart/form-data; boundary=soak-form"}
-        reply = self.persist(lambda: client.call("POST", f"/v1/models/{model}/versions", form, headers))
+    def upload(
+        self, client: Client, model: str, program: bytes, files: dict[str, bytes] | None = None, **settings: Any
+    ) -> int:
+        body, headers = form(program, files or {}, settings)
+        reply = self.persist(lambda: client.call("POST", f"/v1/models/{model}/versions", body, headers))
         self.tally("uploads")
         # An attempt that got 503 may have been stored, and then the next is its duplicate.
         return int(reply.expect(201, 200)["version"])
+
+    def upload_and_follow(self, admins: list[Client], model: str, program: bytes, files: dict[str, bytes]) -> Any:
+        """Asks for a 202, and follows it on any replica. It gives the version or the error, as a plain upload does."""
+        body, headers = form(program, files, {})
+        headers["Prefer"] = "respond-async"
+        while True:
+            began, path = time.monotonic(), f"/v1/models/{model}/versions"
+            reply = self.persist(partial(random.choice(admins).call, "POST", path, body, headers))
+            # A server that cannot record an upload's progress answers when it ends.
+            if reply.status != 202 and began < self.outage_ends:
+                return reply.expect(201, 200, 400)
+            status, location = reply.expect(202), reply.headers["Location"]
+            while status["state"] == "running":
+                time.sleep(0.1)
+                status = self.persist(partial(random.choice(admins).call, "GET", location)).expect(200)
+            self.tally("uploads with a 202")
+            outcome = status.get("failure", status)
+            if outcome.get("code") != "unavailable" or began > self.outage_ends:
+                return outcome
+
+    def roll(self, admins: list[Client], model: str, new: int) -> None:
+        """Gives a new version the traffic, half the time by way of a canary, and then keeps it or rolls it back."""
+
+        def informed() -> Client:
+            """A replica whose store is slow answers from memory, and may not have heard of the version yet."""
+            admin = random.choice(admins)
+            self.persist(lambda: admin.call("GET", f"/v1/models/{model}/versions/{new}"), 404).expect(200)
+            return admin
+
+        def route(weights: dict[int, int]) -> None:
+            body = json.dumps({"weights": weights}).encode()
+            self.persist(lambda: informed().call("PUT", f"/v1/models/{model}/traffic", body)).expect(200)
+            self.tally("traffic shifts")
+
+        old = self.rolling_versions.get(model, 1)
+        if random.random() < 0.5:
+            route({old: 80, new: 20})
+            time.sleep(1)
+            route({})
+        self.rolling_versions[model], deleted = (old, new) if random.random() < 0.3 else (new, old)
+        self.delete(informed(), f"/v1/models/{model}/versions/{deleted}")
+        self.tally("rollbacks" if deleted == new else "rollouts")
+        time.sleep(0.5)
 
     def upload_dense(self, client: Client, model: str, width: int) -> int:
         seed = next(self.serials)
@@ -89,10 +129,21 @@ class Shared:
         def ask() -> Reply:
             return client.infer(model, {"x": x}, binary=random.random() < 0.8)
 
-        reply = self.persist(ask, 404) if is_new else ask()
+        # A replica may hear of a deletion just as an outage begins, and be left with no version that it has loaded.
+        reply = self.persist(ask, 404) if is_new else self.persist(ask) if model == "rolling" else ask()
         seed = int(outputs(reply)["seed"][0])
         self.check_seed(model, int(reply.expect(200)["model_version"]), seed)
         self.check(reply, {"y": np.maximum(x @ programs.weights(seed, width), 0)})
+
+
+def form(program: bytes, files: dict[str, bytes], settings: dict[str, Any]) -> tuple[bytes, dict[str, str]]:
+    parts = {'name="program"': program, 'name="settings"': json.dumps(settings).encode()}
+    parts |= {f'name="file"; filename="{name}"': content for name, content in files.items()}
+    body = b"".join(
+        f"--soak-form\r\nContent-Disposition: form-data; {part}\r\n\r\n".encode() + content + b"\r\n"
+        for part, content in parts.items()
+    )
+    return body + b"--soak-form--\r\n", {"Content-Type": "multipart/form-data; boundary=soak-form"}
 
 
 def outputs(reply: Reply) -> Tensors:
@@ -129,7 +180,7 @@ def deploy(shared: Shared, admins: list[Client], minilm: bytes) -> None:
     for admin in admins:
         shared.upload(admin, "minilm", minilm)
         shared.upload(admin, "spinner", programs.spinner())
-        shared.upload(admin, "recall", programs.recall(), **programs.RECALL_SETTINGS)
+        shared.upload(admin, "recall", programs.recall(), {}, **programs.RECALL_SETTINGS)
 
 
 def mixed_shapes(shared: Shared, clients: list[Client]) -> None:
@@ -161,21 +212,14 @@ def sequences(shared: Shared, clients: list[Client]) -> None:
 
 
 def rollouts(shared: Shared, admins: list[Client]) -> None:
-    """Adds a version to the rolling model, half the time by way of a canary, and then keeps it or rolls it back."""
+    shared.roll(admins, "rolling", shared.upload_dense(random.choice(admins), "rolling", ROLLING_WIDTH))
 
-    def route(weights: dict[int, int]) -> None:
-        body = json.dumps({"weights": weights}).encode()
-        shared.persist(lambda: random.choice(admins).call("PUT", "/v1/models/rolling/traffic", body)).expect(200)
 
-    old, new = shared.rolling_version, shared.upload_dense(random.choice(admins), "rolling", ROLLING_WIDTH)
-    if random.random() < 0.5:
-        route({old: 80, new: 20})
-        time.sleep(1)
-        route({})
-    shared.rolling_version, deleted = (old, new) if random.random() < 0.3 else (new, old)
-    shared.delete(random.choice(admins), f"/v1/models/rolling/versions/{deleted}")
-    shared.tally("rollbacks" if deleted == new else "rollouts")
-    time.sleep(0.5)
+def refused_uploads(shared: Shared, admins: list[Client]) -> None:
+    outcome = shared.upload_and_follow(admins, "refused", programs.unsupported(), {})
+    if outcome.get("code") != "unsupported_operator":
+        raise Failure(f"the upload of an unknown operator ended with {outcome}")
+    time.sleep(2)
 
 
 def passing_models(shared: Shared, admins: list[Client]) -> None:
@@ -215,4 +259,4 @@ def dropped_clients(shared: Shared, admins: list[Client]) -> None:
 
 Workload = Callable[[Shared, list[Client]], None]
 USERS: list[Workload] = [mixed_shapes, mixed_shapes, rolling_model, rolling_model, sentences, sentences, sequences]
-ADMINS: list[Workload] = [rollouts, passing_models, dropped_clients]
+ADMINS: list[Workload] = [rollouts, refused_uploads, passing_models, dropped_clients]
