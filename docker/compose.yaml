@@ -111,15 +111,17 @@ services:
 
   sidecar-1:
     <<: *sidecar
-    # For all six, which share the image.
+    # For all six, which share the image. The others depend on this one, or Compose 1 may try to pull it first.
     build: *build
     command: sidecar --advertise sidecar-1:7000
   sidecar-2:
     <<: *sidecar
     command: sidecar --advertise sidecar-2:7000
+    depends_on: [sidecar-1]
   sidecar-3:
     <<: *sidecar
     command: sidecar --advertise sidecar-3:7000
+    depends_on: [sidecar-1]
 
   gateway:
     <<: *confined

@@ -74,6 +74,7 @@ spec:
             - {name: MILLRACE_ADMIN_KEY_FILE, value: /secrets/admin-key}
           ports:
             - {name: api, containerPort: 8000}
+          # The health routes need no TLS, even when the rest of the port does.
           startupProbe:
             httpGet: {path: /v2/health/live, port: api}
             periodSeconds: 2
@@ -96,10 +97,14 @@ spec:
           securityContext: *confined
           volumeMounts:
             - {name: secrets, mountPath: /secrets, readOnly: true}
+            - {name: tls, mountPath: /tls, readOnly: true}
             - {name: cache, mountPath: /data}
       volumes:
         - name: cache
           emptyDir: {}
+        # For MILLRACE_TLS_CERT and MILLRACE_TLS_KEY. A renewed secret reaches it, and is served with no restart.
+        - name: tls
+          secret: {secretName: millrace-tls, optional: true, defaultMode: 288}
         - name: secrets
           secret:
             secretName: millrace

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import time
@@ -35,6 +36,26 @@ class Project:
             "COMPOSE_HTTP_TIMEOUT": str(PATIENCE),
         }
         self.key = ""
+        self.authority: Path | None = None
+
+    def use_new_certificate(self, folder: Path) -> None:
+        """From the next `up`. It is its own authority, so curl and Python trust no earlier one."""
+        self.authority, key = folder / "cert.pem", folder / "key.pem"
+        request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+        run(
+            *request.split(), "-addext", "subjectAltName=IP:127.0.0.1", "-keyout", str(key), "-out", str(self.authority)
+        )
+        self.env |= {
+            "COMPOSE_FILE": "compose.yaml:compose.tls.yaml",
+            "MILLRACE_TLS_CERT": str(self.authority),
+            "MILLRACE_TLS_KEY": str(key),
+        }
+
+    def follow_manual(self, heading: str) -> None:
+        """Runs the first commands under a heading of docs/deployment.md."""
+        section = (ROOT / "docs/deployment.md").read_text().split(f"# {heading}\n")[1]
+        script = section.split("```")[1].removeprefix("sh").replace("docker compose", shlex.join(self.command))
+        run("sh", "-ec", script, cwd=ROOT / "docker", env=self.env, stdin=subprocess.DEVNULL)
 
     def compose(self, *arguments: str) -> str:
         return run(*self.command, *arguments, cwd=ROOT / "docker", env=self.env, stdin=subprocess.DEVNULL)
@@ -55,7 +76,8 @@ class Project:
     def curl(self, path: str, *flags: str, body: str | None = None) -> tuple[int, str]:
         """The status is 0 if there was no reply."""
         command = ["curl", "-s", "-m", str(PATIENCE), "-w", "%{http_code}", "-H", f"Authorization: Bearer {self.key}"]
-        url = f"http://{self.address}{path}"
+        command += ["--cacert", str(self.authority)] if self.authority else []
+        url = f"{'https' if self.authority else 'http'}://{self.address}{path}"
         reply = subprocess.run([*command, *flags, url], input=body, capture_output=True, text=True, cwd=ROOT).stdout
         return int(reply[-3:]), reply[:-3]
 

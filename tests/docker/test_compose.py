@@ -7,8 +7,11 @@ import tempfile
 import unittest
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import yaml
+from constant_load import Question, constant_load
+from plain_checkpoints import write_bert, write_llama
 from project import PAUSE, Project, run
 from waiting import PATIENCE, eventually
 
@@ -67,6 +70,9 @@ def running(name: str, *flags: str) -> Iterator[Project]:
 
 
 class Compose(unittest.TestCase):
+    def setUp(self) -> None:
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
     def upload_digits(self, project: Project) -> None:
         project.json("/v1/models/digits/versions", "--data-binary", "@examples/digits.json")
 
@@ -115,11 +121,19 @@ class Compose(unittest.TestCase):
 
             project.env["MILLRACE_ADMIN_KEY"] = "a-key-of-the-operator's-own"
             project.compose("down")
+            project.use_new_certificate(self.folder)
             project.up()
             self.assertEqual(project.key, project.env["MILLRACE_ADMIN_KEY"])
             self.assert_reads_digits(project)
+            project.use_new_certificate(self.folder)
+            project.compose("run", "--rm", "secrets")
+            eventually(lambda: project.curl("/v1/models")[0] == 200, "the new certificate is served", PAUSE)
+            eventually(lambda: project.is_healthy("server"), "the health check passes with TLS", PAUSE)
+            project.env["MILLRACE_TLS_KEY"] = project.env["MILLRACE_TLS_CERT"]
+            with self.assertRaisesRegex(AssertionError, "MILLRACE_TLS_KEY its key"):
+                project.compose("run", "--rm", "secrets")
 
-    def test_a_cluster_shards_a_model_and_survives_a_kill_and_a_restart(self) -> None:
+    def test_a_cluster_shards_a_model_and_survives_a_kill_and_restarts(self) -> None:
         with running("cluster", "--profile", "cluster") as project:
             self.await_nodes(project, 3)
             for service in ["postgres", *NODES]:
@@ -144,10 +158,43 @@ class Compose(unittest.TestCase):
             project.compose("stop")
             self.assertEqual([project.inspect(node)["State"]["ExitCode"] for node in NODES], [0] * len(NODES))
             project.compose("down")
+            project.use_new_certificate(self.folder)
             project.up()
             self.assertEqual([model["name"] for model in project.json("/v1/models")["models"]], ["digits", "layers"])
             self.assert_reads_digits(project)
             eventually(lambda: self.sharded_model_answers(project), "the sharded model answers after a restart", PAUSE)
+            self.assert_gateway_routes(project)
+            self.assert_no_request_fails_in_a_rolling_restart(project)
+
+            project.use_new_certificate(self.folder)
+            project.follow_manual("Renewing the certificate")
+            eventually(lambda: project.curl("/v1/models")[0] == 200, "the new certificate is served", PAUSE)
+
+    def assert_no_request_fails_in_a_rolling_restart(self, project: Project) -> None:
+        # Two ranks leave a node to spare.
+        project.json("/v1/models/layers/versions", "-F", "from=1", "-F", 'settings={"ranks": 2}')
+        words = ["Water", " turns", " the", " wheel"]
+        for folder in write_bert(self.folder / "embed"), write_llama(self.folder / "chat", words):
+            parts = [f"-F{'program' if file.name == 'config.json' else 'file'}=@{file}" for file in folder.iterdir()]
+            project.json(f"/v1/models/{folder.name}/versions", *parts)
+        chat = {"model": "chat", "messages": [{"role": "user", "content": "Hello"}], "stream": True}
+        # So that a stream is nearly always in flight when its server is stopped.
+        long_chat = chat | {"ignore_eos": True, "max_tokens": 200}
+        embed = json.dumps({"model": "embed", "input": ["water", "flour"]})
+        questions = [
+            Question("/v1/chat/completions", json.dumps(chat), {}),
+            Question("/v1/chat/completions", json.dumps(long_chat), {"Affinity": "one conversation"}),
+            Question("/v1/embeddings", embed, {}),
+            Question("/v1/embeddings", embed, {}, keeps_alive=False),
+            Question("/v2/models/layers/versions/2/infer", request("x", [1, WIDTH], X), {}),
+        ]
+        before = {project.inspect(node)["Id"] for node in NODES}
+        with constant_load(project, questions) as (said, _, vectors, *_):
+            self.assertEqual(said, "".join(words))
+            self.assertEqual([len(vector["embedding"]) for vector in vectors], [16, 16])
+            project.follow_manual("A rolling restart")
+            self.await_nodes(project, 3)
+        self.assertFalse(before & {project.inspect(node)["Id"] for node in NODES})
 
     def assert_gateway_routes(self, project: Project) -> None:
         def servers(*flags: str) -> int:
