@@ -26,6 +26,7 @@ from latency import latency, trees
 from media import pictures, speech
 from perplexity import perplexity
 from pipelines import pipeline
+from replicas import replicas
 from report import chart, table_head, table_row
 from scaling import context, many, scaling
 from serving import serving
@@ -82,6 +83,7 @@ USUAL: list[Part] = [
     context,
     many,
     uploads,
+    replicas,
     arena,
     allreduce,
 ]
