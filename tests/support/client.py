@@ -106,8 +106,8 @@ class Server:
         self.command += ["--data-dir", str(self.folder / "data")]
         if "--request-timeout" not in flags:
             self.command += ["--request-timeout", f"{PATIENCE}s"]
-        # Every flag is also a variable, and a developer's own database must not reach a test.
-        self.env = {name: value for name, value in os.environ.items() if not name.startswith("MILLRACE_")}
+        # Every flag is also a variable, and a developer's own database or collector must not reach a test.
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith(("MILLRACE_", "OTEL_"))}
         self.env |= env or {}
         self.process: subprocess.Popen[bytes] | None = None
 

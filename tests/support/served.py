@@ -70,11 +70,24 @@ def call(server: Server, method: str, path: str, body: Any = b"", headers: dict[
     return server.exchange(method, path, [(content, headers or {})])[0]
 
 
+def make_key(server: Server, name: str, role: str = "infer", **fields: Any) -> str:
+    return str(
+        call(server, "POST", "/v1/keys", {"name": name, "role": role, **fields}, bearer(ADMIN_KEY)).json()["key"]
+    )
+
+
+def key_metric(server: Server, what: str, name: str) -> int:
+    """The requests, refusals or tokens of the keys that have this name."""
+    lines = call(server, "GET", "/metrics", headers=bearer(ADMIN_KEY)).body.decode().splitlines()
+    (line,) = (line for line in lines if line.startswith(f'millrace_key_{what}_total{{key="{name}"}} '))
+    return int(line.split()[-1])
+
+
 class Served(unittest.TestCase):
     """Each test has a fresh server."""
 
-    def start(self, *flags: str) -> Server:
-        server = Server(*flags)
+    def start(self, *flags: str, **variables: str) -> Server:
+        server = Server(*flags, env=variables)
         self.addCleanup(server.close)
         server.start()
         return server
