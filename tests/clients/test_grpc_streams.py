@@ -10,24 +10,12 @@ from typing import Any
 import grpc
 import numpy as np
 import tritonclient.grpc
-from grpc_calls import WithChannel, request
+from grpc_calls import WithChannel, request, value
 from served import ADMIN_KEY, STATE, bearer, call, counter, echo, floats, running_sum, times
 from waiting import PATIENCE, eventually
 
 
-def value(reply: Any, dtype: type = np.float32) -> Any:
-    assert not reply.error_message, reply.error_message
-    return np.frombuffer(reply.infer_response.raw_output_contents[0], dtype)[0]
-
-
 class Streams(WithChannel):
-    def open(self, **metadata: str) -> tuple[queue.Queue[Any], Any]:
-        """A queue for the requests, where None closes the client's side, and the replies."""
-        requests: queue.Queue[Any] = queue.Queue()
-        replies = self.stub().ModelStreamInfer(iter(requests.get, None), PATIENCE, list(metadata.items()))
-        self.addCleanup(requests.put, None)
-        return requests, replies
-
     def test_replies_keep_their_order_past_a_bad_request_and_a_half_close(self) -> None:
         model = self.server.upload(counter(), max_batch_requests=1)
         turns = [5000, 1, None, 300, 2] * 4

@@ -12,10 +12,10 @@ from waiting import PATIENCE
 
 
 class Triton:
-    def __init__(self, module: Any, server: Server) -> None:
+    def __init__(self, module: Any, server: Server, **options: Any) -> None:
         self.module, self.is_grpc = module, module is tritonclient.grpc
         patience = {} if self.is_grpc else {"network_timeout": PATIENCE}
-        self.client = module.InferenceServerClient(server.address, **patience)
+        self.client = module.InferenceServerClient(server.address, **patience, **options)
 
     def input(self, name: str, values: Array, binary: bool = True) -> Any:
         tensor = self.module.InferInput(name, list(values.shape), np_to_triton_dtype(values.dtype))
@@ -30,8 +30,8 @@ class Triton:
 
 
 class WithTriton(Served):
-    def connect(self, module: Any, server: Server | None = None) -> Triton:
-        triton = Triton(module, server or self.server)
+    def connect(self, module: Any, server: Server | None = None, **options: Any) -> Triton:
+        triton = Triton(module, server or self.server, **options)
         self.addCleanup(triton.client.close)
         return triton
 
