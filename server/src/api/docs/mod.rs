@@ -10,9 +10,9 @@ use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
 use millrace_engine::error::Error;
 
-use super::unrouted::no_such_method;
 use super::error::{ApiError, ApiResult};
 use super::extract::header;
+use super::unrouted::no_such_method;
 use crate::wire::Coding;
 
 /// Swagger UI's style sheet has its icons as data URLs.
