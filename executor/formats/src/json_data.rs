@@ -7,6 +7,7 @@ use std::str::FromStr;
 
 use half::{bf16, f16};
 use millrace_ir::{DType, Element, Tensor, Text, heap};
+use millrace_ops::number::rounded_once;
 
 /// Why some data is not a tensor of its type and shape.
 pub enum Misfit<'a> {
@@ -116,18 +117,6 @@ fn integer<T: FromStr + TryFrom<i64>>(leaf: &str) -> Option<T> {
         let number: f64 = leaf.parse().ok()?;
         (number.fract() == 0.0 && number.abs() < (1u64 << 53) as f64).then(|| T::try_from(number as i64).ok())?
     })
-}
-
-/// Rounds a double to the nearest 16-bit number, which `half`'s own `from_f64` can miss, in ways that differ by CPU.
-///
-/// The FP32 number in between is cut off, and made odd if that lost anything, so that it is never a false tie.
-#[inline]
-fn rounded_once<T>(from_f32: impl Fn(f32) -> T) -> impl Fn(f64) -> T {
-    move |wide| {
-        let nearest = wide as f32;
-        let cut = nearest.to_bits() - u32::from(f64::from(nearest).abs() > wide.abs());
-        from_f32(f32::from_bits(cut | u32::from(f64::from(nearest) != wide)))
-    }
 }
 
 /// Parses as `Wide` and narrows. A finite number too large for the type is refused, not turned into infinity.

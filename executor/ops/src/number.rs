@@ -197,8 +197,37 @@ pub fn convert(from: View<'_>, dtype: DType, to: DataMut<'_>) {
         DType::Bool => with_number!(from.dtype, S => narrow(from, to, |value: S| u8::from(value != S::ZERO))),
         DType::F16 if from.dtype == DType::F32 => narrow(from, to, f16::from_f32),
         DType::BF16 if from.dtype == DType::F32 => narrow(from, to, bf16::from_f32),
-        DType::F16 => narrow(from, to, f16::from_f64),
-        DType::BF16 => narrow(from, to, bf16::from_f64),
+        DType::F16 => narrow(from, to, rounded_once(f16::from_f32)),
+        DType::BF16 => narrow(from, to, rounded_once(bf16::from_f32)),
         _ => with_number!(dtype, T => convert_into(from, T::write(to))),
+    }
+}
+
+/// Rounds a double to the nearest 16-bit number, which `half`'s own `from_f64` can miss, in ways that differ by CPU.
+///
+/// The FP32 number in between is cut off, and made odd if that lost anything, so that it is never a false tie.
+#[inline]
+pub fn rounded_once<T>(from_f32: impl Fn(f32) -> T) -> impl Fn(f64) -> T {
+    move |wide| {
+        let nearest = wide as f32;
+        let cut = nearest.to_bits() - u32::from(f64::from(nearest).abs() > wide.abs());
+        from_f32(f32::from_bits(cut | u32::from(f64::from(nearest) != wide)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use millrace_ir::Tensor;
+
+    use super::*;
+    use crate::fused::cast;
+
+    #[test]
+    fn a_double_near_a_midpoint_is_cast_to_the_nearer_16_bit_number() {
+        for (dtype, step) in [(DType::F16, 1.0 / 1024.0), (DType::BF16, 1.0 / 128.0)] {
+            let doubles = [1.0 + step / 2.0 + 1e-12, 1.0 + step / 2.0, -1.0 - 1.5 * step + 1e-12, 1e300, 1e-300];
+            let narrow = cast(Tensor::vector(doubles.to_vec()).view(), dtype).unwrap();
+            assert_eq!(*converted::<f64>(narrow.view()), [1.0 + step, 1.0, -1.0 - step, f64::INFINITY, 0.0]);
+        }
     }
 }

@@ -5,7 +5,7 @@ use millrace_ir::heap;
 use millrace_ir::{DType, Dim, Result, Shape, View, ensure};
 
 use super::Levels;
-use crate::number::Number;
+use crate::number::{Number, rounded_once};
 use crate::shape::{check_shape, extents};
 use crate::{Attributes, Facts, Inferred, Inputs, Operator, Output, Types, axis_index, with_float};
 
@@ -123,8 +123,8 @@ impl Quantize {
             DType::F32 => {
                 return self.granularity.map(operands, result.data()?, |x: f32, scale, zero| level(x / scale, zero));
             }
-            DType::F16 => |value| f16::from_f64(value).into(),
-            DType::BF16 => |value| bf16::from_f64(value).into(),
+            DType::F16 => |value| rounded_once(f16::from_f32)(value).into(),
+            DType::BF16 => |value| rounded_once(bf16::from_f32)(value).into(),
             _ => |value| value,
         };
         self.granularity.map(operands, result.data()?, |x: f64, scale, zero| {
