@@ -43,3 +43,14 @@ fn a_wrong_command_is_shown_the_right_one() {
         assert!(outcome.status == Some(1) && outcome.err.contains(naming), "{address}: {}", outcome.err);
     }
 }
+
+#[test]
+fn json_within_a_string_is_not_parsed_past_the_bound_on_depth() {
+    let server = Server::start(&[]);
+    let key = "$serde_json::private::RawValue";
+    let body = format!(r#"{{"model": "m", "input": {{"{key}": "[]"}}}}"#);
+    for path in ["/v1/embeddings", "/v1/chat/completions", "/v2/repository/index"] {
+        let error = server.post(path, &[], &body).json(400).to_string();
+        assert!(error.contains("which is reserved"), "{path}: {error}");
+    }
+}

@@ -5,6 +5,7 @@ import json
 import tempfile
 import unittest
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +115,13 @@ class TokenLimits(unittest.TestCase):
             key = make_key(self.server, "burst", limits={"tokens_per_minute": 1})
             replies = self.server.exchange("POST", path, [(json.dumps(body).encode(), bearer(key))] * 8)
             self.assertEqual(sorted(reply.status for reply in replies), [200] + [429] * 7, path)
+
+    def test_nor_can_recordings(self) -> None:
+        create = self.client("hearers", tokens_per_minute=1).audio.transcriptions.create
+        with ThreadPoolExecutor(8) as pool:
+            calls = [pool.submit(create, model="ear", file=("talk.wav", wav(8))) for _ in range(8)]
+        refusals = [type(call.exception()) for call in calls if call.exception()]
+        self.assertEqual(refusals, [openai.RateLimitError] * 7)
 
     def test_a_transcript_of_several_windows_is_finished_and_its_tokens_count(self) -> None:
         create = self.client("listener", tokens_per_minute=1).audio.transcriptions.create

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod feeds;
+mod json_keys;
 mod picture;
 mod pixel_feed;
 mod template;
@@ -12,6 +13,7 @@ mod tokenizer_files;
 mod tokenizer_model;
 
 pub use feeds::Feeds;
+pub use json_keys::check_json_keys;
 pub use picture::{PREPROCESSOR_FILES, Picture, PixelFormat, Preprocessor};
 pub use pixel_feed::PixelFeed;
 pub use template::{ChatTemplate, Conversation};

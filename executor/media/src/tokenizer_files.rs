@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Value, json};
 
-use crate::{Files, Side, decode_text};
+use crate::{Files, Side, check_json_keys, decode_text};
 
 pub const TOKENIZER_FILE: &str = "tokenizer.json";
 const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
@@ -336,6 +336,9 @@ fn part<T: DeserializeOwned + Default>(parts: &Parts, name: &str) -> Result<T> {
 pub(crate) fn text<'f>(files: &'f Files, name: &str) -> Result<Option<std::borrow::Cow<'f, str>>> {
     let Some(file) = files.get(name) else { return Ok(None) };
     let text = decode_text(file).map_err(|error| Error::invalid(format!("{name} is {error}")))?;
+    if name.ends_with(".json") {
+        check_json_keys(&text).map_err(|error| Error::invalid(format!("{name} is {error}")))?;
+    }
     let pointer = "is a Git LFS pointer; run `git lfs pull` to get the file that it stands for";
     ensure!(!text.starts_with("version https://git-lfs"), "{name} {pointer}");
     Ok(Some(text))

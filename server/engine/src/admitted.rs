@@ -1,6 +1,8 @@
 //! Owns a request that has many inputs, such as texts to embed: one deadline, one place in the queue, and many runs.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
@@ -29,6 +31,8 @@ pub struct Admitted {
     pub assets: Arc<Assets>,
     /// That of its key.
     pub quota: Arc<Quota>,
+    /// Its tries share this.
+    has_taken_tokens: Arc<AtomicBool>,
     pub(crate) dispatcher: Arc<Dispatcher>,
     pub(crate) params: RunParams,
     /// The last run takes it.
@@ -66,11 +70,12 @@ impl Dispatcher {
         work: impl Fn(Admitted) -> F,
     ) -> Result<T> {
         let params = RunParams::new(0, self.request_timeout);
-        let awaited = version.awaited(params.arrived);
+        let (awaited, has_taken_tokens) = (version.awaited(params.arrived), Arc::default());
         let tries = async {
             for tries in 1.. {
                 let began = Instant::now();
-                let outcome = async { work(self.admit_once(quota, version, params).await?).await }.await;
+                let outcome =
+                    async { work(self.admit_once(quota, &has_taken_tokens, version, params).await?).await }.await;
                 let Some(error) = outcome.as_ref().err().filter(|_| tries < MAX_TRIES) else { return outcome };
                 let Some(next) = Box::pin(self.failover.next(version, which, error, began)).await else {
                     return outcome;
@@ -85,6 +90,7 @@ impl Dispatcher {
     async fn admit_once(
         self: &Arc<Self>,
         quota: &Arc<Quota>,
+        has_taken_tokens: &Arc<AtomicBool>,
         version: &Arc<Version>,
         params: RunParams,
     ) -> Result<Admitted> {
@@ -98,6 +104,7 @@ impl Dispatcher {
             loaded,
             assets,
             quota: quota.clone(),
+            has_taken_tokens: has_taken_tokens.clone(),
             dispatcher: self.clone(),
             params,
             slot,
@@ -111,6 +118,15 @@ impl Admitted {
         let mut charge = self.dispatcher.ledger.nothing();
         charge.set_kind(Kind::Waiting);
         charge
+    }
+
+    /// Takes its input's tokens from its key. Only the first try does, or a later one would be refused for that debt.
+    pub fn take_tokens(&self, count: usize) -> Result<()> {
+        if !self.has_taken_tokens.load(Relaxed) {
+            self.quota.take_tokens(count)?;
+            self.has_taken_tokens.store(true, Relaxed);
+        }
+        Ok(())
     }
 
     pub fn lanes(&self) -> usize {

@@ -17,7 +17,7 @@ use utoipa::IntoParams;
 
 use super::body::{Chunks, HeldText, SizeLimit};
 use super::error::{ApiError, ApiResult};
-use crate::wire::decode_text;
+use crate::wire::decode_json;
 
 /// So that ordinary management calls work however full the memory is.
 const UNCOUNTED_JSON_BYTES: usize = 2 << 10;
@@ -49,7 +49,7 @@ impl<T: DeserializeOwned> FromRequest<Arc<Engine>> for InJson<T> {
             held.add(chunk.len())?;
             json.extend_from_slice(&chunk);
         }
-        let json = decode_text(&json).map_err(|error| invalid(&error))?;
+        let json = decode_json(&json).map_err(|error| invalid(&error))?;
         let json = if json.is_empty() { "{}" } else { &json };
         let object: Map<String, Value> = serde_json::from_str(json).map_err(|error| invalid(&error))?;
         Ok(Self(serde_path_to_error::deserialize(object).map_err(|error| invalid(&error))?))

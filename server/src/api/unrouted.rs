@@ -8,7 +8,7 @@ use super::error::ApiError;
 use super::tasks::openai;
 
 /// What OpenAI's clients add to their base URL.
-const OPENAI_ENDINGS: [&str; 4] = ["/completions", "/embeddings", "/responses", "/transcriptions"];
+const OPENAI_ENDINGS: [&str; 5] = ["/completions", "/embeddings", "/models", "/responses", "/transcriptions"];
 
 /// `routes` are each path of the spec, with its methods.
 pub fn no_such_route<'a>(uri: &Uri, routes: impl Iterator<Item = (&'a str, String)>) -> Response {

@@ -150,7 +150,7 @@ pub struct Arguments {
 }
 
 fn memory_size(text: &str) -> Result<ByteSize> {
-    ensure!(!text.parse().is_ok_and(|bytes: u64| bytes < 1024), "that is {text} bytes; give a unit, as in {text}GiB");
+    ensure!(!text.parse().is_ok_and(|bytes: u64| bytes < 1 << 20), "that is {text} bytes; give a unit, as in 4GiB");
     text.parse().map_err(anyhow::Error::msg)
 }
 

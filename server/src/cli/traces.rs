@@ -75,11 +75,15 @@ fn provider((name, endpoint): (String, String)) -> Result<SdkTracerProvider> {
 
 fn client(collector: &Url) -> Result<reqwest::blocking::Client> {
     let millis = exporter_variable("TIMEOUT").and_then(|(_, millis)| millis.parse().ok()).unwrap_or(TIMEOUT_MILLIS);
-    let builder = reqwest::blocking::Client::builder().timeout(Duration::from_millis(millis));
+    let builder = reqwest::blocking::Client::builder().timeout((millis > 0).then(|| Duration::from_millis(millis)));
     let builder = match exporter_variable("CERTIFICATE") {
         // A small container may have no certificates to load.
         _ if collector.scheme() == "http" => builder.tls_certs_only([]),
-        Some((name, file)) => builder.tls_certs_only(Certificate::from_pem_bundle(&read_pem(&name, file.as_ref())?)?),
+        Some((name, file)) => {
+            let roots = Certificate::from_pem_bundle(&read_pem(&name, file.as_ref())?)?;
+            ensure!(!roots.is_empty(), "{name} must name a PEM certificate");
+            builder.tls_certs_only(roots)
+        }
         None => builder,
     };
     Ok(builder.build()?)
@@ -99,7 +103,8 @@ impl SpanExporter for Exporter {
         let outcome = self.inner.export(batch).await;
         match (&outcome, self.has_failed.swap(outcome.is_err(), Relaxed)) {
             (Err(error), false) => {
-                tracing::warn!(%error, "dropping spans; {} must name a collector's port for HTTP", self.variable);
+                let advice = "and OTEL_EXPORTER_OTLP_CERTIFICATE and _HEADERS what it needs";
+                tracing::warn!(%error, "dropping spans; {} must name a collector's port for HTTP, {advice}", self.variable);
             }
             (Ok(()), true) => tracing::info!("the collector takes spans again"),
             _ => {}

@@ -139,7 +139,7 @@ pub async fn start(request: &Admitted, caller: &Caller, prompts: &[Prompt], aske
         tokens.push(ids);
     }
     let vocabulary = generating(&request.assets)?.vocabulary.clone();
-    request.quota.take_tokens(tokens.iter().map(Vec::len).sum())?;
+    request.take_tokens(tokens.iter().map(Vec::len).sum())?;
     let mut stream = request.generate(caller, requests, asked.choices, (memory, share)).await?;
     let first = stream.next().await.unwrap_or_else(|| Err(Error::panicked("generating")))?;
     Ok(Started { first, stream, prompts: tokens, vocabulary })

@@ -182,7 +182,7 @@ impl Tokenized {
     pub async fn run(&self, request: &Admitted, unpooled: usize) -> Result<Outcomes> {
         let ServedTask { description, feeds, .. } = task_of(&request.assets)?;
         let feeds = feeds.as_ref().ok_or_else(|| Error::invalid(format!("{} only generates", request.version)))?;
-        request.quota.take_tokens(self.count())?;
+        request.take_tokens(self.count())?;
         let pad = request.assets.tokenizer()?.pad();
         let tensors = |index: usize| feeds.tensors(&self.inputs[index], unpooled, pad);
         let inputs = |index| ready(Ok(RunInputs { tensors: tensors(index), charge: None }));

@@ -149,8 +149,12 @@ impl Transcription {
         let own =
             [Some(speech.start), self.language, self.task, (!self.has_timestamps).then_some(speech.no_timestamps)];
         let prompt = Vec::from_iter(self.context.iter().copied().chain(own.into_iter().flatten()));
+        // Only the first window can be refused.
+        match self.tokens {
+            0 => request.take_tokens(prompt.len())?,
+            _ => request.quota.count_tokens(prompt.len()),
+        }
         self.tokens += prompt.len();
-        request.quota.count_tokens(prompt.len());
         let decoding = Decoding { prompt, temperature: self.temperature, seed: self.seed };
         request.decode(caller, &window, decoding).await.inspect(|it| request.quota.count_tokens(it.tokens.len()))
     }

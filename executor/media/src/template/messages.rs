@@ -4,6 +4,7 @@ use millrace_ir::Result;
 use serde_json::{Map, Value as Json};
 
 use super::invalid;
+use crate::check_json_keys;
 
 pub fn normalize(messages: &[Json], knows_developer: bool) -> Result<Vec<Json>> {
     if messages.is_empty() {
@@ -67,7 +68,10 @@ fn parse_arguments(call: &mut Json, place: &str) -> Result<()> {
     let object = match arguments.take() {
         Json::Null => Ok(Map::new()),
         Json::String(text) if text.trim().is_empty() => Ok(Map::new()),
-        Json::String(text) => serde_json::from_str(&text),
+        Json::String(text) => {
+            check_json_keys(&text).map_err(|error| invalid(format!("{place}.arguments"), format!("are {error}")))?;
+            serde_json::from_str(&text)
+        }
         other => serde_json::from_value(other),
     };
     let fault = |error| invalid(format!("{place}.arguments"), format!("must be a JSON object: {error:.200}"));

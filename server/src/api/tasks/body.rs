@@ -16,7 +16,7 @@ use serde_json::{Map, Value};
 
 use crate::api::body::{INLINE_BYTES, Received};
 use crate::api::extract::header;
-use crate::wire::{Admit, Coding, admit_text, decode_text};
+use crate::wire::{Admit, Coding, admit_text, decode_json};
 
 /// The heap that a value or a key takes beside its text.
 const VALUE_BYTES: usize = size_of::<Value>() + 32;
@@ -100,7 +100,7 @@ pub async fn read_as<T: Send + 'static>(
 /// Gives the fields that are not null. It also admits a copy of them, for the caller to make.
 pub fn parse_object(body: &[u8], admit: &mut Admit<'_>) -> Result<Decoded<Map<String, Value>>> {
     admit_text(body, admit)?;
-    let text = decode_text(body).map_err(|error| error.within("the body"))?;
+    let text = decode_json(body).map_err(|error| error.within("the body"))?;
     // All is held twice, as it is parsed and as the fields have it.
     let once = text.len() + count_values(&text) * VALUE_BYTES;
     admit(2 * once)?;

@@ -14,7 +14,7 @@ use millrace_ir::DType;
 use self::pbtxt::Field;
 use self::schema::Review;
 use super::messages::{DataType, EnsembleStep};
-use crate::wire::decode_text;
+use crate::wire::{decode_json, decode_text};
 
 pub const DEFAULT_PROGRAM: &str = "model.onnx";
 pub const MAX_CONFIG_BYTES: usize = 1 << 20;
@@ -104,7 +104,7 @@ impl Config {
     }
 
     pub fn from_json(json: &[u8]) -> Result<Self> {
-        let object = serde_json::Value::Object(serde_json::from_str(&decode_text(json)?)?);
+        let object = serde_json::Value::Object(serde_json::from_str(&decode_json(json)?)?);
         Self::read(&schema::from_json("", &object))
     }
 
