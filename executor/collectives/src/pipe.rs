@@ -8,6 +8,8 @@ use parking_lot::Mutex;
 
 /// The most that an unprivileged process may ask for by default.
 const CAPACITY: usize = 1 << 20;
+/// Each keeps two descriptors, and counts in full against the 64 MiB that a user's pipes may have by default.
+const MAX_SPARE: usize = 16;
 
 /// Empty ones. A link has one only while bytes are passing, so idle links cost no descriptors.
 static SPARE: Mutex<Vec<(PipeReader, PipeWriter)>> = Mutex::new(Vec::new());
@@ -53,8 +55,9 @@ impl Pipe {
 
 impl Drop for Pipe {
     fn drop(&mut self) {
-        if self.is_empty() {
-            SPARE.lock().extend(self.ends.take());
+        let mut spare = SPARE.lock();
+        if self.is_empty() && spare.len() < MAX_SPARE {
+            spare.extend(self.ends.take());
         }
     }
 }
@@ -73,4 +76,15 @@ fn splice(from: &impl AsRawFd, to: &impl AsRawFd, len: usize) -> isize {
 
 fn count(returned: isize) -> io::Result<usize> {
     usize::try_from(returned).map_err(|_| io::Error::last_os_error())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn few_pipes_are_kept_after_a_burst() {
+        drop(Vec::from_iter((0..MAX_SPARE + 4).map(|_| Pipe::filled(|_| 0).unwrap())));
+        assert_eq!(SPARE.lock().len(), MAX_SPARE);
+    }
 }
