@@ -15,7 +15,7 @@ use crate::socket;
 
 impl Contact {
     async fn greet(&self, hello: Hello) -> io::Result<TcpStream> {
-        let mut link = socket::connect(&self.sidecar).await?;
+        let mut link = socket::connect(&self.sidecar, self.patience).await?;
         if let Some(tls) = &self.tls {
             // Steps read and write a bare socket, so a task encrypts what passes through a pair of them.
             let (secure, (near, far)) = (tls.connect(link, &self.sidecar).await?, socket::pair()?);

@@ -48,7 +48,7 @@ impl Sidecar {
         let to = hello.to.clone().unwrap_or_default();
         let life = self.life_of(&to).await?;
         let connect = async {
-            let stream = socket::connect(&to.address).await?;
+            let stream = socket::connect(&to.address, self.config.patience).await?;
             let mut hop = match &self.config.tls {
                 Some(tls) => tls.client.connect(stream, &to.address).await?,
                 None => Hop::Plain(stream),
