@@ -49,6 +49,15 @@ pub struct Record {
     first_steps: Mutex<HashMap<String, u64>>,
 }
 
+/// When it is dropped, forgets the instances that no call waits for. A cancelled call runs nothing else.
+struct InstanceGuard<'a>(&'a Record);
+
+impl Drop for InstanceGuard<'_> {
+    fn drop(&mut self) {
+        self.0.instances.lock().retain(|_, gathering| Arc::strong_count(gathering) > 1);
+    }
+}
+
 /// Something from each rank, or the first error (C11).
 struct Gathering<T>(watch::Sender<Result<Vec<Option<T>>, Status>>);
 
@@ -187,6 +196,8 @@ impl Leader {
             return Err(Status::invalid_argument(format!("expected an instance, and a rank below {size}")));
         };
         let key = (request.step, instance.key);
+        // Declared first, so that it is dropped after this call's hold on the gathering.
+        let _guard = InstanceGuard(&record);
         let gathering = record.instances.lock().entry(key).or_insert_with(|| Arc::new(Gathering::new(size))).clone();
         gathering.add(rank, request);
         let declared = gathering.all(&record.group, self.patience, "reach the collective").await;
@@ -220,5 +231,32 @@ fn resolve(declared: &[CompleteInstanceRequest]) -> Result<CompleteInstanceRespo
         (Some((source_rank, source)), None) => Ok(CompleteInstanceResponse { source_rank, source }),
         (Some((one, _)), Some((other, _))) => Err(format!("ranks {one} and {other} are both the broadcast's source")),
         (None, _) => Err("no rank is the broadcast's source".into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::proto::Device;
+
+    #[tokio::test]
+    async fn an_instance_is_forgotten_when_its_last_call_is_cancelled() {
+        let (leader, id) = (Leader::new(crate::PATIENCE), Some(GroupId::default()));
+        let record = Record::new(Group { id: id.clone(), devices: vec![Device::default(); 3], ..Group::default() });
+        (0..3).for_each(|rank| record.joined.add(rank, ()));
+        leader.book.lock().groups.insert(String::new(), (vec![record.clone()], Instant::now()));
+        let [first, second] = [0, 1].map(|rank| {
+            let (group, instance) = (id.clone(), Some(Instance::default()));
+            let request = CompleteInstanceRequest { group, rank, instance, ..CompleteInstanceRequest::default() };
+            let mut call = Box::pin(leader.complete_instance(request));
+            assert!(call.as_mut().now_or_never().is_none());
+            call
+        });
+        drop(first);
+        assert_eq!(record.instances.lock().len(), 1);
+        drop(second);
+        assert!(record.instances.lock().is_empty());
     }
 }
