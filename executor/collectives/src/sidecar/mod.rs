@@ -5,6 +5,7 @@ mod leader;
 mod local;
 mod peers;
 pub(crate) mod placement;
+mod preface;
 mod service;
 mod tunnel;
 
@@ -12,21 +13,19 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{mpsc, watch};
-use tokio_rustls::server::TlsStream;
 use tokio_stream::StreamExt;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::transport::Server;
-use tonic::transport::server::Connected;
 
 use self::directory::Leadership;
 pub use self::directory::{Directory, Entry, Lease, Roster};
 use self::leader::Leader;
 use self::local::Attachment;
 use self::peers::Peers;
+use self::preface::Prefaced;
 use self::service::Service;
 use crate::frame::LINK_BYTE;
 use crate::proto::sidecar_server::SidecarServer;
@@ -57,10 +56,9 @@ pub struct Sidecar {
 /// Connections on their way to the gRPC service.
 #[derive(Clone)]
 struct GrpcQueues {
-    plain: mpsc::UnboundedSender<TcpStream>,
-    encrypted: mpsc::UnboundedSender<TlsStream<TcpStream>>,
+    uncertified: mpsc::UnboundedSender<Prefaced>,
     /// Their clients have shown a certificate, as other sidecars do.
-    certified: mpsc::UnboundedSender<TlsStream<TcpStream>>,
+    certified: mpsc::UnboundedSender<Prefaced>,
 }
 
 impl Sidecar {
@@ -82,13 +80,11 @@ impl Sidecar {
             socket::stop_pacing(&listener);
         }
         let stopped = self.stopped.clone().drop_guard();
-        let (plain, encrypted, certified) =
-            (mpsc::unbounded_channel(), mpsc::unbounded_channel(), mpsc::unbounded_channel());
+        let (uncertified, certified) = (mpsc::unbounded_channel(), mpsc::unbounded_channel());
         tokio::select! {
             _ = stop => {}
-            () = self.accept(listener, GrpcQueues { plain: plain.0, encrypted: encrypted.0, certified: certified.0 }) => {}
-            () = self.serve_grpc(plain.1, false) => {}
-            () = self.serve_grpc(encrypted.1, false) => {}
+            () = self.accept(listener, GrpcQueues { uncertified: uncertified.0, certified: certified.0 }) => {}
+            () = self.serve_grpc(uncertified.1, false) => {}
             () = self.serve_grpc(certified.1, true) => {}
             () = self.follow(directory) => {}
         }
@@ -144,22 +140,22 @@ impl Sidecar {
         stream.set_nodelay(true)?;
         let mut first = [0];
         stream.peek(&mut first).await?;
-        match (first[0], &self.config.tls) {
+        let (queue, stream) = match (first[0], &self.config.tls) {
             (LINK_BYTE, _) => return Ok(Some(Hop::Plain(stream))),
             (TLS_HANDSHAKE_BYTE, Some(tls)) => match tls.accept(stream).await? {
                 stream if tls::is_link(&stream) => return Ok(Some(Hop::Secure(Box::new(stream.into())))),
-                stream if stream.get_ref().1.peer_certificates().is_some() => _ = grpc.certified.send(stream),
-                stream => _ = grpc.encrypted.send(stream),
+                stream if stream.get_ref().1.peer_certificates().is_some() => {
+                    (&grpc.certified, Prefaced::read(stream).await?)
+                }
+                stream => (&grpc.uncertified, Prefaced::read(stream).await?),
             },
-            _ => _ = grpc.plain.send(stream),
-        }
+            _ => (&grpc.uncertified, Prefaced::read(stream).await?),
+        };
+        let _ = queue.send(stream);
         Ok(None)
     }
 
-    async fn serve_grpc<T>(self: &Arc<Self>, connections: mpsc::UnboundedReceiver<T>, is_certified: bool)
-    where
-        T: AsyncRead + AsyncWrite + Connected + Unpin + Send + 'static,
-    {
+    async fn serve_grpc(self: &Arc<Self>, connections: mpsc::UnboundedReceiver<Prefaced>, is_certified: bool) {
         let (secret, service) = (self.config.secret.clone(), Service { sidecar: self.clone(), is_certified });
         let served = Server::builder()
             .http2_keepalive_interval(Some(self.beat()))

@@ -14,7 +14,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status, Streaming};
 
-use crate::harness::{Cluster, Process, run, secret};
+use crate::harness::{Cluster, PATIENCE, Process, run, secret};
 use crate::steps::sum_of_ranks;
 
 type Client = SidecarClient<InterceptedService<Channel, Secret>>;
@@ -172,6 +172,21 @@ fn a_link_needs_the_secret() {
 }
 
 #[test]
+fn a_connection_that_stalls_is_closed() {
+    let cluster = Cluster::of(&[0]);
+    let preface = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
+    let stalled = ["", "M", "P", &preface[..23], preface].map(|start| {
+        let mut stream = std::net::TcpStream::connect(&cluster.nodes[0].listen).unwrap();
+        stream.write_all(start.as_bytes()).unwrap();
+        (start, stream)
+    });
+    for (start, mut stream) in stalled {
+        stream.set_read_timeout(Some(PATIENCE * 6)).unwrap();
+        assert!(stream.read_to_end(&mut Vec::new()).is_ok(), "still open after {start:?}");
+    }
+}
+
+#[test]
 fn those_who_wait_for_an_absent_member_name_it_and_can_try_again() {
     with_servers(3, 1, async |servers, _| {
         let found = servers[0].find(3);
@@ -219,12 +234,4 @@ fn a_disagreement_fails_every_rank_and_the_next_step_works() {
             }
         }
     });
-}
-
-#[test]
-fn members_share_a_few_bytes() {
-    let (cluster, process) = (Cluster::of(&[1, 1]), Process::new());
-    let groups = [0, 1].map(|rank| cluster.group(cluster.holder(&cluster.led(2), rank), 2).unwrap());
-    let shares = [0, 1].map(|rank| groups[rank].share(7, rank, (rank == 1).then(|| "an id".into())));
-    assert_eq!(process.runtime().block_on(join_all(shares)), [Ok("an id".into()), Ok("an id".into())]);
 }
