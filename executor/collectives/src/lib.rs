@@ -19,8 +19,10 @@ use std::time::Duration;
 use millrace_ir::{Error, ErrorKind};
 use tonic::Status;
 pub use tonic::async_trait;
+use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 
+use self::proto::sidecar_client::SidecarClient;
 pub use self::secret::Secret;
 pub use self::tls::{ClientTls, Tls};
 
@@ -36,8 +38,15 @@ fn beat(patience: Duration) -> Duration {
     patience / 10
 }
 
+type Client = SidecarClient<InterceptedService<Channel, Secret>>;
+
 /// To a sidecar's gRPC service. The connection fails when that falls silent, and so ends the calls on it.
-async fn connect(address: &str, tls: Option<&ClientTls>, patience: Duration) -> Result<Channel, Status> {
+async fn connect(
+    address: &str,
+    secret: &Secret,
+    tls: Option<&ClientTls>,
+    patience: Duration,
+) -> Result<Client, Status> {
     let failed = |error: tonic::transport::Error| Status::from_error(error.into());
     let endpoint = match tls {
         Some(tls) => Endpoint::from_shared(format!("https://{address}"))
@@ -50,7 +59,7 @@ async fn connect(address: &str, tls: Option<&ClientTls>, patience: Duration) -> 
         .http2_keep_alive_interval(beat(patience))
         .keep_alive_timeout(patience - beat(patience))
         .keep_alive_while_idle(true);
-    endpoint.connect().await.map_err(failed)
+    Ok(SidecarClient::with_interceptor(endpoint.connect().await.map_err(failed)?, secret.clone()))
 }
 
 fn unavailable(message: impl Into<String>) -> Error {

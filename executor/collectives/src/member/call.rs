@@ -37,7 +37,7 @@ impl Group {
         };
         let done = self.call(&mut link, 0, Some(work), admit).await;
         let mut idle = self.idle_links.lock();
-        if idle.len() < MAX_IDLE_LINKS && !self.retired.is_cancelled() {
+        if idle.len() < MAX_IDLE_LINKS && !self.is_retired() {
             idle.push(link);
         }
         done
@@ -80,7 +80,7 @@ impl Group {
             }
             Ok::<_, io::Error>((reply, outputs, memory))
         };
-        let broke = |_| self.end(self.lost(rank, "the link to it closed"));
+        let broke = |_| self.end(self.lost_link(rank));
         let (reply, outputs, memory) = self.while_alive(async { exchange.await.map_err(broke) }).await?;
         if reply.is_late {
             self.end(unavailable(format!("{} has left this epoch", self.table.name_ranks([rank]))));

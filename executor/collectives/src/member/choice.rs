@@ -55,7 +55,7 @@ impl Group {
     }
 
     /// How many it has in flight, as far as this node can tell.
-    pub fn requests(&self) -> usize {
+    fn requests(&self) -> usize {
         let told = self.standing().backlog.filter(|(_, at)| at.elapsed() < BACKLOG_LIFE).map_or(0, |(count, _)| count);
         self.calls.in_flight().max(self.steps.in_flight()).max(told)
     }

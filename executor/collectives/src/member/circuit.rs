@@ -11,7 +11,7 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
-use super::tensors::MESSAGE_BYTES;
+use super::tensors::{MESSAGE_BYTES, total};
 use super::wire::{Waiter, Wire};
 use super::{Group, Host, Step, Work};
 use crate::proto::{Begin, CircuitEnd, RequestHead};
@@ -112,7 +112,7 @@ impl Group {
             let mut link = circuit.remove(0).into_link()?;
             let next = self.ended.run_until_cancelled(async {
                 let (begin, mut batch) = (frame::read::<Begin>(&mut link, MESSAGE_BYTES).await?, Vec::new());
-                let bodies = begin.requests.iter().map(RequestHead::memory_bytes).sum::<io::Result<usize>>()?;
+                let bodies = total(begin.requests.iter().map(RequestHead::memory_bytes))?;
                 let memory = host.admit_step(begin.encoded_len() + bodies);
                 for request in begin.requests {
                     batch.push(if memory.is_ok() {

@@ -6,20 +6,18 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use bytes::Bytes;
-use millrace_ir::{DType, Error, ErrorKind, Result};
-use millrace_ops::collective::{Collective, Connection, Kind};
+use millrace_ir::{Error, Result};
+use millrace_ops::collective::Connection;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
 use tokio::sync::{SetOnce, mpsc, watch};
 use tokio_util::sync::CancellationToken;
-use tonic::Code;
 
 use super::activity::Activity;
 use super::choice::Standing;
 use super::circuit::Circuit;
 use super::{Contact, refusal};
-use crate::proto::{self, CompleteGroupRequest, CompleteInstanceRequest, GetStepSequenceRequest, Instance, NodeId};
+use crate::proto::{self, CompleteGroupRequest, GetStepSequenceRequest, NodeId};
 use crate::unavailable;
 
 /// Takes the links from lower ranks, each with its rank.
@@ -132,6 +130,14 @@ impl Group {
         self.why_ended()
     }
 
+    /// Drops the connection if the epoch has ended, since nothing else would while the group is held.
+    pub(super) fn keep_connection(&self, rank: usize, connection: Option<Connection>) {
+        let mut connections = self.connections.lock();
+        if !self.has_ended() {
+            connections.insert(rank, connection);
+        }
+    }
+
     pub(super) fn retire(&self) {
         self.retired.cancel();
         self.idle_circuits.lock().clear();
@@ -149,6 +155,10 @@ impl Group {
 
     pub(super) fn lost(&self, rank: usize, why: impl std::fmt::Display) -> Error {
         unavailable(format!("lost {}: {why}", self.table.name_ranks([rank])))
+    }
+
+    pub(super) fn lost_link(&self, rank: usize) -> Error {
+        self.lost(rank, "the link to it closed")
     }
 
     /// Gives up when the epoch ends.
@@ -186,24 +196,5 @@ impl Group {
     /// Only for one who has waited for the first (C7).
     pub(super) fn next_step(&self) -> u64 {
         self.first_step.get().unwrap_or(&0) + self.steps_begun.fetch_add(1, Ordering::Relaxed)
-    }
-
-    /// Gives every rank the few bytes that exactly one of them passes, such as an NCCL id (C6).
-    ///
-    /// All must call this within 10 s of each other, with a `key` that is new in this epoch.
-    pub async fn share(&self, key: u32, rank: usize, source: Option<Bytes>) -> Result<Bytes> {
-        let instance = Instance::new(Collective { instance: key, kind: Kind::Broadcast { root: 0 } }, DType::U8);
-        let (group, rank, instance) = (self.table.id.clone(), rank as u32, Some(instance));
-        let request = CompleteInstanceRequest { group, step: 0, rank, instance, shape: Vec::new(), source };
-        self.while_alive(async {
-            match self.contact.client.clone().complete_instance(request).await {
-                Ok(answer) => Ok(answer.into_inner().source),
-                Err(status) if status.code() == Code::InvalidArgument => {
-                    Err(Error::new(ErrorKind::ExecutionFailed, status.message()))
-                }
-                Err(status) => Err(refusal(status)),
-            }
-        })
-        .await
     }
 }

@@ -17,7 +17,7 @@ mod wire;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
 use millrace_ir::{Error, Result, Tensor};
@@ -25,20 +25,17 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
-use tonic::service::interceptor::InterceptedService;
-use tonic::transport::Channel;
 
 use self::activity::Activity;
 pub use self::activity::Busy;
 pub use self::group::Group;
 use self::known::Known;
-pub use self::step::{Part, Step};
+pub use self::step::Step;
 pub use self::wire::Waiter;
 use crate::proto::event::Kind;
-use crate::proto::sidecar_client::SidecarClient;
 use crate::proto::{self, Node, NodeId, Presence, View, WithdrawRequest};
 use crate::sidecar::placement::place;
-use crate::{ClientTls, Secret, beat, connect, reason, unavailable};
+use crate::{Client, ClientTls, Secret, beat, connect, reason, unavailable};
 
 /// A node that is leaving waits for so long with no work, in which the others hear of it and what they sent arrives.
 const QUIET_BEFORE_LEAVING: Duration = Duration::from_millis(500);
@@ -100,6 +97,8 @@ pub struct Member {
     config: Config,
     /// Or why there is none.
     session: Mutex<Result<Arc<Session>, String>>,
+    /// By its own choice. A server that its sidecar sends away attaches to the next.
+    is_leaving: AtomicBool,
     failed_devices: watch::Sender<Vec<u32>>,
     sent_bytes: Arc<AtomicU64>,
     turns: Turns,
@@ -122,7 +121,7 @@ struct Contact {
     sidecar: String,
     secret: Secret,
     tls: Option<ClientTls>,
-    client: SidecarClient<InterceptedService<Channel, Secret>>,
+    client: Client,
     patience: Duration,
     life: CancellationToken,
     /// The sidecar has told the cluster that this node is leaving.
@@ -137,7 +136,14 @@ impl Member {
     pub fn new(config: Config) -> Self {
         let turns = (0..config.node.device_count).map(|_| Arc::default()).collect();
         let session = Mutex::new(Err("it has yet to answer".into()));
-        Self { turns, config, session, failed_devices: watch::Sender::default(), sent_bytes: Arc::default() }
+        Self {
+            turns,
+            config,
+            session,
+            is_leaving: AtomicBool::new(false),
+            failed_devices: watch::Sender::default(),
+            sent_bytes: Arc::default(),
+        }
     }
 
     /// Tensors' bytes that collectives have sent to other ranks.
@@ -145,10 +151,13 @@ impl Member {
         self.sent_bytes.load(Ordering::Relaxed)
     }
 
-    /// Stays attached to the sidecar for ever, whenever that is there.
+    /// Stays attached to the sidecar whenever that is there, until [`Self::leave`].
     pub async fn serve(&self, host: Arc<dyn Host>) {
-        loop {
+        while !self.is_leaving.load(Ordering::Relaxed) {
             let why = self.attend(&host).await.map_or_else(|status| reason(&status), |()| "it stopped".into());
+            if self.is_leaving.load(Ordering::Relaxed) {
+                break;
+            }
             if std::mem::replace(&mut *self.session.lock(), Err(why.clone())).err().as_ref() != Some(&why) {
                 let advice = match self.config.tls {
                     Some(_) => "it must run, with a certificate for that host from the authority of --sidecar-ca",
@@ -162,12 +171,12 @@ impl Member {
             }
             tokio::time::sleep(beat(self.config.patience) / 5).await;
         }
+        *self.session.lock() = Err("the server has left the cluster".into());
     }
 
     async fn attend(&self, host: &Arc<dyn Host>) -> Result<(), Status> {
         let Config { sidecar, secret, tls, node, patience } = &self.config;
-        let channel = connect(sidecar, tls.as_ref(), *patience).await?;
-        let mut client = SidecarClient::with_interceptor(channel, secret.clone());
+        let mut client = connect(sidecar, secret, tls.as_ref(), *patience).await?;
         let mut failures = self.failed_devices.subscribe();
         let failed_devices = failures.borrow_and_update().clone();
         let mut events = client.attach(Node { failed_devices, ..node.clone() }).await?.into_inner();
@@ -192,6 +201,10 @@ impl Member {
         let _life = contact.life.clone().drop_guard();
         let session = Arc::new(Session { contact, nodes: Mutex::new(nodes), groups: Mutex::default() });
         *self.session.lock() = Ok(session.clone());
+        // `leave` may have come too early to find the session.
+        if self.is_leaving.load(Ordering::Relaxed) {
+            return Ok(());
+        }
         let mut drained = std::pin::pin!(session.contact.drained());
         loop {
             let event = tokio::select! {
@@ -215,6 +228,7 @@ impl Member {
 
     /// Has groups form without this node, and waits until it has finished its part of the requests in flight.
     pub async fn leave(&self) {
+        self.is_leaving.store(true, Ordering::Relaxed);
         let Ok(session) = self.session() else { return };
         let contact = &session.contact;
         let leave = async {

@@ -55,6 +55,10 @@ pub(super) fn passing_shares(kind: Kind, ranks: usize) -> usize {
 /// Gives the bytes that this rank sent.
 pub(super) fn run(wires: &mut Wires, rank: usize, kind: Kind, dtype: DType, parts: Vec<Part<'_>>) -> Result<usize> {
     let ranks = wires.circuit.len() + 1;
+    if ranks == 1 {
+        parts.into_iter().for_each(|part| part.result.copy_from_slice(part.operand));
+        return Ok(0);
+    }
     if matches!(kind, Kind::AllToAll { .. }) {
         return all_to_all(wires, rank, dtype, parts);
     }

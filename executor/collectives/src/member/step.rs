@@ -13,11 +13,11 @@ use millrace_ir::{DType, Error, Result, View};
 use millrace_ops::collective::{self, Agreement, Collective, DeviceStretch, DeviceTensors, Kind};
 use parking_lot::Mutex;
 
-use self::direct::{Placed, Route};
+use self::direct::{Placed, Route, describe};
 use super::activity::Busy;
 use super::circuit::Circuit;
 use super::rounds::{self, Verdict, judge};
-use super::wire::{Waiter, Wires};
+use super::wire::{Waiter, Wires, send_to_all};
 use super::{Group, Hold, Work, ring};
 use crate::frame;
 use crate::proto::{Instance, Loss, Operand, Round};
@@ -26,9 +26,11 @@ use crate::proto::{Instance, Loss, Operand, Round};
 const INLINE_BYTES: usize = 64 << 10;
 /// How often a rank that is computing looks for word of a failure.
 const LISTEN_INTERVAL: Duration = Duration::from_millis(5);
+/// An error can quote a program's names, which have any length, and a round has a limit.
+const MAX_LOSS_CHARS: usize = 4096;
 
 /// One request's part in a collective.
-pub struct Part<'a> {
+pub(super) struct Part<'a> {
     /// In the batch.
     pub position: usize,
     pub shape: &'a [usize],
@@ -45,6 +47,8 @@ pub struct Step {
 struct State {
     id: u64,
     wires: Wires,
+    /// Until the circuit breaks or is handed on. That of a group of one has no wires, and is whole.
+    has_circuit: bool,
     /// By position, its first error.
     fates: Vec<Option<Fate>>,
     /// For the next round.
@@ -69,7 +73,16 @@ impl Step {
         let (now, busy) = (Instant::now(), Some(Busy::with_step(&group)));
         let wires = Wires { group, circuit, deadline: now + patience, waiter: Box::new(()), aside: None };
         let fates = vec![None; batch.len()];
-        let state = State { id, wires, fates, untold: Vec::new(), listened: now, route: Route::Undecided, busy };
+        let state = State {
+            id,
+            wires,
+            has_circuit: true,
+            fates,
+            untold: Vec::new(),
+            listened: now,
+            route: Route::Undecided,
+            busy,
+        };
         Arc::new(Self { rank, state: Mutex::new(state) })
     }
 
@@ -113,7 +126,7 @@ impl Step {
     }
 
     /// Runs a collective for several requests at once. [`Step::check`] then says which of them have results.
-    pub fn exchange(&self, collective: Collective, dtype: DType, parts: Vec<Part<'_>>) {
+    fn exchange(&self, collective: Collective, dtype: DType, parts: Vec<Part<'_>>) {
         self.state.lock().attempt(|state| state.exchange(self.rank, collective, dtype, parts));
     }
 
@@ -127,37 +140,39 @@ impl Step {
         });
         state.busy = None;
         state.wires.waiter = Box::new(());
-        let Wires { group, circuit, .. } = &mut state.wires;
+        let group = state.wires.group.clone();
         let mut idle = group.idle_circuits.lock();
-        if self.rank == 0 && !circuit.is_empty() && !group.retired.is_cancelled() {
-            idle.push(std::mem::take(circuit));
+        if self.rank == 0 && !group.is_retired() {
+            idle.extend(state.take_circuit());
         }
     }
 
     pub(super) fn take_circuit(&self) -> Option<Circuit> {
         let mut state = self.state.lock();
-        Some(std::mem::take(&mut state.wires.circuit)).filter(|circuit| state.busy.is_none() && !circuit.is_empty())
+        state.take_circuit().filter(|_| state.busy.is_none())
     }
 
     pub(super) fn send_to_all(&self, slices: &[&[u8]]) -> Result<()> {
         let wires = &mut self.state.lock().wires;
         let mut sent = vec![0; wires.circuit.len()];
-        let outcome = wires.drive(|wires| {
-            wires.iter_mut().zip(&mut sent).fold(true, |all, (wire, sent)| wire.send_all(slices, sent) && all)
-        });
+        let outcome = wires.drive(|wires| send_to_all(wires, slices, &mut sent));
         wires.come_back();
         outcome
     }
 }
 
 impl State {
+    fn take_circuit(&mut self) -> Option<Circuit> {
+        std::mem::take(&mut self.has_circuit).then(|| std::mem::take(&mut self.wires.circuit))
+    }
+
     /// An error here is the circuit's. It fails every request, and closing the links tells the other ranks (C13).
     fn attempt(&mut self, talk: impl FnOnce(&mut Self) -> Result<()>) {
-        if self.wires.circuit.is_empty() {
+        if !self.has_circuit {
             return;
         }
         if let Err(error) = talk(self) {
-            self.wires.circuit.clear();
+            drop(self.take_circuit());
             self.fates
                 .iter_mut()
                 .for_each(|fate| _ = fate.get_or_insert(Fate { error: error.clone(), is_dispute: false }));
@@ -168,7 +183,8 @@ impl State {
 
     /// Fails a request here, and has the next round say so.
     fn lose(&mut self, position: usize, error: Error) {
-        self.untold.push(Loss { position: position as u32, failure: Some(error.clone().into()) });
+        let told = Error::new(error.kind, String::from_iter(error.message.chars().take(MAX_LOSS_CHARS)));
+        self.untold.push(Loss { position: position as u32, failure: Some(told.into()) });
         self.fates[position].get_or_insert(Fate { error, is_dispute: false });
     }
 
@@ -206,8 +222,7 @@ impl State {
         (own.step, own.losses) = (self.id, std::mem::take(&mut self.untold));
         let (frame, mut sent) = (frame::encode(&own), vec![0; self.wires.circuit.len()]);
         self.wires.drive(|wires| {
-            let is_sent =
-                wires.iter_mut().zip(&mut sent).fold(true, |all, (wire, sent)| wire.send_all(&[&frame], sent) && all);
+            let is_sent = send_to_all(wires, &[&frame], &mut sent);
             wires.iter_mut().fold(is_sent, |all, wire| wire.receive_round() && all)
         })?;
         self.count(own.operands.iter().map(|operand| operand.data.len()).sum::<usize>() * sent.len());
@@ -235,9 +250,8 @@ impl State {
             let has_data = parts.iter().map(|part| part.operand.len()).sum::<usize>() <= INLINE_BYTES;
             let sends_data = has_data && !matches!(kind, Kind::Broadcast { root } if root != rank);
             let operands = parts.iter().map(|part| Operand {
-                position: part.position as u32,
-                shape: part.shape.iter().map(|&size| size as u64).collect(),
                 data: if sends_data { Bytes::copy_from_slice(part.operand) } else { Bytes::new() },
+                ..describe((part.position, part.shape))
             });
             let instance = Some(Instance::new(collective, dtype));
             let own = Round { instance, operands: operands.collect(), has_data, ..Round::default() };

@@ -37,6 +37,9 @@ impl TensorHead {
     /// With the bytes that follow the message.
     fn layout(&self) -> io::Result<(DType, Vec<usize>, usize)> {
         let dtype = DType::from_name(&self.datatype).ok_or_else(|| io::Error::other("a tensor has an unknown type"))?;
+        if dtype != DType::Text && self.text_bytes != 0 {
+            return Err(io::Error::other("a tensor of numbers has text"));
+        }
         let shape: Vec<_> = self.shape.iter().map(|&size| size as usize).collect();
         let fixed = byte_size(if dtype == DType::Text { DType::U64 } else { dtype }, &shape);
         Ok((dtype, shape, fixed.map_err(io::Error::other)?.saturating_add(self.text_bytes as usize)))
@@ -80,12 +83,20 @@ where
     }))
 }
 
+/// Refuses what no memory could hold, so a message's own length can be added to the sum.
+pub(super) fn total(mut sizes: impl Iterator<Item = io::Result<usize>>) -> io::Result<usize> {
+    sizes.try_fold(0usize, |sum, size| {
+        let sum = sum.checked_add(size?).filter(|&sum| isize::try_from(sum).is_ok());
+        sum.ok_or_else(|| io::Error::other("a message's tensors are too large"))
+    })
+}
+
 pub(super) fn memory_bytes(heads: &[TensorHead]) -> io::Result<usize> {
-    heads.iter().map(TensorHead::memory_bytes).sum()
+    total(heads.iter().map(TensorHead::memory_bytes))
 }
 
 pub(super) fn body_bytes(heads: &[TensorHead]) -> io::Result<usize> {
-    heads.iter().map(|head| Ok(head.layout()?.2)).sum()
+    total(heads.iter().map(|head| Ok(head.layout()?.2)))
 }
 
 pub(super) async fn skip(link: &mut TcpStream, bytes: usize) -> io::Result<()> {
@@ -132,7 +143,7 @@ impl Work {
     }
 }
 
-const KINDS: [(ErrorKind, Kind); 8] = [
+const KINDS: [(ErrorKind, Kind); 10] = [
     (ErrorKind::Unavailable, Kind::Unavailable),
     (ErrorKind::InvalidRequest, Kind::InvalidRequest),
     (ErrorKind::ExecutionFailed, Kind::ExecutionFailed),
@@ -141,6 +152,8 @@ const KINDS: [(ErrorKind, Kind); 8] = [
     (ErrorKind::DeadlineExceeded, Kind::DeadlineExceeded),
     (ErrorKind::Cancelled, Kind::Cancelled),
     (ErrorKind::Internal, Kind::Internal),
+    (ErrorKind::InvalidProgram, Kind::InvalidProgram),
+    (ErrorKind::Unsupported, Kind::Unsupported),
 ];
 
 impl From<Error> for Failure {
@@ -155,5 +168,25 @@ impl From<Failure> for Error {
         let kind =
             KINDS.iter().find(|(_, theirs)| *theirs == failure.kind()).map_or(ErrorKind::Internal, |pair| pair.0);
         Self::new(kind, failure.message)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn impossible_lengths_are_refused() {
+        let head = |dtype: DType, text_bytes| TensorHead {
+            datatype: dtype.name().into(),
+            shape: vec![2],
+            text_bytes,
+            ..TensorHead::default()
+        };
+        assert_eq!(body_bytes(&[head(DType::U8, 0), head(DType::Text, 3)]).unwrap(), 21);
+        for heads in [vec![head(DType::U8, 4)], vec![head(DType::Text, u64::MAX)], vec![head(DType::Text, 1 << 62); 4]]
+        {
+            assert!(body_bytes(&heads).is_err() && memory_bytes(&heads).is_err(), "{heads:?}");
+        }
     }
 }

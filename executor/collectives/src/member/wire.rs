@@ -21,6 +21,8 @@ const BRIEF_MILLIS: libc::c_int = 1;
 const TICK_MILLIS: libc::c_int = 100;
 /// Fewer than any system allows in one write.
 const MAX_SLICES: usize = 64;
+/// Far more than a batch's shapes, errors and inline operands take.
+const MAX_ROUND_BYTES: usize = 64 << 20;
 
 /// Lets others use a rank's device while it waits for its peers. Without that, steps could wait in a circle.
 pub trait Waiter: Send {
@@ -147,7 +149,12 @@ impl Wire {
                 count => self.filled += count,
             }
             if let [a, b, c, d] = self.frame[..self.filled] {
-                self.frame.resize(4 + u32::from_le_bytes([a, b, c, d]) as usize, 0);
+                let len = u32::from_le_bytes([a, b, c, d]) as usize;
+                if len > MAX_ROUND_BYTES {
+                    self.is_broken = true;
+                    return false;
+                }
+                self.frame.resize(4 + len, 0);
             }
             if self.filled == self.frame.len() {
                 let frame = Bytes::from(std::mem::replace(&mut self.frame, vec![0; 4]));
@@ -159,6 +166,11 @@ impl Wire {
         }
         true
     }
+}
+
+/// Goes on sending the same slices on every wire, each with its own count in `sent`, and says whether all have gone.
+pub(super) fn send_to_all(wires: &mut [Wire], slices: &[&[u8]], sent: &mut [usize]) -> bool {
+    wires.iter_mut().zip(sent).fold(true, |all, (wire, sent)| wire.send_all(slices, sent) && all)
 }
 
 /// A circuit while a step has it.
@@ -177,8 +189,8 @@ impl Wires {
         match self.circuit.iter().find(|wire| wire.is_broken) {
             _ if self.group.has_ended() => Err(self.group.why_ended()),
             // Rank 0 also closes a circuit to give up one step. It alone ends the epoch, so that all agree on that.
-            Some(wire) if self.circuit[0].rank == 0 => Err(self.group.lost(wire.rank, "the link to it closed")),
-            Some(wire) => Err(self.group.end(self.group.lost(wire.rank, "the link to it closed"))),
+            Some(wire) if self.circuit[0].rank == 0 => Err(self.group.lost_link(wire.rank)),
+            Some(wire) => Err(self.group.end(self.group.lost_link(wire.rank))),
             None => Ok(()),
         }
     }
@@ -232,5 +244,21 @@ impl Wires {
         if self.aside.take().is_some() {
             self.waiter.come_back();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::AsyncWriteExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_round_that_is_too_long_breaks_its_link_and_takes_no_memory() {
+        let (near, mut far) = crate::socket::pair().unwrap();
+        far.write_u32_le(MAX_ROUND_BYTES as u32 + 1).await.unwrap();
+        let mut wire = Wire::new(1, near).unwrap();
+        assert!(!wire.receive_round() && wire.is_broken);
+        assert_eq!(wire.frame.len(), 4);
     }
 }

@@ -7,18 +7,13 @@ use std::sync::atomic::Ordering;
 use tokio::sync::{Notify, watch};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
-use tonic::service::interceptor::InterceptedService;
-use tonic::transport::Channel;
 
 use super::Sidecar;
-use crate::proto::sidecar_client::SidecarClient;
 use crate::proto::{Node, NodeId, Presence, WatchRequest};
-use crate::{Secret, connect, reason};
+use crate::{Client, connect, reason};
 
 /// How long a peer that has just turned up is waited for.
 const MEETING_BEATS: u32 = 3;
-
-pub(super) type Client = SidecarClient<InterceptedService<Channel, Secret>>;
 
 #[derive(Clone)]
 pub(super) struct Peer {
@@ -149,8 +144,8 @@ impl Sidecar {
 
     async fn listen_to(&self, address: &str) -> Result<(), Status> {
         let config = &self.config;
-        let channel = connect(address, config.tls.as_ref().map(|tls| &tls.client), config.patience).await?;
-        let mut client = SidecarClient::with_interceptor(channel, config.secret.clone());
+        let mut client =
+            connect(address, &config.secret, config.tls.as_ref().map(|tls| &tls.client), config.patience).await?;
         let mut presences = client.watch(WatchRequest { address: config.address.clone() }).await?.into_inner();
         while let Some(presence) = presences.message().await? {
             self.peers.change(address, |peer| {

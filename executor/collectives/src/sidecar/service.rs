@@ -11,16 +11,18 @@ use tonic::{Code, Request, Response, Status};
 
 use super::Sidecar;
 use super::leader::{Found, Record};
-use super::peers::{Client, PeerMap};
+use super::peers::PeerMap;
 use crate::proto::event::Kind;
 use crate::proto::{
     CompleteGroupRequest, CompleteInstanceRequest, CompleteInstanceResponse, Event, FindGroupRequest,
     GetStepSequenceRequest, GetStepSequenceResponse, Group, Invited, Left, Node, NodeId, Presence, WatchRequest,
     WithdrawRequest, sidecar_server,
 };
-use crate::reason;
+use crate::{Client, reason};
 
 const DECIDE_KEY: &str = "millrace-decide";
+/// How long an invitation waits for this sidecar to read of the leader that sent it.
+const NEW_LEADER_BEATS: u32 = 3;
 
 type Answer<T> = Result<Response<T>, Status>;
 
@@ -177,7 +179,8 @@ impl sidecar_server::Sidecar for Service {
         let group = request.into_inner();
         // A new leader may invite before this sidecar has read of it, and the server's answer must reach that one.
         let (term, mut leadership) = ((group.id().epoch >> 32) as u32, self.sidecar.leadership.subscribe());
-        let _ = tokio::time::timeout(self.sidecar.beat() * 3, leadership.wait_for(|it| it.term >= term)).await;
+        let _ = tokio::time::timeout(self.sidecar.beat() * NEW_LEADER_BEATS, leadership.wait_for(|it| it.term >= term))
+            .await;
         for node in group.nodes() {
             self.sidecar.life_of(&node).await.map_err(Status::unavailable)?;
         }

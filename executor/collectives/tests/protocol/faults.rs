@@ -7,7 +7,7 @@ use std::time::Duration;
 use millrace_collectives::member::Work;
 use millrace_ir::{ErrorKind, Tensor};
 
-use crate::harness::{Cluster, eventually, exchange, work};
+use crate::harness::{Cluster, PATIENCE, eventually, exchange, work};
 use crate::network::Weather;
 use crate::steps::{kinds, noise, plainly, sum_of_ranks};
 
@@ -63,6 +63,17 @@ fn a_member_refuses_work_and_links_from_an_epoch_that_it_has_left() {
     cluster.group(cluster.holder(&pair, 1), 2).unwrap().end(millrace_ir::Error::internal("a test"));
     let refusal = pair.begin(&[work], Box::new(())).err().unwrap();
     assert!(refusal.message.contains("left that epoch"), "{refusal}");
+}
+
+#[test]
+fn a_member_that_has_left_does_not_attach_again() {
+    let cluster = Cluster::of(&[1]);
+    let (process, member) = cluster.nodes[0].server.as_ref().unwrap();
+    process.runtime().block_on(member.leave());
+    cluster.await_servers(0);
+    std::thread::sleep(PATIENCE / 5);
+    let error = member.check_size(1).unwrap_err();
+    assert!(error.message.ends_with("has left the cluster"), "{error}");
 }
 
 #[test]

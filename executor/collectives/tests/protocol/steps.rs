@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Barrier};
 
-use millrace_collectives::member::{Hold, Step, Waiter};
+use millrace_collectives::member::{Group, Hold, Step, Waiter};
 use millrace_ir::{DType, Error, ErrorKind, Result, Tensor, View};
 use millrace_ops::collective::{
     Agreement, Collective, Connection, Connector, DeviceStretch, DeviceTensors, Kind, Offer, Peers, Reduction, Terms,
@@ -49,7 +49,7 @@ pub fn plainly(kind: Kind, seed: u64, rank: usize, ranks: usize, len: usize) -> 
 #[test]
 fn each_kind_matches_its_plain_meaning_inline_and_on_the_ring() {
     let cluster = Cluster::of(&[1, 2, 1]);
-    for ranks in 2..=4 {
+    for ranks in 1..=4 {
         for (kind, len) in kinds(ranks).into_iter().flat_map(|kind| [0, 12, 24_000].map(|len| (kind, len))) {
             let program =
                 move |step: &Arc<Step>| exchange(step, 0, kind, Tensor::vector(noise(1, step.rank(), len)).view());
@@ -184,6 +184,18 @@ fn a_rank_that_is_computing_hears_of_a_failure_with_no_collective() {
 }
 
 #[test]
+fn an_error_keeps_its_kind_on_other_ranks_and_a_long_one_is_cut() {
+    let cluster = Cluster::of(&[1; 2]);
+    for kind in [ErrorKind::InvalidProgram, ErrorKind::Unsupported, ErrorKind::ExecutionFailed] {
+        let results = run(&cluster.led(2), move |step| match step.rank() {
+            0 => sum_of_ranks(step),
+            _ => Err(Error::new(kind, "é".repeat(5000))),
+        });
+        assert_eq!(results[0], Err(Error::new(kind, format!("on rank 1: {}", "é".repeat(4096)))));
+    }
+}
+
+#[test]
 fn a_rank_with_no_room_for_scratch_fails_the_request_on_every_rank() {
     struct Full;
     impl Waiter for Full {
@@ -217,7 +229,8 @@ impl Connector for OnGpu {
         Ok(vec![7])
     }
 
-    fn connect(&self, _: &[u8], _: usize, _: usize, _: ThreadWatch, _: &mut Watch<'_>) -> Result<Connection> {
+    fn connect(&self, id: &[u8], _: usize, _: usize, _: ThreadWatch, _: &mut Watch<'_>) -> Result<Connection> {
+        assert_eq!(id, [7]);
         Ok(Box::new(()))
     }
 }
@@ -260,25 +273,67 @@ impl DeviceTensors for OnGpu {
     }
 }
 
+fn sum_on_gpus(step: &Arc<Step>) -> Result<Tensor> {
+    let mut byte = OnGpu(step.rank() as u8 + 1);
+    step.seat(0).exchange_on_device(Collective { instance: 0, kind: SUM }, DType::U8, &[&[1]], &mut byte)?;
+    Ok(Tensor::scalar(byte.0))
+}
+
+#[test]
+fn gpus_connect_without_the_leader() {
+    let mut cluster = Cluster::of(&[0, 1, 1]);
+    let group = cluster.led(2);
+    // After a step, every rank has finished joining.
+    run(&group, sum_of_ranks);
+    cluster.nodes[0].sidecar = None;
+    assert_eq!(run(&group, sum_on_gpus), vec![Ok(Tensor::scalar(0u8)); 2]);
+}
+
+#[test]
+fn a_connection_that_is_in_use_when_its_epoch_ends_is_dropped() {
+    /// It ends the epoch, and leaves a count of references in the connection.
+    struct Ending(Arc<Group>, Arc<()>);
+    impl DeviceTensors for Ending {
+        fn connector(&self) -> &dyn Connector {
+            &OnGpu(0)
+        }
+
+        fn exchange(&mut self, connection: &mut Connection, _: &[usize], _: &mut Watch<'_>) -> Result<()> {
+            *connection = Box::new(self.1.clone());
+            self.0.end(Error::internal("a test"));
+            Ok(())
+        }
+
+        fn read_operand(&mut self, _: usize, _: &mut [u8]) -> Result<()> {
+            unreachable!()
+        }
+
+        fn write_result(&mut self, _: usize, _: &[u8]) -> Result<()> {
+            unreachable!()
+        }
+    }
+    let cluster = Cluster::of(&[1]);
+    let mut gpu = Ending(cluster.led(1), Arc::default());
+    let step = gpu.0.begin(&[Default::default()], Box::new(())).unwrap();
+    step.seat(0).exchange_on_device(Collective { instance: 0, kind: SUM }, DType::U8, &[&[1]], &mut gpu).unwrap();
+    assert!(gpu.0.has_ended());
+    assert_eq!(Arc::strong_count(&gpu.1), 1);
+}
+
 #[test]
 fn a_step_that_never_gets_its_turn_at_nccl_goes_through_the_host() {
-    fn sum(step: &Arc<Step>) -> Result<Tensor> {
-        let mut byte = OnGpu(step.rank() as u8 + 1);
-        step.seat(0).exchange_on_device(Collective { instance: 0, kind: SUM }, DType::U8, &[&[1]], &mut byte)?;
-        Ok(Tensor::scalar(byte.0))
-    }
     let cluster = Cluster::of(&[1; 2]);
     let (group, gate) = (cluster.led(2), Arc::new(Barrier::new(3)));
     let [direct, staged] = [0u8, 3].map(|sum| vec![Ok(Tensor::scalar(sum)); 2]);
     std::thread::scope(|scope| {
         let held = gate.clone();
-        let holder = scope.spawn(|| run(&group, move |step| (sum(step), held.wait(), held.wait()).0));
+        let holder = scope.spawn(|| run(&group, move |step| (sum_on_gpus(step), held.wait(), held.wait()).0));
         gate.wait();
-        let second = run(&group, sum);
+        let second = run(&group, sum_on_gpus);
         gate.wait();
         assert_eq!((&holder.join().unwrap(), &second), (&direct, &staged));
     });
-    assert_eq!(run(&group, sum), direct);
+    assert_eq!(run(&group, sum_on_gpus), direct);
 }
 
 #[test]

@@ -30,6 +30,10 @@ pub(super) fn describe((position, shape): Placed<'_>) -> Operand {
     Operand { position: position as u32, shape: shape.iter().map(|&size| size as u64).collect(), ..Operand::default() }
 }
 
+fn first_refuser(votes: &[Round]) -> Option<usize> {
+    votes.iter().position(|vote| !vote.is_direct)
+}
+
 impl State {
     pub(super) fn exchange_on_device(
         &mut self,
@@ -76,8 +80,7 @@ impl State {
                 self.route = self.take_turns(rank)?.map_or(Route::Staged, |_turn| Route::Direct { _turn });
             }
             if matches!(self.route, Route::Direct { .. }) && !group.connections.lock().contains_key(&rank) {
-                let connection = self.connect(rank, device)?;
-                group.connections.lock().insert(rank, connection);
+                group.keep_connection(rank, self.connect(rank, device)?);
             }
             Ok(())
         };
@@ -99,13 +102,13 @@ impl State {
         let mut connection = group.connections.lock().remove(&rank).flatten().ok_or_else(|| group.why_ended())?;
         let aborted = |error| group.end(unavailable(format!("NCCL was aborted on rank {rank}: {error}")));
         work(self, &mut connection).map_err(aborted)?;
-        group.connections.lock().insert(rank, Some(connection));
+        group.keep_connection(rank, Some(connection));
         Ok(())
     }
 
     /// The first rank that says no, if any does.
     pub(super) fn vote(&mut self, rank: usize, is_direct: bool) -> Result<Option<usize>> {
-        Ok(self.round(rank, Round { is_direct, ..Round::default() })?.1.iter().position(|round| !round.is_direct))
+        Ok(first_refuser(&self.round(rank, Round { is_direct, ..Round::default() })?.1))
     }
 
     fn take_turns(&mut self, rank: usize) -> Result<Option<OwnedMutexGuard<()>>> {
@@ -134,16 +137,19 @@ impl State {
     fn connect(&mut self, rank: usize, device: &dyn Connector) -> Result<Option<Connection>> {
         self.wires.step_aside();
         let group = self.wires.group.clone();
-        let ready = device.library().and_then(|name| Ok((name, (rank == 0).then(|| device.new_id()).transpose()?)));
-        let connected = match self.all_have(rank, ready)? {
+        let ready = device.library().and_then(|name| Ok((name, if rank == 0 { device.new_id()? } else { Vec::new() })));
+        // The id goes with the vote, so connecting does not depend on the leader.
+        let nccl_id = ready.as_ref().map(|(_, id)| id.clone().into()).unwrap_or_default();
+        let (_, votes) = self.round(rank, Round { is_direct: ready.is_ok(), nccl_id, ..Round::default() })?;
+        let connected = match self.unless_refused(ready, first_refuser(&votes)) {
             Err(why) => Err(why),
-            Ok((library, id)) => {
-                let id = group.contact.runtime.block_on(group.share(0, rank, id.map(Into::into)))?;
-                let ended = group.ended.clone();
+            Ok((library, _)) => {
+                let (id, ended) = (&votes[0].nccl_id, group.ended.clone());
                 let lasts = move || if ended.is_cancelled() { Err(unavailable("the epoch has ended")) } else { Ok(()) };
                 let connection =
-                    device.connect(&id, rank, group.size(), Box::new(lasts), &mut || self.watch_for_refusal());
-                self.all_have(rank, connection)?.map(|connection| (library, connection))
+                    device.connect(id, rank, group.size(), Box::new(lasts), &mut || self.watch_for_refusal());
+                let refuser = self.vote(rank, connection.is_ok())?;
+                self.unless_refused(connection, refuser).map(|connection| (library, connection))
             }
         };
         let (group, epoch) = (group.key(), group.epoch());
@@ -163,9 +169,8 @@ impl State {
     }
 
     /// This rank's outcome, unless another rank's is a failure.
-    fn all_have<T>(&mut self, rank: usize, own: Result<T>) -> Result<Result<T>> {
-        let refuser = self.vote(rank, own.is_ok())?;
-        Ok(own.and_then(|own| refuser.map_or(Ok(own), |rank| Err(self.refusal(rank)))))
+    fn unless_refused<T>(&self, own: Result<T>, refuser: Option<usize>) -> Result<T> {
+        own.and_then(|own| refuser.map_or(Ok(own), |rank| Err(self.refusal(rank))))
     }
 
     /// NCCL would wait long for a rank that has already given up.
