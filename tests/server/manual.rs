@@ -15,13 +15,36 @@ fn in_repository(path: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
 }
 
+fn sh_blocks(page: &str) -> Vec<String> {
+    let text = fs::read_to_string(in_repository(page)).unwrap();
+    text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
+}
+
+fn bash(script: &str, folder: &Path) -> Command {
+    let mut shell = Command::new("bash");
+    let prelude = r#"set -e; millrace() { "$BINARY" "$@"; }; curl() { command curl -s --fail-with-body "$@"; }"#;
+    shell.arg("-c").arg(format!("{prelude}\n{script}")).current_dir(folder);
+    shell.env_clear().envs(std::env::vars().filter(|(name, _)| !name.starts_with("MILLRACE_")));
+    // `tests/run` has put MiniLM in Hugging Face's cache.
+    shell.env("BINARY", BINARY).env("HF_HUB_OFFLINE", "1").env("MILLRACE_DURATION", "1s");
+    shell
+}
+
+/// Gives all that a command which must succeed has printed.
+fn output_of(shell: &mut Command) -> String {
+    let output = shell.output().unwrap();
+    let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    assert!(output.status.success(), "{:?} gave:\n{said}", shell.get_args().last().unwrap());
+    said
+}
+
 /// Runs a page's `sh` blocks in order. A comment line quotes its block's output, with `...` for what it leaves out.
 fn follow(page: &str, minilm: &str) {
-    let (text, folder) = (fs::read_to_string(in_repository(page)).unwrap(), tempfile::tempdir().unwrap());
+    let folder = tempfile::tempdir().unwrap();
     symlink(in_repository("examples"), folder.path().join("examples")).unwrap();
     symlink(minilm, folder.path().join("model.onnx")).unwrap();
     let (mut server, mut quotes_checked) = (None, 0);
-    for block in text.split("```sh\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {
+    for block in sh_blocks(page) {
         let (mut script, mut quotes) = (String::new(), Vec::new());
         for line in block.lines().filter(|line| !NOT_RUN.iter().any(|start| line.starts_with(start))) {
             if let Some(arguments) = line.strip_prefix("millrace serve") {
@@ -36,26 +59,34 @@ fn follow(page: &str, minilm: &str) {
             assert_eq!(script, "", "{page} has commands before its server starts");
             continue;
         };
-        let mut shell = Command::new("bash");
-        let prelude = r#"set -e; millrace() { "$BINARY" "$@"; }; curl() { command curl -s --fail-with-body "$@"; }"#;
-        shell.arg("-c").arg(format!("{prelude}\n{}", script.replace("localhost:8000", address))).current_dir(&folder);
-        shell.env_clear().envs(std::env::vars().filter(|(name, _)| !name.starts_with("MILLRACE_")));
-        shell.env("BINARY", BINARY).env("MILLRACE_URL", format!("http://{address}")).env("MILLRACE_DATA_DIR", data_dir);
-        // `tests/run` has put MiniLM in Hugging Face's cache.
-        let output = shell.env("HF_HUB_OFFLINE", "1").env("MILLRACE_DURATION", "1s").output().unwrap();
-        let said = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        assert!(output.status.success() && quotes.iter().all(|quote| said.contains(quote)), "{block}gave:\n{said}");
+        let mut shell = bash(&script.replace("localhost:8000", address), folder.path());
+        let said = output_of(shell.env("MILLRACE_URL", format!("http://{address}")).env("MILLRACE_DATA_DIR", data_dir));
+        assert!(quotes.iter().all(|quote| said.contains(quote)), "{block}gave:\n{said}");
         quotes_checked += quotes.len();
     }
     assert!(quotes_checked > 0, "{page} quotes no output");
 }
 
 #[test]
-fn the_readme_and_getting_started_work_as_written() {
+fn the_readme_and_the_guides_work_as_written() {
     let Some(minilm) = provided("TEST_MINILM") else { return };
     follow("README.md", &minilm);
-    follow("docs/getting-started.md", &minilm);
-    follow("docs/pipelines.md", &minilm);
+    for page in ["getting-started", "models", "pipelines", "api", "cli"] {
+        follow(&format!("docs/{page}.md"), &minilm);
+    }
+}
+
+/// The page's first block makes the certificate, and the others use a server that has it.
+#[test]
+fn the_security_guide_works_as_written() {
+    const KEY: &str = "the-admin-key-of-the-manual";
+    let (blocks, folder) = (sh_blocks("docs/security.md"), tempfile::tempdir().unwrap());
+    output_of(&mut bash(&blocks[0], folder.path()));
+    let [cert, key] = ["cert.pem", "key.pem"].map(|name| folder.path().join(name).display().to_string());
+    let server = Server::start(&["--tls-cert", &cert, "--tls-key", &key, "--admin-key", KEY]);
+    let script = blocks[1..].concat().replace("localhost:8000", &server.address);
+    let said = output_of(bash(&script, folder.path()).env("MILLRACE_ADMIN_KEY", KEY));
+    assert!(said.contains("requests_per_minute=600") && said.contains("monitor"), "{said}");
 }
 
 /// A page without its code blocks.
@@ -75,11 +106,11 @@ fn every_link_leads_somewhere_and_the_readme_lists_every_page() {
     let readme = in_repository("README.md");
     let files = fs::read_dir(in_repository("docs")).unwrap().map(|entry| entry.unwrap().path());
     let pages: Vec<_> = files.filter(|path| path.extension() == Some("md".as_ref())).collect();
-    let listed = prose(&readme);
+    let (listed, changelog) = (prose(&readme), in_repository("CHANGELOG.md"));
     let mut faults = Vec::new();
-    for page in pages.iter().chain([&readme]) {
+    for page in pages.iter().chain([&readme, &changelog]) {
         let name = page.file_name().unwrap().to_str().unwrap();
-        if *page != readme && !listed.contains(&format!("(docs/{name})")) {
+        if pages.contains(page) && !listed.contains(&format!("(docs/{name})")) {
             faults.push(format!("the README does not list {name}"));
         }
         let text = prose(page);

@@ -1,4 +1,4 @@
-//! The sidecar, its gRPC protocol and its client. The C rules are in `docs/clusters.md`.
+//! The sidecar, its gRPC protocol and its client. The C rules are in `docs/architecture.md`.
 //!
 //! Sidecars find each other, elect a leader and resolve groups over gRPC. They also join servers by *links*: byte
 //! streams that they relay without reading, over which requests and tensors travel.
