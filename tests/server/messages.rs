@@ -1,7 +1,7 @@
 //! A newcomer's slips get the cause and the next step.
 
 use crate::harness::programs::times;
-use crate::harness::{Server, Shell};
+use crate::harness::{Form, Server, Shell};
 
 #[test]
 fn a_wrong_request_is_shown_the_right_one() {
@@ -11,6 +11,7 @@ fn a_wrong_request_is_shown_the_right_one() {
         ("/v1/models/m/infer", "{}", 404, "POST /v2/models/{name}/infer"),
         ("/v2/models/m/infer/", "{}", 404, "POST /v2/models/{name}/infer"),
         ("/health", "", 404, "GET /v2/health/live"),
+        ("/v2/models", "", 404, "the nearest is"),
         ("/nothing", "", 404, "/openapi.json"),
         ("/v1/models/m/traffic", "{}", 405, "use PUT"),
         ("/v2/models/m:1/infer", "{}", 404, "NAME/versions/NUMBER"),
@@ -53,4 +54,8 @@ fn json_within_a_string_is_not_parsed_past_the_bound_on_depth() {
         let error = server.post(path, &[], &body).json(400).to_string();
         assert!(error.contains("which is reserved"), "{path}: {error}");
     }
+    // A name in the settings is only a name.
+    let settings = format!(r#"{{"priorities": {{"{key}": 1}}}}"#);
+    let reply = server.post_form("m", Form::default().part("program", times(2)).part("settings", settings));
+    assert!(reply.status == 201 && reply.text().contains(key), "{}", reply.text());
 }

@@ -162,7 +162,7 @@ impl VersionInfo {
             outputs: version.signature.outputs.clone(),
             task: version.signature.task,
             takes: version.signature.task.map(|_| version.signature.medium),
-            settings: serde_json::from_value(json!(version.settings)).expect("settings are an object"),
+            settings: json!(version.settings).as_object().cloned().expect("settings are an object"),
             files: version.content.files.iter().map(describe).collect(),
             calls: version.calls().into_iter().map(|Pin { model, version }| PinInfo { model, version }).collect(),
         }

@@ -25,7 +25,8 @@ pub fn no_such_route<'a>(uri: &Uri, routes: impl Iterator<Item = (&'a str, Strin
     };
     let response = ApiError(Code::NotFound.error(format!("there is no route {path}; {advice}"))).into_response();
     // Those clients drop a message in any other form, and a wrong base URL brings them here.
-    if OPENAI_ENDINGS.iter().any(|ending| path.ends_with(ending)) { openai::reword(response) } else { response }
+    let is_openai = !path.starts_with("/v2/") && OPENAI_ENDINGS.iter().any(|ending| path.ends_with(ending));
+    if is_openai { openai::reword(response) } else { response }
 }
 
 pub fn no_such_method(method: &Method, uri: &Uri, methods: &str) -> Error {

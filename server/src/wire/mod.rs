@@ -10,7 +10,7 @@ mod text;
 pub use bounded::Pairs;
 pub use coding::Coding;
 pub use millrace_engine::tensors::{Admit, Datatype, Layout, binary};
-pub use millrace_engine::text::{decode_json, decode_text};
+pub use millrace_engine::text::{decode_json, decode_text, parsed_bytes};
 pub use reply::{InferResponse, ReplyForm};
 pub use request::{InferRequest, RequestParameters, decode};
 pub use text::admit_text;

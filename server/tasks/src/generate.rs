@@ -8,6 +8,7 @@ use millrace_engine::catalog::{Assets, Generating};
 use millrace_engine::error::{Code, Error, Result};
 use millrace_engine::generator::{Event, Stream};
 use millrace_engine::keys::Caller;
+use millrace_engine::text::parsed_bytes;
 use millrace_generation::{Chat, Options, Request, ResponseFormat, Sampling, ToolChoice, Vocabulary};
 use millrace_media::{ChatTemplate, Conversation, Cut, Length, Text};
 use serde_json::{Map, Value};
@@ -231,11 +232,16 @@ pub async fn render(request: &Admitted, chat: &Arc<Messages>) -> Result<Arc<str>
 }
 
 fn size_bytes(value: &Value) -> usize {
+    let of_field = |(key, value): (&String, &Value)| match value {
+        // A tool call's are JSON in a string, which is parsed for the template.
+        Value::String(json) if key == "arguments" => key.len() + parsed_bytes(json),
+        _ => key.len() + size_bytes(value),
+    };
     size_of::<Value>()
         + match value {
             Value::String(text) => text.len(),
             Value::Array(items) => items.iter().map(size_bytes).sum(),
-            Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + size_bytes(value)).sum(),
+            Value::Object(fields) => fields.iter().map(of_field).sum(),
             _ => 0,
         }
 }
@@ -269,4 +275,17 @@ fn prepare(assets: &Assets, prompt: &Prompt, text: &str, ids: Vec<u32>, mut opti
 fn refusal(error: millrace_ir::Error) -> Error {
     let field = error.message.split_once(": ").map(|(field, _)| field).filter(|field| !field.contains(' '));
     Error { field: field.map(Into::into), ..error.clone().into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn arguments_in_a_string_count_for_as_much_as_they_do_parsed() {
+        let (arguments, size) = (json!({"a": vec![0; 1000]}), |arguments| size_bytes(&json!({"arguments": arguments})));
+        assert!(size(Value::from(arguments.to_string())) >= size(arguments));
+    }
 }

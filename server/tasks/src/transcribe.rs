@@ -136,26 +136,31 @@ impl Transcription {
         Ok(Answered { value: Transcript { language, seconds, segments }, tokens, charge: memory, timing })
     }
 
+    fn prompt(&self) -> Vec<u32> {
+        let Speech { start, no_timestamps, .. } = *self.speech;
+        let own = [Some(start), self.language, self.task, (!self.has_timestamps).then_some(no_timestamps)];
+        self.context.iter().copied().chain(own.into_iter().flatten()).collect()
+    }
+
     async fn decode(&mut self, caller: &Caller) -> Result<Decoded> {
         let (request, speech, samples) = (&self.request, &self.speech, self.windows.current());
         // Whisper invents words for digital silence.
         if samples.iter().all(|&sample| sample == 0.0) {
             return Ok(Decoded::default());
         }
-        let window = request.window(samples).await?;
-        if self.language.is_none() && !speech.languages.is_empty() {
-            self.language = Some(request.detect_language(caller, &window).await?);
-        }
-        let own =
-            [Some(speech.start), self.language, self.task, (!self.has_timestamps).then_some(speech.no_timestamps)];
-        let prompt = Vec::from_iter(self.context.iter().copied().chain(own.into_iter().flatten()));
+        let detects = self.language.is_none() && !speech.languages.is_empty();
+        let count = self.prompt().len() + usize::from(detects);
         // Only the first window can be refused.
         match self.tokens {
-            0 => request.take_tokens(prompt.len())?,
-            _ => request.quota.count_tokens(prompt.len()),
+            0 => request.take_tokens(count)?,
+            _ => request.quota.count_tokens(count),
         }
-        self.tokens += prompt.len();
-        let decoding = Decoding { prompt, temperature: self.temperature, seed: self.seed };
+        self.tokens += count;
+        let window = request.window(samples).await?;
+        if detects {
+            self.language = Some(request.detect_language(caller, &window).await?);
+        }
+        let decoding = Decoding { prompt: self.prompt(), temperature: self.temperature, seed: self.seed };
         request.decode(caller, &window, decoding).await.inspect(|it| request.quota.count_tokens(it.tokens.len()))
     }
 }

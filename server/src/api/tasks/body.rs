@@ -16,10 +16,7 @@ use serde_json::{Map, Value};
 
 use crate::api::body::{INLINE_BYTES, Received};
 use crate::api::extract::header;
-use crate::wire::{Admit, Coding, admit_text, decode_json};
-
-/// The heap that a value or a key takes beside its text.
-const VALUE_BYTES: usize = size_of::<Value>() + 32;
+use crate::wire::{Admit, Coding, admit_text, decode_json, parsed_bytes};
 
 /// A request's fields, with their memory.
 pub struct Body<T> {
@@ -102,24 +99,13 @@ pub fn parse_object(body: &[u8], admit: &mut Admit<'_>) -> Result<Decoded<Map<St
     admit_text(body, admit)?;
     let text = decode_json(body).map_err(|error| error.within("the body"))?;
     // All is held twice, as it is parsed and as the fields have it.
-    let once = text.len() + count_values(&text) * VALUE_BYTES;
+    let once = parsed_bytes(&text);
     admit(2 * once)?;
     let mut object: Map<_, _> =
         serde_json::from_str(&text).map_err(|error| Error::invalid(format!("the body: {error}")))?;
     object.retain(|_, value| !value.is_null());
     // The texts will be copied once more, as the body was.
     Ok(Decoded { made: object, freed: once })
-}
-
-/// Each value of JSON follows a comma, a colon or a bracket that is not in a string.
-fn count_values(json: &str) -> usize {
-    let (mut count, mut is_in_string, mut is_escaped) = (0, false, false);
-    for byte in json.bytes() {
-        is_in_string ^= byte == b'"' && !is_escaped;
-        is_escaped = byte == b'\\' && !is_escaped;
-        count += usize::from(!is_in_string && matches!(byte, b',' | b':' | b'['));
-    }
-    count
 }
 
 pub fn fields<T: DeserializeOwned>(object: &Map<String, Value>) -> Result<T> {
