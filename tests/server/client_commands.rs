@@ -264,7 +264,7 @@ fn a_failure_is_one_line_that_names_its_cause() {
         ("push m.json --settings absent.json", "absent.json"),
         ("push large.onnx --set max_quue=1", "max_quue"),
         ("infer m absent.npz", "absent.npz"),
-        ("infer m large.onnx", "not an .npz"),
+        ("infer m large.onnx", "the model takes tensors"),
         ("infer m m.json", "inputs[0].shape"),
     ] {
         shell.fails(line, naming);

@@ -54,8 +54,6 @@ fn json_within_a_string_is_not_parsed_past_the_bound_on_depth() {
         let error = server.post(path, &[], &body).json(400).to_string();
         assert!(error.contains("which is reserved"), "{path}: {error}");
     }
-    // A name in the settings is only a name.
     let settings = format!(r#"{{"priorities": {{"{key}": 1}}}}"#);
-    let reply = server.post_form("m", Form::default().part("program", times(2)).part("settings", settings));
-    assert!(reply.status == 201 && reply.text().contains(key), "{}", reply.text());
+    server.post_form("m", Form::default().part("program", times(2)).part("settings", settings)).json(400);
 }

@@ -10,7 +10,7 @@ use millrace_compiler::{Options, Quantize, compile};
 use millrace_cpu::{Cpu, CpuTarget};
 use millrace_cuda::CudaTarget;
 use millrace_ir::step::{self, PAGE_TOKENS};
-use millrace_ir::{Device, Program, Result, Tensor, ensure};
+use millrace_ir::{Device, Plan, Program, Result, Tensor, ensure};
 use millrace_runtime::{Model, Prepared, Request, Resident};
 use millrace_testing::mock_device::MockDevice;
 use millrace_testing::{difference, explained, request, run_batch};
@@ -128,7 +128,8 @@ fn check(folder: &Path) -> Result<()> {
     ensure!(explained(&model).steps.iter().any(|step| step.op == "PagedAttention"), "the plan is not explained");
 
     let quantized = compile(&program, &Options { quantize: Quantize::Int8, ..Options::default() }, &CpuTarget)?;
-    ensure!(quantized.page_bytes() == model.plan().page_bytes().map(|it| it / 2), "quantising left the cache wide");
+    let page_bytes = |plan: &Plan| plan.resident.iter().map(|value| value.page_bytes()).sum::<usize>();
+    ensure!(2 * page_bytes(&quantized) == page_bytes(model.plan()), "quantising left the cache wide");
 
     let for_gpu = compile(&program, &Options::default(), &CudaTarget)?.root;
     let on_host = for_gpu.steps.iter().filter(|step| step.op.writes_resident() && for_gpu.device(step) == Device::Cpu);

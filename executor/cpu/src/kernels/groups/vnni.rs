@@ -10,8 +10,8 @@ use super::{Ahead, Block, Line, Sums, Tile};
 #[derive(Clone, Copy)]
 struct Weights {
     quads: [__m512i; 8],
-    /// By group, in the lower half of each word. The upper half is 0, so only 16 bits of a sum count.
-    multipliers: [__m512i; 2],
+    /// Each word has 16 bits for each group.
+    multipliers: __m512i,
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512vnni")]
@@ -68,8 +68,7 @@ fn load<const BITS: usize>(spans: &[Line], index: usize) -> Weights {
         }
     }
     let both = if index.is_multiple_of(2) { _mm512_slli_epi16::<8>(cast(span[0])) } else { cast(span[0]) };
-    let both = _mm512_srai_epi16::<8>(both);
-    Weights { quads, multipliers: [_mm512_and_si512(both, _mm512_set1_epi32(0xFFFF)), _mm512_srli_epi32::<16>(both)] }
+    Weights { quads, multipliers: _mm512_srai_epi16::<8>(both) }
 }
 
 /// The rows' blocks are `stride` apart.
@@ -81,7 +80,7 @@ fn add<const PANELS: usize>(weights: &[Weights; PANELS], blocks: &[Block], strid
     for row in 0..rows {
         // SAFETY: the last row's was just checked.
         let block = unsafe { blocks.get_unchecked(row * stride) };
-        let mut lanes = [[_mm512_set1_epi32(block.start), _mm512_set1_epi16((block.start >> 16) as i16)]; PANELS];
+        let mut lanes = [[_mm512_setzero_si512(); 2]; PANELS];
         for quad in 0..8 {
             let levels = _mm512_set1_epi32(block.quads[quad]);
             for panel in 0..PANELS {
@@ -90,8 +89,11 @@ fn add<const PANELS: usize>(weights: &[Weights; PANELS], blocks: &[Block], strid
             }
         }
         for panel in 0..PANELS {
-            let ([first, second], multipliers) = (lanes[panel], weights[panel].multipliers);
-            let sum = _mm512_dpwssd_epi32(_mm512_madd_epi16(first, multipliers[0]), second, multipliers[1]);
+            // A group's true sum fits 16 bits, so both share a word and need only one multiplication.
+            let [first, second] = lanes[panel];
+            let both = _mm512_mask_blend_epi16(0xAAAA_AAAA, first, _mm512_slli_epi32::<16>(second));
+            let both = _mm512_add_epi16(both, _mm512_set1_epi32(block.start));
+            let sum = _mm512_madd_epi16(both, weights[panel].multipliers);
             // SAFETY: each panel has `rows` sums.
             let total = unsafe { sums.get_unchecked_mut(panel * rows + row) };
             *total = cast(_mm512_fmadd_ps(_mm512_cvtepi32_ps(sum), _mm512_set1_ps(block.scale), cast(*total)));
