@@ -103,8 +103,8 @@ class MediaCommands(unittest.TestCase):
     def test_the_samples_run_as_they_are_printed(self) -> None:
         for model in "classes", "vectors", "speech":
             self.says(re.findall(r"^Try: millrace (.*)", self.says(f"models {model}"), re.MULTILINE)[0])
-        eventually(lambda: self.server.log().count("curl ") == 3)
-        lines = re.findall(r"curl .*", self.server.log())
+        eventually(lambda: self.server.log().count("Try: curl ") == 3)
+        lines = re.findall(r"Try: (curl .*)", self.server.log())
         pasted = [subprocess.check_output(f"{it} -sf", shell=True, cwd=self.folder, timeout=PATIENCE) for it in lines]
         classes, vectors, transcript = map(json.loads, pasted)
         self.assertEqual((classes, vectors), (self.predict("classes"), self.predict("vectors")))

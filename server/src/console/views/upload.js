@@ -132,7 +132,9 @@ export function acceptDrops() {
     }
     if (!session.may("deploy")) return toast("Uploading needs a key with the role deploy");
     if (document.querySelector("dialog [aria-busy]")) return toast("Wait for this to finish, or cancel it");
+    // Its own handler would remove it only after the next one has opened.
     document.querySelector("dialog")?.close();
+    document.querySelector("dialog")?.remove();
     const model = document.querySelector("[data-model]")?.dataset.model;
     try {
       openUpload(folder ? { folder: { name: folder.name, files: await folder.read() }, model } : { files, model });
