@@ -55,5 +55,7 @@ fn json_within_a_string_is_not_parsed_past_the_bound_on_depth() {
         assert!(error.contains("which is reserved"), "{path}: {error}");
     }
     let settings = format!(r#"{{"priorities": {{"{key}": 1}}}}"#);
-    server.post_form("m", Form::default().part("program", times(2)).part("settings", settings)).json(400);
+    // Settings are first read as raw values, in which the parser itself refuses it.
+    let error = server.post_form("m", Form::default().part("program", times(2)).part("settings", settings)).json(400);
+    assert!(error["error"].as_str().unwrap().contains("RawValue"), "{error}");
 }

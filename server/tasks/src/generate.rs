@@ -212,6 +212,7 @@ impl Prompt {
 /// The prompt that the model's chat template makes of a conversation.
 pub async fn render(request: &Admitted, chat: &Arc<Messages>) -> Result<Arc<str>> {
     let size = chat.messages.iter().chain(&chat.tools).chain(chat.variables.values()).map(size_bytes).sum::<usize>();
+    let size = size + chat.messages.iter().map(arguments_bytes).sum::<usize>();
     let (assets, chat) = (request.assets.clone(), chat.clone());
     let work = move || {
         let Messages { messages, tools, add_generation_prompt, reasoning_effort, variables, .. } = &*chat;
@@ -231,17 +232,18 @@ pub async fn render(request: &Admitted, chat: &Arc<Messages>) -> Result<Arc<str>
     request.compute((TEMPLATE_BYTES + 6 * size, "the chat template"), work).await
 }
 
+/// What a message's tool calls take once their arguments, which are JSON in a string, are parsed for the template.
+fn arguments_bytes(message: &Value) -> usize {
+    let calls = message["tool_calls"].as_array().into_iter().flatten();
+    calls.filter_map(|call| call["function"]["arguments"].as_str()).map(parsed_bytes).sum()
+}
+
 fn size_bytes(value: &Value) -> usize {
-    let of_field = |(key, value): (&String, &Value)| match value {
-        // A tool call's are JSON in a string, which is parsed for the template.
-        Value::String(json) if key == "arguments" => key.len() + parsed_bytes(json),
-        _ => key.len() + size_bytes(value),
-    };
     size_of::<Value>()
         + match value {
             Value::String(text) => text.len(),
             Value::Array(items) => items.iter().map(size_bytes).sum(),
-            Value::Object(fields) => fields.iter().map(of_field).sum(),
+            Value::Object(fields) => fields.iter().map(|(key, value)| key.len() + size_bytes(value)).sum(),
             _ => 0,
         }
 }
@@ -285,7 +287,8 @@ mod tests {
 
     #[test]
     fn arguments_in_a_string_count_for_as_much_as_they_do_parsed() {
-        let (arguments, size) = (json!({"a": vec![0; 1000]}), |arguments| size_bytes(&json!({"arguments": arguments})));
-        assert!(size(Value::from(arguments.to_string())) >= size(arguments));
+        let arguments = json!({"a": vec![0; 1000]});
+        let message = json!({"tool_calls": [{"function": {"arguments": arguments.to_string()}}]});
+        assert!(arguments_bytes(&message) >= size_bytes(&arguments));
     }
 }

@@ -148,6 +148,7 @@ impl Transcription {
         if samples.iter().all(|&sample| sample == 0.0) {
             return Ok(Decoded::default());
         }
+        let window = request.window(samples).await?;
         let detects = self.language.is_none() && !speech.languages.is_empty();
         let count = self.prompt().len() + usize::from(detects);
         // Only the first window can be refused.
@@ -156,7 +157,6 @@ impl Transcription {
             _ => request.quota.count_tokens(count),
         }
         self.tokens += count;
-        let window = request.window(samples).await?;
         if detects {
             self.language = Some(request.detect_language(caller, &window).await?);
         }
