@@ -50,9 +50,9 @@ class Streams(WithChannel):
         self.assertEqual((sums[::2], sums[1::2]), (list(np.cumsum(steps)), list(-np.cumsum(steps))))
 
     def test_a_silent_stream_outlasts_the_idle_timeout(self) -> None:
-        self.server = self.start("--idle-timeout", "500ms")
+        self.server = self.start("--idle-timeout", "2s")
         model, (requests, replies) = self.server.upload(times(2)), self.open()
-        for pause in 3, 0:
+        for pause in 6, 0:
             requests.put(request(model, floats(1)))
             self.assertEqual(value(next(replies)), 2)
             time.sleep(pause)

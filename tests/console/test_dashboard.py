@@ -25,6 +25,8 @@ Series = list[tuple[dict[str, str], float]]
 class Dashboard(served.Served):
     def setUp(self) -> None:
         self.server = self.start("--device", "cpu", "--admin-key", served.ADMIN_KEY)
+        # A scrape that times out makes every series stale, so queries ask about one that did not.
+        self.moment: dict[str, float] = {}
 
     def post(self, path: str, body: Any, key: str = served.ADMIN_KEY) -> Any:
         return served.call(self.server, "POST", path, body, served.bearer(key))
@@ -57,7 +59,7 @@ class Dashboard(served.Served):
         self.prometheus = re.findall(r'"Listening on".* address=(\S+)', log.read_text())[0]
 
     def query(self, expression: str) -> Series:
-        form = urllib.parse.urlencode({"query": Template(expression).substitute(VARIABLES)}).encode()
+        form = urllib.parse.urlencode({"query": Template(expression).substitute(VARIABLES), **self.moment}).encode()
         try:
             with urllib.request.urlopen(f"http://{self.prometheus}/api/v1/query", form, PATIENCE) as reply:
                 return [(each["metric"], float(each["value"][1])) for each in json.load(reply)["data"]["result"]]
@@ -69,7 +71,14 @@ class Dashboard(served.Served):
         for version, temperature, status in [*[(1, 0, 200)] * 6, (2, 0, 200), (2, -1, 400)]:
             body = {"model": f"chat.bot:{version}", "prompt": "mill " * 8, "max_tokens": 12, "temperature": temperature}
             self.assertEqual(self.post("/v1/completions", body, key).status, status)
-        eventually(lambda: self.query("sum(millrace_requests_total)") == [({}, total)], "a scrape came", pause=0.2)
+        self.moment = {}
+
+        def has_come() -> bool:
+            scrapes = self.query(f"max(timestamp(millrace_requests_total)) and sum(millrace_requests_total) == {total}")
+            self.moment = {"time": time for _, time in scrapes}
+            return bool(scrapes)
+
+        eventually(has_come, "a scrape came", pause=0.2)
 
     def test_every_query_gives_data_and_the_versions_are_told_apart(self) -> None:
         self.start_prometheus()

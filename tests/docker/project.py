@@ -3,12 +3,12 @@
 import json
 import os
 import shlex
-import socket
 import subprocess
 import time
 from pathlib import Path
 from typing import Any
 
+from ports import free_port
 from waiting import PATIENCE, eventually
 
 ROOT = Path(__file__).parents[2]
@@ -24,8 +24,7 @@ def run(*command: str, **options: Any) -> str:
 
 class Project:
     def __init__(self, name: str, *flags: str) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            self.address = f"127.0.0.1:{free.getsockname()[1]}"
+        self.address = f"127.0.0.1:{free_port()}"
         self.name = f"{os.environ['MILLRACE_IMAGE']}-{name}"
         self.command = [*os.environ["COMPOSE"].split(), "-p", self.name, *flags]
         self.env = {name: value for name, value in os.environ.items() if name != "MILLRACE_ADMIN_KEY"}

@@ -168,9 +168,11 @@ fn uploads_and_loads_work_after_the_cache_folder_is_deleted() {
     server.upload("m", dense.onnx());
     server.upload("m", Dense::new(64, 2).onnx());
     server.restart();
-    fs::remove_dir_all(server.data_dir.join("cache")).unwrap();
+    // The newest version may still be loading into it.
+    let delete = || eventually("it is deleted", || fs::remove_dir_all(server.data_dir.join("cache")).is_ok());
+    delete();
     dense.assert_served(&server, "m/versions/1", 2);
-    fs::remove_dir_all(server.data_dir.join("cache")).unwrap();
+    delete();
     server.upload("new", Dense::new(64, 3).onnx());
     Dense::new(64, 3).assert_served(&server, "new", 2);
     assert!(!server.weight_files().is_empty());

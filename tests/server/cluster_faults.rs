@@ -204,10 +204,12 @@ fn nodes_that_join_make_another_group_and_losing_one_fails_no_request() {
         let mut joined = [(); 2].map(|()| Node::start(&database, "127.0.0.1", SECRET, &[], &[]));
         let sent = |node: &Node| node.server.metric("collective_sent_bytes_total");
         eventually("the new nodes take requests", || joined.iter().all(|node| sent(node) > Some(0.0)));
+        assert_eq!(first.sidecar.log().matches("forming a group").count(), 2);
         joined[0].server.kill();
         await_answers();
     });
-    assert_eq!(first.sidecar.log().matches("forming a group").count(), 2);
+    let has_first = |line: &&str| line.contains("forming a group") && line.contains(&first.sidecar.address);
+    assert_eq!(first.sidecar.log().lines().filter(has_first).count(), 1);
 }
 
 #[test]
@@ -227,16 +229,17 @@ fn a_node_that_is_stopped_finishes_its_part_though_there_is_no_spare() {
     let Some(database) = Database::postgres() else { return };
     let [asked, mut stopped] = Node::several(&database, &[], &[]);
     let mut program: serde_json::Value = serde_json::from_str(&spinner()).unwrap();
-    let reduce = json!({"op": "AllReduce", "domain": "millrace", "inputs": ["y"], "outputs": ["sum"]});
-    program["ops"].as_array_mut().unwrap().push(reduce);
+    let reduce = |from, to| json!({"op": "AllReduce", "domain": "millrace", "inputs": [from], "outputs": [to]});
+    // The bytes of the first show that a rank is in the step.
+    program["ops"][0]["inputs"][0] = json!("all_turns");
+    program["ops"] = json!([reduce("turns", "all_turns"), program["ops"][0], reduce("y", "sum")]);
     program["outputs"] = json!(["sum"]);
     asked.server.upload_with("m", program.to_string(), json!({"ranks": 2}));
-    let inputs = json!([{"name": "turns", "datatype": "INT64", "shape": [], "data": [1u64 << 62]}]);
-    let idle = stopped.server.resident_bytes();
+    let inputs = json!([{"name": "turns", "datatype": "INT64", "shape": [], "data": [1u64 << 61]}]);
     std::thread::scope(|scope| {
         let client =
             scope.spawn(|| asked.server.infer("m", json!({"inputs": inputs, "parameters": {"timeout": 4_000_000}})));
-        eventually("the other rank has begun", || stopped.server.resident_bytes() > idle);
+        eventually("the other rank has begun", || stopped.server.metric("collective_sent_bytes_total") > Some(0.0));
         stopped.server.signal(libc::SIGTERM);
         // It runs to its deadline, and does not lose a rank.
         assert_eq!(client.join().unwrap().status, 504);

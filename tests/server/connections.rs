@@ -29,7 +29,8 @@ fn ask_for_a_large_reply(server: &Server, id: &str) -> TcpStream {
     });
     assert!(server.post_program("zeros", zeros.to_string()).status < 300);
     let size = json!({"name": "size", "datatype": "INT64", "shape": [1], "data": [16 << 20]});
-    let large = json!({"inputs": [size], "parameters": {"binary_data_output": true}}).to_string();
+    let parameters = json!({"binary_data_output": true, "timeout": 120_000_000});
+    let large = json!({"inputs": [size], "parameters": parameters}).to_string();
     let headers = format!("X-Request-Id: {id}\r\nConnection: close\r\nContent-Length: {}", large.len());
     let mut connection = server.begin_post("/v2/models/zeros/infer", &headers, large.as_bytes());
     let mut start = [0; 12];

@@ -119,7 +119,8 @@ fn a_replica_serves_the_old_version_until_it_has_loaded_the_new_one() {
     eventually("the deleted version stops", || replica.infer_ones("m", &[1]).status == 503);
 
     database.execute("ALTER TABLE hidden RENAME TO plans");
-    eventually("the new version is live", || replica.factor("m") == 2.0);
+    eventually("the new version is live", || replica.infer_ones("m", &[1]).status == 200);
+    assert_eq!(replica.factor("m"), 2.0);
 }
 
 #[test]

@@ -69,7 +69,7 @@ mod tests {
         let addresses = listeners.each_ref().map(|listener| listener.local_addr().unwrap());
         // Linux ignores those who come to a full backlog.
         let _waiting = TcpStream::connect(addresses[0]).await.unwrap();
-        let patience = Duration::from_secs(4);
+        let patience = Duration::from_secs(10);
         let stream = timeout(patience, connect_to_any(&addresses, patience)).await.unwrap().unwrap();
         assert_eq!(stream.peer_addr().unwrap(), addresses[1]);
     }

@@ -41,8 +41,7 @@ impl Sidecar {
     }
 
     pub fn signal(&self, signal: libc::c_int) {
-        // SAFETY: kill has no preconditions, and the child has not been waited for, so the id is still its own.
-        assert_eq!(unsafe { libc::kill(self.process.as_ref().unwrap().id() as libc::pid_t, signal) }, 0);
+        super::signal(self.process.as_ref().unwrap(), signal);
     }
 
     pub fn log(&self) -> String {

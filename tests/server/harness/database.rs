@@ -55,6 +55,19 @@ impl Database {
         execute(&self.url(), sql);
     }
 
+    /// Does `work` once a Postgres table is locked, which lasts until the PL/pgSQL in `wait` ends.
+    pub fn with_locked<T>(&self, table: &str, wait: &str, work: impl FnOnce() -> T) -> T {
+        std::thread::scope(|scope| {
+            let holder = scope.spawn(|| self.execute(&format!("DO $$ BEGIN LOCK TABLE {table}; {wait}; END $$")));
+            let locks = format!(
+                "pg_locks WHERE relation = '{table}'::regclass AND mode = 'AccessExclusiveLock' AND granted
+                 AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
+            );
+            super::eventually("it is locked", || self.rows(&locks) == 1 || holder.is_finished());
+            work()
+        })
+    }
+
     pub fn rows(&self, table: &str) -> i64 {
         self.try_rows(table).unwrap()
     }

@@ -80,3 +80,15 @@ pub fn own_fields(models: &serde_json::Value) -> serde_json::Value {
     let own = |it: &serde_json::Value| serde_json::json!({"name": it["name"], "versions": it["versions"], "weights": it["weights"]});
     models.as_array().unwrap().iter().map(own).collect()
 }
+
+/// The child must not have been waited for, so that its id is still its own.
+fn signal(child: &std::process::Child, signal: libc::c_int) {
+    let pid = child.id() as libc::pid_t;
+    // SAFETY: kill has no preconditions.
+    assert_eq!(unsafe { libc::kill(pid, signal) }, 0);
+    if signal == libc::SIGSTOP {
+        // Its other threads run on until one of them has taken the signal.
+        // SAFETY: the status may be null.
+        assert_eq!(unsafe { libc::waitpid(pid, std::ptr::null_mut(), libc::WUNTRACED) }, pid);
+    }
+}

@@ -91,8 +91,7 @@ impl Server {
     }
 
     pub fn signal(&self, signal: libc::c_int) {
-        // SAFETY: kill has no preconditions, and the child has not been waited for, so the id is still its own.
-        assert_eq!(unsafe { libc::kill(self.pid() as libc::pid_t, signal) }, 0);
+        super::signal(self.process.as_ref().unwrap(), signal);
     }
 
     pub fn wait(&mut self) -> ExitStatus {

@@ -35,8 +35,10 @@ fn service_returns_after_a_member_and_then_the_leader_are_killed_in_mid_step() {
         begun.wait();
         cluster.nodes[victim].server = None;
         cluster.nodes[victim].sidecar.take_if(|_| is_leader);
+        // The step must not go on before the victim has stopped.
+        let error = in_flight.join().unwrap();
         killed.wait();
-        assert_eq!(in_flight.join().unwrap().unwrap().kind, ErrorKind::Unavailable);
+        assert_eq!(error.unwrap().kind, ErrorKind::Unavailable);
 
         if is_leader {
             cluster.add_sidecar();

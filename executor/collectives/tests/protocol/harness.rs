@@ -204,7 +204,11 @@ impl Cluster {
     /// The group as its rank 0 knows it.
     pub fn led(&self, size: usize) -> Arc<Group> {
         let any = self.nodes.iter().position(|node| node.server.is_some()).unwrap();
-        self.group(self.holder(&self.group(any, size).unwrap(), 0), size).unwrap()
+        // The leader may hear of a server just after it is listed.
+        eventually("rank 0 knows the group", || {
+            let group = self.group(any, size).ok()?;
+            self.groups(self.holder(&group, 0), size).ok()?.into_iter().find(|it| it.epoch() == group.epoch())
+        })
     }
 
     /// Sends a request in at a node, as a server does.

@@ -71,6 +71,11 @@ fn with_servers(nodes: usize, devices: u32, test: impl AsyncFnOnce(&mut [Server]
     let attach = cluster.nodes.iter().map(|node| Server::attach(&node.listen, devices));
     let mut servers = process.runtime().block_on(join_all(attach));
     cluster.await_servers(nodes);
+    // The leader may hear of a server just after it is listed. A first view never has the server's own node.
+    for server in &mut servers {
+        let mut next = || process.runtime().block_on(server.events.message()).unwrap().unwrap().kind;
+        while !matches!(next(), Some(Kind::View(view)) if view.nodes.len() == nodes) {}
+    }
     process.runtime().block_on(test(&mut servers, &cluster));
 }
 
