@@ -116,3 +116,20 @@ fn a_role_that_may_only_change_rows_serves_and_is_told_of_a_pending_migration() 
     database.execute("DELETE FROM _sqlx_migrations");
     is_told();
 }
+
+#[test]
+fn a_busy_store_does_not_make_another_replica_s_model_look_absent() {
+    let Some(database) = Database::postgres() else { return };
+    let (server, replica, mut tries) = (database.serve(), database.serve(), 0);
+    // On a busy machine, the replica may be stopped for longer than it waits for a silent store.
+    eventually("the replica waits for the news", || {
+        tries += 1;
+        let model = format!("m{tries}");
+        replica.signal(libc::SIGSTOP);
+        server.upload(&model, times(2));
+        database.with_locked("catalog", "PERFORM pg_sleep(1)", || {
+            replica.signal(libc::SIGCONT);
+            replica.infer_ones(&model, &[1]).status == 200
+        })
+    });
+}

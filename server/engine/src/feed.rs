@@ -11,8 +11,11 @@ use crate::error::Result;
 use crate::metrics::Metrics;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-/// The longest that a reader waits for news from a slow store before it answers from memory.
-const CATCH_UP_PATIENCE: Duration = Duration::from_millis(250);
+/// A reader waits for news until the store has been silent for so long, and then answers from memory. A store that is
+/// only busy must not make another replica's new model or key look absent.
+const LONGEST_SILENCE: Duration = Duration::from_secs(3);
+/// The least that a reader waits, however long the store has been silent.
+const LEAST_PATIENCE: Duration = Duration::from_millis(250);
 /// A restore fills the tables one by one and raises no revision, so the whole catalog is read again from time to time:
 /// soon after any sign of one, and then ever less often.
 const FIRST_REREAD: Duration = Duration::from_secs(1);
@@ -26,6 +29,7 @@ pub(crate) trait Subscriber: Send + Sync {
 #[derive(Clone, Copy)]
 struct Poll {
     began: Instant,
+    ended: Instant,
     succeeded: bool,
 }
 
@@ -55,7 +59,7 @@ impl Feed {
             subscribers: RwLock::default(),
             progress: Mutex::new(Progress { revision: 0, read_whole_at: Instant::now(), reread_after: Duration::ZERO }),
             poll_now: Notify::new(),
-            last_poll: watch::Sender::new(Poll { began: Instant::now(), succeeded: true }),
+            last_poll: watch::Sender::new(Poll { began: Instant::now(), ended: Instant::now(), succeeded: true }),
             changed: watch::Sender::new(()),
         })
     }
@@ -69,9 +73,20 @@ impl Feed {
         self.changed.subscribe()
     }
 
-    /// Waits briefly for a poll that begins after this call. Any number of callers share one.
+    /// Waits for a poll that begins after this call, unless the store is down or silent. Any number of callers share one.
     pub async fn catch_up(&self) {
-        self.catch_up_within(CATCH_UP_PATIENCE).await;
+        let (asked, mut polls) = (Instant::now(), self.last_poll.subscribe());
+        let mut last = *polls.borrow_and_update();
+        if last.succeeded {
+            self.poll_now.notify_one();
+        }
+        while last.succeeded && last.began < asked {
+            let until = (last.ended + LONGEST_SILENCE).max(asked + LEAST_PATIENCE);
+            if tokio::time::timeout_at(until.into(), polls.changed()).await.is_err() {
+                return;
+            }
+            last = *polls.borrow_and_update();
+        }
     }
 
     pub(crate) async fn catch_up_within(&self, patience: Duration) {
@@ -87,7 +102,8 @@ impl Feed {
         loop {
             let _ = tokio::time::timeout(POLL_INTERVAL, self.poll_now.notified()).await;
             let (began, outcome) = (Instant::now(), self.poll().await);
-            let previous = self.last_poll.send_replace(Poll { began, succeeded: outcome.is_ok() });
+            let previous =
+                self.last_poll.send_replace(Poll { began, ended: Instant::now(), succeeded: outcome.is_ok() });
             match outcome {
                 Err(error) if previous.succeeded => tracing::warn!(%error, "serving loaded models from memory"),
                 Ok(()) if !previous.succeeded => tracing::info!("the store is back"),
