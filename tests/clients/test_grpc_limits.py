@@ -87,6 +87,25 @@ class Limits(WithChannel):
         check("unary", lambda key: self.calls.ModelInfer.future(ENDLESS, PATIENCE, metadata(key)))
         check("streamed", streamed)
 
+    def test_a_streams_request_holds_its_place_until_its_reply_is_sent(self) -> None:
+        key, x = make_key(self.server, "single", limits={"concurrent_requests": 1}), np.ones(8 << 20, np.float32)
+        # Without this probe, the client's window stays small until it is asked for a reply.
+        replies = self.stub(("grpc.http2.bdp_probe", 0)).ModelStreamInfer(
+            iter([request("double", x)]), PATIENCE, metadata(key)
+        )
+        self.addCleanup(replies.cancel)
+
+        def has_run() -> bool:
+            statistics = call(self.server, "GET", "/v2/models/double/stats", headers=bearer(ADMIN_KEY)).json()
+            return bool(statistics["model_stats"][0]["inference_count"])
+
+        eventually(has_run, "it ran")
+        for _ in range(20):
+            with self.is_past("1 concurrent_requests"):
+                self.infer(key)
+        self.assertEqual(value(next(replies)), 2)
+        self.infer(key)
+
     def test_requests_in_turn_need_one_place_and_an_idle_stream_needs_none(self) -> None:
         key = make_key(self.server, "single", limits={"concurrent_requests": 1})
         requests, replies = self.open(**bearer(key))

@@ -94,6 +94,11 @@ class Requests(Traced):
         span = self.collector.child(parent)
         self.assert_ran(span, "m")
         self.assertEqual((span.name, span.attributes["rpc.method"]), (f"{GRPC}/ModelInfer", "ModelInfer"))
+        self.assertEqual(span.attributes["rpc.grpc.status_code"], 0)
+        parent = Parent()
+        with self.fails("NOT_FOUND", "absent"):
+            self.stub().ModelInfer(request("absent", floats(1)), PATIENCE, list(parent.headers().items()))
+        self.assertEqual(self.collector.child(parent).attributes["rpc.grpc.status_code"], 5)
 
     def test_each_request_of_a_grpc_stream_has_a_span_under_the_streams(self) -> None:
         self.serve()
@@ -134,6 +139,21 @@ class Requests(Traced):
             span = self.collector.child(parent)
             got = span.attributes["http.response.status_code"], span.attributes["error.type"], span.is_error
             self.assertEqual(got, (status, code, status >= 500))
+
+    def test_a_request_that_is_not_answered_shows_how_far_it_came(self) -> None:
+        model = self.serve("--threads", "1").upload(counter())
+        running, waiting = Parent(), Parent()
+        endless = request(model, np.array(1 << 60), priority=1)
+        ahead = self.stub().ModelInfer.future(endless, PATIENCE, list(running.headers().items()))
+        eventually(lambda: self.server.metric("millrace_batch_size_count", model) == 1, "it ran")
+        with self.fails("DEADLINE_EXCEEDED", "timeout"):
+            impatient = request(model, np.array(1), timeout=50_000)
+            self.stub().ModelInfer(impatient, PATIENCE, list(waiting.headers().items()))
+        ahead.cancel()
+        self.assert_ran(self.collector.child(running), model)
+        (queue,) = self.collector.children(self.collector.child(waiting))
+        self.assertEqual(queue.name, "queue")
+        self.assertGreaterEqual(queue.end - queue.start, 50_000_000)
 
     def test_a_request_with_no_sound_parent_begins_a_trace(self) -> None:
         server = self.serve()

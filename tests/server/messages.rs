@@ -35,7 +35,16 @@ fn a_wrong_command_is_shown_the_right_one() {
     shell.fails("models --url 8000", "HOST:PORT");
     shell.fails("push owner/repo", "hf://owner/repo");
     shell.fails("models absent", "`millrace models`");
-    for (command, naming) in [("serve --port 80", "--listen"), ("serve --memory-limit 4", "4GiB")] {
+    ["checkpoint/config.json", "checkpoint/model.safetensors", "triton/config.pbtxt"]
+        .into_iter()
+        .for_each(|file| _ = shell.write(file, "nonsense"));
+    shell.fails("push checkpoint", "cannot push checkpoint: ");
+    shell.fails("push triton", "cannot push triton: config.pbtxt");
+    for (command, naming) in [
+        ("serve --port 80", "--listen"),
+        ("serve --memory-limit 4", "4GiB"),
+        ("keys create app --requests-per-minute 0", "leave it out for no limit"),
+    ] {
         let outcome = shell.run(command);
         assert!(outcome.status == Some(2) && outcome.err.contains(naming), "{command}: {}", outcome.err);
     }
@@ -54,8 +63,9 @@ fn json_within_a_string_is_not_parsed_past_the_bound_on_depth() {
         let error = server.post(path, &[], &body).json(400).to_string();
         assert!(error.contains("which is reserved"), "{path}: {error}");
     }
-    let settings = format!(r#"{{"priorities": {{"{key}": 1}}}}"#);
-    // Settings are first read as raw values, in which the parser itself refuses it.
-    let error = server.post_form("m", Form::default().part("program", times(2)).part("settings", settings)).json(400);
-    assert!(error["error"].as_str().unwrap().contains("RawValue"), "{error}");
+    // It would come first once the settings are sorted and stored.
+    let settings = format!(r#"{{"priorities": {{"a": 1, "{key}": 1}}}}"#);
+    let reply = server.post_form("m", Form::default().part("program", times(2)).part("settings", settings));
+    reply.assert_refused(400, "invalid_request", &["which is reserved"]);
+    assert_eq!(server.get("/v1/models/m").status, 404);
 }

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use crate::harness::programs::{Dense, spinner, times};
 use crate::harness::{Database, Form, Server, Shell, eventually, on_both_databases};
+use crate::keys::{Key, LOCKED};
 
 on_both_databases!(an_upload_that_is_answered_early_reports_how_it_ended);
 
@@ -117,23 +118,56 @@ fn an_upload_that_is_answered_early_reports_how_it_ended(database: Database) {
     assert!(lost["failure"]["error"].as_str().unwrap().contains("has stopped"), "{lost}");
 }
 
+/// Nothing can be stored during `work`, until there are so many uploads in the background.
+fn with_blobs_locked(database: &Database, uploads: usize, work: impl FnOnce()) {
+    let wait = format!(
+        "FOR turn IN 1..2400 LOOP
+         EXIT WHEN (SELECT count(*) FROM uploads) >= {uploads}; PERFORM pg_sleep(0.05); END LOOP"
+    );
+    database.with_locked("blob_chunks", &wait, work);
+}
+
+#[test]
+fn a_key_has_no_more_uploads_in_the_background_than_concurrent_requests() {
+    let Some(database) = Database::postgres() else { return };
+    let server = database.serve_with(LOCKED);
+    let key = Key::with(&server, json!({"name": "ci", "role": "deploy", "limits": {"concurrent_requests": 1}}));
+    let bearer = format!("Bearer {}", key.text);
+    let upload = |program: &str| {
+        server.call_as_stranger("POST", "/v1/models/m/versions", &[ASYNC, ("authorization", &bearer)], program)
+    };
+    with_blobs_locked(&database, 2, || {
+        let first = upload(&times(2));
+        assert_eq!(key.call(&server, "GET", first.header("location").unwrap(), "").json(200)["state"], "running");
+        // With a place in the background, its refusal would come after a 202.
+        upload("{}").json(400);
+        server.post("/v1/models/other/versions", &[ASYNC], times(3)).json(202);
+    });
+    eventually("its place is free", || upload("{}").status == 202);
+}
+
+#[test]
+fn follow_says_how_an_upload_ended() {
+    let server = Server::start(&[]);
+    let shell = Shell::of(&server);
+    let follow = |program: &str| {
+        format!(
+            "follow m {}",
+            server.post("/v1/models/m/versions", &[ASYNC], program).json(202)["id"].as_str().unwrap()
+        )
+    };
+    assert!(shell.succeeds(&follow(&times(2))).out.starts_with("Pushed m version 1"));
+    assert_eq!(shell.json(&follow(&times(2)))["version"], 1);
+    shell.fails(&follow("{}"), server.post_program("m", "{}").json(400)["error"].as_str().unwrap());
+    shell.fails("follow m 00", "no such upload");
+}
+
 #[test]
 fn push_follows_an_upload_that_takes_long() {
     let Some(database) = Database::postgres() else { return };
     let server = database.serve();
     let shell = Shell::of(&server);
     shell.write("m.json", times(2));
-    std::thread::scope(|scope| {
-        scope.spawn(|| {
-            database.execute(
-                "DO $$ BEGIN LOCK TABLE blob_chunks; FOR turn IN 1..2400 LOOP
-                 EXIT WHEN EXISTS (SELECT FROM uploads); PERFORM pg_sleep(0.05); END LOOP; END $$",
-            );
-        });
-        let locks = "pg_locks WHERE relation = 'blob_chunks'::regclass AND mode = 'AccessExclusiveLock' AND granted
-                     AND database = (SELECT oid FROM pg_database WHERE datname = current_database())";
-        eventually("nothing can be stored", || database.rows(locks) == 1);
-        assert!(shell.succeeds("push m.json").out.starts_with("Pushed m version 1"));
-    });
+    with_blobs_locked(&database, 1, || assert!(shell.succeeds("push m.json").out.starts_with("Pushed m version 1")));
     assert_eq!(database.rows("uploads"), 1);
 }

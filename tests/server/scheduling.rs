@@ -59,6 +59,9 @@ fn negate(rows: usize) -> Value {
 }
 
 /// Sends one request more than `max_queue` holds while the lane is taken, and frees the lane once one is refused.
+///
+/// They may yet run in more batches than they need: one that has its place may not have reached the lane's queue, and a
+/// batch that stalls is undone.
 fn queue_up(server: &Server, requests: Vec<Value>) -> Vec<(usize, Reply)> {
     let endless = occupy(server, 1);
     let (sender, replies) = mpsc::channel();
@@ -77,15 +80,19 @@ fn queue_up(server: &Server, requests: Vec<Value>) -> Vec<(usize, Reply)> {
 
 #[test]
 fn a_full_queue_refuses_and_what_waited_runs_in_batches_that_a_failure_spares() {
-    let server = one_lane();
-    server.upload_with("m", with_spinner(negate_and_pick()), json!({"max_queue": 5, "max_batch_requests": 3}));
-    for (rows, reply) in queue_up(&server, (0..6).map(negate).collect()) {
-        match rows {
-            ..=2 => reply.assert_refused(400, "execution_failed", &["pick"]),
-            _ => assert_eq!(reply.json(200)["outputs"][0]["data"], json!(vec![-(rows as f64); 2 * rows])),
+    eventually("five requests run once each, in two batches", || {
+        let server = one_lane();
+        server.upload_with("m", with_spinner(negate_and_pick()), json!({"max_queue": 5, "max_batch_requests": 3}));
+        for (rows, reply) in queue_up(&server, (0..6).map(negate).collect()) {
+            match rows {
+                ..=2 => reply.assert_refused(400, "execution_failed", &["pick"]),
+                _ => assert_eq!(reply.json(200)["outputs"][0]["data"], json!(vec![-(rows as f64); 2 * rows])),
+            }
         }
-    }
-    assert_eq!(batches(&server), (3.0, 6.0));
+        let (runs, requests) = batches(&server);
+        assert!(runs >= 3.0, "a batch had more than three");
+        (runs, requests) == (3.0, 6.0)
+    });
 }
 
 #[test]
@@ -111,17 +118,22 @@ fn bits_are_the_same_alone_in_a_batch_and_on_any_number_of_threads() {
     let requests = [2, 3, 7, 16, 33, 70].map(|rows| {
         json!({"inputs": [noise("x", [rows, WIDTH])], "outputs": [{"name": "z", "parameters": {"binary_data": true}}]})
     });
-    let servers = [one_lane(), Server::start(&["--threads", "2"]), Server::start(&["--threads", "5"])];
-    for server in &servers {
+    let serving = |server: Server| {
         server.upload_with("m", with_spinner(program.to_string()), json!({"max_queue": 5}));
-    }
-    let batched = queue_up(&servers[0], requests.to_vec());
-    assert_eq!((batched.len(), batches(&servers[0])), (5, (2.0, 6.0)));
-    for (index, reply) in batched {
-        for server in &servers {
-            assert!(server.infer("m", requests[index].clone()).split().1 == reply.split().1, "request {index}");
+        server
+    };
+    let threaded = ["2", "5"].map(|threads| serving(Server::start(&["--threads", threads])));
+    eventually("five requests run in one batch", || {
+        let single = serving(one_lane());
+        let (batched, counts) = (queue_up(&single, requests.to_vec()), batches(&single));
+        assert_eq!(batched.len(), 5);
+        for (index, reply) in batched {
+            for server in threaded.iter().chain([&single]) {
+                assert!(server.infer("m", requests[index].clone()).split().1 == reply.split().1, "request {index}");
+            }
         }
-    }
+        counts == (2.0, 6.0)
+    });
 }
 
 #[test]
@@ -139,12 +151,19 @@ fn a_long_loop_does_not_hold_up_its_batch() {
     let server = one_lane();
     server.upload_with("m", spinner(), json!({"max_queue": 2}));
     let ahead = occupy(&server, 1);
-    let endless = spin_for_ever(&server, 0);
+    let mut endless = spin_for_ever(&server, 0);
     let mut impatient = spin(1);
     impatient["parameters"] = json!({"timeout": 1000});
     std::thread::scope(|scope| {
         let short = scope.spawn(|| std::iter::repeat_with(|| server.infer("m", spin(3))).find(|it| it.status != 429));
-        eventually("both are waiting", || server.infer("m", impatient.clone()).status == 429);
+        eventually("both are waiting", || {
+            // It is refused if it comes while the impatient one has the last place.
+            endless.set_nonblocking(true).unwrap();
+            if endless.peek(&mut [0]).is_ok() {
+                endless = spin_for_ever(&server, 0);
+            }
+            server.infer("m", impatient.clone()).status == 429
+        });
         drop(ahead);
         assert_eq!(short.join().unwrap().unwrap().json(200)["outputs"][0]["data"], json!([3]));
     });
@@ -201,9 +220,7 @@ fn a_deadline_or_a_departed_client_frees_the_lane_from_one_long_step() {
     }
 }
 
-#[test]
-fn a_wait_for_a_sequence_ends_at_the_deadline_or_when_the_request_ahead_leaves() {
-    let server = one_lane();
+fn upload_with_state(server: &Server) {
     let program = with_spinner(
         json!({
             "inputs": [{"name": "old", "datatype": "FP32", "shape": [1]}],
@@ -213,11 +230,18 @@ fn a_wait_for_a_sequence_ends_at_the_deadline_or_when_the_request_ahead_leaves()
         .to_string(),
     );
     server.upload_with("m", program, json!({"state": [{"input": "old", "output": "new"}]}));
-    let step = |turns: i64, timeout: u64| {
-        let mut request = spin(turns);
-        request["parameters"] = json!({"sequence_id": 1, "sequence_start": true, "timeout": timeout});
-        request
-    };
+}
+
+fn in_sequence(mut request: Value, starts: bool, timeout: u64) -> Value {
+    request["parameters"] = json!({"sequence_id": 1, "sequence_start": starts, "timeout": timeout});
+    request
+}
+
+#[test]
+fn a_wait_for_a_sequence_ends_at_the_deadline_or_when_the_request_ahead_leaves() {
+    let server = one_lane();
+    upload_with_state(&server);
+    let step = |turns, timeout| in_sequence(spin(turns), true, timeout);
     let endless = step(i64::MAX, 3_600_000_000).to_string();
     let ahead =
         server.begin_post("/v2/models/m/infer", &format!("Content-Length: {}", endless.len()), endless.as_bytes());
@@ -226,6 +250,21 @@ fn a_wait_for_a_sequence_ends_at_the_deadline_or_when_the_request_ahead_leaves()
     drop(ahead);
     assert_eq!(server.infer("m", step(1, 60_000_000)).status, 200);
     assert_eq!(batches(&server).0, 2.0);
+}
+
+#[test]
+fn a_client_that_leaves_a_sequence_counts_against_the_version_that_has_it() {
+    let server = one_lane();
+    upload_with_state(&server);
+    server.infer("m", in_sequence(spin(1), true, 60_000_000)).json(200);
+    assert_eq!(server.upload("m", spinner()), 2);
+    let endless = in_sequence(spin(i64::MAX), false, 3_600_000_000).to_string();
+    let client =
+        server.begin_post("/v2/models/m/infer", &format!("Content-Length: {}", endless.len()), endless.as_bytes());
+    eventually("the run starts", || batches(&server).0 == 2.0);
+    drop(client);
+    let left = |version| server.metric(&format!(r#"requests_total{{model="m",version="{version}",status="499"}}"#));
+    eventually("it counts", || [1, 2].map(left) == [Some(1.0), None]);
 }
 
 #[test]

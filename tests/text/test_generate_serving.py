@@ -1,12 +1,18 @@
 """Generation in company: the same words, the cache of prefixes, short memory, and streams that meet trouble."""
 
+import contextlib
+import http.client
+import json
 import os
 import signal
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from generation_case import BULKY_COUNT, CONTEXT, PAGE_TOKENS, PROMPT, GenerationCase, bulky, crowd, scored, user, usual
+from plain_checkpoints import write_llama
 from served import ADMIN_KEY
 from tiny_models import checkpoint, decoder
 from tiny_tokenizers import CHAT_TEMPLATE, LONG
@@ -132,6 +138,20 @@ class Prefixes(GenerationCase):
 
 
 class Metrics(GenerationCase):
+    def test_a_client_that_leaves_after_the_first_token_counts_as_gone(self) -> None:
+        folder = write_llama(Path(self.enterContext(tempfile.TemporaryDirectory())), says=["On"], ends=False)
+        for stream in True, False:
+            model = self.push(folder)
+            body = {"model": model, "messages": [{"role": "user", "content": "Go"}], "stream": stream, "temperature": 0}
+            with contextlib.closing(http.client.HTTPConnection(self.server.address)) as connection:
+                connection.request("POST", "/v1/chat/completions", json.dumps(body))
+                eventually(partial(self.is_above, 2, "generated_tokens_total", model), "it began")
+            eventually(partial(self.is_above, 0, "requests_total", model), "it was counted")
+            self.assertEqual(self.server.metric("millrace_requests_total", f'{model}",version="1",status="499"'), 1)
+
+    def is_above(self, count: int, metric: str, model: str) -> bool:
+        return self.metric(metric, model) > count
+
     def test_tokens_times_and_pages_are_counted(self) -> None:
         model, ids = self.push(decoder(head_dim=64)), usual().ids(LONG)[:40]
         self.complete(model, ids, 5)

@@ -1,6 +1,7 @@
 """What a key's tokens come to, and what OpenAI's client sees of its limits."""
 
 import contextlib
+import http.client
 import json
 import tempfile
 import unittest
@@ -106,6 +107,20 @@ class TokenLimits(unittest.TestCase):
                     key_metric(self.server, what, f"limited {name}") for what in ("requests", "refusals", "tokens")
                 ]
                 self.assertEqual(counted, [1, 1, used])
+
+    def answered(self, status: int) -> float:
+        lines = call(self.server, "GET", "/metrics", headers=bearer(ADMIN_KEY)).body.decode().splitlines()
+        series = [line for line in lines if line.startswith("millrace_requests_total") and f'status="{status}"' in line]
+        return sum(float(line.split()[-1]) for line in series)
+
+    def test_a_refusal_for_tokens_is_no_failure_of_the_version(self) -> None:
+        client, body = self.client("late", tokens_per_minute=1), json.dumps({"model": "embed", "input": TEXT}).encode()
+        late = self.enterContext(contextlib.closing(http.client.HTTPConnection(self.server.address, timeout=PATIENCE)))
+        late.request("POST", "/v1/embeddings", headers=bearer(client.api_key) | {"Content-Length": str(len(body))})
+        eventually(lambda: key_metric(self.server, "requests", "late") == 1, "it was admitted")
+        embedded(client)
+        late.send(body)
+        self.assertEqual((late.getresponse().status, self.answered(429)), (429, 0))
 
     def test_requests_that_arrive_together_cannot_all_pass_it(self) -> None:
         for path, body in [

@@ -70,7 +70,8 @@ impl Dispatcher {
         work: impl Fn(Admitted) -> F,
     ) -> Result<T> {
         let params = RunParams::new(0, self.request_timeout);
-        let (awaited, has_taken_tokens) = (version.awaited(params.arrived), Arc::default());
+        Span::current().note_queued(params.arrived);
+        let has_taken_tokens = Arc::default();
         let tries = async {
             for tries in 1.. {
                 let began = Instant::now();
@@ -84,7 +85,7 @@ impl Dispatcher {
             }
             unreachable!("the last try returns")
         };
-        awaited.ended(by_deadline(params, "--request-timeout", tries).await)
+        by_deadline(params, "--request-timeout", tries).await
     }
 
     async fn admit_once(

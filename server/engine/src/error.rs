@@ -79,7 +79,7 @@ pub struct Error {
     /// The field of the request that is at fault, if one is.
     #[serde(skip)]
     pub field: Option<Box<str>>,
-    /// When another try could succeed, if that is known.
+    /// For a key that has reached a limit: when another try could succeed.
     #[serde(skip)]
     pub retry_after_seconds: Option<NonZeroU32>,
 }
@@ -92,6 +92,10 @@ impl Error {
     /// The server's own disk failed, which is neither the client's fault nor a bug.
     pub fn disk(error: std::io::Error) -> Self {
         Code::Unavailable.error(format!("the server could not use its data folder: {error}"))
+    }
+
+    pub fn is_key_limit(&self) -> bool {
+        self.retry_after_seconds.is_some()
     }
 
     /// Says where the error happened, ahead of what it is.

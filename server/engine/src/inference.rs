@@ -85,11 +85,12 @@ impl Dispatcher {
             input_bytes: inference.memory.as_ref().map_or(0, Charge::bytes),
             ..RunParams::new(inference.priority, inference.timeout.unwrap_or(self.request_timeout))
         };
-        let awaited = version.awaited(params.arrived);
+        let span = Span::current();
+        span.note_queued(params.arrived);
         let answered = self.answer_or_fail_over(caller, version, inference, params);
         let remedy = "the timeout parameter (microseconds) or --request-timeout";
-        let (mut answer, rows, sequence) = awaited.ended(by_deadline(params, remedy, answered).await)?;
-        version.computed(&Span::current(), rows, answer.queued, answer.ran);
+        let (mut answer, rows, sequence) = by_deadline(params, remedy, answered).await?;
+        version.computed(&span, rows, answer.queued, answer.ran);
         let Some((turn, state)) = sequence else { return encode(answer).await };
         let charge = answer.charge.split(state.tensors.iter().map(Tensor::size_bytes).sum());
         turn.succeed_after(encode(answer), version.clone(), state, charge, &self.ledger).await

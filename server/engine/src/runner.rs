@@ -58,6 +58,7 @@ impl RunParams {
             reserved,
             group,
             cache,
+            span: Span::current(),
             traceparents: Vec::new(),
         }
     }

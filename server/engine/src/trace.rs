@@ -15,6 +15,7 @@ use opentelemetry::propagation::{Extractor, TextMapPropagator};
 use opentelemetry::trace::{Span as _, SpanBuilder, SpanKind, SpanRef, Status, TraceContextExt, TraceId};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::SdkTracer;
+use parking_lot::Mutex;
 
 use crate::error::Code;
 
@@ -25,6 +26,13 @@ static TRACER: OnceLock<SdkTracer> = OnceLock::new();
 /// Only the first call has an effect.
 pub fn install(tracer: SdkTracer) {
     TRACER.get_or_init(|| tracer);
+}
+
+/// When a request was queued, and when its run began. `queued` is cleared once the spans are recorded.
+#[derive(Default)]
+struct Progress {
+    queued: Option<Instant>,
+    began: Option<Instant>,
 }
 
 /// A request's span, or nothing if the request is not traced. It ends with its last clone at the latest.
@@ -46,7 +54,7 @@ impl Span {
 
     fn begin(tracer: &SdkTracer, parent: &Context) -> Self {
         let span = SpanBuilder::from_name("request").with_kind(SpanKind::Server).start_with_context(tracer, parent);
-        Self(span.is_recording().then(|| Context::new().with_span(span)))
+        Self(span.is_recording().then(|| Context::new().with_span(span).with_value(Mutex::new(Progress::default()))))
     }
 
     /// Another node's span.
@@ -99,14 +107,45 @@ impl Span {
         self.span().inspect(|span| span.end());
     }
 
+    fn progress(&self) -> Option<&Mutex<Progress>> {
+        self.0.as_ref()?.get()
+    }
+
+    pub(crate) fn note_queued(&self, at: Instant) {
+        self.progress().inspect(|progress| progress.lock().queued = Some(at));
+    }
+
+    /// Of several runs, the first counts.
+    pub(crate) fn note_run_began(&self) {
+        self.progress().inspect(|progress| _ = progress.lock().began.get_or_insert_with(Instant::now));
+    }
+
     /// Adds the spans `queue` and `run`, for a run that has just ended.
-    pub fn record_run<A>(&self, [queued, ran]: [Duration; 2], attributes: impl Fn() -> A)
+    pub(crate) fn record_run<A>(&self, [queued, ran]: [Duration; 2], attributes: impl Fn() -> A)
+    where
+        A: IntoIterator<Item = KeyValue>,
+    {
+        self.progress().inspect(|progress| progress.lock().queued = None);
+        self.add_children(queued, Some(ran), attributes);
+    }
+
+    /// Adds those of the two that a request had reached when it failed, or its client left.
+    pub fn record_stop<A: IntoIterator<Item = KeyValue>>(&self, attributes: impl Fn() -> A) {
+        let Some(progress) = self.progress() else { return };
+        let Progress { queued: Some(queued), began } = std::mem::take(&mut *progress.lock()) else { return };
+        let now = Instant::now();
+        self.add_children(began.unwrap_or(now) - queued, began.map(|began| now - began), attributes);
+    }
+
+    fn add_children<A>(&self, queued: Duration, ran: Option<Duration>, attributes: impl Fn() -> A)
     where
         A: IntoIterator<Item = KeyValue>,
     {
         let Some((tracer, parent)) = TRACER.get().zip(self.0.as_ref()) else { return };
         let now = SystemTime::now();
-        for (name, start, end) in [("queue", now - ran - queued, now - ran), ("run", now - ran, now)] {
+        let began = now - ran.unwrap_or_default();
+        for (name, start, end) in [("queue", began - queued, began)].into_iter().chain(ran.map(|_| ("run", began, now)))
+        {
             let span = SpanBuilder::from_name(name).with_start_time(start).with_attributes(attributes());
             span.start_with_context(tracer, parent).end_with_timestamp(end);
         }

@@ -24,6 +24,7 @@ use super::error::ApiResult;
 use super::extract::{ModelPath, Resolved, VersionPath, header};
 use super::models::Binary;
 use super::reply::{Parts, charged, joined_if_small};
+use super::unanswered::Unanswered;
 use crate::protocol::DecodedRequest;
 use crate::wire::{self, Coding, InferRequest, InferResponse, ReplyForm};
 
@@ -49,13 +50,13 @@ const COMPRESSED_SIZES: RangeInclusive<usize> = 1024..=32 << 20;
         headers(("Server-Timing" = String, description = "`queue;dur=MS, run;dur=MS`")),
     ))
 )]
-pub async fn infer(engine: State, Resolved(mut version, which): Resolved, request: Request) -> ApiResult<Response> {
-    let started = Instant::now();
-    let (head, parts) = match answer(&engine, &mut version, which, request).await {
+pub async fn infer(engine: State, Resolved(version, which): Resolved, request: Request) -> ApiResult<Response> {
+    let mut unanswered = Unanswered::new(version, Instant::now());
+    let (head, parts) = match answer(&engine, &mut unanswered.version, which, request).await {
         Ok((head, parts)) => (head, Ok(parts)),
         Err(error) => (Builder::new(), Err(error)),
     };
-    Ok(head.body(Parts::counted(parts, &version, started)?.into_body()).expect("the headers are ASCII"))
+    Ok(head.body(unanswered.reply(parts)?.into_body()).expect("the headers are ASCII"))
 }
 
 /// Run one version of a model

@@ -22,6 +22,7 @@ mod repository;
 mod request_log;
 mod spec;
 mod tasks;
+mod unanswered;
 mod unrouted;
 mod upload;
 mod upload_status;

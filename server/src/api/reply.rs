@@ -8,7 +8,7 @@ use std::time::Instant;
 use axum::body::Body;
 use bytes::Bytes;
 use millrace_engine::catalog::Version;
-use millrace_engine::error::Result;
+use millrace_engine::keys::Permit;
 use millrace_engine::memory::Charge;
 
 /// A connection takes a part whole and asks for the next only when it has room. So with parts no larger than this, a
@@ -22,22 +22,24 @@ pub struct Parts {
     parts: VecDeque<Bytes>,
     /// The version that answered, and when the request came. A slow reader must not keep a deleted version alive.
     uncounted: Option<(Weak<Version>, Instant)>,
+    permit: Option<Permit>,
 }
 
 impl Parts {
     pub fn new(mut parts: Vec<Bytes>) -> Self {
         parts.retain(|part| !part.is_empty());
-        Self { parts: parts.into(), uncounted: None }
+        Self { parts: parts.into(), uncounted: None, permit: None }
     }
 
-    /// Counts a request in its version's metrics: a failure now, and an answer when it is sent or its client leaves.
-    pub fn counted(outcome: Result<Self>, version: &Arc<Version>, arrived: Instant) -> Result<Self> {
-        if outcome.is_err() {
-            version.answered(&outcome, arrived.elapsed());
-        }
-        let mut parts = outcome?;
-        parts.uncounted = Some((Arc::downgrade(version), arrived));
-        Ok(parts)
+    /// Counts the answer in its version's metrics when it is sent, or its client leaves.
+    pub fn counted(mut self, version: &Arc<Version>, arrived: Instant) -> Self {
+        self.uncounted = Some((Arc::downgrade(version), arrived));
+        self
+    }
+
+    /// Keeps a request among its key's concurrent ones until its reply is sent or dropped.
+    pub fn hold(&mut self, permit: Option<Permit>) {
+        self.permit = permit;
     }
 
     pub fn into_body(mut self) -> Body {
@@ -51,11 +53,12 @@ impl Parts {
         self.parts.iter().map(Bytes::len).sum()
     }
 
-    fn count(&mut self) {
+    fn end(&mut self) {
+        self.permit = None;
         if let Some((version, arrived)) = self.uncounted.take()
             && let Some(version) = version.upgrade()
         {
-            version.answered(&Ok(()), arrived.elapsed());
+            version.answered(200, arrived.elapsed());
         }
     }
 }
@@ -68,7 +71,7 @@ impl Iterator for Parts {
         let part = if first.len() > PART_BYTES { Some(first.split_to(PART_BYTES)) } else { self.parts.pop_front() };
         // Before the last part goes, so that a client which has its answer finds it counted.
         if self.parts.is_empty() {
-            self.count();
+            self.end();
         }
         part
     }
@@ -76,7 +79,7 @@ impl Iterator for Parts {
 
 impl Drop for Parts {
     fn drop(&mut self) {
-        self.count();
+        self.end();
     }
 }
 

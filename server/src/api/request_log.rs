@@ -10,7 +10,7 @@ use std::time::Instant;
 use axum::body::{Body, HttpBody};
 use axum::extract::Request;
 use axum::http::header::CONTENT_LENGTH;
-use axum::http::{HeaderName, HeaderValue, Method, Uri};
+use axum::http::{HeaderMap, HeaderName, HeaderValue, Method, Uri};
 use axum::response::Response;
 use bytes::Bytes;
 use http_body::{Frame, SizeHint};
@@ -80,6 +80,7 @@ impl Exchange {
     pub fn reply(mut self, mut response: Response) -> Response<Logged> {
         response.headers_mut().insert(REQUEST_ID, self.id.clone());
         self.status = Some(response.status().as_u16());
+        self.note_grpc_status(response.headers());
         self.caller = response.extensions_mut().remove();
         self.permit = response.extensions_mut().remove();
         self.error = response.extensions_mut().remove();
@@ -89,6 +90,14 @@ impl Exchange {
             logged.end_if_sent();
             logged
         })
+    }
+
+    /// A call that fails at once has its status among its headers, and any other among its trailers.
+    fn note_grpc_status(&self, headers: &HeaderMap) {
+        self.span.describe(|| {
+            let status = header(headers, "grpc-status").and_then(|status| status.parse::<i64>().ok());
+            status.map(|status| KeyValue::new("rpc.grpc.status_code", status))
+        });
     }
 }
 
@@ -165,6 +174,9 @@ impl HttpBody for Logged {
         context: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        if let (Some(Ok(frame)), Some(exchange)) = (&frame, &self.exchange) {
+            frame.trailers_ref().inspect(|trailers| exchange.note_grpc_status(trailers));
+        }
         match frame.as_ref().map(|frame| frame.as_ref().map(Frame::data_ref)) {
             Some(Ok(Some(part))) => {
                 self.unsent = self.unsent.map(|unsent| unsent.saturating_sub(part.len()));

@@ -97,6 +97,7 @@ pub async fn upload_version(
     } else {
         (None, read_bare_program(&engine, chunks).await?)
     };
+    let quota = caller.quota.clone();
     let deploy = {
         let (engine, name, duplicates) =
             (engine.clone(), name.clone(), number.map_or(Duplicates::Newest, Duplicates::Numbered));
@@ -104,7 +105,7 @@ pub async fn upload_version(
     };
     let (version, is_new) = match preferred_wait(&head.headers) {
         None => deploy.await?,
-        Some(wait) => match engine.uploads.start(name.clone(), wait, deploy).await {
+        Some(wait) => match engine.uploads.start(&quota, name.clone(), wait, deploy).await {
             Started::Ended(deployed) => deployed?,
             Started::Running { id } => return Ok(accepted(&name, id)),
         },

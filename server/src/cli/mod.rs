@@ -45,6 +45,8 @@ enum Command {
     Sidecar(sidecar::Arguments),
     /// Upload a model, or all those of a Triton repository, to a server
     Push(client::push::Arguments),
+    /// Wait for an upload that a server is compiling in the background
+    Follow(client::follow::Arguments),
     /// List a server's models, or describe one
     Models(client::models::Arguments),
     /// Download a version's program and files
@@ -102,6 +104,7 @@ pub fn run() -> ExitCode {
         Command::Serve(arguments) => serve::run(*arguments),
         Command::Sidecar(arguments) => sidecar::run(arguments),
         Command::Push(arguments) => on_this_thread(arguments.run()),
+        Command::Follow(arguments) => on_this_thread(arguments.run()),
         Command::Models(arguments) => on_this_thread(arguments.run()),
         Command::Pull(arguments) => on_this_thread(arguments.run()),
         Command::Traffic(arguments) => on_this_thread(arguments.run()),

@@ -12,9 +12,9 @@ use opentelemetry_otlp::WithHttpConfig;
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanExporter};
-use reqwest::{Certificate, Url};
+use reqwest::Url;
 
-use crate::connections::read_pem;
+use super::client::http::trusted_roots;
 
 /// A collector that is down must not hold up a stop.
 const LAST_EXPORT: Duration = Duration::from_secs(1);
@@ -79,11 +79,7 @@ fn client(collector: &Url) -> Result<reqwest::blocking::Client> {
     let builder = match exporter_variable("CERTIFICATE") {
         // A small container may have no certificates to load.
         _ if collector.scheme() == "http" => builder.tls_certs_only([]),
-        Some((name, file)) => {
-            let roots = Certificate::from_pem_bundle(&read_pem(&name, file.as_ref())?)?;
-            ensure!(!roots.is_empty(), "{name} must name a PEM certificate");
-            builder.tls_certs_only(roots)
-        }
+        Some((name, file)) => builder.tls_certs_only(trusted_roots(&name, file.as_ref())?),
         None => builder,
     };
     Ok(builder.build()?)

@@ -17,7 +17,7 @@ use super::{Callees, Reshape, Signature, TensorInfo};
 use crate::devices::Precision;
 use crate::error::{Error, Result};
 use crate::loading::Recipe;
-use crate::text::decode_text;
+use crate::text::decode_json;
 
 const SEQUENCE_IDLE_MICROSECONDS: u64 = 60_000_000;
 
@@ -172,10 +172,14 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// As a client sends them.
     pub fn parse(json: &[u8]) -> Result<Self> {
+        Self::from_stored(&decode_json(json).map_err(|error| error.within("settings"))?)
+    }
+
+    pub(super) fn from_stored(json: &str) -> Result<Self> {
         let invalid = |why: &dyn std::fmt::Display| Error::invalid(format!("settings: {why}"));
-        let json = decode_text(json).map_err(|error| invalid(&error))?;
-        let object: BTreeMap<String, &RawValue> = serde_json::from_str(&json).map_err(|error| invalid(&error))?;
+        let object: BTreeMap<String, &RawValue> = serde_json::from_str(json).map_err(|error| invalid(&error))?;
         let object = MapDeserializer::<_, serde_json::Error>::new(object.into_iter());
         let settings: Self = serde_path_to_error::deserialize(object).map_err(|error| invalid(&error))?;
         let faults = [

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant, SystemTime};
 
 use millrace_checkpoints::Task;
@@ -78,33 +78,11 @@ pub struct Version {
     pub(crate) generator: Mutex<Option<Box<dyn Any + Send + Sync>>>,
 }
 
-/// Counts a request whose client leaves while it waits. Otherwise a version that hangs would show no failure.
-pub(crate) struct Awaited {
-    version: Weak<Version>,
-    arrived: Instant,
-}
-
-impl Awaited {
-    /// nginx's status for such a request.
-    const CLIENT_LEFT: u16 = 499;
-
-    pub fn ended<T>(mut self, outcome: T) -> T {
-        self.version = Weak::new();
-        outcome
-    }
-}
-
-impl Drop for Awaited {
-    fn drop(&mut self) {
-        self.version.upgrade().inspect(|version| version.metrics.answered(Self::CLIENT_LEFT, self.arrived.elapsed()));
-    }
-}
-
 impl Version {
     /// Fails on a record that a newer release wrote with features that this one lacks.
     pub(super) fn describe(record: &VersionRecord) -> Result<(Settings, Signature)> {
         let signature = serde_json::from_str(&record.signature).map_err(|error| Error::invalid(error.to_string()))?;
-        Ok((Settings::parse(record.settings.as_bytes())?, signature))
+        Ok((Settings::from_stored(&record.settings)?, signature))
     }
 
     pub(super) fn new(model: &str, record: VersionRecord, callees: Callees, shared: &Arc<Shared>) -> Result<Self> {
@@ -297,13 +275,9 @@ impl Version {
     }
 
     /// Counts an inference request, under its HTTP status whatever the transport.
-    pub fn answered<T>(&self, outcome: &Result<T>, took: Duration) {
-        self.metrics.answered(outcome.as_ref().map_or_else(|error| error.code.status(), |_| 200), took);
-        self.queue.counters.answered(outcome.is_ok(), took);
-    }
-
-    pub(crate) fn awaited(self: &Arc<Self>, arrived: Instant) -> Awaited {
-        Awaited { version: Arc::downgrade(self), arrived }
+    pub fn answered(&self, status: u16, took: Duration) {
+        self.metrics.answered(status, took);
+        self.queue.counters.answered(status == 200, took);
     }
 
     /// Counts a run that has just ended, in the version's statistics and in the request's trace.
@@ -312,7 +286,7 @@ impl Version {
         span.record_run([queued, ran], || self.attributes());
     }
 
-    pub(crate) fn attributes(&self) -> [KeyValue; 2] {
+    pub fn attributes(&self) -> [KeyValue; 2] {
         [KeyValue::new("millrace.model", self.model.clone()), KeyValue::new("millrace.version", self.number as i64)]
     }
 

@@ -13,6 +13,7 @@ use crate::loading::Loaded;
 use crate::memory::Charge;
 use crate::runner::{RunParams, traceparent_for_ranks};
 use crate::scheduler::{Finished, QueueSlot, work_of};
+use crate::trace::Span;
 
 /// A request that finds its group's epoch over has not been run, and is tried in the next.
 const MAX_EPOCHS_TRIED: usize = 3;
@@ -51,6 +52,8 @@ impl Cluster {
             }
             let traceparents = Vec::from_iter(traceparent_for_ranks(&slot));
             let work = Work { traceparents, ..work_of(&request, params.priority, params.deadline) };
+            // Rank 0 does not say when it begins.
+            Span::current().note_run_began();
             let admit = |bytes| self.admit_outputs(bytes, params.overdraft);
             let done = inputs.while_waiting(group.pass_on(&work, admit)).await.map_err(Error::from);
             if let Some(Done { outputs, ran, memory }) = blame(&group, done)? {

@@ -1,16 +1,17 @@
 //! Uploads that go on after their reply. Their progress is in the store, so that any replica can report it.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use millrace_store::{Store, UploadRecord};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
-use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 
 use crate::catalog::Version;
 use crate::error::{Code, Error, Result};
+use crate::keys::Quota;
 
 /// Each holds its files on disk. More are answered when they end, as if they had not asked.
 const MOST_AT_ONCE: u32 = 16;
@@ -46,20 +47,23 @@ impl BackgroundUploads {
     /// Waits so long for a deployment to end, and then leaves it running.
     pub async fn start(
         &self,
+        quota: &Quota,
         model: String,
         wait: Duration,
         deploy: impl Future<Output = Deployed> + Send + 'static,
     ) -> Started {
-        let Ok(place) = self.places.clone().try_acquire_owned().map(Arc::new) else {
+        let place = quota.admit_background_upload().zip(self.places.clone().try_acquire_owned().ok());
+        let Some(place) = place.map(Arc::new) else {
             return Started::Ended(deploy.await);
         };
         // The task keeps the place even if the client leaves.
         let kept = place.clone();
-        let mut deploy = tokio::spawn(async move { (deploy.await, kept).0 });
+        let task = tokio::spawn(async move { (deploy.await, kept).0 });
+        let mut deploy = Box::pin(async { task.await? });
         if !wait.is_zero()
             && let Ok(ended) = timeout(wait, &mut deploy).await
         {
-            return Started::Ended(ended.unwrap_or_else(|panic| Err(panic.into())));
+            return Started::Ended(ended);
         }
         let progress = Progress { store: self.store.clone(), model, id: format!("{:032x}", fastrand::u128(..)) };
         if progress.report(None).await.is_ok() {
@@ -70,7 +74,7 @@ impl BackgroundUploads {
             });
             return Started::Running { id };
         }
-        Started::Ended(deploy.await.unwrap_or_else(|panic| Err(panic.into())))
+        Started::Ended(deploy.await)
     }
 
     /// `None` while it runs.
@@ -110,10 +114,10 @@ impl Progress {
         Ok(self.store.put_upload(&self.model, &self.id, &record).await?)
     }
 
-    async fn follow(self, mut deploy: JoinHandle<Deployed>) {
+    async fn follow(self, mut deploy: Pin<Box<impl Future<Output = Deployed>>>) {
         let ended = loop {
             match timeout(RENEWAL_INTERVAL, &mut deploy).await {
-                Ok(ended) => break ended.unwrap_or_else(|panic| Err(panic.into())),
+                Ok(ended) => break ended,
                 // The next may succeed.
                 Err(_) => drop(self.report(None).await),
             }

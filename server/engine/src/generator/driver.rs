@@ -25,6 +25,7 @@ use crate::memory::{Charge, Idle, Ledger};
 use crate::runner::Runner;
 use crate::scheduler::QueueSlot;
 use crate::sharing::{PromptShare, Sharing};
+use crate::trace::Span;
 
 /// How long prefixes are kept after the last request.
 const IDLE_LIFE: Duration = Duration::from_secs(5 * 60);
@@ -45,7 +46,7 @@ pub(super) struct Job {
     /// Held until the first token.
     pub slot: Option<QueueSlot>,
     pub outlet: Outlet,
-    pub traceparent: Option<String>,
+    pub span: Span,
     /// Counts it among its driver's jobs.
     pub load: Arc<()>,
     pub _held: (Arc<Assets>, (Charge, PromptShare)),
@@ -214,7 +215,7 @@ impl Driver {
     /// Of the requests whose prompts a step reads. Spans for each later token would swamp a trace.
     pub(super) fn traceparents(&self, step: &Step) -> Vec<String> {
         let starting = step.members.iter().filter_map(|id| self.sequences.get(id)).filter(|it| it.last_token.is_none());
-        let parents = starting.filter_map(|sequence| self.jobs[&sequence.job].job.traceparent.clone());
+        let parents = starting.filter_map(|sequence| self.jobs[&sequence.job].job.span.traceparent());
         BTreeSet::from_iter(parents).into_iter().collect()
     }
 
@@ -249,7 +250,10 @@ impl Driver {
 
     async fn take_step(&mut self, version: &Version, steps: &Loaded, step: &Step) {
         for sequence in step.members.iter().filter_map(|id| self.sequences.get(id)) {
-            self.jobs.entry(sequence.job).and_modify(|job| _ = job.began.get_or_insert_with(Instant::now));
+            if let Some(Running { job, began: began @ None, .. }) = self.jobs.get_mut(&sequence.job) {
+                *began = Some(Instant::now());
+                job.span.note_run_began();
+            }
         }
         let new_pages = self.cache.with_remote(|pages| pages.write(step)).unwrap_or_default();
         match self.run_step(version, steps, step).await {

@@ -91,7 +91,7 @@ impl Admitted {
             arrived,
             slot,
             outlet,
-            traceparent: Span::current().traceparent(),
+            span: Span::current(),
             load: Arc::default(),
             _held: (self.assets.clone(), memory),
         };

@@ -111,6 +111,10 @@ impl Stream {
         Some(self.note(event))
     }
 
+    pub fn has_ended(&self) -> bool {
+        self.unfinished == 0
+    }
+
     /// An event that is there already.
     pub fn ready(&mut self) -> Option<Result<Event>> {
         let event = (self.unfinished > 0).then(|| self.events.try_recv().ok())??;

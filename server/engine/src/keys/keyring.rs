@@ -83,6 +83,13 @@ impl Keyring {
         metrics
     }
 
+    /// Whether a key of that name reaches a model which the caller cannot.
+    pub(super) fn hides_name(&self, name: &str, from: &Caller) -> bool {
+        let is_beyond = |key: &Caller| !from.covers(&key.models);
+        (name == ADMIN && is_beyond(&self.admin))
+            || self.by_id.read().values().any(|key| key.name == name && is_beyond(&key.caller))
+    }
+
     /// Since the server started. Revoking the last key must not let everybody in.
     pub fn has_had_keys(&self) -> bool {
         self.has_had_keys.load(Ordering::Relaxed)

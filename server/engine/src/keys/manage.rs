@@ -91,7 +91,9 @@ impl Keys {
         if let Some(key) = self.ring.get(id) {
             return Some(key);
         }
-        self.feed.catch_up().await;
+        if secret::is_id(id) {
+            self.feed.catch_up().await;
+        }
         self.ring.get(id)
     }
 
@@ -103,8 +105,7 @@ impl Keys {
         }
         check(&new)?;
         check_within_rights(&new, by)?;
-        if self.ring.metrics(&self.ring.admin).contains_key(&new.name) && !self.ring.metrics(by).contains_key(&new.name)
-        {
+        if self.ring.hides_name(&new.name, by) {
             let why = "name: keys of one name share their metrics, and one with other models has this; choose another";
             return Err(Code::Forbidden.error(why));
         }
@@ -123,7 +124,7 @@ impl Keys {
         let is_managed = match self.find_key(id).await {
             Some(key) => by.covers(&key.caller.models),
             // The store has the last word, so that a key which this server has not heard of can still be revoked.
-            None => by.may_use_every_model() && id.bytes().all(|byte| byte.is_ascii_hexdigit()),
+            None => by.may_use_every_model() && secret::is_id(id),
         };
         if !is_managed || !self.store.delete_key(id).await? {
             return Err(Code::NotFound.error("there is no key with that id; GET /v1/keys lists those that there are"));

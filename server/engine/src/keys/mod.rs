@@ -10,4 +10,4 @@ pub use caller::{Caller, Role};
 pub use keyring::Key;
 pub use manage::{Keys, NewKey};
 pub use quota::{KeyLimits, Permit, Quota};
-pub use secret::{AdminKey, id_of};
+pub use secret::{AdminKey, id_of, is_id};

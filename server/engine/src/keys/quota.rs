@@ -6,11 +6,14 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::error::{Code, Error, Result};
 use crate::metrics::KeyMetrics;
 
 const MINUTE: Duration = Duration::from_secs(60);
+/// Half of a server's, so that one key leaves room for the others.
+const MOST_BACKGROUND_UPLOADS: u32 = 8;
 
 /// Each server counts for itself. A limit that is left out does not apply.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,6 +76,7 @@ struct Used {
 pub struct Quota {
     pub limits: KeyLimits,
     used: Mutex<Used>,
+    background_uploads: Arc<Semaphore>,
     pub(super) metrics: Arc<KeyMetrics>,
 }
 
@@ -89,7 +93,19 @@ impl Quota {
     pub(super) fn new(limits: KeyLimits, metrics: Arc<KeyMetrics>) -> Arc<Self> {
         let bucket = |limit: Option<_>| limit.map(|per_minute| Bucket { per_minute, full_at: Instant::now() });
         let (requests, tokens) = (bucket(limits.requests_per_minute), bucket(limits.tokens_per_minute));
-        Arc::new(Self { limits, used: Mutex::new(Used { requests, tokens, in_flight: 0 }), metrics })
+        let uploads = limits.concurrent_requests.map_or(u32::MAX, NonZeroU32::get).min(MOST_BACKGROUND_UPLOADS);
+        let background_uploads = Arc::new(Semaphore::new(uploads as usize));
+        Arc::new(Self {
+            limits,
+            used: Mutex::new(Used { requests, tokens, in_flight: 0 }),
+            background_uploads,
+            metrics,
+        })
+    }
+
+    /// Counted apart from its requests, so that a key which may have only one can still ask how its upload is doing.
+    pub(crate) fn admit_background_upload(&self) -> Option<OwnedSemaphorePermit> {
+        self.background_uploads.clone().try_acquire_owned().ok()
     }
 
     /// A request that is refused uses none of the limits. Only a key with `concurrent_requests` gets a permit.

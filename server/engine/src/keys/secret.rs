@@ -8,6 +8,7 @@ use crate::error::{Code, Result};
 
 /// Lets secret scanners recognise a key.
 const PREFIX: &str = "mrk_";
+const ID_BYTES: usize = 8;
 const MIN_ADMIN_KEY_LEN: usize = 16;
 
 pub struct Hash(pub(super) Vec<u8>);
@@ -38,13 +39,17 @@ impl AdminKey {
 
 /// A new id, and a key: `mrk_ID_SECRET`. The id is no secret, and finds the hash to compare with.
 pub fn generate() -> Result<(String, String)> {
-    let id = random_hex::<8>()?;
+    let id = random_hex::<ID_BYTES>()?;
     let key = format!("{PREFIX}{id}_{}", random_hex::<32>()?);
     Ok((id, key))
 }
 
 pub fn id_of(key: &str) -> Option<&str> {
     Some(key.strip_prefix(PREFIX)?.split_once('_')?.0)
+}
+
+pub fn is_id(text: &str) -> bool {
+    text.len() == 2 * ID_BYTES && text.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
 fn random_hex<const BYTES: usize>() -> Result<String> {

@@ -36,18 +36,20 @@ pub fn run(device: &Device, jobs: Vec<Job>, lane: Arc<Mutex<Lane>>) {
         return;
     }
     let (started, is_shared) = (Instant::now(), jobs.len() > 1);
-    queue.batch_size.observe(jobs.len() as f64);
-    queue.counters.run_began(jobs.len());
     let least_input = jobs.iter().map(|job| job.task.input_bytes).min().unwrap_or(0);
     let overdraft = jobs.iter().map(|job| job.task.overdraft).min().unwrap_or(0);
     let limit = device.ledger.limit().saturating_add(overdraft).saturating_sub(weights_bytes + least_input);
     let batch: Vec<_> = group.iter().flat_map(|_| &jobs).map(|job| steps::for_followers(&job.task)).collect();
     let (mut requests, mut waiters, mut reserved) = (Vec::new(), Vec::new(), None);
     for Job { task, reply } in jobs {
+        task.span.note_run_began();
         requests.push(task.request);
         waiters.push(Some((reply, task.arrived)));
         reserved = task.reserved;
     }
+    // Only now, so that whoever sees the run also finds its places in the queue free.
+    queue.batch_size.observe(requests.len() as f64);
+    queue.counters.run_began(requests.len());
 
     let mut pooled = device.workspaces.take(&device.ledger);
     // What is reserved is enough only if no oversized arena eats into it.

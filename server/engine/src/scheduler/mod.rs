@@ -35,6 +35,7 @@ pub use self::version_queue::{QueueSettings, QueueSlot, VersionQueue};
 use crate::devices::{Devices, OnGpus, Runnable};
 use crate::error::Result;
 use crate::memory::{Charge, Ledger};
+use crate::trace::Span;
 
 pub struct Scheduler {
     cpu: Arc<Device>,
@@ -99,6 +100,8 @@ pub struct Task {
     pub group: Option<Arc<Group>>,
     /// For a step of generation, what the other ranks are told of its cache.
     pub cache: Option<CacheUse>,
+    /// Its request's, which is told when the run begins.
+    pub span: Span,
     /// The traces in which the other ranks record their parts.
     pub traceparents: Vec<String>,
 }

@@ -86,6 +86,7 @@ impl Bench {
                 reserved,
                 group: None,
                 cache: None,
+                span: crate::trace::Span::default(),
                 traceparents: Vec::new(),
             })
             .await

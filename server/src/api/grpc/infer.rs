@@ -19,6 +19,7 @@ use super::frames::Messages;
 use super::{decode, footprint, permitted, reply, tensors};
 use crate::api::body::{self, Received, SizeLimit};
 use crate::api::reply::{Parts, charged};
+use crate::api::unanswered::Unanswered;
 use crate::protocol::DecodedRequest;
 use crate::protocol::messages::infer_parameter::ParameterChoice;
 use crate::protocol::messages::{InferParameter, InferTensor, ModelInferRequest, ModelInferResponse};
@@ -73,9 +74,10 @@ impl Call {
     }
 
     /// Gives the parts of the reply's message.
-    pub async fn run(self, engine: &Engine, caller: &Caller, mut version: Arc<Version>, kind: Kind) -> Result<Parts> {
+    pub async fn run(self, engine: &Engine, caller: &Caller, version: Arc<Version>, kind: Kind) -> Result<Parts> {
         let which = self.version.parse().ok();
         let Self { id, inference, mut input_charge, arrived, .. } = self;
+        let mut unanswered = Unanswered::new(version, arrived);
         let answered = async {
             let mut decoded = inference?;
             decoded.inference.which = which;
@@ -84,10 +86,10 @@ impl Call {
                 drop(input_charge);
                 encode(answer, id, kind)
             };
-            decoded.submit(engine, caller, &mut version, encode).await
+            decoded.submit(engine, caller, &mut unanswered.version, encode).await
         };
         let outcome = answered.await;
-        Parts::counted(outcome, &version, arrived)
+        unanswered.reply(outcome)
     }
 }
 

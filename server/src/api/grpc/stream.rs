@@ -95,14 +95,15 @@ async fn read(
         span.name(|| "ModelStreamInfer request".into());
         let replies =
             begin(gate.engine.clone(), caller, messages.read(limit).await?, &mut earlier, span.clone()).await?;
-        let end = move |outcome: &Outcome| {
-            if let Outcome::Failed(_, error) = outcome {
-                span.note_failure(error.code);
+        let end = move |mut outcome| {
+            match (&mut outcome, permit.take()) {
+                (Outcome::Answered(parts), permit) => parts.hold(permit),
+                (Outcome::Failed(_, error) | Outcome::Broken(error), _) => span.note_failure(error.code),
             }
             span.end();
-            permit.take();
+            outcome
         };
-        place.send(replies.inspect(end).boxed());
+        place.send(replies.map(end).boxed());
     }
     Ok(())
 }

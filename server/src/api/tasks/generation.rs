@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Instant, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
 
 use axum::body::Body;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE};
@@ -10,12 +10,10 @@ use axum::response::{IntoResponse, Response};
 use bytes::Bytes;
 use millrace_checkpoints::Task;
 use millrace_engine::admitted::{Admitted, Timing};
-use millrace_engine::catalog::Version;
 use millrace_engine::error::{Error, Result};
 use millrace_engine::generator::{Event, Stream};
 use millrace_engine::keys::{Caller, Quota};
 use millrace_engine::memory::Kind;
-use millrace_engine::trace::Span;
 use millrace_generation::{Delta, Vocabulary};
 use millrace_tasks::Answered;
 use millrace_tasks::generate::{self, Started};
@@ -27,6 +25,7 @@ use super::openai::OpenAiError;
 use super::options::{GenerationOptions, Particulars};
 use crate::api::error::ApiResult;
 use crate::api::request_log::log_streamed_failure;
+use crate::api::unanswered::Unanswered;
 use crate::connections::StreamHandle;
 
 /// What a whole reply holds for a token beside its text, and for each of the likeliest tokens in its place.
@@ -88,7 +87,7 @@ struct Writer<F> {
     head: Reply<()>,
     choices: usize,
     usage: GenerationUsage,
-    timing: Timing,
+    queued: Duration,
     quota: Arc<Quota>,
     /// By sequence, the generated tokens that the quota has been told of.
     counted: Vec<usize>,
@@ -114,6 +113,13 @@ impl<F: Form> Writer<F> {
             self.usage.prompt_tokens_details.cached_tokens +=
                 if event.sequence.is_multiple_of(self.choices) { event.cached } else { 0 };
         }
+    }
+
+    /// Once the last event has come.
+    fn count_run(&self, request: &Unanswered) -> Timing {
+        let (queued, ran) = (self.queued, request.arrived.elapsed().saturating_sub(self.queued));
+        request.version.computed(&request.span, 1, queued, ran);
+        Timing { queued, ran }
     }
 }
 
@@ -142,7 +148,7 @@ pub(super) async fn answer<F: Form>(
         Err(error) => return call.reply::<()>(Err(error)).await,
     };
     let prompt_tokens = prompts.iter().map(Vec::len).sum();
-    let queued = first.began.saturating_duration_since(call.arrived);
+    let queued = first.began.saturating_duration_since(call.request.arrived);
     let writer = Writer {
         quota: caller.quota.clone(),
         counted: vec![0; prompts.len() * options.choices()],
@@ -154,20 +160,20 @@ pub(super) async fn answer<F: Form>(
             id: format!("{}-{:032x}", F::ID_PREFIX, fastrand::u128(..)).into(),
             object: F::OBJECT,
             created: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
-            model: call.version.model.as_str().into(),
+            model: call.request.version.model.as_str().into(),
             choices: Vec::new(),
             usage: None,
         },
         choices: options.choices(),
         usage: GenerationUsage { prompt_tokens, total_tokens: prompt_tokens, ..GenerationUsage::default() },
-        timing: Timing { queued, ..Timing::default() },
+        queued,
     };
     if !options.stream {
         let whole = whole(writer, &call, &connection).await;
         return call.reply(whole).await;
     }
-    let (has_usage, span, Call { version, arrived, .. }) = (options.streams_usage(), Span::current(), call);
-    let events = Events { writer, connection, has_usage, version, arrived, span, outcome: None };
+    let (has_usage, request) = (options.streams_usage(), call.request);
+    let events = Events { writer, connection, has_usage, request, has_ended: false };
     let body = futures_util::stream::unfold(events, |mut events| async {
         events.next().await.map(|part| (Ok::<_, Infallible>(part), events))
     });
@@ -199,9 +205,8 @@ async fn whole<F: Form>(
         charge.grow(bytes, "the reply").await?;
         writer.form.add(event, &writer.vocabulary);
     }
-    let Writer { form, head, usage, mut timing, .. } = writer;
-    timing.ran = call.arrived.elapsed().saturating_sub(timing.queued);
-    call.version.computed(&Span::current(), 1, timing.queued, timing.ran);
+    let timing = writer.count_run(&call.request);
+    let Writer { form, head, usage, .. } = writer;
     Ok(Answered {
         value: head.with(F::OBJECT, form.choices(), Some(Some(usage))),
         tokens: usage.total_tokens,
@@ -215,27 +220,26 @@ struct Events<F> {
     writer: Writer<F>,
     connection: StreamHandle,
     has_usage: bool,
-    version: Arc<Version>,
-    arrived: Instant,
-    span: Span,
-    /// Once the last has been written.
-    outcome: Option<Result<()>>,
+    request: Unanswered,
+    /// Whether the last has been written.
+    has_ended: bool,
 }
 
 impl<F: Form> Events<F> {
     async fn next(&mut self) -> Option<Bytes> {
         let mut text = Vec::new();
-        while text.is_empty() && self.outcome.is_none() {
+        while text.is_empty() && !self.has_ended {
             let mut event = self.writer.next().await;
-            if event.is_none() {
-                self.finish(&mut text, Ok(()));
-            }
             while let Some(next) = event.take() {
                 match self.connection.check_not_overdue().and(next) {
                     Ok(next) => self.write(&mut text, next),
                     Err(error) => self.finish(&mut text, Err(error)),
                 }
-                event = (text.len() < WRITE_BYTES && self.outcome.is_none()).then(|| self.writer.ready()).flatten();
+                event = (text.len() < WRITE_BYTES && !self.has_ended).then(|| self.writer.ready()).flatten();
+            }
+            // With the last event, since a client may leave as soon as it has that.
+            if !self.has_ended && self.writer.stream.has_ended() {
+                self.finish(&mut text, Ok(()));
             }
         }
         (!text.is_empty()).then(|| text.into())
@@ -247,42 +251,27 @@ impl<F: Form> Events<F> {
         }
     }
 
-    /// A stream that merely ended would look complete, so a failure is an event.
+    /// A stream that merely ended would look complete, so a failure is an event. The request is counted before the last
+    /// part goes, so that a client which has its answer finds it counted.
     fn finish(&mut self, text: &mut Vec<u8>, outcome: Result<()>) {
-        match &outcome {
+        match outcome {
             Err(error) => {
-                log_streamed_failure(error);
-                write_event(text, &OpenAiError::from(error.clone()));
+                log_streamed_failure(&error);
+                self.request.span.note_failure(error.code);
+                self.request.fail(&error);
+                write_event(text, &OpenAiError::from(error));
             }
-            Ok(()) if self.has_usage => {
-                write_event(
-                    text,
-                    &self.writer.head.with::<()>(F::CHUNK_OBJECT, Vec::new(), Some(Some(self.writer.usage))),
-                );
+            Ok(()) => {
+                self.writer.count_run(&self.request);
+                self.request.succeed();
+                if self.has_usage {
+                    let usage = Some(Some(self.writer.usage));
+                    write_event(text, &self.writer.head.with::<()>(F::CHUNK_OBJECT, Vec::new(), usage));
+                }
             }
-            Ok(()) => {}
         }
         text.extend_from_slice(b"data: [DONE]\n\n");
-        // Before the last part goes, so that a client which has its answer finds it counted.
-        self.count(&outcome);
-        self.outcome = Some(outcome);
-    }
-}
-
-impl<F> Events<F> {
-    fn count(&self, outcome: &Result<()>) {
-        let (took, queued) = (self.arrived.elapsed(), self.writer.timing.queued);
-        self.version.computed(&self.span, 1, queued, took.saturating_sub(queued));
-        outcome.as_ref().err().inspect(|error| self.span.note_failure(error.code));
-        self.version.answered(outcome, took);
-    }
-}
-
-impl<F> Drop for Events<F> {
-    fn drop(&mut self) {
-        if self.outcome.is_none() {
-            self.count(&Ok(()));
-        }
+        self.has_ended = true;
     }
 }
 

@@ -12,7 +12,6 @@ pub mod rerank;
 pub mod tokenize;
 pub mod transcriptions;
 
-use std::sync::Arc;
 use std::time::Instant;
 
 use axum::http::header::{CONTENT_LENGTH, CONTENT_TYPE};
@@ -33,6 +32,7 @@ use utoipa::ToSchema;
 use super::error::ApiResult;
 use super::infer::{SERVER_TIMING, server_timing};
 use super::reply::{Parts, charged};
+use super::unanswered::Unanswered;
 
 /// The end of a text that is cut off.
 #[derive(Clone, Copy, Deserialize, ToSchema)]
@@ -79,9 +79,8 @@ pub fn route_of(task: Task, medium: Medium, model: &str) -> String {
 struct Call<'a> {
     engine: &'a Engine,
     caller: &'a Caller,
-    version: Arc<Version>,
+    request: Unanswered,
     which: Option<Which>,
-    arrived: Instant,
     /// Whether its body has pictures.
     has_pictures: bool,
 }
@@ -90,8 +89,13 @@ impl<'a> Call<'a> {
     async fn to(engine: &'a Engine, caller: &'a Caller, model: &str) -> Result<Self> {
         let (arrived, (name, version)) = (Instant::now(), split_model(model));
         let which = version.map(str::parse).transpose().map_err(|error: Error| error.in_field("model"))?;
-        let version = engine.resolve(caller, name, which).await?;
-        Ok(Self { engine, caller, version, which, arrived, has_pictures: false })
+        let request = Unanswered::new(engine.resolve(caller, name, which).await?, arrived);
+        Ok(Self { engine, caller, request, which, has_pictures: false })
+    }
+
+    /// Counts a failure that comes before the request is admitted.
+    fn check<T>(&mut self, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|error| self.request.fail(error))
     }
 
     /// As [`Engine::admit`]. The task is checked before the model is loaded, and again if another version takes over.
@@ -101,12 +105,12 @@ impl<'a> Call<'a> {
         work: impl Fn(Admitted) -> F,
     ) -> Result<T> {
         let has_pictures = self.has_pictures;
-        check_task(&self.version, tasks, has_pictures)?;
+        check_task(&self.request.version, tasks, has_pictures)?;
         let work = |request: Admitted| {
             let work = check_task(&request.version, tasks, has_pictures).map(|()| work(request));
             async { work?.await }
         };
-        self.engine.admit(self.caller, &mut self.version, self.which, work).await
+        self.engine.admit(self.caller, &mut self.request.version, self.which, work).await
     }
 
     /// Answers with what `work` gives, and counts the request in the version's metrics. The version must have one of the
@@ -133,7 +137,7 @@ impl<'a> Call<'a> {
         let Timing { queued, ran } = answered.as_ref().map(|answered| answered.timing).unwrap_or_default();
         let written = async { write(answered?).await }.await;
         let parts = written.map(|(body, mut charge)| Parts::new(vec![charged(body, &mut charge)]));
-        let parts = Parts::counted(parts, &self.version, self.arrived)?;
+        let parts = self.request.reply(parts)?;
         let headers = [(CONTENT_TYPE, content_type.into()), (SERVER_TIMING, server_timing(queued, ran))];
         Ok((headers, [(CONTENT_LENGTH, parts.size_bytes())], parts.into_body()).into_response())
     }

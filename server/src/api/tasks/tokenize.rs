@@ -52,7 +52,7 @@ pub async fn tokenize(
     InPath(path): InPath<ModelPath>,
     request: Request,
 ) -> ApiResult<Response> {
-    let call = Call::to(&engine, &caller, &path.name).await?;
+    let mut call = Call::to(&engine, &caller, &path.name).await?;
     let parse = |object: &Map<_, _>| match body::fields(object)? {
         TokenizeRequest { text: Some(text), messages: None, add_special_tokens } => {
             Ok((Prompt::Text(text), add_special_tokens))
@@ -62,7 +62,7 @@ pub async fn tokenize(
         }
         _ => Err(Error::invalid("the body needs either text or messages")),
     };
-    let body = body::read_with(&engine, request, UNSUPPORTED, parse).await?;
+    let body = call.check(body::read_with(&engine, request, UNSUPPORTED, parse).await)?;
     let (prompt, adds_special) = &body.fields;
     let work = |request: Admitted| async move {
         let answered = match prompt {

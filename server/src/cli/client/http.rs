@@ -3,12 +3,15 @@
 use std::error::Error;
 use std::io;
 use std::net::IpAddr;
+use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use reqwest::redirect::Policy;
-use reqwest::{ClientBuilder, Response, Url};
+use reqwest::{Certificate, ClientBuilder, Response, Url};
 use tokio_rustls::rustls::{self, CertificateError};
+
+use crate::connections::read_pem;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -26,6 +29,12 @@ pub fn builder(url: &Url) -> ClientBuilder {
     let builder = reqwest::Client::builder().redirect(Policy::none()).connect_timeout(CONNECT_TIMEOUT);
     let builder = builder.user_agent(concat!("millrace/", env!("CARGO_PKG_VERSION")));
     if is_local(url) { builder.no_proxy() } else { builder }
+}
+
+/// The authorities in the file that a flag names.
+pub fn trusted_roots(flag: &str, path: &Path) -> Result<Vec<Certificate>> {
+    let roots = Certificate::from_pem_bundle(&read_pem(flag, path)?).ok().filter(|all| !all.is_empty());
+    roots.with_context(|| format!("{flag} {} is not a PEM certificate", path.display()))
 }
 
 pub fn is_local(url: &Url) -> bool {

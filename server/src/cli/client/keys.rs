@@ -7,14 +7,12 @@ use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Args, Subcommand};
 use jiff::Timestamp;
-use millrace_engine::keys::{KeyLimits, Role};
+use millrace_engine::keys::{KeyLimits, Role, id_of, is_id};
 use serde_json::{Value, json};
 
 use super::{Client, Remote, typed};
 use crate::api::KeyInfo;
 use crate::cli::terminal::{line, list, table};
-
-const ID_LEN: usize = 16;
 
 #[derive(Args)]
 #[command(after_help = "Examples:
@@ -63,15 +61,15 @@ struct Create {
     expires: Option<Timestamp>,
 
     /// Its limit on each server, for all routes together
-    #[arg(long, env = "MILLRACE_REQUESTS_PER_MINUTE", value_name = "COUNT")]
+    #[arg(long, env = "MILLRACE_REQUESTS_PER_MINUTE", value_name = "COUNT", value_parser = parse_limit)]
     requests_per_minute: Option<NonZeroU32>,
 
     /// Its limit on each server, for tokens read and generated
-    #[arg(long, env = "MILLRACE_TOKENS_PER_MINUTE", value_name = "COUNT")]
+    #[arg(long, env = "MILLRACE_TOKENS_PER_MINUTE", value_name = "COUNT", value_parser = parse_limit)]
     tokens_per_minute: Option<NonZeroU32>,
 
     /// Its limit on each server, for requests in flight
-    #[arg(long, env = "MILLRACE_CONCURRENT_REQUESTS", value_name = "COUNT")]
+    #[arg(long, env = "MILLRACE_CONCURRENT_REQUESTS", value_name = "COUNT", value_parser = parse_limit)]
     concurrent_requests: Option<NonZeroU32>,
 
     #[command(flatten)]
@@ -80,6 +78,12 @@ struct Create {
 
 fn roles() -> impl TypedValueParser<Value = Role> {
     PossibleValuesParser::new(Role::ALL.map(Role::name)).try_map(|name| serde_json::from_value::<Role>(name.into()))
+}
+
+fn parse_limit(text: &str) -> Result<NonZeroU32> {
+    text.parse()
+        .ok()
+        .with_context(|| format!("write a whole number from 1 to {}, or leave it out for no limit", u32::MAX))
 }
 
 fn parse_expiry(text: &str) -> Result<Timestamp> {
@@ -107,8 +111,8 @@ impl Arguments {
             Action::Revoke { id, remote } => {
                 let client = remote.connect()?;
                 // A whole key starts with its id, and its secret must not go into a path, which is logged.
-                let id = millrace_engine::keys::id_of(&id).unwrap_or(&id);
-                ensure!(id.len() == ID_LEN, "that is not a key's id; `millrace keys list` shows the ids");
+                let id = id_of(&id).unwrap_or(&id);
+                ensure!(is_id(id), "that is not a key's id; `millrace keys list` shows the ids");
                 client.send(client.http.delete(client.route(&["v1", "keys", id]))).await?;
                 remote.show(&json!({"revoked": id}), || Ok(line(format!("Revoked {id}"))))
             }

@@ -4,6 +4,7 @@ pub mod bench;
 pub mod chat;
 pub mod delete;
 mod events;
+pub mod follow;
 pub mod http;
 pub mod infer;
 pub mod keys;
@@ -33,14 +34,13 @@ use clap::Args;
 use clap::builder::BoolishValueParser;
 use millrace_engine::catalog::{Which, check_model_name};
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue};
-use reqwest::{Certificate, RequestBuilder, Response, StatusCode, Url};
+use reqwest::{RequestBuilder, Response, StatusCode, Url};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use self::http::cause;
 use super::terminal;
-use crate::connections::read_pem;
 
 const DEFAULT_URL: &str = "http://127.0.0.1:8000";
 /// For what a server knows without computing.
@@ -94,9 +94,7 @@ impl Remote {
             // A small container may have no certificates to load.
             builder = builder.tls_certs_only([]);
         } else if let Some(path) = &self.tls_ca {
-            let roots = Certificate::from_pem_bundle(&read_pem("--tls-ca", path)?).ok().filter(|all| !all.is_empty());
-            let roots = roots.with_context(|| format!("--tls-ca {} is not a PEM certificate", path.display()))?;
-            builder = builder.tls_certs_only(roots);
+            builder = builder.tls_certs_only(http::trusted_roots("--tls-ca", path)?);
         }
         Ok(Client { http: builder.build().map_err(|error| anyhow!("cannot use TLS: {}", cause(&error)))?, url })
     }

@@ -8,7 +8,6 @@ use millrace_engine::deploy::Upload;
 use millrace_store::{Blob, Content};
 use serde_json::{Map, Value, json};
 
-use super::models::describe;
 use super::request::read_file;
 use super::upload::{Uploaded, send};
 use super::{Client, Refusal, Remote, Target, push_folder, typed};
@@ -79,11 +78,7 @@ impl Arguments {
         for index in callees_first(&Vec::from_iter(&all)).await? {
             match &all[index] {
                 Found::Folder(model) => push_folder::push(model, has_others, &client, &self.remote, &settings).await?,
-                Found::File(source) => {
-                    let Uploaded { version, is_new } = push(&client, source, &settings).await?;
-                    let verb = if is_new { "Pushed" } else { "Nothing changed: the server has" };
-                    self.remote.show(&version, || Ok(format!("{verb} {}", describe(&typed(&version)?))))?;
-                }
+                Found::File(source) => push(&client, source, &settings).await?.show(&self.remote)?,
             }
         }
         Ok(())

@@ -14,7 +14,8 @@ use reqwest::StatusCode;
 use reqwest::multipart::{Form, Part};
 use serde_json::Value;
 
-use super::{Client, NOT_OURS, Refusal, typed};
+use super::models::describe;
+use super::{Client, NOT_OURS, Refusal, Remote, typed};
 use crate::api::{UploadState, UploadStatus};
 use crate::cli::terminal;
 
@@ -28,6 +29,13 @@ const OUTAGE_PATIENCE: Duration = Duration::from_secs(120);
 pub(super) struct Uploaded {
     pub version: Value,
     pub is_new: bool,
+}
+
+impl Uploaded {
+    pub fn show(&self, remote: &Remote) -> Result<()> {
+        let verb = if self.is_new { "Pushed" } else { "Nothing changed: the server has" };
+        remote.show(&self.version, || Ok(format!("{verb} {}", describe(&typed(&self.version)?))))
+    }
 }
 
 /// Uploads a version. The text parts go first, so that a fault in the settings is found before the files are sent.
@@ -65,11 +73,12 @@ pub(super) async fn send(
     uploaded
 }
 
-async fn follow(client: &Client, model: &str, mut status: UploadStatus) -> Result<Uploaded> {
+/// Waits until an upload that has had its 202 ends.
+pub(super) async fn follow(client: &Client, model: &str, mut status: UploadStatus) -> Result<Uploaded> {
     while let UploadState::Running = status.state {
         tokio::time::sleep(POLL_INTERVAL).await;
         let route = ["v1", "models", model, "uploads", &status.id];
-        let lost = || format!("the upload may yet be stored; GET /{} says, but failed now", route.join("/"));
+        let lost = || format!("the upload may yet be stored; `millrace follow {model} {}` asks again", status.id);
         status = typed(&get_patiently(client, &route).await.with_context(lost)?)?;
     }
     if let Some(Error { message, code, .. }) = status.failure {

@@ -139,6 +139,9 @@ fn no_such_file(path: &Path) -> anyhow::Error {
 impl fmt::Display for ModelPath {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::File { path, .. } if path.ends_with(CONFIG_FILE) => {
+                path.parent().filter(|folder| checkpoint::is_folder(folder)).unwrap_or(path).display().fmt(f)
+            }
             Self::File { path, .. } | Self::Folder { path, .. } => path.display().fmt(f),
             Self::Hub { file, .. } => file.fmt(f),
         }

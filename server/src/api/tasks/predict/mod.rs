@@ -187,21 +187,22 @@ pub async fn predict(
 ) -> ApiResult<Response> {
     let mut call = Call::to(&engine, &caller, &path.name).await?;
     let tasks = PARAMETERS.map(|(task, _)| task);
-    match call.version.signature.medium {
+    match call.request.version.signature.medium {
         Medium::Picture => {
-            let sent = &files::read(&engine, request).await?;
+            let sent = &call.check(files::read(&engine, request).await)?;
             call.has_pictures = true;
             call.answer(&tasks, |request| async move { pictures::predict(&request, &sent.fields).await }).await
         }
         Medium::Sound => {
-            let sent = files::read(&engine, request).await?;
+            let sent = call.check(files::read(&engine, request).await)?;
             let answered = sound::predict(&mut call, &caller, &connection, &sent.fields).await;
             call.reply(answered).await
         }
         _ => {
             let body = body::read::<PredictRequest>(&engine, request, &[]).await;
             // Who sends a picture to a model with no task should hear why it has none, and not that a picture is no text.
-            let body = &body.map_err(|error| check_task(&call.version, &tasks, false).err().unwrap_or(error))?;
+            let body = body.map_err(|error| check_task(&call.request.version, &tasks, false).err().unwrap_or(error));
+            let body = &call.check(body)?;
             call.answer(&tasks, |request| async move { text::predict(&request, &body.fields).await }).await
         }
     }

@@ -43,7 +43,9 @@ pub fn read(folder: &Path, name: Option<&str>, warn: Warn<'_>) -> Result<Vec<Mod
     let mut models = Vec::new();
     for model in &folders {
         let warn = |warning: String| warn(format!("{}: {warning}", model.display()));
-        models.extend(ModelFolder::read(model, name, &warn).with_context(|| model.display().to_string())?);
+        let read = ModelFolder::read(model, name, &warn);
+        // The caller names `folder`.
+        models.extend(if model == folder { read } else { read.with_context(|| model.display().to_string()) }?);
     }
     ensure!(
         models.iter().any(ModelFolder::has_versions),
