@@ -75,7 +75,7 @@ class Dashboard(served.Served):
 
         def has_come() -> bool:
             scrapes = self.query(f"max(timestamp(millrace_requests_total)) and sum(millrace_requests_total) == {total}")
-            self.moment = {"time": time for _, time in scrapes}
+            self.moment = {"time": scrapes[0][1]} if scrapes else {}
             return bool(scrapes)
 
         eventually(has_come, "a scrape came", pause=0.2)
