@@ -129,8 +129,7 @@ def soak(replicas: list[Replica], admin_key: str, arguments: argparse.Namespace)
 def check_growth(samples: list[Sample]) -> None:
     """Compares the second half of the warm-up with as long a time at the end.
 
-    Memory's mean smooths over work in flight. Pools of threads and connections swell by more than 10% whenever the
-    machine is busy, so those are compared at their least, which a leak raises too.
+    Means smooth over work in flight and the pools of threads and connections. One thread is over 10% of the least.
     """
     end = samples[-1][0]
     warm = min(max(WARM_UP_SECONDS, end / 10), end / 2)
@@ -139,8 +138,8 @@ def check_growth(samples: list[Sample]) -> None:
     grown = []
     for name in samples[0][1]:
         spanned = [[usage[name] for at, usage in samples if start <= at <= stop] for start, stop in spans]
-        kind, (early, late) = ("mean", map(fmean, spanned)) if "memory" in name else ("least", map(min, spanned))
-        print(f"{f'{name}, {kind}':<32} {early:>12.1f} {late:>12.1f} {late / early - 1:>+10.1%}")
+        early, late = map(fmean, spanned)
+        print(f"{name:<32} {early:>12.1f} {late:>12.1f} {late / early - 1:>+10.1%}")
         if late / early - 1 >= MOST_GROWTH:
             grown.append(name)
     if grown:
