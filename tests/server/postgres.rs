@@ -129,7 +129,9 @@ fn a_busy_store_does_not_make_another_replica_s_model_look_absent() {
         server.upload(&model, times(2));
         database.with_locked("catalog", "PERFORM pg_sleep(1)", || {
             replica.signal(libc::SIGCONT);
-            replica.infer_ones(&model, &[1]).status == 200
+            let asked = std::time::Instant::now();
+            // A try in which the lock had all but ended shows nothing.
+            replica.infer_ones(&model, &[1]).status == 200 && asked.elapsed().as_millis() > 600
         })
     });
 }
